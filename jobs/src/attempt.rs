@@ -1,0 +1,315 @@
+//! One attempt's folder: publishing it, reading its state, and each step that changes it.
+
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, account, random_hex, record};
+
+use crate::environment::{self, Environment};
+use crate::{AttemptId, Claim, Claimant, End, Evidence, JobId, Run, Spec, Status};
+
+pub mod files {
+    pub const SPEC: &str = "job.json";
+    pub const ENVIRONMENT: &str = "env";
+    pub const CLAIM: &str = "claim.json";
+    pub const END: &str = "end.json";
+    pub const CANCEL: &str = "cancel";
+    pub const STATUS: &str = "status";
+    pub const PID: &str = "pid";
+    pub const EXIT_CODE: &str = "exit_code";
+    pub const SCRIPT: &str = "launch.sh";
+    pub const CHOICE: &str = "launcher.out";
+}
+
+/// Above the most that Linux passes to a program.
+const ENVIRONMENT_CAP: u64 = 16 << 20;
+/// How long a supervisor gets to release its GPUs after it has written the end.
+const ENDING: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    pub const BOTH: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
+
+    pub fn file(self) -> &'static str {
+        match self {
+            Stream::Stdout => "stdout.log",
+            Stream::Stderr => "stderr.log",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum State {
+    Queued,
+    Starting(Run),
+    /// Until its GPUs are free again.
+    Running(Run),
+    Ended(Option<Run>, End),
+}
+
+impl State {
+    pub fn status(&self) -> Status {
+        match self {
+            State::Queued => Status::Queued,
+            State::Starting(_) => Status::Starting,
+            State::Running(_) => Status::Running,
+            State::Ended(_, end) => end.status,
+        }
+    }
+
+    pub fn run(&self) -> Option<&Run> {
+        match self {
+            State::Queued => None,
+            State::Starting(run) | State::Running(run) => Some(run),
+            State::Ended(run, _) => run.as_ref(),
+        }
+    }
+
+    pub fn end(&self) -> Option<&End> {
+        match self {
+            State::Ended(_, end) => Some(end),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Attempt {
+    pub id: AttemptId,
+    pub dir: Dir,
+    owner: u32,
+}
+
+impl Attempt {
+    /// Publishes the folder, whole. If that name is taken, returns the folder that has it.
+    pub fn publish(pool: &Pool, spec: &Spec, environment: &Environment) -> Result<Attempt> {
+        let (jobs, id) = (pool.jobs()?, spec.id());
+        let draft = format!(".new-{}", random_hex());
+        let written = jobs.make_child(&draft, 0o755).and_then(|dir| {
+            dir.create(files::SPEC, &record::encode(spec), 0o644)?;
+            dir.create(files::ENVIRONMENT, &environment::encode(environment), 0o600)?;
+            dir.create(files::STATUS, b"queued\n", 0o644)?;
+            dir.sync()?;
+            // Renaming onto a folder that is not empty fails, so nothing is replaced.
+            jobs.rename(&draft, &jobs, &id.to_string())
+        });
+        if written.is_err() {
+            let _ = std::fs::remove_dir_all(jobs.join(&draft));
+        }
+        match Attempt::open(&jobs, &id) {
+            Ok(Some(attempt)) => jobs.sync().map(|()| attempt),
+            missing => written
+                .and(missing)
+                .and(Err(no_such(&jobs, &id.to_string()))),
+        }
+    }
+
+    pub fn open(jobs: &Dir, id: &AttemptId) -> Result<Option<Attempt>> {
+        let Some(dir) = jobs.child(&id.to_string())? else {
+            return Ok(None);
+        };
+        Ok(Some(Attempt {
+            id: id.clone(),
+            owner: dir.owner()?,
+            dir,
+        }))
+    }
+
+    /// Opens an attempt in order to act on it, which only its own user may.
+    pub fn open_mine(pool: &Pool, id: &AttemptId) -> Result<Attempt> {
+        let jobs = pool.jobs()?;
+        let attempt = Attempt::open(&jobs, id)?.ok_or_else(|| no_such(&jobs, &id.to_string()))?;
+        Ok(Attempt {
+            dir: attempt.dir.mine_alone()?,
+            ..attempt
+        })
+    }
+
+    /// The job's last attempt.
+    pub fn last_of(jobs: &Dir, job: &JobId) -> Result<Option<Attempt>> {
+        let Some(mut last) = Attempt::open(jobs, &job.attempt(1))? else {
+            return Ok(None);
+        };
+        while let Some(next) = last.successor(jobs)? {
+            last = next;
+        }
+        Ok(Some(last))
+    }
+
+    /// The next attempt, passing over names that someone else has taken.
+    pub fn successor(&self, jobs: &Dir) -> Result<Option<Attempt>> {
+        for number in self.id.number + 1.. {
+            let id = self.id.job.attempt(number);
+            match jobs.stat(&id.to_string())? {
+                Some(stat) if stat.uid == self.owner => return Attempt::open(jobs, &id),
+                Some(_) => {}
+                None => break,
+            }
+        }
+        Ok(None)
+    }
+
+    /// By the folder's owner, which unlike `job.json` cannot be forged.
+    pub fn user(&self) -> String {
+        account::name_of(self.owner)
+    }
+
+    pub fn is_mine(&self) -> bool {
+        self.owner == account::my_uid()
+    }
+
+    pub fn spec(&self) -> Result<Spec> {
+        record::read(&self.dir, files::SPEC)?.ok_or_else(|| no_such(&self.dir, files::SPEC))
+    }
+
+    pub fn environment(&self) -> Result<Environment> {
+        let bytes = self.dir.read(files::ENVIRONMENT, ENVIRONMENT_CAP)?;
+        Ok(environment::decode(
+            &bytes.ok_or_else(|| no_such(&self.dir, files::ENVIRONMENT))?,
+        ))
+    }
+
+    /// The state now, whatever this machine had cached.
+    pub fn state(&self) -> Result<State> {
+        self.dir.refresh();
+        let run = match self.claim()?.map(|claim| claim.by) {
+            None if self.is_removed() => return Err(no_such(&self.dir, files::SPEC)),
+            None => return Ok(State::Queued),
+            Some(Claimant::End(end)) => return Ok(State::Ended(None, end)),
+            Some(Claimant::Run(run)) => run,
+        };
+        Ok(match self.end()? {
+            Some(end)
+                if end.finished_at.age() > ENDING || self.status_word() == Some(end.status) =>
+            {
+                State::Ended(Some(run), end)
+            }
+            _ if self.dir.has(files::PID)? => State::Running(run),
+            _ => State::Starting(run),
+        })
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.dir.metadata().map_or_else(
+            |error| error.io_kind() == Some(std::io::ErrorKind::StaleNetworkFileHandle),
+            |metadata| metadata.nlink() == 0,
+        )
+    }
+
+    pub fn claim(&self) -> Result<Option<Claim>> {
+        record::read(&self.dir, files::CLAIM)
+    }
+
+    /// Returns the claim that stands. It is the caller's only if it has the caller's token.
+    pub fn try_claim(&self, claim: &Claim) -> Result<Claim> {
+        let stands = record::publish_once(&self.dir, files::CLAIM, claim)?;
+        // A claim that a power cut undid would let the attempt run twice.
+        self.dir.sync()?;
+        Ok(stands)
+    }
+
+    /// Ends the attempt unless it has started. Returns the claim that stands.
+    pub fn forestall(&self, end: End) -> Result<Claimant> {
+        Ok(self
+            .try_claim(&Claim {
+                token: random_hex(),
+                by: Claimant::End(end),
+            })?
+            .by)
+    }
+
+    pub fn end(&self) -> Result<Option<End>> {
+        record::read(&self.dir, files::END)
+    }
+
+    /// Returns the end that stands.
+    pub fn publish_end(&self, end: &End) -> Result<End> {
+        record::publish_once(&self.dir, files::END, end)
+    }
+
+    pub fn request_cancel(&self) -> Result<()> {
+        self.dir.touch(files::CANCEL)
+    }
+
+    pub fn is_cancel_requested(&self) -> bool {
+        self.dir.refresh();
+        self.dir.has(files::CANCEL).unwrap_or(false)
+    }
+
+    pub fn status_word(&self) -> Option<Status> {
+        self.word(files::STATUS)?.parse().ok()
+    }
+
+    pub fn set_status(&self, status: Status) -> Result<()> {
+        self.dir
+            .replace_unsynced(files::STATUS, format!("{status}\n").as_bytes())
+    }
+
+    pub fn exit_code(&self) -> Option<i32> {
+        self.word(files::EXIT_CODE)?.trim().parse().ok()
+    }
+
+    pub fn set_exit_code(&self, code: i32) -> Result<()> {
+        self.dir
+            .replace(files::EXIT_CODE, format!("{code}\n").as_bytes())
+    }
+
+    /// When `launch.sh` recorded the exit code.
+    pub fn exited_at(&self) -> Option<Timestamp> {
+        Some(self.dir.stat(files::EXIT_CODE).ok()??.modified)
+    }
+
+    /// What the folder itself tells about how the attempt went.
+    pub fn evidence(&self) -> Evidence {
+        let exit_code = self.exit_code();
+        let command_ran = self.dir.has(files::PID).unwrap_or(false);
+        let tail = |stream| {
+            if exit_code == Some(0) && command_ran {
+                Vec::new()
+            } else {
+                self.tail(stream)
+            }
+        };
+        Evidence {
+            exit_code,
+            command_ran,
+            stdout_tail: tail(Stream::Stdout),
+            stderr_tail: tail(Stream::Stderr),
+            ..Evidence::default()
+        }
+    }
+
+    /// The last 32 KB of a log.
+    pub fn tail(&self, stream: Stream) -> Vec<u8> {
+        const LENGTH: u64 = 32 << 10;
+        let read = || {
+            let mut file = self.dir.open_file(stream.file()).ok()??;
+            file.seek(SeekFrom::Start(
+                file.metadata().ok()?.len().saturating_sub(LENGTH),
+            ))
+            .ok()?;
+            let mut tail = Vec::new();
+            file.take(LENGTH).read_to_end(&mut tail).ok()?;
+            Some(tail)
+        };
+        read().unwrap_or_default()
+    }
+
+    fn word(&self, name: &str) -> Option<String> {
+        String::from_utf8(self.dir.read(name, 64).ok()??).ok()
+    }
+}
+
+fn no_such(dir: &Dir, name: &str) -> Error {
+    Error::Io {
+        action: "open",
+        path: dir.join(name),
+        source: nix::errno::Errno::ENOENT.into(),
+    }
+}

@@ -1,0 +1,51 @@
+//! `claim.json`: whose the attempt is.
+
+use gpudibs_locks::Holder;
+use gpudibs_pool::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::End;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Claim {
+    pub token: String,
+    #[serde(flatten)]
+    pub by: Claimant,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Claimant {
+    /// A supervisor, to run it.
+    Run(Run),
+    /// Someone who saw to it that it never runs. This claim is the end.
+    End(End),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub host: String,
+    pub gpus: Vec<GivenGpu>,
+    pub holder: Holder,
+    pub started_at: Timestamp,
+}
+
+impl Run {
+    /// `0,1`
+    pub fn indices(&self) -> String {
+        self.gpus
+            .iter()
+            .map(|gpu| gpu.index.to_string())
+            .collect::<Vec<_>>()
+            .join(",")
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GivenGpu {
+    pub index: u32,
+    pub uuid: String,
+    pub model: String,
+    /// At the start.
+    pub memory_free_mb: Option<u64>,
+}

@@ -1,0 +1,260 @@
+//! `end.json`: how an attempt ended, and how that is judged from what it left behind.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use gpudibs_pool::{Timestamp, duration};
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+
+use crate::last_words;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Queued,
+    Starting,
+    Running,
+    Completed,
+    Failed,
+    Oom,
+    Timeout,
+    Cancelled,
+    Lost,
+    Skipped,
+}
+
+impl Status {
+    const ALL: [Status; 10] = [
+        Status::Queued,
+        Status::Starting,
+        Status::Running,
+        Status::Completed,
+        Status::Failed,
+        Status::Oom,
+        Status::Timeout,
+        Status::Cancelled,
+        Status::Lost,
+        Status::Skipped,
+    ];
+
+    pub fn word(self) -> &'static str {
+        match self {
+            Status::Queued => "queued",
+            Status::Starting => "starting",
+            Status::Running => "running",
+            Status::Completed => "completed",
+            Status::Failed => "failed",
+            Status::Oom => "oom",
+            Status::Timeout => "timeout",
+            Status::Cancelled => "cancelled",
+            Status::Lost => "lost",
+            Status::Skipped => "skipped",
+        }
+    }
+
+    pub fn is_final(self) -> bool {
+        !matches!(self, Status::Queued | Status::Starting | Status::Running)
+    }
+
+    /// The job tried and did not succeed.
+    pub fn is_failure(self) -> bool {
+        matches!(
+            self,
+            Status::Failed | Status::Oom | Status::Timeout | Status::Lost
+        )
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.word())
+    }
+}
+
+impl FromStr for Status {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        let known = Status::ALL
+            .into_iter()
+            .find(|status| status.word() == word.trim());
+        known.ok_or_else(|| {
+            format!(
+                "the states are {}",
+                Status::ALL.map(Status::word).join(", ")
+            )
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct End {
+    pub status: Status,
+    pub exit_code: Option<i32>,
+    pub reason: Option<String>,
+    pub finished_at: Timestamp,
+}
+
+/// Why a job did not end by itself.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stop {
+    Cancel,
+    TimeLimit(Duration),
+    /// Something else told the supervisor to stop.
+    Signal,
+}
+
+/// What is known about an attempt that is over.
+#[derive(Debug, Default)]
+pub struct Evidence {
+    pub stop: Option<Stop>,
+    pub exit_code: Option<i32>,
+    /// `launch.sh` got as far as the command.
+    pub command_ran: bool,
+    pub killed_for_memory: bool,
+    pub host_rebooted: bool,
+    pub stdout_tail: Vec<u8>,
+    pub stderr_tail: Vec<u8>,
+}
+
+impl End {
+    /// An end that comes from outside the job, with no exit code.
+    pub fn declared(status: Status, reason: impl Into<String>) -> End {
+        End {
+            status,
+            exit_code: None,
+            reason: Some(reason.into()),
+            finished_at: Timestamp::now(),
+        }
+    }
+
+    pub fn judge(evidence: &Evidence, finished_at: Timestamp) -> End {
+        let (status, reason) = match (evidence.stop, evidence.exit_code) {
+            (Some(Stop::Cancel), _) => (Status::Cancelled, Some("cancelled by its user".into())),
+            (Some(Stop::TimeLimit(limit)), _) => (
+                Status::Timeout,
+                Some(format!(
+                    "reached its time limit of {}",
+                    duration::format(limit)
+                )),
+            ),
+            (Some(Stop::Signal), _) => (
+                Status::Lost,
+                Some("its supervisor was told to stop, as at a shutdown or a logout".into()),
+            ),
+            (None, None) if evidence.host_rebooted => {
+                (Status::Lost, Some("its host rebooted".into()))
+            }
+            (None, None) => (
+                Status::Lost,
+                Some("it died together with its supervisor, and left no exit code".into()),
+            ),
+            (None, Some(0)) if evidence.command_ran => (Status::Completed, None),
+            (None, Some(code)) => {
+                let (status, reason) = failure(evidence, code);
+                (status, Some(reason))
+            }
+        };
+        End {
+            status,
+            exit_code: evidence.exit_code,
+            reason,
+            finished_at,
+        }
+    }
+}
+
+fn failure(evidence: &Evidence, code: i32) -> (Status, String) {
+    let signal = code
+        .checked_sub(128)
+        .and_then(|number| Signal::try_from(number).ok());
+    if evidence.killed_for_memory && code != 0 {
+        return (
+            Status::Oom,
+            "killed by the kernel, for want of host memory".into(),
+        );
+    }
+    if let Some(line) = [&evidence.stderr_tail, &evidence.stdout_tail]
+        .into_iter()
+        .find_map(|tail| last_words::out_of_memory(tail))
+    {
+        return (Status::Oom, line);
+    }
+    let line = last_words::error(&evidence.stderr_tail);
+    let how = match signal {
+        Some(signal) => format!("killed by {signal}"),
+        None if evidence.command_ran => format!("exit code {code}"),
+        None => match line
+            .as_deref()
+            .and_then(|line| line.strip_prefix("gpudibs: "))
+        {
+            Some(why) => return (Status::Failed, format!("did not start: {why}")),
+            None => format!("did not start: the setup text exited with {code}"),
+        },
+    };
+    match line {
+        Some(line) => (
+            Status::Failed,
+            format!("{how}: {}", line.strip_prefix("gpudibs: ").unwrap_or(&line)),
+        ),
+        None => (Status::Failed, how),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn judged(
+        exit_code: i32,
+        stderr: &str,
+        change: impl FnOnce(&mut Evidence),
+    ) -> (Status, String) {
+        let mut evidence = Evidence {
+            exit_code: Some(exit_code),
+            command_ran: true,
+            stderr_tail: stderr.into(),
+            ..Evidence::default()
+        };
+        change(&mut evidence);
+        let end = End::judge(&evidence, Timestamp::now());
+        (end.status, end.reason.unwrap_or_default())
+    }
+
+    #[test]
+    fn a_failure_names_its_code_or_signal_and_its_last_line() {
+        assert_eq!(
+            judged(3, "a\nValueError: b\n\n", |_| ()),
+            (Status::Failed, "exit code 3: ValueError: b".into())
+        );
+        assert_eq!(
+            judged(139, "", |_| ()),
+            (Status::Failed, "killed by SIGSEGV".into())
+        );
+    }
+
+    #[test]
+    fn oom_needs_both_a_failure_and_evidence() {
+        let message = "RuntimeError: CUDA out of memory.";
+        assert_eq!(judged(1, message, |_| ()), (Status::Oom, message.into()));
+        assert_eq!(judged(0, message, |_| ()).0, Status::Completed);
+        assert_eq!(judged(137, "", |_| ()).0, Status::Failed);
+        assert_eq!(
+            judged(137, "", |e| e.killed_for_memory = true).0,
+            Status::Oom
+        );
+    }
+
+    #[test]
+    fn a_script_that_exits_before_the_command_has_not_completed() {
+        assert_eq!(
+            judged(0, "", |e| e.command_ran = false),
+            (
+                Status::Failed,
+                "did not start: the setup text exited with 0".into()
+            )
+        );
+    }
+}

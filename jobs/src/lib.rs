@@ -1,0 +1,36 @@
+//! Job folders. **One file decides who runs an attempt, and one how it ended.**
+//!
+//! | step | committed by | who |
+//! |---|---|---|
+//! | the attempt exists, `queued` | renaming its whole folder into `jobs/` | the launcher |
+//! | it is someone's | linking `claim.json` | a supervisor, or a cancel |
+//! | the command runs | `pid` | `launch.sh` |
+//! | the command has returned | `exit_code` | `launch.sh`, else the supervisor |
+//! | it has ended | linking `end.json` | the supervisor, else whoever settles it |
+//! | its GPUs are free | the final `status` | the same |
+//!
+//! - `claim.json` is never renamed or removed. You own the attempt only if you read your own token
+//!   back, since `link` can report failure after it succeeded. This is the one point where machines
+//!   compete, and the file server settles it.
+//! - A cancel writes the file `cancel`, then tries to claim. If it wins, that claim is the end. If
+//!   it loses, the supervisor finds the file.
+//! - The first `end.json` wins. `status` is the same fact in a word, for people.
+//! - An attempt with a claim, a dead holder and no end is settled by any process of its user on the
+//!   holder's machine. An unreachable host proves nothing.
+
+mod attempt;
+mod claim;
+mod end;
+pub mod environment;
+mod id;
+pub mod index;
+mod last_words;
+mod spec;
+mod workdir;
+
+pub use attempt::{Attempt, State, Stream, files};
+pub use claim::{Claim, Claimant, GivenGpu, Run};
+pub use end::{End, Evidence, Status, Stop};
+pub use id::{AttemptId, JobId};
+pub use spec::{Activation, Command, Launcher, Spec};
+pub use workdir::Workdir;

@@ -1,0 +1,112 @@
+//! A job's working folder, and whether another machine sees the same one under its path.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use gpudibs_locks::Machine;
+use gpudibs_pool::{Dir, OsText, Result};
+use serde::{Deserialize, Serialize};
+
+/// What `statfs` calls ext4, XFS, Btrfs, ZFS, F2FS, tmpfs and overlayfs.
+const LOCAL_FILE_SYSTEMS: [u32; 7] = [
+    0xef53,
+    0x5846_5342,
+    0x9123_683e,
+    0x2fc1_2fc1,
+    0xf2f5_2010,
+    0x0102_1994,
+    0x794c_7630,
+];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Workdir {
+    pub path: OsText,
+    /// `None` under one of the pool's `shared_roots`, where the path alone is trusted.
+    pub identity: Option<Identity>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    inode: u64,
+    /// The boot id and device, if the folder is on the machine's own disk.
+    local_disk: Option<(String, u64)>,
+}
+
+impl Identity {
+    fn of(path: &Path) -> Result<Identity> {
+        let dir = Dir::open(path)?;
+        let metadata = dir.metadata()?;
+        let is_local = nix::sys::statfs::fstatfs(&dir)
+            .is_ok_and(|about| LOCAL_FILE_SYSTEMS.contains(&(about.filesystem_type().0 as u32)));
+        Ok(Identity {
+            inode: metadata.ino(),
+            local_disk: is_local.then(|| (Machine::this().boot_id.clone(), metadata.dev())),
+        })
+    }
+
+    /// NFS keeps inode numbers, and either machine may be the server. But machines made from one
+    /// image have the same numbers on their own disks.
+    fn matches(&self, other: &Identity) -> bool {
+        let on_two_disks = self
+            .local_disk
+            .as_ref()
+            .zip(other.local_disk.as_ref())
+            .is_some_and(|(a, b)| a != b);
+        self.inode == other.inode && !on_two_disks
+    }
+}
+
+impl Workdir {
+    pub fn identified(path: &Path) -> Result<Workdir> {
+        Ok(Workdir {
+            path: OsText::new(path),
+            identity: Some(Identity::of(path)?),
+        })
+    }
+
+    /// Whether this machine sees the folder, and if not, why.
+    pub fn check_here(&self) -> Result<(), String> {
+        self.look().or_else(|_| {
+            // NFS remembers for a minute that a name was missing, or led elsewhere.
+            let parents: Vec<&Path> = self.path.as_path().ancestors().skip(1).collect();
+            parents
+                .into_iter()
+                .rev()
+                .for_each(|parent| drop(Dir::open(parent)));
+            self.look()
+        })
+    }
+
+    fn look(&self) -> Result<(), String> {
+        let here = Identity::of(self.path.as_path())
+            .map_err(|error| format!("does not see the workdir: {error}"))?;
+        if self
+            .identity
+            .as_ref()
+            .is_some_and(|there| !there.matches(&here))
+        {
+            return Err(format!(
+                "does not see the workdir: its {} is another folder",
+                self.path
+            ));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_inodes_on_two_machines_own_disks_are_two_folders() {
+        let on = |disk: Option<&str>, inode| Identity {
+            inode,
+            local_disk: disk.map(|boot| (boot.into(), 1)),
+        };
+        assert!(on(None, 7).matches(&on(None, 7)));
+        assert!(on(Some("server"), 7).matches(&on(None, 7)));
+        assert!(!on(Some("a"), 7).matches(&on(Some("b"), 7)));
+        assert!(!on(None, 7).matches(&on(None, 8)));
+    }
+}

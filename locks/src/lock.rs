@@ -1,0 +1,366 @@
+//! Lock files: reading, taking, releasing and sweeping them.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, digest, record};
+use serde::{Deserialize, Serialize};
+
+use crate::{Guard, Holder, Life, Machine};
+
+/// How long a card's utilisation reading may still be its last job's.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// A file name in `locks/`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct LockName(String);
+
+impl LockName {
+    /// `None` if the UUID would not make a plain file name.
+    pub fn gpu(uuid: &str) -> Option<LockName> {
+        LockName::try_from(format!("{uuid}.lock")).ok()
+    }
+
+    /// One for each core of this machine, for jobs without a GPU.
+    pub fn cores() -> impl Iterator<Item = LockName> {
+        let this = Machine::this();
+        let machine = digest(format!("{} {}", this.machine_id, this.host_name).as_bytes());
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        (0..cores).map(move |core| LockName(format!("{machine}.{core}.core")))
+    }
+
+    pub fn gpu_uuid(&self) -> Option<&str> {
+        self.0.strip_suffix(".lock")
+    }
+
+    /// A released lock moves to this name among the hints, where its time says when.
+    fn released(&self) -> String {
+        format!("{}.released", self.0)
+    }
+}
+
+impl TryFrom<String> for LockName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let plain = name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"._-:".contains(&byte));
+        let suffixed = name.ends_with(".lock") || name.ends_with(".core");
+        if plain && suffixed && name.len() <= 128 && !name.starts_with('.') {
+            Ok(LockName(name))
+        } else {
+            Err(format!("`{name}` is not a lock's name"))
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lock {
+    pub job_id: String,
+    pub user: String,
+    pub host: String,
+    pub gpu_index: Option<u32>,
+    pub gpu_uuid: Option<String>,
+    pub token: String,
+    pub holder: Holder,
+    pub locked_at: Timestamp,
+}
+
+/// What stands under a lock's name.
+#[derive(Debug)]
+pub enum Found {
+    Lock(Box<Lock>),
+    Unreadable(Error),
+}
+
+impl Found {
+    pub fn life(&self) -> Life {
+        match self {
+            Found::Lock(lock) => lock.holder.life(),
+            Found::Unreadable(_) => Life::InDoubt,
+        }
+    }
+}
+
+/// The answer to a try. Busy is no error.
+#[derive(Debug)]
+pub enum Taken {
+    All(Held),
+    Busy(LockName, Found),
+}
+
+/// Locks that this process took. If it dies without releasing them, they are swept.
+#[derive(Debug)]
+#[must_use]
+pub struct Held {
+    names: Vec<LockName>,
+    token: String,
+}
+
+/// A look at `locks/` without the guard, good for reports and for choosing what to try.
+pub struct Locks {
+    dir: Dir,
+    hints: Option<Dir>,
+}
+
+impl Locks {
+    pub fn open(pool: &Pool) -> Result<Locks> {
+        Ok(Locks {
+            dir: pool.locks()?,
+            hints: pool.hints().ok(),
+        })
+    }
+
+    pub fn path(&self, name: &LockName) -> PathBuf {
+        self.dir.join(&name.0)
+    }
+
+    /// A listing may be stale, so it is only ever a hint.
+    pub fn names(&self) -> Result<HashSet<LockName>> {
+        Ok(self
+            .dir
+            .names()?
+            .into_iter()
+            .filter_map(|name| name.try_into().ok())
+            .collect())
+    }
+
+    pub fn read(&self, name: &LockName) -> Option<Found> {
+        find(&self.dir, name)
+    }
+
+    /// The lock, unless there is none or its holder is dead.
+    pub fn read_live(&self, name: &LockName) -> Option<Found> {
+        self.read(name).filter(|found| found.life() != Life::Dead)
+    }
+
+    /// Meaningful only on the GPU's own host, whose clock set the time.
+    pub fn was_just_released(&self, name: &LockName, at: Timestamp) -> bool {
+        let stat = self
+            .hints
+            .as_ref()
+            .and_then(|hints| hints.stat(&name.released()).ok().flatten());
+        stat.is_some_and(|stat| {
+            at.since(stat.modified) < LINGER && stat.modified <= Timestamp::now()
+        })
+    }
+}
+
+impl Guard {
+    /// Takes all of the locks, which carry one token, or none of them.
+    pub fn take_all(&self, wanted: &[(LockName, Lock)]) -> Result<Taken> {
+        for (name, _) in wanted {
+            match find(&self.dir, name) {
+                Some(found) if found.life() == Life::Dead => self.dir.remove(&name.0)?,
+                Some(found) => return Ok(Taken::Busy(name.clone(), found)),
+                None => {}
+            }
+        }
+        let held = Held {
+            names: wanted.iter().map(|(name, _)| name.clone()).collect(),
+            token: wanted
+                .first()
+                .map(|(_, lock)| lock.token.clone())
+                .unwrap_or_default(),
+        };
+        for (name, lock) in wanted {
+            let failure = match record::publish_once(&self.dir, &name.0, lock) {
+                Ok(stands) if stands.token == held.token => continue,
+                Ok(stands) => Ok(Taken::Busy(name.clone(), Found::Lock(Box::new(stands)))),
+                Err(error) => Err(error),
+            };
+            self.release(&held, None)?;
+            return failure;
+        }
+        Ok(Taken::All(held))
+    }
+
+    /// Removes a lock whose holder is dead, or if `in_doubt` agrees, one that cannot be judged.
+    /// Returns what it removed.
+    pub fn sweep(
+        &self,
+        name: &LockName,
+        in_doubt: impl FnOnce(&Found) -> bool,
+    ) -> Result<Option<Found>> {
+        let stale = find(&self.dir, name).filter(|found| match found.life() {
+            Life::Alive => false,
+            Life::InDoubt => in_doubt(found),
+            Life::Dead => true,
+        });
+        if stale.is_some() {
+            self.dir.remove(&name.0)?;
+        }
+        Ok(stale)
+    }
+
+    fn release(&self, held: &Held, hints: Option<&Dir>) -> Result<()> {
+        for name in &held.names {
+            if !matches!(find(&self.dir, name), Some(Found::Lock(lock)) if lock.token == held.token)
+            {
+                continue;
+            }
+            let moved = hints.filter(|_| name.gpu_uuid().is_some()).map(|hints| {
+                self.dir.set_time(&name.0, Timestamp::now())?;
+                self.dir.rename(&name.0, hints, &name.released())
+            });
+            if !matches!(moved, Some(Ok(()))) {
+                self.dir.remove(&name.0)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Held {
+    /// Releases the cards after a job, whose load may linger in their readings.
+    pub fn release(self, pool: &Pool) -> Result<()> {
+        Guard::take(pool)?.release(&self, pool.hints().ok().as_ref())
+    }
+
+    /// Releases cards on which nothing ran. Any load on them is someone else's, and must count.
+    pub fn release_unused(self, pool: &Pool) -> Result<()> {
+        Guard::take(pool)?.release(&self, None)
+    }
+}
+
+fn find(dir: &Dir, name: &LockName) -> Option<Found> {
+    match record::read(dir, &name.0) {
+        Ok(lock) => lock.map(Found::Lock),
+        Err(error) => Some(Found::Unreadable(error)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::holder::tests::{dead, live};
+
+    fn pool() -> (tempfile::TempDir, Pool) {
+        let temporary = tempfile::tempdir().unwrap();
+        Dir::open(temporary.path())
+            .unwrap()
+            .replace("hosts.txt", b"a\n")
+            .unwrap();
+        let pool = Pool::open(temporary.path()).unwrap();
+        (temporary, pool)
+    }
+
+    fn name(uuid: &str) -> LockName {
+        LockName::gpu(uuid).unwrap()
+    }
+
+    fn take(pool: &Pool, uuids: &[&str], holder: &Holder) -> Option<Held> {
+        let lock = Lock {
+            job_id: "job".into(),
+            user: "ana".into(),
+            host: "a".into(),
+            gpu_index: None,
+            gpu_uuid: None,
+            token: gpudibs_pool::random_hex(),
+            holder: holder.clone(),
+            locked_at: Timestamp::now(),
+        };
+        let wanted: Vec<_> = uuids
+            .iter()
+            .map(|uuid| (name(uuid), lock.clone()))
+            .collect();
+        match Guard::take(pool).unwrap().take_all(&wanted).unwrap() {
+            Taken::All(held) => Some(held),
+            Taken::Busy(..) => None,
+        }
+    }
+
+    #[test]
+    fn several_cards_are_taken_together_or_not_at_all() {
+        let (_temporary, pool) = pool();
+        let _b = take(&pool, &["b"], &live()).unwrap();
+        assert!(take(&pool, &["a", "b"], &live()).is_none());
+        assert_eq!(
+            Locks::open(&pool).unwrap().names().unwrap(),
+            [name("b")].into()
+        );
+    }
+
+    #[test]
+    fn of_many_who_meet_one_dead_lock_exactly_one_wins() {
+        let (_temporary, pool) = pool();
+        let (dead, live) = (dead(), live());
+        for round in 0..20 {
+            let uuid = format!("round{round}");
+            let _stale = take(&pool, &[&uuid], &dead).unwrap();
+            let winners = std::thread::scope(|scope| {
+                let tries: Vec<_> = (0..16)
+                    .map(|_| scope.spawn(|| take(&pool, &[&uuid], &live)))
+                    .collect();
+                tries
+                    .into_iter()
+                    .filter_map(|one| one.join().unwrap())
+                    .count()
+            });
+            assert_eq!(winners, 1);
+        }
+    }
+
+    #[test]
+    fn release_leaves_a_lock_with_another_token() {
+        let (_temporary, pool) = pool();
+        let swept = take(&pool, &["a"], &dead()).unwrap();
+        let _successor = take(&pool, &["a"], &live()).unwrap();
+        swept.release(&pool).unwrap();
+        assert!(take(&pool, &["a"], &live()).is_none());
+    }
+
+    #[test]
+    fn a_lock_that_cannot_be_understood_is_held_until_forced() {
+        let (_temporary, pool) = pool();
+        for content in [&b""[..], b"rubbish", br#"{"version": 99}"#] {
+            pool.locks().unwrap().replace("a.lock", content).unwrap();
+            assert!(take(&pool, &["a"], &live()).is_none());
+            let guard = Guard::take(&pool).unwrap();
+            assert!(guard.sweep(&name("a"), |_| false).unwrap().is_none());
+            assert!(guard.sweep(&name("a"), |_| true).unwrap().is_some());
+        }
+    }
+
+    #[test]
+    fn even_force_leaves_a_live_lock() {
+        let (_temporary, pool) = pool();
+        let _held = take(&pool, &["a"], &live()).unwrap();
+        assert!(
+            Guard::take(&pool)
+                .unwrap()
+                .sweep(&name("a"), |_| true)
+                .unwrap()
+                .is_none()
+        );
+    }
+
+    #[test]
+    fn only_a_card_that_ran_a_job_counts_as_just_released_and_not_for_long() {
+        let (_temporary, pool) = pool();
+        let before = Timestamp::now();
+        take(&pool, &["used"], &live())
+            .unwrap()
+            .release(&pool)
+            .unwrap();
+        take(&pool, &["unused"], &live())
+            .unwrap()
+            .release_unused(&pool)
+            .unwrap();
+        let locks = Locks::open(&pool).unwrap();
+        assert!(locks.names().unwrap().is_empty());
+        assert!(locks.was_just_released(&name("used"), before));
+        assert!(!locks.was_just_released(&name("used"), Timestamp::now() + LINGER));
+        assert!(!locks.was_just_released(&name("unused"), before));
+    }
+
+    #[test]
+    fn a_uuid_cannot_name_a_path() {
+        for uuid in ["", "../x", "a/b", ".hidden", "a b"] {
+            assert_eq!(LockName::gpu(uuid), None, "{uuid}");
+        }
+    }
+}

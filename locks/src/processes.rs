@@ -1,0 +1,31 @@
+//! This machine's process table, as far as `/proc` shows it.
+//!
+//! With `hidepid`, other users' processes are missing from it, so absence proves nothing.
+
+use procfs::process::{Process, Stat};
+
+pub fn stat(pid: i32) -> Option<Stat> {
+    describes_us().then(|| Process::new(pid).ok()?.stat().ok())?
+}
+
+pub fn all() -> Vec<Stat> {
+    let table = procfs::process::all_processes()
+        .ok()
+        .filter(|_| describes_us());
+    table
+        .into_iter()
+        .flatten()
+        .filter_map(|process| process.ok()?.stat().ok())
+        .collect()
+}
+
+/// A process whose first thread has exited shows as a zombie while its other threads run on.
+pub fn is_zombie(stat: &Stat) -> bool {
+    matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1
+}
+
+/// Inside a pid namespace, `/proc` may still be the outer one's.
+fn describes_us() -> bool {
+    std::fs::read_link("/proc/self")
+        .is_ok_and(|pid| pid.to_str() == Some(&std::process::id().to_string()))
+}

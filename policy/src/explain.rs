@@ -1,0 +1,159 @@
+//! Refusals in a user's words.
+
+use std::fmt;
+
+use crate::{Criteria, Hold, HostView, Obstacle};
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Excluded => write!(f, "excluded in pool.toml"),
+            Self::NotAskedFor => write!(f, "not among --gpu-ids"),
+            Self::OtherModel => write!(f, "another model"),
+            Self::TooSmall {
+                ceiling_mb,
+                needed_mb,
+            } => {
+                write!(
+                    f,
+                    "too small, {}",
+                    short_of(*ceiling_mb, "at most", *needed_mb)
+                )
+            }
+            Self::Mig => write!(f, "in MIG mode"),
+            Self::Fault(why) => write!(f, "fault: {why}"),
+            Self::Held(Hold::Job { job_id, user }) => {
+                write!(f, "running {user}'s job {}", short_id(job_id))
+            }
+            Self::Held(Hold::Unreadable { why }) => write!(f, "locked: {why}"),
+            Self::UnknownMemory => write!(f, "memory use unknown"),
+            Self::Wedged { utilization } => {
+                write!(f, "wedged, at {utilization} % with no memory in use")
+            }
+            Self::Processes { users } if users.is_empty() => write!(f, "in use outside gpudibs"),
+            Self::Processes { users } => {
+                write!(f, "in use outside gpudibs, by {}", users.join(", "))
+            }
+            Self::MemoryInUse { mb } => write!(f, "{} in use outside gpudibs", gigabytes(*mb)),
+            Self::LowMemory { free_mb, needed_mb } => {
+                f.write_str(&short_of(*free_mb, "free", *needed_mb))
+            }
+            Self::Load { utilization, most } => {
+                write!(f, "at {utilization} % load, above {most} %")
+            }
+        }
+    }
+}
+
+/// What a host has free and what is wrong with the rest, such as
+/// `2 of 4 free: GPUs 0,1 running ana's job 51be03aa`.
+pub fn shortage(view: &HostView, criteria: Criteria) -> String {
+    if criteria.needs.gpus == 0 {
+        return format!(
+            "{} free for jobs without a GPU",
+            count(view.free_cores as usize, "core")
+        );
+    }
+    if view.cards.is_empty() {
+        return "has no GPU".into();
+    }
+    if let Some(id) = criteria
+        .needs
+        .gpu_ids
+        .iter()
+        .find(|&&id| view.cards.iter().all(|card| card.gpu.index != id))
+    {
+        return format!("has no GPU {id}");
+    }
+    let mut groups: Vec<(String, Vec<String>)> = Vec::new();
+    for card in &view.cards {
+        let why = match card.obstacle(criteria) {
+            Some(Obstacle::OtherModel) => format!("another model, {}", card.gpu.model()),
+            Some(obstacle) => obstacle.to_string(),
+            None => continue,
+        };
+        match groups.iter_mut().find(|(known, _)| *known == why) {
+            Some((_, indices)) => indices.push(card.gpu.index.to_string()),
+            None => groups.push((why, vec![card.gpu.index.to_string()])),
+        }
+    }
+    let total = view.cards.len();
+    let free = total
+        - groups
+            .iter()
+            .map(|(_, indices)| indices.len())
+            .sum::<usize>();
+    let reasons = groups.iter().map(|(why, indices)| match indices.len() {
+        all if all == total => why.clone(),
+        1 => format!("GPU {} {why}", indices[0]),
+        _ => format!("GPUs {} {why}", indices.join(",")),
+    });
+    let reasons = reasons.collect::<Vec<_>>().join("; ");
+    let separator = if reasons.is_empty() { "" } else { ": " };
+    format!("{free} of {total} free{separator}{reasons}")
+}
+
+/// `45 GB`, or `1.5 GB` where the fraction matters.
+pub fn gigabytes(mb: u64) -> String {
+    let gb = mb as f64 / 1024.0;
+    let decimals = usize::from(gb < 10.0 && !mb.is_multiple_of(1024));
+    format!("{gb:.decimals$} GB")
+}
+
+/// `1 GPU`, `2 GPUs`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+fn short_of(has_mb: u64, how: &str, needed_mb: u64) -> String {
+    let (has, needed) = (gigabytes(has_mb), gigabytes(needed_mb));
+    if has == needed {
+        return format!("{has_mb} MB {how} and {needed_mb} MB needed");
+    }
+    format!("{has} {how} and {needed} needed")
+}
+
+fn short_id(job_id: &str) -> &str {
+    job_id.rsplit('_').next().unwrap_or(job_id)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::{held, host};
+    use crate::{Needs, Rules};
+
+    fn explain(view: &HostView, needs: Needs) -> String {
+        shortage(
+            view,
+            Criteria {
+                needs: &needs,
+                rules: &Rules::default(),
+            },
+        )
+    }
+
+    #[test]
+    fn cards_with_one_reason_are_named_together() {
+        let mut view = host(&[24_000; 4]);
+        view.cards[0].hold = Some(held("ana"));
+        view.cards[1].hold = Some(held("ana"));
+        view.cards[3].gpu.fault = Some("the GPU is lost".into());
+        assert_eq!(
+            explain(&view, Needs::default()),
+            "1 of 4 free: GPUs 0,1 running ana's job 51be03aa; GPU 3 fault: the GPU is lost"
+        );
+    }
+
+    #[test]
+    fn sizes_that_round_alike_are_given_in_megabytes() {
+        let needs = Needs {
+            min_free_mem_mb: Some(24 * 1024),
+            ..Needs::default()
+        };
+        assert_eq!(
+            explain(&host(&[24_564]), needs),
+            "0 of 1 free: too small, 24564 MB at most and 24576 MB needed"
+        );
+    }
+}

@@ -1,0 +1,272 @@
+//! Whether a card is free for a job, and if not, what is in the way.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Criteria, Gpu};
+
+/// A host as it sees itself: its probe together with its locks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostView {
+    pub cards: Vec<Card>,
+    /// How many more jobs without a GPU it would take.
+    pub free_cores: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Card {
+    pub gpu: Gpu,
+    pub hold: Option<Hold>,
+    /// Its last job ended so recently that the utilisation reading may still be that job's.
+    pub just_released: bool,
+    /// The pool's owner keeps it out of the pool.
+    pub excluded: bool,
+}
+
+/// Why gpudibs itself does not hand a card out.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hold {
+    Job {
+        job_id: String,
+        user: String,
+    },
+    /// A lock that cannot be understood.
+    Unreadable {
+        why: String,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Obstacle {
+    Excluded,
+    NotAskedFor,
+    OtherModel,
+    TooSmall { ceiling_mb: u64, needed_mb: u64 },
+    Mig,
+    Fault(String),
+    Held(Hold),
+    UnknownMemory,
+    Wedged { utilization: u64 },
+    Processes { users: Vec<String> },
+    MemoryInUse { mb: u64 },
+    LowMemory { free_mb: u64, needed_mb: u64 },
+    Load { utilization: u64, most: u64 },
+}
+
+impl Card {
+    /// The first thing that keeps the job off this card, the most lasting first.
+    pub fn obstacle(&self, criteria: Criteria) -> Option<Obstacle> {
+        self.mismatch(criteria)
+            .or_else(|| self.gpu.fault.clone().map(Obstacle::Fault))
+            .or_else(|| self.hold.clone().map(Obstacle::Held))
+            .or_else(|| self.outside_use(criteria))
+    }
+
+    /// An obstacle that no waiting removes.
+    pub fn mismatch(&self, criteria: Criteria) -> Option<Obstacle> {
+        let (gpu, needs) = (&self.gpu, criteria.needs);
+        if self.excluded {
+            return Some(Obstacle::Excluded);
+        }
+        if !needs.gpu_ids.is_empty() && !needs.gpu_ids.contains(&gpu.index) {
+            return Some(Obstacle::NotAskedFor);
+        }
+        if let Some(model) = &needs.gpu_model {
+            let name = gpu.name.as_deref().unwrap_or_default();
+            if !name.to_lowercase().contains(&model.to_lowercase()) {
+                return Some(Obstacle::OtherModel);
+            }
+        }
+        if gpu.mig {
+            return Some(Obstacle::Mig);
+        }
+        let (ceiling_mb, needed_mb) = (gpu.ceiling_mb()?, criteria.min_free_mb());
+        (ceiling_mb < needed_mb).then_some(Obstacle::TooSmall {
+            ceiling_mb,
+            needed_mb,
+        })
+    }
+
+    /// No one reading proves a card idle, so every reading must agree.
+    fn outside_use(&self, criteria: Criteria) -> Option<Obstacle> {
+        let gpu = &self.gpu;
+        let (Some(used_mb), Some(free_mb)) = (gpu.memory_used_mb, gpu.memory_free_mb) else {
+            return Some(Obstacle::UnknownMemory);
+        };
+        let utilization = self.load();
+        if utilization > 90 && used_mb <= 16 {
+            return Some(Obstacle::Wedged { utilization });
+        }
+        if !criteria.needs.allow_proc {
+            if gpu.compute_processes() > 0 {
+                let mut users: Vec<_> = gpu
+                    .processes
+                    .iter()
+                    .filter_map(|p| p.user.clone())
+                    .collect();
+                users.sort();
+                users.dedup();
+                return Some(Obstacle::Processes { users });
+            }
+            let mb = gpu.compute_memory_mb().unwrap_or(used_mb);
+            if mb > criteria.rules.max_used_mem_mb {
+                return Some(Obstacle::MemoryInUse { mb });
+            }
+        }
+        let (needed_mb, most) = (criteria.min_free_mb(), criteria.max_util());
+        if free_mb < needed_mb {
+            return Some(Obstacle::LowMemory { free_mb, needed_mb });
+        }
+        (utilization > most).then_some(Obstacle::Load { utilization, most })
+    }
+
+    /// The utilisation that counts against the card.
+    pub(crate) fn load(&self) -> u64 {
+        self.gpu
+            .utilization_gpu
+            .filter(|_| !self.just_released)
+            .unwrap_or(0)
+    }
+
+    /// Idle cards of one tier are all equally good.
+    pub fn is_idle(&self) -> bool {
+        let little_memory = self.gpu.memory_used_mb.is_some_and(|mb| mb < 1024);
+        self.gpu.compute_processes() == 0 && self.load() == 0 && little_memory
+    }
+}
+
+impl HostView {
+    /// Whether the job would fit if everyone else left and every fault were mended.
+    pub fn could_ever_fit(&self, criteria: Criteria) -> bool {
+        let suitable = self
+            .cards
+            .iter()
+            .filter(|card| card.mismatch(criteria).is_none());
+        suitable.count() >= criteria.needs.gpus as usize
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::{card, held};
+    use crate::{Needs, Rules};
+
+    fn judge(needs: &Needs, change: impl FnOnce(&mut Card)) -> Option<Obstacle> {
+        let mut card = card(0, 24_000);
+        change(&mut card);
+        card.obstacle(Criteria {
+            needs,
+            rules: &Rules::default(),
+        })
+    }
+
+    fn plain(change: impl FnOnce(&mut Card)) -> Option<Obstacle> {
+        judge(&Needs::default(), change)
+    }
+
+    #[test]
+    fn any_one_sign_of_use_makes_a_card_busy() {
+        assert_eq!(plain(|_| ()), None);
+        assert_eq!(
+            plain(|c| c.gpu.process_count = Some(1)),
+            Some(Obstacle::Processes { users: vec![] })
+        );
+        assert_eq!(plain(|c| c.gpu.memory_used_mb = Some(1024)), None);
+        assert_eq!(
+            plain(|c| c.gpu.memory_used_mb = Some(1025)),
+            Some(Obstacle::MemoryInUse { mb: 1025 })
+        );
+        assert_eq!(plain(|c| c.gpu.utilization_gpu = Some(10)), None);
+        assert_eq!(
+            plain(|c| c.gpu.utilization_gpu = Some(11)),
+            Some(Obstacle::Load {
+                utilization: 11,
+                most: 10
+            })
+        );
+        assert_eq!(
+            plain(|c| c.hold = Some(held("ana"))),
+            Some(Obstacle::Held(held("ana")))
+        );
+    }
+
+    #[test]
+    fn a_desktops_memory_does_not_count() {
+        let desktop = |c: &mut Card| {
+            (c.gpu.memory_used_mb, c.gpu.graphics_memory_mb) = (Some(3000), Some(2500))
+        };
+        assert_eq!(plain(desktop), None);
+    }
+
+    #[test]
+    fn unknown_utilisation_passes_and_unknown_memory_does_not() {
+        assert_eq!(plain(|c| c.gpu.utilization_gpu = None), None);
+        assert_eq!(
+            plain(|c| c.gpu.memory_free_mb = None),
+            Some(Obstacle::UnknownMemory)
+        );
+    }
+
+    #[test]
+    fn allow_proc_waives_processes_and_used_memory_only() {
+        let needs = Needs {
+            allow_proc: true,
+            ..Needs::default()
+        };
+        let shared =
+            |c: &mut Card| (c.gpu.process_count, c.gpu.memory_used_mb) = (Some(2), Some(9000));
+        assert_eq!(judge(&needs, shared), None);
+        let low = Obstacle::LowMemory {
+            free_mb: 100,
+            needed_mb: 8192,
+        };
+        assert_eq!(
+            judge(&needs, |c| c.gpu.memory_free_mb = Some(100)),
+            Some(low)
+        );
+        assert!(judge(&needs, |c| c.hold = Some(held("ana"))).is_some());
+    }
+
+    #[test]
+    fn full_load_with_no_memory_is_wedged_unless_a_job_has_just_left() {
+        let needs = Needs {
+            max_util: Some(100),
+            ..Needs::default()
+        };
+        assert_eq!(
+            judge(&needs, |c| c.gpu.utilization_gpu = Some(91)),
+            Some(Obstacle::Wedged { utilization: 91 })
+        );
+        assert_eq!(
+            plain(|c| (c.gpu.utilization_gpu, c.just_released) = (Some(100), true)),
+            None
+        );
+    }
+
+    #[test]
+    fn the_model_is_a_case_blind_substring() {
+        let model = |text: &str| Needs {
+            gpu_model: Some(text.into()),
+            ..Needs::default()
+        };
+        assert_eq!(judge(&model("a4"), |_| ()), None);
+        assert_eq!(judge(&model("H100"), |_| ()), Some(Obstacle::OtherModel));
+    }
+
+    #[test]
+    fn memory_that_the_driver_reserves_can_never_be_had() {
+        let needs = Needs {
+            min_free_mem_mb: Some(24_000),
+            ..Needs::default()
+        };
+        let too_small = Obstacle::TooSmall {
+            ceiling_mb: 23_500,
+            needed_mb: 24_000,
+        };
+        assert_eq!(
+            judge(&needs, |c| c.gpu.memory_reserved_mb = Some(500)),
+            Some(too_small)
+        );
+    }
+}

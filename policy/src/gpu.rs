@@ -1,0 +1,156 @@
+//! What a probe reports.
+
+use serde::{Deserialize, Deserializer, Serialize, de};
+
+/// One probe of one host.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub gpus: Vec<Gpu>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub driver_version: Option<String>,
+    /// CUDA may count the cards differently from the probe, for a reason that no card shows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub indices_unreliable: bool,
+}
+
+impl Report {
+    /// Whether a job's cards must be named by UUID. Indices are the default, since some
+    /// frameworks crash on anything else.
+    pub fn needs_uuids(&self) -> bool {
+        let shifts_indices = |gpu: &Gpu| gpu.mig || gpu.memory_total_mb.is_none();
+        self.indices_unreliable || self.gpus.iter().any(shifts_indices)
+    }
+}
+
+/// One card. A figure that is not known is `None`, never zero.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub index: u32,
+    pub uuid: String,
+    #[serde(default)]
+    pub name: Option<String>,
+    #[serde(default, deserialize_with = "figure")]
+    pub memory_total_mb: Option<u64>,
+    #[serde(default, deserialize_with = "figure")]
+    pub memory_used_mb: Option<u64>,
+    #[serde(default, deserialize_with = "figure")]
+    pub memory_free_mb: Option<u64>,
+    /// What the driver keeps for itself.
+    #[serde(
+        default,
+        deserialize_with = "figure",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub memory_reserved_mb: Option<u64>,
+    #[serde(default, deserialize_with = "figure")]
+    pub utilization_gpu: Option<u64>,
+    /// Compute processes only.
+    #[serde(default, deserialize_with = "figure")]
+    pub process_count: Option<u64>,
+    #[serde(default)]
+    pub processes: Vec<GpuProcess>,
+    /// What a desktop and an idle MPS server hold.
+    #[serde(
+        default,
+        deserialize_with = "figure",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub graphics_memory_mb: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mig: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fault: Option<String>,
+}
+
+impl Gpu {
+    pub fn compute_processes(&self) -> u64 {
+        self.process_count.unwrap_or(self.processes.len() as u64)
+    }
+
+    /// Memory in use beyond what graphics processes hold.
+    pub fn compute_memory_mb(&self) -> Option<u64> {
+        let graphics = self.graphics_memory_mb.unwrap_or(0);
+        Some(self.memory_used_mb?.saturating_sub(graphics))
+    }
+
+    /// The most memory that could ever be free.
+    pub fn ceiling_mb(&self) -> Option<u64> {
+        let reserved = self.memory_reserved_mb.unwrap_or(0);
+        Some(self.memory_total_mb?.saturating_sub(reserved))
+    }
+
+    /// The model as people say it: `A40` for `NVIDIA A40`.
+    pub fn model(&self) -> &str {
+        let name = self.name.as_deref().unwrap_or("GPU");
+        let name = name.strip_prefix("NVIDIA ").unwrap_or(name);
+        name.strip_prefix("GeForce ").unwrap_or(name)
+    }
+
+    /// The same card with nothing running on it.
+    pub fn emptied(&self) -> Gpu {
+        Gpu {
+            memory_used_mb: Some(0),
+            memory_free_mb: self.ceiling_mb(),
+            utilization_gpu: Some(0),
+            process_count: Some(0),
+            processes: Vec::new(),
+            graphics_memory_mb: None,
+            ..self.clone()
+        }
+    }
+}
+
+/// A compute process on a card.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuProcess {
+    pub pid: u32,
+    #[serde(default)]
+    pub user: Option<String>,
+    #[serde(default, deserialize_with = "figure")]
+    pub memory_used_mb: Option<u64>,
+}
+
+/// Custom probes are scripts, and scripts print `12.0` as readily as `12`.
+fn figure<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    match Option::<f64>::deserialize(input)? {
+        Some(number) if number < 0.0 => Err(de::Error::custom(format!("{number} is negative"))),
+        number => Ok(number.map(|number| number.round() as u64)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::gpu;
+
+    #[test]
+    fn missing_figures_are_unknown_and_fractions_are_rounded() {
+        let text = r#"{"index": 0, "uuid": "GPU-a", "utilization_gpu": 10.6, "fan": 3}"#;
+        let gpu: Gpu = serde_json::from_str(text).unwrap();
+        assert_eq!((gpu.utilization_gpu, gpu.memory_used_mb), (Some(11), None));
+        assert!(serde_json::from_str::<Gpu>(&text.replace("10.6", "-1")).is_err());
+    }
+
+    #[test]
+    fn one_unreadable_or_mig_card_switches_the_host_to_uuids() {
+        let with = |other| Report {
+            gpus: vec![gpu(0, 24_000), other],
+            ..Report::default()
+        };
+        assert!(!with(gpu(1, 24_000)).needs_uuids());
+        assert!(
+            with(Gpu {
+                memory_total_mb: None,
+                ..gpu(1, 0)
+            })
+            .needs_uuids()
+        );
+        assert!(
+            with(Gpu {
+                mig: true,
+                ..gpu(1, 24_000)
+            })
+            .needs_uuids()
+        );
+    }
+}

@@ -1,0 +1,17 @@
+//! The decisions of gpudibs, as pure functions of plain data.
+//!
+//! Nothing here reads a file, a clock or a GPU, and every refusal carries its reason.
+
+mod explain;
+mod free;
+mod gpu;
+mod needs;
+mod rank;
+#[cfg(test)]
+mod samples;
+
+pub use explain::{count, gigabytes, shortage};
+pub use free::{Card, Hold, HostView, Obstacle};
+pub use gpu::{Gpu, GpuProcess, Report};
+pub use needs::{Criteria, Needs, Rules, Strategy, megabytes_in};
+pub use rank::{Grade, Offer, best_hope, best_offer};

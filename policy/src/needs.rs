@@ -1,0 +1,196 @@
+//! What a job asks for, what the pool's owner has set, and the two combined.
+
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Gpu;
+
+const DEFAULT_MIN_FREE_MB: u64 = 8 * 1024;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Strategy {
+    /// The largest tier first.
+    #[default]
+    Capacity,
+    /// The smallest GPU that fits.
+    Fit,
+    /// The host with the fewest free GPUs.
+    Pack,
+    /// The host with the most free GPUs.
+    Spread,
+}
+
+impl FromStr for Strategy {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "capacity" => Ok(Self::Capacity),
+            "fit" => Ok(Self::Fit),
+            "pack" => Ok(Self::Pack),
+            "spread" => Ok(Self::Spread),
+            _ => Err("the strategies are capacity, fit, pack and spread"),
+        }
+    }
+}
+
+/// What a job asks for. `None` leaves the matter to the pool.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Needs {
+    pub gpus: u32,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hosts: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub exclude_hosts: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_model: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpu_ids: Vec<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_free_mem_mb: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_util: Option<u64>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub allow_proc: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub strategy: Option<Strategy>,
+}
+
+impl Default for Needs {
+    fn default() -> Self {
+        Needs {
+            gpus: 1,
+            hosts: Vec::new(),
+            exclude_hosts: Vec::new(),
+            gpu_model: None,
+            gpu_ids: Vec::new(),
+            min_free_mem_mb: None,
+            max_util: None,
+            allow_proc: false,
+            strategy: None,
+        }
+    }
+}
+
+impl Needs {
+    pub fn allows_host(&self, host: &str) -> bool {
+        let among = |names: &[String]| names.iter().any(|name| name == host);
+        (self.hosts.is_empty() || among(&self.hosts)) && !among(&self.exclude_hosts)
+    }
+}
+
+/// A size that the user gave in GB, which are 1024 MB each, as `nvidia-smi` counts.
+pub fn megabytes_in(gigabytes: f64) -> Result<u64, String> {
+    if !(0.0..=1e6).contains(&gigabytes) {
+        return Err(format!(
+            "{gigabytes} is not a number of gigabytes from 0 to a million"
+        ));
+    }
+    Ok((gigabytes * 1024.0).round() as u64)
+}
+
+/// The pool's `[select]` settings.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rules {
+    /// `None` is the default of 8 GB, which a pool of small cards waives.
+    pub min_free_mem_mb: Option<u64>,
+    pub max_used_mem_mb: u64,
+    pub max_util: u64,
+    /// The least memory of each tier but the last, in any order.
+    pub tiers_mb: Vec<u64>,
+    pub strategy: Strategy,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Rules {
+            min_free_mem_mb: None,
+            max_used_mem_mb: 1024,
+            max_util: 10,
+            tiers_mb: vec![46_000, 22_000],
+            strategy: Strategy::Capacity,
+        }
+    }
+}
+
+impl Rules {
+    /// These rules for a pool that has exactly these cards.
+    pub fn for_cards<'a>(&self, cards: impl IntoIterator<Item = &'a Gpu>) -> Rules {
+        // A card of exactly 8 GB never has all of it free.
+        let largest = cards
+            .into_iter()
+            .filter(|gpu| !gpu.mig)
+            .filter_map(Gpu::ceiling_mb)
+            .max();
+        let waived = largest
+            .is_some_and(|mb| mb <= DEFAULT_MIN_FREE_MB)
+            .then_some(0);
+        Rules {
+            min_free_mem_mb: self.min_free_mem_mb.or(waived),
+            ..self.clone()
+        }
+    }
+}
+
+/// A job's needs under a pool's rules.
+#[derive(Clone, Copy, Debug)]
+pub struct Criteria<'a> {
+    pub needs: &'a Needs,
+    pub rules: &'a Rules,
+}
+
+impl Criteria<'_> {
+    pub fn min_free_mb(&self) -> u64 {
+        let set = self.needs.min_free_mem_mb.or(self.rules.min_free_mem_mb);
+        set.unwrap_or(DEFAULT_MIN_FREE_MB)
+    }
+
+    pub fn max_util(&self) -> u64 {
+        self.needs.max_util.unwrap_or(self.rules.max_util)
+    }
+
+    pub fn strategy(&self) -> Strategy {
+        self.needs.strategy.unwrap_or(self.rules.strategy)
+    }
+
+    /// Tier 0 holds the largest cards.
+    pub fn tier(&self, gpu: &Gpu) -> u64 {
+        let total = gpu.memory_total_mb.unwrap_or(0);
+        self.rules
+            .tiers_mb
+            .iter()
+            .filter(|&&least| total < least)
+            .count() as u64
+    }
+
+    /// The needs with the thresholds filled in, so that a host judges a card as the chooser did.
+    pub fn spelled_out(&self) -> Needs {
+        Needs {
+            min_free_mem_mb: Some(self.min_free_mb()),
+            max_util: Some(self.max_util()),
+            ..self.needs.clone()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples::gpu;
+
+    #[test]
+    fn only_the_default_minimum_is_waived_and_only_if_no_card_could_meet_it() {
+        let small = [gpu(0, 8192), gpu(1, 4096)];
+        let mixed = [gpu(0, 8192), gpu(1, 12_000)];
+        assert_eq!(Rules::default().for_cards(&small).min_free_mem_mb, Some(0));
+        assert_eq!(Rules::default().for_cards(&mixed).min_free_mem_mb, None);
+        let set = Rules {
+            min_free_mem_mb: Some(8192),
+            ..Rules::default()
+        };
+        assert_eq!(set.for_cards(&small).min_free_mem_mb, Some(8192));
+    }
+}

@@ -1,0 +1,115 @@
+//! What each host had when it was last asked. Hints decide only whom to ask first, so a wrong,
+//! stale or missing one costs time and nothing else.
+//!
+//! They share one file, so that reading them costs the same in a pool of any size.
+
+use std::collections::BTreeMap;
+
+use gpudibs_policy::{Gpu, HostView};
+use serde::{Deserialize, Serialize};
+
+use crate::{Pool, Timestamp, account, record};
+
+const FILE: &str = "last-seen.json";
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Hints {
+    hosts: BTreeMap<String, Hint>,
+    #[serde(skip)]
+    changed: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hint {
+    /// The cards, without their use. `None` until the host has been probed.
+    pub gpus: Option<Vec<Gpu>>,
+    /// The indices of cards that were in use outside gpudibs.
+    pub busy: Vec<u32>,
+    /// By user, since keys and start-up files differ between users.
+    lapses: BTreeMap<String, (Lapse, Timestamp)>,
+}
+
+/// How a host last let this user down, the mildest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Lapse {
+    /// A host that was asked later answered sooner.
+    Slow,
+    Silent,
+    /// sshd blocks an address after a few failed logins, so these are not repeated lightly.
+    LoginRefused,
+}
+
+impl Hints {
+    pub fn load(pool: &Pool) -> Hints {
+        pool.hints()
+            .and_then(|dir| record::read(&dir, FILE))
+            .ok()
+            .flatten()
+            .unwrap_or_default()
+    }
+
+    pub fn get(&self, host: &str) -> Option<&Hint> {
+        self.hosts.get(host)
+    }
+
+    pub fn gpus(&self, host: &str) -> Option<&[Gpu]> {
+        self.get(host)?.gpus.as_deref()
+    }
+
+    /// The last lapse, and when it was.
+    pub fn lapse(&self, host: &str) -> Option<(Lapse, Timestamp)> {
+        self.get(host)?.lapses.get(&account::my_name()).copied()
+    }
+
+    pub fn note_view(&mut self, host: &str, view: &HostView) {
+        let outside = view
+            .cards
+            .iter()
+            .filter(|card| card.hold.is_none() && !card.is_idle());
+        self.update(host, |hint| {
+            hint.gpus = Some(view.cards.iter().map(|card| card.gpu.emptied()).collect());
+            hint.busy = outside.map(|card| card.gpu.index).collect();
+        });
+        self.note_answer(host);
+    }
+
+    pub fn note_answer(&mut self, host: &str) {
+        self.update(host, |hint| {
+            hint.lapses.remove(&account::my_name());
+        });
+    }
+
+    pub fn note_lapse(&mut self, host: &str, lapse: Lapse) {
+        self.update(host, |hint| {
+            hint.lapses
+                .insert(account::my_name(), (lapse, Timestamp::now()));
+        });
+    }
+
+    /// Adds what has changed to the file as it is by now. Failing to is no error.
+    pub fn save(&mut self, pool: &Pool) {
+        if self.changed.is_empty() {
+            return;
+        }
+        let mut merged = Hints::load(pool);
+        for host in self.changed.drain(..) {
+            merged
+                .hosts
+                .extend(self.hosts.get(&host).cloned().map(|hint| (host, hint)));
+        }
+        let _ = pool
+            .hints()
+            .and_then(|dir| dir.replace_unsynced(FILE, &record::encode(&merged)));
+    }
+
+    fn update(&mut self, host: &str, change: impl FnOnce(&mut Hint)) {
+        let hint = self.hosts.entry(host.into()).or_default();
+        let before = hint.clone();
+        change(hint);
+        if *hint != before {
+            self.changed.push(host.into());
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Host names, and lists of them such as `hosts.txt`.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use crate::{Error, Result};
+
+pub const MOST_HOSTS: usize = 10_000;
+const LONGEST_NAME: usize = 120;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    #[default]
+    Ssh,
+    Local,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Host {
+    pub name: String,
+    /// What ssh is told to reach.
+    pub destination: String,
+    pub transport: Transport,
+    pub enabled: bool,
+    pub note: Option<String>,
+    pub exclude_gpus: Vec<u32>,
+}
+
+impl Host {
+    pub fn new(name: &str, transport: Transport) -> Host {
+        Host {
+            name: name.into(),
+            destination: name.into(),
+            transport: if name == "localhost" {
+                Transport::Local
+            } else {
+                transport
+            },
+            enabled: true,
+            note: None,
+            exclude_gpus: Vec::new(),
+        }
+    }
+}
+
+/// A name becomes an argument of ssh and part of file names, so it is kept plain.
+pub fn check_name(name: &str) -> Result<(), String> {
+    let plain = |c: &char| c.is_ascii_alphanumeric() || "._-@:".contains(*c);
+    if name.is_empty() {
+        Err("a host name is empty".into())
+    } else if name.len() > LONGEST_NAME {
+        Err(format!(
+            "a host name is longer than {LONGEST_NAME} characters"
+        ))
+    } else if name.starts_with('-') || name.contains("@-") {
+        Err(format!(
+            "the host name `{name}` starts with `-`, which ssh would take for an option"
+        ))
+    } else if name.starts_with('.') {
+        Err(format!("the host name `{name}` starts with a dot"))
+    } else if name.contains(char::is_whitespace) {
+        Err(format!(
+            "the host name `{name}` has a space in it: write one host a line"
+        ))
+    } else if let Some(odd) = name.chars().find(|c| !plain(c)) {
+        Err(format!(
+            "the host name `{name}` has {odd:?} in it: use letters, digits and . _ - @ :"
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+/// The names in a pattern such as `gpu[01-04,07]`.
+pub fn expand(pattern: &str) -> Result<Vec<String>, String> {
+    let too_many = || format!("`{pattern}` names more than {MOST_HOSTS} hosts");
+    let mut names = vec![String::new()];
+    let mut rest = pattern;
+    while let Some((before, after)) = rest.split_once('[') {
+        let (inside, after) = after
+            .split_once(']')
+            .ok_or_else(|| format!("`{pattern}` has a [ without a ]"))?;
+        let mut numbers = Vec::new();
+        for range in inside.split(',') {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let (first, last) = (first.trim(), last.trim());
+            let (low, high) = match (first.parse::<u128>(), last.parse::<u128>()) {
+                (Ok(low), Ok(high)) if low <= high => (low, high),
+                _ => {
+                    return Err(format!(
+                        "`[{inside}]` is not a rising range of numbers, such as [01-16]"
+                    ));
+                }
+            };
+            if high - low >= MOST_HOSTS as u128
+                || (numbers.len() + (high - low) as usize + 1) * names.len() > MOST_HOSTS
+            {
+                return Err(too_many());
+            }
+            let width = first.len().min(LONGEST_NAME);
+            numbers.extend((low..=high).map(|number| format!("{number:0width$}")));
+        }
+        check_name(&format!("{}{before}0", names[0]))?;
+        names = names
+            .iter()
+            .flat_map(|name| {
+                numbers
+                    .iter()
+                    .map(move |number| format!("{name}{before}{number}"))
+            })
+            .collect();
+        rest = after;
+    }
+    names
+        .into_iter()
+        .map(|name| name + rest)
+        .map(|name| check_name(&name).map(|()| name))
+        .collect()
+}
+
+/// One pattern a line, with `#` comments. A repeat counts once.
+pub fn parse_list(text: &str, path: &Path) -> Result<Vec<String>> {
+    let mut seen = HashSet::new();
+    let mut names = Vec::new();
+    for (number, line) in (1..).zip(text.lines()) {
+        let fault = |why| Error::Settings {
+            path: path.into(),
+            line: Some(number),
+            why,
+        };
+        let pattern = line.split('#').next().unwrap_or(line).trim();
+        if pattern.is_empty() {
+            continue;
+        }
+        names.extend(
+            expand(pattern)
+                .map_err(fault)?
+                .into_iter()
+                .filter(|name| seen.insert(name.clone())),
+        );
+        if names.len() > MOST_HOSTS {
+            return Err(fault(format!(
+                "the list names more than {MOST_HOSTS} hosts"
+            )));
+        }
+    }
+    Ok(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranges_keep_their_width_and_combine() {
+        assert_eq!(
+            expand("gpu[08-10,3].lab").unwrap(),
+            ["gpu08.lab", "gpu09.lab", "gpu10.lab", "gpu3.lab"]
+        );
+        assert_eq!(
+            expand("r[1-2]n[1-2]").unwrap(),
+            ["r1n1", "r1n2", "r2n1", "r2n2"]
+        );
+    }
+
+    #[test]
+    fn huge_ranges_are_refused_before_they_are_built() {
+        for pattern in [
+            "gpu[1-1000000000]",
+            "a[1-9999]b[1-9999]",
+            "a[0-340282366920938463463374607431768211455]",
+        ] {
+            assert!(
+                expand(pattern)
+                    .unwrap_err()
+                    .contains("more than 10000 hosts"),
+                "{pattern}"
+            );
+        }
+    }
+
+    #[test]
+    fn names_that_ssh_or_a_path_would_misread_are_refused() {
+        for pattern in [
+            "-oProxyCommand=x",
+            "me@-x",
+            "a b",
+            "a/b",
+            "..",
+            "a;b",
+            "a[2-1]",
+            "a[1",
+            "a[x]",
+            "",
+        ] {
+            assert!(expand(pattern).is_err(), "{pattern}");
+        }
+    }
+
+    #[test]
+    fn a_list_skips_comments_blanks_and_repeats_and_errors_name_their_line() {
+        let path = Path::new("hosts.txt");
+        assert_eq!(
+            parse_list("# lab\n\n  a1 # old\na[1-2]\t\n", path).unwrap(),
+            ["a1", "a2"]
+        );
+        assert!(
+            parse_list("a\n\n-b\n", path)
+                .unwrap_err()
+                .to_string()
+                .starts_with("hosts.txt, line 3: ")
+        );
+    }
+}

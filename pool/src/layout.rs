@@ -1,0 +1,236 @@
+//! The pool's folders.
+//!
+//! ```text
+//! hosts.txt  pool.toml   the owner's: hosts and settings
+//! jobs/                  a folder for each attempt                    sticky
+//! users/                 a folder for each user: helpers and indexes  sticky
+//! locks/                 a file for each busy GPU                     anyone removes a dead lock
+//! hosts/                 hints, safe to delete                        anyone replaces a hint
+//! ```
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use nix::fcntl::OFlag;
+
+use crate::dir::read_capped;
+use crate::{Dir, Error, Result, Settings, WithPath, account, text, trust};
+
+const TOP_FOLDERS: [(&str, u32); 4] = [
+    ("jobs", 0o1777),
+    ("users", 0o1777),
+    ("locks", 0o777),
+    ("hosts", 0o777),
+];
+const SET_GROUP: u32 = 0o2000;
+
+#[derive(Debug)]
+pub struct Pool {
+    root: Dir,
+    pub settings: Settings,
+}
+
+impl Pool {
+    /// Opens a pool and checks that it can be trusted. For its owner, makes the missing folders.
+    pub fn open(path: &Path) -> Result<Pool> {
+        let no_pool = |why: String| Error::NoPool {
+            path: path.into(),
+            why,
+        };
+        let root = Dir::open(path).map_err(|error| match error.io_kind() {
+            Some(ErrorKind::NotFound) => no_pool("there is no such folder".into()),
+            Some(ErrorKind::NotADirectory) => no_pool("it is not a folder".into()),
+            _ => error,
+        })?;
+        let metadata = root.metadata()?;
+        let owner = metadata.uid();
+        let (pool_toml, hosts_txt) = (
+            read_settings(&root, "pool.toml", owner)?,
+            read_settings(&root, "hosts.txt", owner)?,
+        );
+        if pool_toml.is_none() && hosts_txt.is_none() {
+            return Err(no_pool("it has neither hosts.txt nor pool.toml".into()));
+        }
+        trust::nobody_replaces(path, &metadata, "go-w")?;
+        let settings = Settings::parse(
+            path,
+            &pool_toml.unwrap_or_default(),
+            &hosts_txt.unwrap_or_default(),
+        )?;
+
+        for (name, mode) in TOP_FOLDERS {
+            let folder = match root.child(name)? {
+                Some(folder) => folder,
+                None if owner == account::my_uid() => {
+                    root.make_child(name, mode_in(metadata.mode(), mode))?
+                }
+                None if name == "hosts" => continue,
+                None => {
+                    return Err(no_pool(format!(
+                        "it has no {name}/ until its owner, {}, has run a gpudibs command in it",
+                        account::name_of(owner)
+                    )));
+                }
+            };
+            let folder_metadata = folder.metadata()?;
+            trust::belongs_to_owner(folder.path(), &folder_metadata, owner)?;
+            if mode & 0o1000 != 0 {
+                trust::nobody_replaces(folder.path(), &folder_metadata, "+t")?;
+            }
+        }
+        Ok(Pool { root, settings })
+    }
+
+    /// Gives a folder and its top folders the right modes: for `group` alone, or for everyone.
+    pub fn lay_out(root: &Dir, group: Option<u32>) -> Result<()> {
+        let set_group = |dir: &Dir| match group {
+            Some(_) => std::os::unix::fs::fchown(dir, None, group)
+                .with_path("set the group of", dir.path()),
+            None => Ok(()),
+        };
+        let root_mode = match group {
+            None if !is_for_group(root.metadata()?.mode()) => 0o755,
+            _ => SET_GROUP | 0o750,
+        };
+        set_group(root)?;
+        root.set_mode(root_mode)?;
+        for (name, mode) in TOP_FOLDERS {
+            let folder = root.ensure_child(name, 0o700)?;
+            trust::belongs_to_owner(folder.path(), &folder.metadata()?, root.owner()?)?;
+            set_group(&folder)?;
+            folder.set_mode(mode_in(root_mode, mode))?;
+        }
+        Ok(())
+    }
+
+    pub fn path(&self) -> &Path {
+        self.root.path()
+    }
+
+    // Each call opens the folder anew, which is what makes NFS look again.
+
+    pub fn jobs(&self) -> Result<Dir> {
+        self.root.existing_child("jobs")
+    }
+
+    pub fn users(&self) -> Result<Dir> {
+        self.root.existing_child("users")
+    }
+
+    pub fn locks(&self) -> Result<Dir> {
+        self.root.existing_child("locks")
+    }
+
+    pub fn hints(&self) -> Result<Dir> {
+        self.root.existing_child("hosts")
+    }
+
+    /// `users/<me>/<name>`, made if it is missing.
+    pub fn my_folder(&self, name: &str) -> Result<Dir> {
+        self.my_home()?.ensure_child(name, 0o755)?.mine_alone()
+    }
+
+    /// `users/<me>`, made if it is missing.
+    pub fn my_home(&self) -> Result<Dir> {
+        self.users()?
+            .ensure_child(&account::my_name(), 0o755)?
+            .mine_alone()
+    }
+
+    /// `users/<user>/<name>`, if it exists and is that user's.
+    pub fn user_folder(&self, user: &str, name: &str) -> Result<Option<Dir>> {
+        match self.users()?.child(user)? {
+            Some(home) if account::name_of(home.owner()?) == user => home.child(name),
+            _ => Ok(None),
+        }
+    }
+}
+
+fn is_for_group(root_mode: u32) -> bool {
+    root_mode & SET_GROUP != 0 && root_mode & 0o007 == 0
+}
+
+fn mode_in(root_mode: u32, mode: u32) -> u32 {
+    if is_for_group(root_mode) {
+        (mode | SET_GROUP) & !0o007
+    } else {
+        mode
+    }
+}
+
+/// The owner may keep a settings file elsewhere and link to it, so both ends are checked.
+fn read_settings(root: &Dir, name: &str, owner: u32) -> Result<Option<String>> {
+    let path = root.join(name);
+    match path.symlink_metadata() {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        link => trust::belongs_to_owner(&path, &link.with_path("inspect", &path)?, owner)?,
+    }
+    let file = File::options()
+        .read(true)
+        .custom_flags(OFlag::O_NONBLOCK.bits())
+        .open(&path)
+        .with_path("read", &path)?;
+    let metadata = file.metadata().with_path("inspect", &path)?;
+    trust::belongs_to_owner(&path, &metadata, owner)?;
+    trust::only_owner_writes(&path, &metadata)?;
+    Ok(Some(text::decode(&read_capped(file, text::CAP, &path)?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::{self, Permissions};
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    fn pool() -> (tempfile::TempDir, Pool) {
+        let temporary = tempfile::tempdir().unwrap();
+        Dir::open(temporary.path())
+            .unwrap()
+            .replace("hosts.txt", b"a\n")
+            .unwrap();
+        let pool = Pool::open(temporary.path()).unwrap();
+        (temporary, pool)
+    }
+
+    #[test]
+    fn the_owners_first_command_makes_the_top_folders() {
+        let (_temporary, pool) = pool();
+        for (name, mode) in TOP_FOLDERS {
+            assert_eq!(
+                pool.path().join(name).metadata().unwrap().mode() & 0o7777,
+                mode,
+                "{name}"
+            );
+        }
+    }
+
+    #[test]
+    fn what_others_could_replace_is_refused() {
+        for (name, mode) in [
+            ("hosts.txt", 0o666),
+            ("jobs", 0o777),
+            ("users", 0o777),
+            (".", 0o777),
+        ] {
+            let (_temporary, pool) = pool();
+            fs::set_permissions(pool.path().join(name), Permissions::from_mode(mode)).unwrap();
+            assert!(
+                matches!(Pool::open(pool.path()), Err(Error::Untrusted { .. })),
+                "{name}"
+            );
+        }
+    }
+
+    #[test]
+    fn my_folder_must_have_no_other_writer() {
+        let (_temporary, pool) = pool();
+        pool.my_home().unwrap().set_mode(0o757).unwrap();
+        assert!(matches!(
+            pool.my_folder("bin"),
+            Err(Error::Untrusted { .. })
+        ));
+    }
+}

@@ -1,0 +1,38 @@
+//! A pool on disk: its layout, its settings, and file operations that are safe on NFS and among
+//! other users.
+
+pub mod account;
+mod dir;
+pub mod duration;
+mod error;
+mod hints;
+pub mod hosts;
+mod layout;
+mod os_text;
+pub mod record;
+pub mod scratch;
+mod settings;
+pub mod text;
+mod timestamp;
+pub mod toml_file;
+mod trust;
+pub mod variables;
+
+pub use dir::{Dir, Entry, Stat};
+pub use error::{Error, Result, WithPath};
+pub use hints::{Hint, Hints, Lapse};
+pub use hosts::{Host, Transport};
+pub use layout::Pool;
+pub use os_text::OsText;
+pub use settings::{HostKeys, JobSettings, ProbeSettings, Settings, SshSettings};
+pub use timestamp::Timestamp;
+
+/// 32 random hexadecimal digits.
+pub fn random_hex() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
+/// A short name for some bytes, the same in every release.
+pub fn digest(bytes: &[u8]) -> String {
+    format!("{:016x}", xxhash_rust::xxh3::xxh3_64(bytes))
+}

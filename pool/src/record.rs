@@ -1,0 +1,86 @@
+//! JSON files that carry a format version. Readers ignore fields that they do not know.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::dir::PUBLIC;
+use crate::{Dir, Error, Result};
+
+pub const FORMAT_VERSION: u64 = 1;
+/// Room for the longest command line that Linux runs, or for hints on thousands of hosts.
+const CAP: u64 = 16 << 20;
+
+pub fn encode<T: Serialize>(body: &T) -> Vec<u8> {
+    #[derive(Serialize)]
+    struct Versioned<'a, T> {
+        version: u64,
+        #[serde(flatten)]
+        body: &'a T,
+    }
+    let mut bytes = serde_json::to_vec_pretty(&Versioned {
+        version: FORMAT_VERSION,
+        body,
+    })
+    .expect("records are structs with text keys");
+    bytes.push(b'\n');
+    bytes
+}
+
+pub fn read<T: DeserializeOwned>(dir: &Dir, name: &str) -> Result<Option<T>> {
+    #[derive(Deserialize)]
+    struct Head {
+        version: u64,
+    }
+    let Some(bytes) = dir.read(name, CAP)? else {
+        return Ok(None);
+    };
+    let damaged = |error: serde_json::Error| Error::Damaged {
+        path: dir.join(name),
+        why: error.to_string(),
+    };
+    let Head { version } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    if version > FORMAT_VERSION {
+        return Err(Error::LaterFormat {
+            path: dir.join(name),
+            version,
+        });
+    }
+    serde_json::from_slice(&bytes).map(Some).map_err(damaged)
+}
+
+/// Publishes a record unless one exists, and returns the one that stands.
+pub fn publish_once<T: Serialize + DeserializeOwned>(dir: &Dir, name: &str, body: &T) -> Result<T> {
+    dir.publish_once(name, &encode(body), PUBLIC)?;
+    read(dir, name)?.ok_or_else(|| Error::Damaged {
+        path: dir.join(name),
+        why: "it vanished as it was written".into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, PartialEq, Deserialize)]
+    struct Sample {
+        token: String,
+    }
+
+    #[test]
+    fn unknown_fields_pass_and_a_later_version_does_not() {
+        let temporary = tempfile::tempdir().unwrap();
+        let dir = Dir::open(temporary.path()).unwrap();
+        dir.replace("now", br#"{"version": 1, "token": "t", "new": [1]}"#)
+            .unwrap();
+        dir.replace("later", br#"{"version": 2, "token": "t"}"#)
+            .unwrap();
+        assert_eq!(
+            read(&dir, "now").unwrap(),
+            Some(Sample { token: "t".into() })
+        );
+        assert!(matches!(
+            read::<Sample>(&dir, "later"),
+            Err(Error::LaterFormat { version: 2, .. })
+        ));
+    }
+}

@@ -1,0 +1,378 @@
+//! `pool.toml` and `hosts.txt`: what the owner typed, and the settings that follow from it.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gpudibs_policy::{Rules, Strategy};
+use serde::{Deserialize, Deserializer, de};
+
+use crate::record::FORMAT_VERSION;
+use crate::{Host, Result, Transport, duration, hosts, toml_file};
+
+const KEYS: &[&str] = &[
+    "version",
+    "shared_roots",
+    "transport",
+    "ssh",
+    "ssh.command",
+    "ssh.connect_timeout",
+    "ssh.host_keys",
+    "ssh.keep_warm",
+    "probe",
+    "probe.command",
+    "probe.timeout",
+    "select",
+    "select.min_free_mem_gb",
+    "select.max_used_mem_mb",
+    "select.max_util",
+    "select.tiers_mb",
+    "select.strategy",
+    "jobs",
+    "jobs.kill_grace",
+    "jobs.conda",
+    "hosts",
+    "hosts.name",
+    "hosts.ssh_alias",
+    "hosts.transport",
+    "hosts.enabled",
+    "hosts.note",
+    "hosts.exclude_gpus",
+];
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub hosts: Vec<Host>,
+    pub shared_roots: Vec<PathBuf>,
+    pub transport: Transport,
+    pub ssh: SshSettings,
+    pub probe: ProbeSettings,
+    pub select: Rules,
+    pub jobs: JobSettings,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, expecting = "a table")]
+pub struct SshSettings {
+    #[serde(deserialize_with = "program")]
+    pub command: Vec<String>,
+    #[serde(deserialize_with = "limit")]
+    pub connect_timeout: Duration,
+    pub host_keys: HostKeys,
+    /// How long an unused connection stays open; zero keeps none.
+    #[serde(deserialize_with = "length")]
+    pub keep_warm: Duration,
+}
+
+impl Default for SshSettings {
+    fn default() -> Self {
+        SshSettings {
+            command: vec!["ssh".into()],
+            connect_timeout: Duration::from_secs(10),
+            host_keys: HostKeys::AcceptNew,
+            keep_warm: Duration::from_secs(600),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum HostKeys {
+    AcceptNew,
+    Strict,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, expecting = "a table")]
+pub struct ProbeSettings {
+    pub command: Option<String>,
+    #[serde(deserialize_with = "limit")]
+    pub timeout: Duration,
+}
+
+impl Default for ProbeSettings {
+    fn default() -> Self {
+        ProbeSettings {
+            command: None,
+            timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, expecting = "a table")]
+pub struct JobSettings {
+    #[serde(deserialize_with = "length")]
+    pub kill_grace: Duration,
+    /// The conda, mamba or micromamba program, where the search would miss it.
+    pub conda: Option<PathBuf>,
+}
+
+impl Default for JobSettings {
+    fn default() -> Self {
+        JobSettings {
+            kill_grace: Duration::from_secs(35),
+            conda: None,
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Typed {
+    #[serde(rename = "version", deserialize_with = "version")]
+    _version: (),
+    #[serde(deserialize_with = "absolute_paths")]
+    shared_roots: Vec<PathBuf>,
+    transport: Transport,
+    ssh: SshSettings,
+    probe: ProbeSettings,
+    select: TypedSelect,
+    jobs: JobSettings,
+    hosts: Vec<TypedHost>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "a table")]
+struct TypedSelect {
+    #[serde(deserialize_with = "gigabytes")]
+    min_free_mem_gb: Option<u64>,
+    max_used_mem_mb: Option<u64>,
+    #[serde(deserialize_with = "percentage")]
+    max_util: Option<u64>,
+    tiers_mb: Option<Vec<u64>>,
+    strategy: Option<Strategy>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a [[hosts]] table with a name")]
+struct TypedHost {
+    #[serde(deserialize_with = "host_names")]
+    name: Vec<String>,
+    #[serde(default, deserialize_with = "destination")]
+    ssh_alias: Option<String>,
+    transport: Option<Transport>,
+    enabled: Option<bool>,
+    note: Option<String>,
+    exclude_gpus: Option<Vec<u32>>,
+}
+
+impl Settings {
+    /// From the texts of the two files in the pool at `root`.
+    pub fn parse(root: &Path, pool_toml: &str, hosts_txt: &str) -> Result<Settings> {
+        let (typed, warnings): (Typed, _) =
+            toml_file::parse(pool_toml, &root.join("pool.toml"), KEYS)?;
+        let listed = hosts::parse_list(hosts_txt, &root.join("hosts.txt"))?;
+        let mut hosts: Vec<Host> = listed
+            .iter()
+            .map(|name| Host::new(name, typed.transport))
+            .collect();
+        for detail in &typed.hosts {
+            for name in &detail.name {
+                let at = hosts
+                    .iter()
+                    .position(|host| host.name == *name)
+                    .unwrap_or_else(|| {
+                        hosts.push(Host::new(name, typed.transport));
+                        hosts.len() - 1
+                    });
+                detail.apply(&mut hosts[at]);
+            }
+        }
+        let (select, default) = (typed.select, Rules::default());
+        Ok(Settings {
+            hosts,
+            shared_roots: typed.shared_roots,
+            transport: typed.transport,
+            ssh: typed.ssh,
+            probe: typed.probe,
+            select: Rules {
+                min_free_mem_mb: select.min_free_mem_gb,
+                max_used_mem_mb: select.max_used_mem_mb.unwrap_or(default.max_used_mem_mb),
+                max_util: select.max_util.unwrap_or(default.max_util),
+                tiers_mb: select.tiers_mb.unwrap_or(default.tiers_mb),
+                strategy: select.strategy.unwrap_or(default.strategy),
+            },
+            jobs: typed.jobs,
+            warnings,
+        })
+    }
+
+    /// The host of that name. One that has left the list is disabled, so that its jobs can still
+    /// be reached.
+    pub fn host(&self, name: &str) -> Host {
+        let listed = self.hosts.iter().find(|host| host.name == name).cloned();
+        listed.unwrap_or_else(|| Host {
+            enabled: false,
+            ..Host::new(name, self.transport)
+        })
+    }
+}
+
+impl TypedHost {
+    fn apply(&self, host: &mut Host) {
+        if let Some(alias) = &self.ssh_alias {
+            host.destination = alias.clone();
+        }
+        if host.name != "localhost" {
+            host.transport = self.transport.unwrap_or(host.transport);
+        }
+        host.enabled = self.enabled.unwrap_or(host.enabled);
+        host.note = self.note.clone().or(host.note.take());
+        host.exclude_gpus.extend(self.exclude_gpus.iter().flatten());
+    }
+}
+
+/// Checks a value while it is being read, so that the error knows its line.
+fn checked<'de, D: Deserializer<'de>, Raw: Deserialize<'de>, T>(
+    input: D,
+    check: impl FnOnce(Raw) -> Result<T, String>,
+) -> Result<T, D::Error> {
+    check(Raw::deserialize(input)?).map_err(de::Error::custom)
+}
+
+/// A bare number gets the same advice as it does in quotes.
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    expecting = "expected a length of time in quotes, such as \"10s\""
+)]
+enum Length {
+    Text(String),
+    Number(u64),
+}
+
+impl Length {
+    fn text(self) -> String {
+        match self {
+            Length::Text(text) => text,
+            Length::Number(number) => number.to_string(),
+        }
+    }
+}
+
+fn length<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    checked(input, |length: Length| duration::parse(&length.text()))
+}
+
+fn limit<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    checked(input, |length: Length| {
+        duration::parse_positive(&length.text())
+    })
+}
+
+fn version<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
+    checked(input, |version: u64| match version {
+        FORMAT_VERSION => Ok(()),
+        _ => Err(format!(
+            "this release of gpudibs reads version {FORMAT_VERSION}, not {version}"
+        )),
+    })
+}
+
+fn program<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    checked(input, |words: Vec<String>| match words.first() {
+        Some(program) if !program.is_empty() => Ok(words),
+        _ => Err("the command must name a program, as in [\"ssh\"]".into()),
+    })
+}
+
+fn absolute_paths<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
+    checked(input, |paths: Vec<PathBuf>| {
+        match paths.iter().find(|path| path.is_relative()) {
+            Some(path) => Err(format!("`{}` must start with /", path.display())),
+            None => Ok(paths),
+        }
+    })
+}
+
+fn gigabytes<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    checked(input, |gb: f64| gpudibs_policy::megabytes_in(gb).map(Some))
+}
+
+fn percentage<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    checked(input, |percent: i64| match percent {
+        0..=100 => Ok(Some(percent as u64)),
+        _ => Err(format!("{percent} is not a percentage from 0 to 100")),
+    })
+}
+
+fn host_names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    checked(input, |pattern: String| hosts::expand(pattern.trim()))
+}
+
+fn destination<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    checked(input, |name: String| {
+        hosts::check_name(name.trim()).map(|()| Some(name.trim().into()))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(pool_toml: &str) -> Result<Settings> {
+        Settings::parse(Path::new("/p"), pool_toml, "a\nlocalhost\n")
+    }
+
+    #[test]
+    fn host_tables_add_hosts_and_detail() {
+        let text = "[[hosts]]\nname = 'a'\nssh_alias = 'a.lab'\nexclude_gpus = [1]\n[[hosts]]\nname = 'b[1-2]'\nenabled = false";
+        let hosts = parse(text).unwrap().hosts;
+        let summary: Vec<_> = hosts
+            .iter()
+            .map(|host| (host.destination.as_str(), host.transport, host.enabled))
+            .collect();
+        use Transport::{Local, Ssh};
+        assert_eq!(
+            summary,
+            [
+                ("a.lab", Ssh, true),
+                ("localhost", Local, true),
+                ("b1", Ssh, false),
+                ("b2", Ssh, false)
+            ]
+        );
+        assert_eq!(hosts[0].exclude_gpus, [1]);
+    }
+
+    #[test]
+    fn an_unknown_key_names_the_nearest_known_one() {
+        let warnings = parse(
+            "kill_grace = '1s'\n[select]\nmax_utl = 5\n[[hosts]]\nname = 'a'\nenabeld = true",
+        )
+        .unwrap()
+        .warnings;
+        for (key, nearest) in [
+            ("kill_grace", "jobs.kill_grace"),
+            ("select.max_utl", "select.max_util"),
+            ("hosts.enabeld", "hosts.enabled"),
+        ] {
+            let expected = format!("/p/pool.toml: unknown key `{key}`; did you mean `{nearest}`?");
+            assert!(warnings.contains(&expected), "{warnings:?}");
+        }
+    }
+
+    #[test]
+    fn a_wrong_value_names_its_line_and_cause() {
+        let cases = [
+            ("[jobs]\nkill_grace = 35", "35 is unclear"),
+            ("[select]\nmax_util = 101", "percentage"),
+            ("[select]\nmin_free_mem_gb = -1", "gigabytes"),
+            ("[select]\nstrategy = 'best'", "`capacity`"),
+            ("[ssh]\ncommand = []", "must name a program"),
+            ("[probe]\ntimeout = '0s'", "longer than zero"),
+            ("[[hosts]]\nname = '-x'", "starts with `-`"),
+            ("\nshared_roots = ['nfs']", "must start with /"),
+            ("\nversion = 2", "reads version 1"),
+            ("\n[probe", "expected `]`"),
+        ];
+        for (text, cause) in cases {
+            let message = parse(text).unwrap_err().to_string();
+            assert!(
+                message.starts_with("/p/pool.toml, line 2: ") && message.contains(cause),
+                "{message}"
+            );
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Text from other people: files as they save them, and strings that are safe to show.
+
+use std::fs::File;
+use std::path::Path;
+
+use crate::dir::read_capped;
+use crate::{Result, WithPath};
+
+/// The most that a hand-written file may hold.
+pub(crate) const CAP: u64 = 4 << 20;
+
+/// Decodes UTF-8, or what a byte order mark announces.
+pub fn decode(bytes: &[u8]) -> String {
+    encoding_rs::UTF_8
+        .decode(bytes)
+        .0
+        .replace("\r\n", "\n")
+        .replace('\r', "\n")
+}
+
+/// Reads a file that the user named.
+pub fn read(path: &Path) -> Result<String> {
+    let file = File::open(path).with_path("read", path)?;
+    Ok(decode(&read_capped(file, CAP, path)?))
+}
+
+/// One line that cannot steer a terminal.
+pub fn printable(text: &str) -> String {
+    let reorders = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let spaced = text.chars().map(|c| {
+        if matches!(c, '\n' | '\r' | '\t') {
+            ' '
+        } else {
+            c
+        }
+    });
+    spaced
+        .filter(|&c| !c.is_control() && !reorders(c))
+        .collect()
+}
+
+/// At most `most` characters, ending in `…` if some were cut.
+pub fn clipped(text: &str, most: usize) -> String {
+    if text.chars().count() <= most {
+        return text.into();
+    }
+    text.chars()
+        .take(most.saturating_sub(1))
+        .chain(['…'])
+        .collect()
+}
+
+/// The last line that is not blank, which is where a program says why it failed.
+pub fn last_line(output: &[u8]) -> Option<String> {
+    let text = String::from_utf8_lossy(output);
+    let line = text.lines().map(str::trim).rfind(|line| !line.is_empty())?;
+    Some(clipped(&printable(line), 300))
+}
+
+/// The known word that a mistyped one most resembles.
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let likeness = |other: &str| strsim::jaro_winkler(word, other);
+    known
+        .into_iter()
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_never_reach_a_terminal() {
+        assert_eq!(printable("a\x1b[2Jb\nc\u{9b}\u{202e}é"), "a[2Jb cé");
+    }
+
+    #[test]
+    fn byte_order_marks_and_line_endings_make_no_difference() {
+        assert_eq!(decode(b"\xef\xbb\xbfa\r\nb\r"), "a\nb\n");
+        assert_eq!(decode(b"\xff\xfea\0\r\0\n\0"), "a\n");
+    }
+}

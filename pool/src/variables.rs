@@ -1,0 +1,30 @@
+//! Every environment variable that gpudibs defines.
+
+use std::path::PathBuf;
+
+// Read by the programs.
+
+/// The pool, where `--pool` is not given.
+pub const POOL: &str = "GPUDIBS_POOL";
+/// Where the private folder for ssh's sockets goes, in place of `/tmp`.
+pub const SCRATCH: &str = "GPUDIBS_SCRATCH";
+/// The conda, mamba or micromamba program to use.
+pub const CONDA: &str = "GPUDIBS_CONDA";
+
+// Set for a job. A custom probe gets `HOST` too.
+
+pub const JOB_ID: &str = "GPUDIBS_JOB_ID";
+pub const JOB_DIR: &str = "GPUDIBS_JOB_DIR";
+pub const HOST: &str = "GPUDIBS_HOST";
+pub const GPU_COUNT: &str = "GPUDIBS_GPU_COUNT";
+pub const ATTEMPT: &str = "GPUDIBS_ATTEMPT";
+
+/// Tells `launch.sh` that a supervisor started it, and that it should record what happens.
+pub const SUPERVISED: &str = "GPUDIBS_SUPERVISED";
+
+/// A variable that holds a path. An empty one counts as unset.
+pub fn path(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name)
+        .filter(|value| !value.is_empty())
+        .map(PathBuf::from)
+}

@@ -1,0 +1,98 @@
+//! The helper's command line.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use gpudibs_pool::ProbeSettings;
+
+use crate::probe::{self, Prober};
+use crate::{conda, serve, supervisor};
+
+const HELP: &str = "\
+The part of gpudibs that runs on a GPU host. gpudibs puts it into the pool and starts it itself.
+
+Usage: gpudibs-remote probe
+  Prints this machine's GPUs as JSON.
+
+Example: gpudibs-remote probe | jq '.gpus[].memory_free_mb'
+";
+
+pub(crate) const SUPERVISE: &str = "supervise";
+pub(crate) const READ_DRIVER: &str = "read-driver";
+pub(crate) const CONDA_ACTIVATION: &str = "conda-activation";
+
+pub fn main() -> ExitCode {
+    let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
+    let verb = arguments
+        .first()
+        .and_then(|verb| verb.to_str())
+        .unwrap_or_default();
+    let outcome = match (verb, arguments.get(1..).unwrap_or_default()) {
+        ("serve", []) => serve::serve().map_err(|error| error.to_string()),
+        (SUPERVISE, []) => supervisor::main().map_err(|error| error.to_string()),
+        (READ_DRIVER, []) => probe::read_driver().and_then(|report| print_json(&report)),
+        (CONDA_ACTIVATION, [name, program @ ..]) => {
+            conda::activation(name, program.first().map(Path::new)).and_then(|text| print(&text))
+        }
+        ("probe", rest) if rest.iter().all(|flag| flag == "--json") => {
+            let prober = Prober {
+                settings: &ProbeSettings::default(),
+                host: "localhost",
+                caller: None,
+            };
+            prober
+                .probe()
+                .map_err(|error| error.to_string())
+                .and_then(|report| print_json(&report))
+        }
+        ("--version" | "-V", []) => {
+            print(concat!("gpudibs-remote ", env!("CARGO_PKG_VERSION"), "\n").as_bytes())
+        }
+        _ if arguments
+            .iter()
+            .any(|flag| flag == "--help" || flag == "-h") =>
+        {
+            print(HELP.as_bytes())
+        }
+        _ => {
+            let _ = io::stderr().write_all(HELP.as_bytes());
+            return ExitCode::from(2);
+        }
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(why) => {
+            let _ = writeln!(io::stderr(), "{why}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// This same program, to be started in another role.
+pub(crate) fn again_as(verb: &str) -> io::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg(verb);
+    Ok(command)
+}
+
+fn print_json(report: &gpudibs_policy::Report) -> Result<(), String> {
+    print(
+        format!(
+            "{}\n",
+            serde_json::to_string(report).map_err(|error| error.to_string())?
+        )
+        .as_bytes(),
+    )
+}
+
+fn print(bytes: &[u8]) -> Result<(), String> {
+    match io::stdout()
+        .write_all(bytes)
+        .and_then(|()| io::stdout().flush())
+    {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.to_string()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,21 @@
+//! The helper, `gpudibs-remote`: everything that runs on a GPU host.
+//!
+//! A launcher starts it over ssh and speaks the [`protocol`] with it. The same program, started
+//! under other words, is the probe and each job's supervisor.
+
+pub mod checkup;
+mod conda;
+mod descendants;
+mod entry;
+mod logind;
+pub mod probe;
+pub mod protocol;
+pub mod script;
+mod serve;
+pub mod settle;
+mod supervisor;
+mod survey;
+mod sweep;
+pub mod sys;
+
+pub use entry::main;

@@ -1,0 +1,159 @@
+//! Reading the GPUs through NVML, loaded at run time as `libnvidia-ml.so.1`.
+
+use gpudibs_policy::Gpu;
+use nvml_wrapper::enum_wrappers::device::ComputeMode;
+use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::struct_wrappers::device::ProcessInfo;
+use nvml_wrapper::structs::device::FieldId;
+use nvml_wrapper::sys_exports::field_id::{
+    NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, NVML_FI_DEV_REMAPPED_FAILURE,
+};
+use nvml_wrapper::{Device, Nvml};
+
+use super::reading::{Kind, Reading, Readings, SeenProcess, fault};
+
+pub enum Unfit {
+    Absent,
+    Mismatch,
+    Other(String),
+}
+
+pub fn read() -> Result<Readings, Unfit> {
+    let unfit = |error| match error {
+        NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => Unfit::Absent,
+        NvmlError::LibRmVersionMismatch => Unfit::Mismatch,
+        other => Unfit::Other(format!("NVML failed: {other}")),
+    };
+    let nvml = Nvml::init().map_err(unfit)?;
+    let version = nvml.sys_driver_version().map_err(unfit)?;
+    if garbles_processes(&version) {
+        return Err(Unfit::Other(format!(
+            "the NVML of driver {version} misreports processes"
+        )));
+    }
+    let mut cards = Vec::new();
+    for index in 0..nvml.device_count().map_err(unfit)? {
+        cards.push(match nvml.device_by_index(index) {
+            Ok(device) => read_card(index, &device)
+                .map_err(|_| Unfit::Other(format!("the NVML of driver {version} is too old")))?,
+            Err(error) => Reading::failed(index, describe(&error)),
+        });
+    }
+    Ok(Readings {
+        driver_version: Some(version),
+        cards,
+        incomplete: false,
+    })
+}
+
+fn garbles_processes(version: &str) -> bool {
+    let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
+    numbers.next() == Some(Some(535)) && numbers.next().flatten().is_some_and(|minor| minor < 104)
+}
+
+/// Fails only where the library lacks a function. What is wrong with the card is its fault.
+fn read_card(index: u32, device: &Device) -> Result<Reading, NvmlError> {
+    let mut broken = None;
+    let uuid = figure(device.uuid(), &mut broken)?.unwrap_or_default();
+    let memory = figure(device.memory_info(), &mut broken)?;
+    let compute = figure(device.running_compute_processes(), &mut broken)?;
+    let graphics = figure(device.running_graphics_processes(), &mut broken)?.unwrap_or_default();
+    let mig = device.mig_mode().is_ok_and(|mode| mode.current == 1);
+    let gpu = Gpu {
+        index,
+        uuid,
+        name: device.name().ok(),
+        memory_total_mb: memory.as_ref().map(|memory| memory.total >> 20),
+        memory_used_mb: memory.as_ref().map(|memory| memory.used >> 20),
+        memory_free_mb: memory.as_ref().map(|memory| memory.free >> 20),
+        memory_reserved_mb: memory.as_ref().map(|memory| memory.reserved >> 20),
+        utilization_gpu: device
+            .utilization_rates()
+            .ok()
+            .map(|rates| rates.gpu.into()),
+        fault: broken.or_else(|| health(device)),
+        mig,
+        ..Gpu::default()
+    };
+    let clients = device.mps_running_compute_processes().unwrap_or_default();
+    Ok(Reading {
+        gpu,
+        processes: compute.map(|compute| merge(compute.into_iter().chain(clients), graphics)),
+    })
+}
+
+fn figure<T>(
+    result: Result<T, NvmlError>,
+    broken: &mut Option<String>,
+) -> Result<Option<T>, NvmlError> {
+    match result {
+        Ok(value) => return Ok(Some(value)),
+        Err(error @ (NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound)) => {
+            return Err(error);
+        }
+        Err(NvmlError::NotSupported | NvmlError::NoPermission | NvmlError::InsufficientSize(_)) => {
+        }
+        Err(error) => *broken = broken.take().or(Some(describe(&error))),
+    }
+    Ok(None)
+}
+
+fn health(device: &Device) -> Option<String> {
+    let is_set = |field| {
+        let sample = device
+            .field_values_for(&[FieldId(field)])
+            .ok()
+            .and_then(|mut samples| samples.pop()?.ok()?.value.ok());
+        matches!(
+            sample,
+            Some(SampleValue::U32(1..) | SampleValue::U64(1..) | SampleValue::I64(1..))
+        )
+    };
+    let fault = if is_set(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION) {
+        fault::RECOVERY
+    } else if is_set(NVML_FI_DEV_REMAPPED_FAILURE) {
+        fault::ROW_REMAP
+    } else if matches!(device.compute_mode(), Ok(ComputeMode::Prohibited)) {
+        fault::PROHIBITED
+    } else {
+        return None;
+    };
+    Some(fault.into())
+}
+
+fn describe(error: &NvmlError) -> String {
+    match error {
+        NvmlError::GpuLost => fault::LOST.into(),
+        NvmlError::ResetRequired => fault::RECOVERY.into(),
+        other => format!("it cannot be read: {other}"),
+    }
+}
+
+/// NVML lists a process of both kinds twice.
+fn merge(
+    compute: impl Iterator<Item = ProcessInfo>,
+    graphics: Vec<ProcessInfo>,
+) -> Vec<SeenProcess> {
+    let mut seen: Vec<SeenProcess> = Vec::new();
+    for (kind, process) in compute.map(|process| (Kind::Compute, process)).chain(
+        graphics
+            .into_iter()
+            .map(|process| (Kind::Graphics, process)),
+    ) {
+        match seen.iter_mut().find(|known| known.pid == process.pid) {
+            Some(known) if known.kind != kind => known.kind = Kind::Both,
+            Some(_) => {}
+            None => seen.push(SeenProcess {
+                pid: process.pid,
+                kind,
+                program: std::fs::read_to_string(format!("/proc/{}/comm", process.pid)).ok(),
+                memory_mb: match process.used_gpu_memory {
+                    UsedGpuMemory::Used(bytes) => Some(bytes >> 20),
+                    UsedGpuMemory::Unavailable => None,
+                },
+            }),
+        }
+    }
+    seen
+}

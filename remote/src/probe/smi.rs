@@ -1,0 +1,105 @@
+//! Reading the GPUs through `nvidia-smi -q -x`.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use gpudibs_pool::text;
+
+use super::reading::{Reading, Readings, fault};
+use super::{MISMATCH, xml};
+
+/// nvidia-smi's exit codes.
+const NO_SUCH_CARD: [i32; 2] = [2, 6];
+const DRIVER_NOT_LOADED: i32 = 9;
+const CORRUPT_INFOROM: i32 = 14;
+const FELL_OFF_THE_BUS: i32 = 15;
+const VERSION_MISMATCH: i32 = 18;
+/// How many cards are tried one by one.
+const MOST_CARDS: u32 = 16;
+
+struct Failure {
+    code: Option<i32>,
+    message: String,
+}
+
+pub fn find() -> Option<PathBuf> {
+    which::which("nvidia-smi")
+        .or_else(|_| which::which("/usr/bin/nvidia-smi"))
+        .ok()
+}
+
+pub fn read(program: &Path) -> Result<Readings, String> {
+    match query(program, None) {
+        Ok(readings) => Ok(readings),
+        Err(Failure {
+            code: Some(VERSION_MISMATCH),
+            ..
+        }) => Err(MISMATCH.into()),
+        Err(Failure {
+            code: Some(DRIVER_NOT_LOADED),
+            ..
+        }) => Err("the NVIDIA driver is not loaded".into()),
+        Err(failure) => {
+            one_by_one(program).ok_or(format!("nvidia-smi failed: {}", failure.message))
+        }
+    }
+}
+
+/// One failed card can fail the whole query, and must not hide its neighbours.
+fn one_by_one(program: &Path) -> Option<Readings> {
+    let mut answers: Vec<_> = (0..MOST_CARDS)
+        .map(|index| query(program, Some(index)))
+        .collect();
+    while answers
+        .pop_if(|last| {
+            last.as_ref().is_err_and(|failure| {
+                failure
+                    .code
+                    .is_some_and(|code| NO_SUCH_CARD.contains(&code))
+            })
+        })
+        .is_some()
+    {}
+    let driver_version = answers.iter().flatten().next()?.driver_version.clone();
+    let card = |(index, answer): (u32, Result<Readings, Failure>)| match answer {
+        Ok(mut one) => {
+            let mut card = one.cards.pop()?;
+            card.gpu.index = index;
+            Some(card)
+        }
+        Err(failure) if failure.code == Some(FELL_OFF_THE_BUS) => {
+            Some(Reading::failed(index, fault::LOST.into()))
+        }
+        Err(failure) => Some(Reading::failed(index, failure.message)),
+    };
+    Some(Readings {
+        driver_version,
+        cards: (0..).zip(answers).filter_map(card).collect(),
+        incomplete: true,
+    })
+}
+
+fn query(program: &Path, card: Option<u32>) -> Result<Readings, Failure> {
+    let mut command = Command::new(program);
+    command
+        .args(["-q", "-x"])
+        .args(
+            card.iter()
+                .flat_map(|index| ["-i".into(), index.to_string()]),
+        )
+        .stdin(Stdio::null());
+    let output = command.output().map_err(|error| Failure {
+        code: None,
+        message: error.to_string(),
+    })?;
+    let code = output.status.code();
+    if matches!(code, Some(0 | CORRUPT_INFOROM)) {
+        return xml::parse(&output.stdout).map_err(|message| Failure { code, message });
+    }
+    // It prints its errors on standard output.
+    let message = text::last_line(&output.stdout).or_else(|| text::last_line(&output.stderr));
+    Err(Failure {
+        code,
+        message: message.unwrap_or_else(|| output.status.to_string()),
+    })
+}

@@ -1,0 +1,177 @@
+//! The XML that `nvidia-smi -q -x` prints, from driver 375 on.
+
+use gpudibs_policy::Gpu;
+use roxmltree::{Document, Node};
+
+use super::reading::{Kind, Reading, Readings, SeenProcess, fault};
+
+pub fn parse(output: &[u8]) -> Result<Readings, String> {
+    // Process names come raw, with any bytes in them, and warnings and a DOCTYPE may surround the log.
+    let text = String::from_utf8_lossy(output).replace(
+        |c: char| (c.is_control() && c != '\n') || c >= '\u{fffe}' && c <= '\u{ffff}',
+        " ",
+    );
+    let (start, end) = text
+        .find("<nvidia_smi_log")
+        .zip(text.rfind("</nvidia_smi_log>"))
+        .filter(|(start, end)| start < end)
+        .ok_or("it printed no XML")?;
+    let text = format!("{}</nvidia_smi_log>", &text[start..end]);
+    let document = Document::parse(&text).map_err(|error| format!("its XML is broken: {error}"))?;
+    let root = document.root_element();
+    let cards: Vec<Reading> = (0..)
+        .zip(children(root, "gpu"))
+        .map(|(index, gpu)| read_card(index, gpu))
+        .collect();
+    Ok(Readings {
+        driver_version: value(root, &["driver_version"]).map(Into::into),
+        incomplete: number(root, &["attached_gpus"])
+            .is_some_and(|attached| attached > cards.len() as u64),
+        cards,
+    })
+}
+
+/// Cards come in PCI order, which is their index. `minor_number` is another order.
+fn read_card(index: u32, node: Node) -> Reading {
+    let memory = |figure| number(node, &["fb_memory_usage", figure]);
+    let gpu = Gpu {
+        index,
+        uuid: value(node, &["uuid"])
+            .filter(|uuid| uuid.starts_with("GPU-"))
+            .unwrap_or_default()
+            .into(),
+        name: value(node, &["product_name"]).map(Into::into),
+        memory_total_mb: memory("total"),
+        memory_used_mb: memory("used"),
+        memory_free_mb: memory("free"),
+        memory_reserved_mb: memory("reserved"),
+        utilization_gpu: number(node, &["utilization", "gpu_util"]),
+        mig: value(node, &["mig_mode", "current_mig"]) == Some("Enabled"),
+        fault: find_fault(node).map(Into::into),
+        ..Gpu::default()
+    };
+    let list = children(node, "processes")
+        .next()
+        .filter(|list| list.text().is_none_or(|text| text.trim().is_empty()));
+    Reading {
+        gpu,
+        processes: list.map(|list| children(list, "process_info").map(read_process).collect()),
+    }
+}
+
+fn read_process(node: Node) -> SeenProcess {
+    SeenProcess {
+        pid: number(node, &["pid"]).unwrap_or(0) as u32,
+        kind: match value(node, &["type"]) {
+            Some("G") => Kind::Graphics,
+            Some("C+G") => Kind::Both,
+            _ => Kind::Compute,
+        },
+        program: value(node, &["process_name"]).map(Into::into),
+        memory_mb: number(node, &["used_memory"]),
+    }
+}
+
+fn find_fault(node: Node) -> Option<&'static str> {
+    let says = |word: &str| {
+        node.descendants().any(|part| {
+            part.text()
+                .is_some_and(|text| text.trim().trim_matches(['[', ']']) == word)
+        })
+    };
+    let asks_for = |action: &str| {
+        ["Reset", "Reboot", "Drain"]
+            .iter()
+            .any(|word| action.contains(word))
+    };
+    if says("GPU is lost") {
+        Some(fault::LOST)
+    } else if says("GPU requires reset")
+        || value(node, &["gpu_recovery_action"]).is_some_and(asks_for)
+        || value(node, &["gpu_reset_status", "reset_required"]) == Some("Yes")
+    {
+        Some(fault::RECOVERY)
+    } else if value(node, &["remapped_rows", "remapped_row_failure"]) == Some("Yes") {
+        Some(fault::ROW_REMAP)
+    } else if value(node, &["compute_mode"]) == Some("Prohibited") {
+        Some(fault::PROHIBITED)
+    } else {
+        None
+    }
+}
+
+/// Direct children only: `fb_memory_usage` recurs inside MIG devices.
+fn children<'a, 'x>(node: Node<'a, 'x>, name: &str) -> impl Iterator<Item = Node<'a, 'x>> {
+    node.children()
+        .filter(move |child| child.has_tag_name(name))
+}
+
+fn value<'a>(node: Node<'a, '_>, path: &[&str]) -> Option<&'a str> {
+    Some(
+        path.iter()
+            .try_fold(node, |node, name| children(node, name).next())?
+            .text()?
+            .trim(),
+    )
+}
+
+/// The number in `512 MiB` or `10.3 %`. Any of them may be words instead.
+fn number(node: Node, path: &[&str]) -> Option<u64> {
+    let number: f64 = value(node, path)?.split(' ').next()?.parse().ok()?;
+    (number >= 0.0).then(|| number.round() as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn card(inside: &[u8]) -> Gpu {
+        let head = b"WARNING: infoROM\n<?xml version=\"1.0\" ?>\n<!DOCTYPE nvidia_smi_log SYSTEM \"x.dtd\">\n<nvidia_smi_log><gpu><uuid>GPU-a</uuid>";
+        parse(&[head, inside, b"</gpu></nvidia_smi_log>\nWARNING"].concat())
+            .unwrap()
+            .cards
+            .remove(0)
+            .into_gpu()
+    }
+
+    #[test]
+    fn raw_bytes_in_a_process_name_do_no_harm() {
+        let gpu = card(b"<processes><process_info><pid>7</pid><type>M+C</type><process_name>\xff\x01</process_name></process_info></processes>");
+        assert_eq!(gpu.process_count, Some(1));
+    }
+
+    #[test]
+    fn words_in_place_of_figures_are_unknown_and_never_zero() {
+        let gpu =
+            card(b"<fb_memory_usage><used>N/A</used></fb_memory_usage><processes>N/A</processes>");
+        assert_eq!(
+            (gpu.memory_used_mb, gpu.process_count, gpu.fault),
+            (None, None, None)
+        );
+    }
+
+    #[test]
+    fn a_mig_cards_memory_is_its_own_and_not_a_slices() {
+        let gpu = card(
+            b"<mig_mode><current_mig>Enabled</current_mig></mig_mode>\
+              <mig_devices><mig_device><fb_memory_usage><total>10 MiB</total></fb_memory_usage></mig_device></mig_devices>\
+              <fb_memory_usage><total>80 MiB</total></fb_memory_usage>",
+        );
+        assert_eq!((gpu.mig, gpu.memory_total_mb), (true, Some(80)));
+    }
+
+    #[test]
+    fn each_fault_is_named_and_lifetime_ecc_counts_are_none() {
+        let cases: [(&[u8], _); 6] = [
+            (b"<utilization><gpu_util>GPU is lost</gpu_util></utilization>", Some(fault::LOST)),
+            (b"<gpu_recovery_action>Reboot</gpu_recovery_action>", Some(fault::RECOVERY)),
+            (b"<remapped_rows><remapped_row_failure>Yes</remapped_row_failure></remapped_rows>", Some(fault::ROW_REMAP)),
+            (b"<compute_mode>Prohibited</compute_mode>", Some(fault::PROHIBITED)),
+            (b"<gpu_recovery_action>None</gpu_recovery_action>", None),
+            (b"<ecc_errors><aggregate><dram_uncorrectable>9</dram_uncorrectable></aggregate></ecc_errors>", None),
+        ];
+        for (inside, fault) in cases {
+            assert_eq!(card(inside).fault.as_deref(), fault);
+        }
+    }
+}

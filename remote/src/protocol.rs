@@ -1,0 +1,184 @@
+//! What a launcher and a helper say to each other.
+//!
+//! Each message is one line: a marker, then JSON. Whatever else a login prints is skipped. A
+//! launcher only ever talks to the helper of its own release, so nothing here needs a version.
+
+use std::io::{self, BufRead, Read, Write};
+
+use gpudibs_jobs::{AttemptId, End, Workdir};
+use gpudibs_locks::LockName;
+use gpudibs_policy::{Hold, HostView, Needs};
+use gpudibs_pool::{OsText, Timestamp};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+const MARKER: &[u8] = b"@gpudibs ";
+pub const LONGEST_FRAME: usize = 16 << 20;
+
+/// The only text that a login shell ever sees. It means the same to bash, fish and tcsh, and it
+/// reads the helper's path only after it has said hello, when start-up files can no longer eat it.
+/// Listing each parent makes NFS forget that a new helper was missing.
+pub const BOOTSTRAP: &str = concat!(
+    r#"exec sh -c 'echo; echo gpudibs-says-hello; IFS= read -r h || exit; "#,
+    r#"[ -O "$h" ] || for d in "${h%/*/*/*/*/*}" "${h%/*/*/*/*}" "${h%/*/*/*}" "${h%/*/*}" "${h%/*}"; do : "$d"/*; done; "#,
+    r#"[ -e "$h" ] || exit 97; [ -O "$h" ] || exit 98; exec "$h" serve'"#,
+);
+pub const HELLO: &[u8] = b"gpudibs-says-hello";
+/// The exit codes of [`BOOTSTRAP`].
+pub const HELPER_MISSING: i32 = 97;
+pub const HELPER_NOT_MINE: i32 = 98;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Envelope {
+    pub pool: OsText,
+    /// The name by which the pool knows the host.
+    pub host: String,
+    pub request: Request,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// What have you got? A job without GPUs needs no probe.
+    Survey {
+        probe: bool,
+        workdir: Option<Workdir>,
+    },
+    Start(Start),
+    /// Act on this attempt's `cancel` file now.
+    Cancel(AttemptId),
+    /// Settle those of these attempts whose holders are dead.
+    Settle(Vec<AttemptId>),
+    Sweep(Sweep),
+    Checkup,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Start {
+    pub attempt: AttemptId,
+    /// UUIDs and indices, as surveyed.
+    pub gpus: Vec<(String, u32)>,
+    pub needs: Needs,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sweep {
+    /// Locks that may be this host's, besides those of the cards that it finds.
+    pub names: Vec<LockName>,
+    pub attempts: Vec<AttemptId>,
+    pub force: bool,
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reply {
+    View(HostView),
+    /// The host is fine, but would run the job in the wrong folder.
+    NoWorkdir(String),
+    Start(Outcome),
+    Done,
+    Swept(Swept),
+    Checkup(Checkup),
+    Fault(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Outcome {
+    Started {
+        pid: i32,
+    },
+    /// Someone else has the claim: an earlier try, or a cancel.
+    Claimed,
+    Locked {
+        uuid: String,
+        hold: Hold,
+    },
+    /// The fresh probe disagreed with the survey. Here is the host as it is now.
+    Changed(HostView),
+    NoFreeCore,
+    Failed(String),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Swept {
+    pub locks: Vec<SweptLock>,
+    pub settled: Vec<(AttemptId, End)>,
+    pub errors: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SweptLock {
+    pub path: String,
+    pub job_id: Option<String>,
+    pub user: Option<String>,
+    pub why: String,
+    /// False for a lock in doubt that was left.
+    pub stale: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Checkup {
+    /// When the check-up ended, by the host's clock.
+    pub clock: Timestamp,
+    pub view: Result<HostView, String>,
+    pub files: Result<(), String>,
+    pub has_bash: bool,
+    /// `None` without systemd's logind.
+    pub logout: Option<LogoutPolicy>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LogoutPolicy {
+    pub kills_processes: bool,
+    pub removes_ipc: bool,
+    pub lingers: bool,
+}
+
+pub fn frame<T: Serialize>(message: &T) -> Vec<u8> {
+    let json = serde_json::to_vec(message).expect("messages are structs with text keys");
+    [b"\n", MARKER, &json, b"\n"].concat()
+}
+
+/// The message in a line, if the line is a frame.
+pub fn unframe<T: DeserializeOwned>(line: &[u8]) -> Option<serde_json::Result<T>> {
+    line.strip_prefix(MARKER).map(serde_json::from_slice)
+}
+
+pub(crate) fn send<T: Serialize>(output: &mut impl Write, message: &T) -> io::Result<()> {
+    output.write_all(&frame(message))?;
+    output.flush()
+}
+
+/// The next message, or `None` at the end of the input.
+pub(crate) fn receive<T: DeserializeOwned>(input: &mut impl BufRead) -> io::Result<Option<T>> {
+    loop {
+        let mut line = Vec::new();
+        input
+            .by_ref()
+            .take(LONGEST_FRAME as u64)
+            .read_until(b'\n', &mut line)?;
+        if !line.ends_with(b"\n") {
+            return Ok(None);
+        }
+        if let Some(message) = unframe(&line) {
+            return Ok(Some(message?));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn chatter_is_skipped_and_a_cut_frame_is_no_message() {
+        let whole = [&b"Welcome!\nno newline"[..], &frame(&"a\nb")].concat();
+        assert_eq!(
+            receive::<String>(&mut &whole[..]).unwrap().as_deref(),
+            Some("a\nb")
+        );
+        assert_eq!(
+            receive::<String>(&mut &whole[..whole.len() - 1]).unwrap(),
+            None
+        );
+    }
+}

@@ -1,0 +1,215 @@
+//! `launch.sh`: the script that shows exactly what ran, and records its result even if the
+//! supervisor is gone.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use gpudibs_jobs::{Activation, Command, Run, Spec};
+use gpudibs_pool::variables;
+
+use crate::entry::CONDA_ACTIVATION;
+
+/// The exit code of a job whose command never started.
+pub const DID_NOT_START: i32 = 125;
+
+const PREAMBLE: &str = r#"unset GPUDIBS_SUPERVISED
+gpudibs_record() (
+    [ -n "$gpudibs_supervised" ] || exit 0
+    umask 022
+    echo "$2" >|"$gpudibs_dir/.$1" && PATH=/usr/bin:/bin:$PATH exec mv -f "$gpudibs_dir/.$1" "$gpudibs_dir/$1"
+)
+gpudibs_fail() {
+    printf 'gpudibs: %s\n' "$1" >&2
+    gpudibs_record exit_code "${2-125}"
+    exit "${2-125}"
+}
+"#;
+
+/// A login over ssh does not define `module`.
+const FIND_MODULE: &str = r#"for gpudibs_file in "$MODULESHOME/init/bash" /etc/profile.d/*{lmod,modules}.sh; do
+    type module &>/dev/null || ! [ -f "$gpudibs_file" ] || . "$gpudibs_file"
+done
+"#;
+
+/// Unlike `set -e`, this leaves sourced scripts and functions to their own ways.
+const WATCH_SETUP: &str = r#"trap 'gpudibs_code=$?; [ ${#BASH_SOURCE[@]} -gt 1 ] || gpudibs_fail "the setup text failed with exit code $gpudibs_code"' ERR
+"#;
+
+/// The script outlives a signal to the group, to record how the command took it. Its own notes,
+/// such as "Terminated", stay out of the job's log.
+const BEFORE_COMMAND: &str = "trap : HUP INT TERM USR1 USR2\nexec 3>&2 2>/dev/null\n";
+
+pub(crate) struct Script<'a> {
+    pub spec: &'a Spec,
+    pub run: &'a Run,
+    pub job_dir: &'a Path,
+    pub helper: &'a Path,
+    pub conda: Option<&'a Path>,
+    pub by_uuid: bool,
+}
+
+impl Script<'_> {
+    /// What the job is told, whatever its environment or activation said.
+    pub fn variables(&self) -> [(&'static str, OsString); 7] {
+        let uuids = self
+            .run
+            .gpus
+            .iter()
+            .map(|gpu| gpu.uuid.as_str())
+            .collect::<Vec<_>>()
+            .join(",");
+        [
+            ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
+            (
+                "CUDA_VISIBLE_DEVICES",
+                if self.by_uuid {
+                    uuids
+                } else {
+                    self.run.indices()
+                }
+                .into(),
+            ),
+            (variables::JOB_ID, self.spec.job_id.as_str().into()),
+            (variables::JOB_DIR, self.job_dir.into()),
+            (variables::HOST, self.run.host.as_str().into()),
+            (variables::GPU_COUNT, self.run.gpus.len().to_string().into()),
+            (variables::ATTEMPT, self.spec.attempt.to_string().into()),
+        ]
+    }
+
+    pub fn render(&self) -> Vec<u8> {
+        let mut text = Text(Vec::new());
+        text.code(&format!(
+            "#!/usr/bin/env bash\n# Job {}, attempt {}, on {}.\n",
+            self.spec.job_id, self.spec.attempt, self.run.host
+        ));
+        text.code(
+            "# Run by hand, this uses your environment, holds no lock and records nothing.\n",
+        );
+        text.code(&format!(
+            "readonly gpudibs_supervised=${} gpudibs_dir=",
+            variables::SUPERVISED
+        ))
+        .word(self.job_dir);
+        text.code("\n").code(PREAMBLE);
+
+        let workdir = &self.spec.workdir.path;
+        text.code("\ncd ")
+            .word(&workdir.0)
+            .or_fail(&format!("cannot enter the workdir {workdir}"));
+        self.activate(&mut text);
+
+        text.code("\n");
+        for (name, value) in self.variables() {
+            text.code(&format!("export {name}=")).word(value).code("\n");
+        }
+        text.code("export PYTHONUNBUFFERED=${PYTHONUNBUFFERED-1}\n\n");
+        text.code("gpudibs_record pid $$ && gpudibs_record status running")
+            .or_fail("cannot write to the job's folder");
+        self.command(&mut text);
+        text.code("gpudibs_code=$?\ngpudibs_record exit_code $gpudibs_code\nexit $gpudibs_code\n");
+        text.0
+    }
+
+    fn activate(&self, text: &mut Text) {
+        if let Some(setup) = &self.spec.setup {
+            if setup
+                .to_string()
+                .split(|c: char| !c.is_alphanumeric())
+                .any(|word| word == "module" || word == "ml")
+            {
+                text.code(FIND_MODULE);
+            }
+            text.code(WATCH_SETUP)
+                .code("eval ")
+                .word(&setup.0)
+                .code("\ntrap - ERR\nset +eu\n");
+        }
+        let Some(activation) = &self.spec.activation else {
+            return;
+        };
+        match activation {
+            Activation::Conda(name) => {
+                text.code("gpudibs_text=$(")
+                    .word(self.helper)
+                    .code(&format!(" {CONDA_ACTIVATION} "))
+                    .word(&name.0);
+                if let Some(program) = self.conda {
+                    text.code(" ").word(program);
+                }
+                text.code(" 2>&1) || gpudibs_fail \"$gpudibs_text\"\neval \"$gpudibs_text\"");
+            }
+            // The script of a venv that was moved still succeeds, and names the old place.
+            Activation::Venv(script) => {
+                text.code("unset VIRTUAL_ENV\n. ")
+                    .word(&script.0)
+                    .code("\n[ -x \"$VIRTUAL_ENV/bin/python\" ] && [ -n \"$VIRTUAL_ENV\" ]");
+            }
+        }
+        text.or_fail(&format!("cannot activate the {activation}"))
+            .code("set +eu\n");
+    }
+
+    fn command(&self, text: &mut Text) {
+        if let Command::Argv(words) = &self.spec.command
+            && let Some(program) = words.first()
+        {
+            if program.as_bytes().contains(&b'/') {
+                text.code("[ -e ").word(&program.0).code(" ]");
+            } else {
+                text.code("type -P -- ")
+                    .word(&program.0)
+                    .code(" >/dev/null");
+            }
+            text.code(" || gpudibs_fail ")
+                .word(format!("command not found: {program}"))
+                .code(" 127\n");
+        }
+        text.code(BEFORE_COMMAND).code("(exec 2>&3 3>&- --");
+        match &self.spec.command {
+            Command::Argv(words) => words
+                .iter()
+                .fold(text, |text, word| text.code(" ").word(&word.0)),
+            Command::Shell(line) => text.code(" \"$BASH\" -c -- ").word(&line.0),
+        }
+        .code(")\n");
+    }
+}
+
+/// Shell text, in which the user's bytes can only appear quoted.
+struct Text(Vec<u8>);
+
+impl Text {
+    fn code(&mut self, code: &str) -> &mut Self {
+        self.0.extend(code.as_bytes());
+        self
+    }
+
+    fn word(&mut self, word: impl AsRef<OsStr>) -> &mut Self {
+        self.0.extend(quote(word));
+        self
+    }
+
+    fn or_fail(&mut self, why: &str) -> &mut Self {
+        self.code(" || gpudibs_fail ").word(why).code("\n")
+    }
+}
+
+/// One word that a POSIX shell reads back byte for byte.
+pub fn quote(word: impl AsRef<OsStr>) -> Vec<u8> {
+    let quoted = shlex::bytes::Quoter::new()
+        .allow_nul(true)
+        .quote(word.as_ref().as_bytes());
+    quoted
+        .expect("only a NUL byte cannot be quoted, and that is allowed")
+        .into_owned()
+}
+
+pub(crate) fn find_bash() -> Option<PathBuf> {
+    ["/bin/bash", "/usr/bin/bash"]
+        .into_iter()
+        .map(PathBuf::from)
+        .find(|path| path.exists())
+        .or_else(|| which::which("bash").ok())
+}

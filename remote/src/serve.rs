@@ -1,0 +1,56 @@
+//! Answering one launcher, over standard input and output.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use gpudibs_jobs::Attempt;
+use gpudibs_pool::{Pool, Result};
+
+use crate::probe::Prober;
+use crate::protocol::{self, Envelope, Reply, Request};
+use crate::{checkup, settle, supervisor, survey, sweep, sys};
+
+pub fn serve() -> io::Result<()> {
+    sys::close_inherited();
+    sys::allow_waiting();
+    let mut opened = None;
+    while let Some(envelope) = protocol::receive::<Envelope>(&mut io::stdin().lock())? {
+        let reply = match opened.get_or_insert_with(|| Pool::open(envelope.pool.as_path())) {
+            Ok(pool) => answer(pool, &envelope.host, envelope.request)
+                .unwrap_or_else(|error| Reply::Fault(error.to_string())),
+            Err(error) => Reply::Fault(error.to_string()),
+        };
+        protocol::send(&mut io::stdout(), &reply)?;
+    }
+    Ok(())
+}
+
+fn answer(pool: &Pool, host: &str, request: Request) -> Result<Reply> {
+    let input = io::stdin();
+    let prober = Prober {
+        settings: &pool.settings.probe,
+        host,
+        caller: Some(input.as_fd()),
+    };
+    Ok(match request {
+        Request::Survey { probe, workdir } => {
+            if let Some(Err(why)) = workdir.map(|workdir| workdir.check_here()) {
+                return Ok(Reply::NoWorkdir(why));
+            }
+            let view = if probe {
+                survey::of_gpus(pool, &prober)
+            } else {
+                survey::of_cores(pool)
+            };
+            view.map_or_else(|error| Reply::Fault(error.to_string()), Reply::View)
+        }
+        Request::Start(start) => Reply::Start(supervisor::start(pool, host, start)),
+        Request::Cancel(id) => {
+            settle::hasten_cancel(pool, &Attempt::open_mine(pool, &id)?)?;
+            Reply::Done
+        }
+        Request::Settle(attempts) => Reply::Swept(sweep::settle_all(pool, &attempts, false)),
+        Request::Sweep(request) => Reply::Swept(sweep::sweep(pool, &prober, &request)?),
+        Request::Checkup => Reply::Checkup(checkup::checkup(pool, &prober)),
+    })
+}

@@ -1,0 +1,135 @@
+//! Bringing an attempt to its end when no supervisor will.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use gpudibs_jobs::{Attempt, Claimant, End, Evidence, Run, Stop, index};
+use gpudibs_locks::{Guard, Life, LockName, ProcessId};
+use gpudibs_pool::{Pool, Result, Timestamp};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::descendants;
+
+/// The last steps of every attempt, whoever ended it. Safe to repeat.
+pub fn conclude(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
+    if attempt.status_word() != Some(end.status) {
+        attempt.set_status(end.status)?;
+    }
+    index::retire(pool, &attempt.id)
+}
+
+/// Ends an attempt before it starts. If it has started after all, returns that run instead.
+pub fn forestall(pool: &Pool, attempt: &Attempt, end: End) -> Result<Option<Run>> {
+    match attempt.forestall(end)? {
+        Claimant::Run(run) => Ok(Some(run)),
+        Claimant::End(end) => declare(pool, attempt, &end).map(|_| None),
+    }
+}
+
+/// Writes an end and concludes. Returns the end that stands.
+pub fn declare(pool: &Pool, attempt: &Attempt, end: &End) -> Result<End> {
+    let end = attempt.publish_end(end)?;
+    conclude(pool, attempt, &end)?;
+    Ok(end)
+}
+
+/// Settles the attempt if this machine can prove that nobody else will, and says how it ended.
+pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
+    attempt.dir.refresh();
+    let run = match attempt.claim()?.map(|claim| claim.by) {
+        Some(Claimant::Run(run)) => run,
+        Some(Claimant::End(end)) => return declare(pool, attempt, &end).map(Some),
+        None => return Ok(None),
+    };
+    let mut stop = None;
+    if is_orphaned(&run) {
+        let overdue = attempt
+            .spec()?
+            .time_limit()
+            .filter(|&limit| run.started_at.age() > limit);
+        stop = attempt
+            .is_cancel_requested()
+            .then_some(Stop::Cancel)
+            .or(overdue.map(Stop::TimeLimit));
+        if stop.is_some() {
+            end_orphans(&run, pool.settings.jobs.kill_grace);
+        }
+    }
+    if run.holder.life() != Life::Dead {
+        return Ok(None);
+    }
+    if stop.is_some() && attempt.exit_code().is_none() {
+        attempt.set_exit_code(128 + Signal::SIGKILL as i32)?;
+    }
+    let end = attempt.publish_end(&judge(attempt, &run, stop))?;
+    let guard = Guard::take(pool)?;
+    for name in run.gpus.iter().filter_map(|gpu| LockName::gpu(&gpu.uuid)) {
+        guard.sweep(&name, |_| false)?;
+    }
+    drop(guard);
+    conclude(pool, attempt, &end)?;
+    Ok(Some(end))
+}
+
+/// The end that [`settle`] would write now, without writing it.
+pub(crate) fn verdict(attempt: &Attempt) -> Result<Option<End>> {
+    Ok(match attempt.claim()?.map(|claim| claim.by) {
+        Some(Claimant::Run(run)) if run.holder.life() == Life::Dead => {
+            Some(attempt.end()?.unwrap_or_else(|| judge(attempt, &run, None)))
+        }
+        _ => None,
+    })
+}
+
+/// The supervisor would find the `cancel` file by itself. This spares the wait, and stands in for
+/// a supervisor that is dead.
+pub(crate) fn hasten_cancel(pool: &Pool, attempt: &Attempt) -> Result<()> {
+    if let Some(Claimant::Run(Run { holder, .. })) = attempt.claim()?.map(|claim| claim.by)
+        && holder.machine.is_here()
+        && holder.supervisor.pid > 1
+        && !holder.supervisor.is_gone()
+    {
+        let _ = kill(Pid::from_raw(holder.supervisor.pid), Signal::SIGTERM);
+        return Ok(());
+    }
+    settle(pool, attempt).map(drop)
+}
+
+/// The job lives on here without its supervisor.
+fn is_orphaned(run: &Run) -> bool {
+    run.holder.life() == Life::Alive && run.holder.supervisor.is_gone()
+}
+
+fn judge(attempt: &Attempt, run: &Run, stop: Option<Stop>) -> End {
+    let evidence = Evidence {
+        stop: attempt
+            .is_cancel_requested()
+            .then_some(Stop::Cancel)
+            .or(stop),
+        host_rebooted: run.holder.machine.has_rebooted(),
+        ..attempt.evidence()
+    };
+    End::judge(
+        &evidence,
+        attempt.exited_at().unwrap_or_else(Timestamp::now),
+    )
+}
+
+/// With no subreaper above them, processes leave the tree as their parents die. So every process
+/// that was once seen in it is remembered.
+fn end_orphans(run: &Run, grace: Duration) {
+    /// A process stuck in the driver outlives KILL, and then keeps its lock.
+    const AFTER_KILL: Duration = Duration::from_secs(10);
+    let scan = |known: Vec<ProcessId>| descendants::of_orphans(&run.holder, known);
+    let mut known = scan(Vec::new());
+    descendants::terminate(&known, run.holder.group.pid);
+    let began = Instant::now();
+    while !known.is_empty() && began.elapsed() < grace + AFTER_KILL {
+        if began.elapsed() >= grace {
+            descendants::signal(&known, run.holder.group.pid, Signal::SIGKILL);
+        }
+        sleep(Duration::from_millis(50));
+        known = scan(known);
+    }
+}

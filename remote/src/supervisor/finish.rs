@@ -1,0 +1,74 @@
+//! Recording a job's end, and giving its GPUs back.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use gpudibs_jobs::{Attempt, End, Evidence, Stop};
+use gpudibs_locks::Held;
+use gpudibs_pool::{Pool, Result, Timestamp};
+
+use super::launch::Job;
+use super::watch::Exit;
+use crate::settle;
+
+pub fn finish(job: Job, exit: Exit) {
+    let finished_at = Timestamp::now();
+    // A full disk may show only here, and other machines must have all output before the end.
+    let unsaved = job
+        .logs
+        .iter()
+        .filter(|log| log.metadata().is_ok_and(|about| about.len() > 0))
+        .find_map(|log| log.sync_data().err());
+    let recorded = job.attempt.evidence();
+    let evidence = Evidence {
+        stop: exit.stop.map(|stop| {
+            if job.attempt.is_cancel_requested() {
+                Stop::Cancel
+            } else {
+                stop
+            }
+        }),
+        exit_code: recorded.exit_code.or(Some(exit.code)),
+        killed_for_memory: exit.killed_for_memory,
+        ..recorded
+    };
+    let mut end = End::judge(&evidence, finished_at);
+    if let Some(error) = unsaved {
+        let note = format!("some of its output was not saved: {error}");
+        end.reason = Some(
+            end.reason
+                .map_or(note.clone(), |reason| format!("{reason}; {note}")),
+        );
+    }
+    record(&job.pool, &job.attempt, &end, job.held);
+}
+
+/// If the disk is full, the GPUs are released anyway, and the writing is tried until it works.
+pub fn record(pool: &Pool, attempt: &Attempt, end: &End, held: Held) {
+    let write_end = || -> Result<End> {
+        if let Some(code) = end.exit_code.filter(|_| attempt.exit_code().is_none()) {
+            attempt.set_exit_code(code)?;
+        }
+        attempt.publish_end(end)
+    };
+    let mut written = write_end();
+    // Should this fail, the locks die with this process.
+    let _ = held.release(pool);
+    let mut pause = Duration::from_millis(100);
+    while written
+        .and_then(|end| settle::conclude(pool, attempt, &end))
+        .is_err_and(|error| is_passing(&error))
+        && !attempt.is_removed()
+    {
+        sleep(pause);
+        pause = (pause * 2).min(Duration::from_secs(5));
+        written = write_end();
+    }
+}
+
+/// After any other error, whoever settles the attempt finds its exit code.
+fn is_passing(error: &gpudibs_pool::Error) -> bool {
+    error
+        .io_kind()
+        .is_some_and(|kind| kind != std::io::ErrorKind::NotFound)
+}

@@ -1,0 +1,259 @@
+//! Lock, re-verify, claim, go.
+
+use std::fs::File;
+use std::io;
+
+use gpudibs_jobs::index::Sign;
+use gpudibs_jobs::{Attempt, Claim, Claimant, End, GivenGpu, Run, Spec, Status, Stream, files};
+use gpudibs_locks::{Guard, Held, Holder, Lock, LockName, Locks, Machine, ProcessId, Taken};
+use gpudibs_policy::{Criteria, Report};
+use gpudibs_pool::{OsText, Pool, Timestamp, account, random_hex};
+use nix::sys::signalfd::SignalFd;
+use nix::unistd::Pid;
+
+use super::leader::{self, Leader};
+use super::{finish, watch};
+use crate::probe::Prober;
+use crate::protocol::{Outcome, Start};
+use crate::script::Script;
+use crate::survey;
+
+/// An attempt that this supervisor has claimed and started.
+pub struct Job {
+    pub pool: Pool,
+    pub attempt: Attempt,
+    pub spec: Spec,
+    pub sign: Sign,
+    pub held: Held,
+    pub logs: [File; 2],
+    pub leader: Pid,
+    pub signals: SignalFd,
+}
+
+/// Why the job was not started here.
+pub struct Refusal(pub Outcome);
+
+impl<E: std::error::Error> From<E> for Refusal {
+    fn from(error: E) -> Refusal {
+        Refusal(Outcome::Failed(error.to_string()))
+    }
+}
+
+/// One supervisor's try for one attempt.
+struct Try<'a> {
+    pool: &'a Pool,
+    attempt: &'a Attempt,
+    host: &'a str,
+    start: &'a Start,
+    token: &'a str,
+    holder: Holder,
+}
+
+pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
+    let attempt = Attempt::open_mine(&pool, &start.attempt)?;
+    if attempt.dir.has(files::CLAIM)? {
+        return Err(Refusal(Outcome::Claimed));
+    }
+    let spec = attempt.spec()?;
+    let environment = leader::job_environment(
+        &spec,
+        attempt.environment()?,
+        pool.settings.host(host).transport,
+    );
+    let logs = [
+        attempt.dir.append(Stream::Stdout.file())?,
+        attempt.dir.append(Stream::Stderr.file())?,
+    ];
+    let leader = Leader::fork(&attempt, &spec, &environment, &logs)?;
+
+    let sign = Sign {
+        attempt: attempt.id.clone(),
+        host: Some(host.into()),
+        token: random_hex(),
+    };
+    let holder = Holder {
+        machine: Machine::this().clone(),
+        supervisor: ProcessId::myself(),
+        group: ProcessId::of(leader.pid.as_raw()),
+    };
+    let this = Try {
+        pool: &pool,
+        attempt: &attempt,
+        host,
+        start,
+        token: &sign.token,
+        holder,
+    };
+    let held = this.lock()?;
+    let claimed = this
+        .verify()
+        .and_then(|(run, report)| Ok((watch::listen()?, this.claim(run, &sign)?, report)));
+    let (signals, run, report) = match claimed {
+        Ok(claimed) => claimed,
+        Err(refusal) => {
+            let _ = held.release_unused(&pool);
+            return Err(refusal);
+        }
+    };
+
+    // The attempt is ours now, so whatever goes wrong must end it.
+    let by_uuid = report.needs_uuids()
+        || environment.contains_key(std::ffi::OsStr::new("CUDA_MPS_PIPE_DIRECTORY"));
+    let prepared = if attempt.is_cancel_requested() {
+        Err(End::declared(Status::Cancelled, "cancelled by its user"))
+    } else {
+        this.prepare(&spec, &run, by_uuid)
+            .map_err(|error| End::declared(Status::Failed, format!("did not start: {error}")))
+    };
+    match prepared {
+        Ok(variables) => Ok(Job {
+            leader: leader.release(&variables),
+            pool,
+            attempt,
+            spec,
+            sign,
+            held,
+            logs,
+            signals,
+        }),
+        Err(end) => {
+            drop(leader);
+            finish::record(&pool, &attempt, &end, held);
+            Err(Refusal(Outcome::Claimed))
+        }
+    }
+}
+
+impl Try<'_> {
+    fn lock(&self) -> Result<Held, Refusal> {
+        let lock = |gpu: Option<&(String, u32)>| Lock {
+            job_id: self.attempt.id.job.to_string(),
+            user: account::my_name(),
+            host: self.host.into(),
+            gpu_index: gpu.map(|(_, index)| *index),
+            gpu_uuid: gpu.map(|(uuid, _)| uuid.clone()),
+            token: self.token.into(),
+            holder: self.holder.clone(),
+            locked_at: Timestamp::now(),
+        };
+        let guard = Guard::take(self.pool)?;
+        if self.start.gpus.is_empty() {
+            let locks = Locks::open(self.pool)?;
+            let core = LockName::cores()
+                .find(|name| locks.read_live(name).is_none())
+                .ok_or(Refusal(Outcome::NoFreeCore))?;
+            return match guard.take_all(&[(core, lock(None))])? {
+                Taken::All(held) => Ok(held),
+                Taken::Busy(..) => Err(Refusal(Outcome::NoFreeCore)),
+            };
+        }
+        let named = self
+            .start
+            .gpus
+            .iter()
+            .map(|gpu| Some((LockName::gpu(&gpu.0)?, lock(Some(gpu)))));
+        let wanted: Vec<_> = named
+            .collect::<Option<_>>()
+            .ok_or_else(|| io::Error::other("a GPU's UUID cannot name a lock"))?;
+        match guard.take_all(&wanted)? {
+            Taken::All(held) => Ok(held),
+            Taken::Busy(name, found) => Err(Refusal(Outcome::Locked {
+                uuid: name.gpu_uuid().unwrap_or_default().into(),
+                hold: survey::hold(found),
+            })),
+        }
+    }
+
+    /// Someone may have got to the cards by other means since they were surveyed.
+    fn verify(&self) -> Result<(Run, Report), Refusal> {
+        let probed_at = Timestamp::now();
+        let prober = Prober {
+            settings: &self.pool.settings.probe,
+            host: self.host,
+            caller: None,
+        };
+        let report = if self.start.gpus.is_empty() {
+            Report::default()
+        } else {
+            prober.probe()?
+        };
+        let mut view = survey::join(self.pool, self.host, &report.gpus, probed_at)?;
+        let criteria = Criteria {
+            needs: &self.start.needs,
+            rules: &self.pool.settings.select,
+        };
+        let mut gpus = Vec::new();
+        for card in view.cards.iter_mut().filter(|card| {
+            self.start
+                .gpus
+                .iter()
+                .any(|(uuid, _)| *uuid == card.gpu.uuid)
+        }) {
+            card.hold = None;
+            if card.obstacle(criteria).is_none() {
+                let gpu = &card.gpu;
+                gpus.push(GivenGpu {
+                    index: gpu.index,
+                    uuid: gpu.uuid.clone(),
+                    model: gpu.model().into(),
+                    memory_free_mb: gpu.memory_free_mb,
+                });
+            }
+        }
+        if gpus.len() != self.start.gpus.len() {
+            return Err(Refusal(Outcome::Changed(view)));
+        }
+        Ok((
+            Run {
+                host: self.host.into(),
+                gpus,
+                holder: self.holder.clone(),
+                started_at: Timestamp::now(),
+            },
+            report,
+        ))
+    }
+
+    /// If the claim fails with an error it may stand all the same, so the sign of life stays, and
+    /// leads the next command to it.
+    fn claim(&self, run: Run, sign: &Sign) -> Result<Run, Refusal> {
+        sign.show(self.pool)?;
+        let stands = self.attempt.try_claim(&Claim {
+            token: self.token.into(),
+            by: Claimant::Run(run.clone()),
+        })?;
+        if stands.token != self.token {
+            let _ = sign.withdraw(self.pool);
+            return Err(Refusal(Outcome::Claimed));
+        }
+        Ok(run)
+    }
+
+    fn prepare(
+        &self,
+        spec: &Spec,
+        run: &Run,
+        by_uuid: bool,
+    ) -> Result<leader::Variables, Box<dyn std::error::Error>> {
+        let (helper, conda) = (
+            std::env::current_exe()?,
+            self.pool.settings.jobs.conda.as_deref(),
+        );
+        let script = Script {
+            spec,
+            run,
+            job_dir: self.attempt.dir.path(),
+            helper: &helper,
+            conda,
+            by_uuid,
+        };
+        self.attempt
+            .dir
+            .replace_with_mode(files::SCRIPT, &script.render(), 0o755)?;
+        self.attempt.set_status(Status::Starting)?;
+        Ok(script
+            .variables()
+            .map(|(name, value)| (name.into(), OsText(value)))
+            .into())
+    }
+}

@@ -1,0 +1,96 @@
+//! A host's share of `clean-locks`.
+
+use std::collections::BTreeSet;
+
+use gpudibs_jobs::{Attempt, AttemptId};
+use gpudibs_locks::{Found, Guard, Life, LockName, Locks};
+use gpudibs_pool::{Pool, Result};
+
+use crate::probe::Prober;
+use crate::protocol::{Sweep, Swept, SweptLock};
+use crate::settle;
+
+pub fn sweep(pool: &Pool, prober: &Prober, request: &Sweep) -> Result<Swept> {
+    let gpus = prober.probe().map(|report| report.gpus).unwrap_or_default();
+    let own: BTreeSet<LockName> = gpus
+        .iter()
+        .filter_map(|gpu| LockName::gpu(&gpu.uuid))
+        .chain(LockName::cores())
+        .collect();
+    let locks = Locks::open(pool)?;
+    let mut reports = Vec::new();
+    for name in own.iter().chain(&request.names).collect::<BTreeSet<_>>() {
+        // A card that has failed or gone is known only by the host that its lock names.
+        let is_own = |found: &Found| {
+            own.contains(name) || matches!(found, Found::Lock(lock) if lock.host == prober.host)
+        };
+        let Some(found) = locks.read(name) else {
+            continue;
+        };
+        let stale = match found.life() {
+            Life::Dead => true,
+            Life::InDoubt if is_own(&found) => request.force,
+            Life::Alive | Life::InDoubt => continue,
+        };
+        if stale && !request.dry_run {
+            let removed = Guard::take(pool)?.sweep(name, |found| request.force && is_own(found))?;
+            reports.extend(removed.map(|found| report(&locks, name, found, true)));
+        } else {
+            reports.push(report(&locks, name, found, stale));
+        }
+    }
+    Ok(Swept {
+        locks: reports,
+        ..settle_all(pool, &request.attempts, request.dry_run)
+    })
+}
+
+pub fn settle_all(pool: &Pool, attempts: &[AttemptId], dry_run: bool) -> Swept {
+    let mut swept = Swept::default();
+    for id in attempts {
+        let settle = |attempt: Attempt| {
+            if dry_run {
+                settle::verdict(&attempt)
+            } else {
+                settle::settle(pool, &attempt)
+            }
+        };
+        match Attempt::open_mine(pool, id).and_then(settle) {
+            Ok(end) => swept.settled.extend(end.map(|end| (id.clone(), end))),
+            Err(error) => swept.errors.push(error.to_string()),
+        }
+    }
+    swept
+}
+
+fn report(locks: &Locks, name: &LockName, found: Found, stale: bool) -> SweptLock {
+    let path = locks.path(name).display().to_string();
+    let life = found.life();
+    match found {
+        Found::Unreadable(error) => SweptLock {
+            path,
+            job_id: None,
+            user: None,
+            why: error.to_string(),
+            stale,
+        },
+        Found::Lock(lock) => {
+            let machine = &lock.holder.machine;
+            let why = match life {
+                Life::Dead if machine.has_rebooted() => "the host has rebooted since".into(),
+                Life::Dead => "its supervisor and its job are gone".into(),
+                _ => format!(
+                    "its holder is on another machine or in a container, named {}",
+                    machine.host_name
+                ),
+            };
+            SweptLock {
+                path,
+                job_id: Some(lock.job_id),
+                user: Some(lock.user),
+                why,
+                stale,
+            }
+        }
+    }
+}

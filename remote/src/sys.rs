@@ -1,0 +1,76 @@
+//! The system calls that Rust cannot vouch for. All of gpudibs's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::io;
+
+use nix::libc;
+use nix::sys::signal::SigSet;
+use nix::unistd::{self, ForkResult};
+
+/// Forks. Fails if this process has a second thread.
+pub(crate) fn fork() -> io::Result<ForkResult> {
+    if fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() > 1) {
+        return Err(io::Error::other("cannot fork a process that has threads"));
+    }
+    // SAFETY: with one thread, no lock can be held by a thread that the child lacks.
+    Ok(unsafe { unistd::fork() }?)
+}
+
+/// Goes on as an orphan in a session of its own, while the process that was started exits.
+pub(crate) fn detach() -> io::Result<()> {
+    close_inherited();
+    if fork()?.is_parent() {
+        std::process::exit(0);
+    }
+    unistd::setsid()?;
+    std::env::set_current_dir("/")
+}
+
+/// Closes every descriptor but the standard three, so that a process which stays behind keeps no
+/// pipe of the user's shell open. Call it first thing, before anything is opened.
+pub fn close_inherited() {
+    let names = fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name());
+    let descriptors: Vec<i32> = names
+        .filter_map(|name| name.to_str()?.parse().ok())
+        .collect();
+    for descriptor in descriptors.into_iter().filter(|&descriptor| descriptor > 2) {
+        // SAFETY: one that survived `exec` lacks FD_CLOEXEC, which Rust sets on all that it opens,
+        // so no value in this process owns it.
+        unsafe {
+            if libc::fcntl(descriptor, libc::F_GETFD) == 0 {
+                libc::close(descriptor);
+            }
+        }
+    }
+}
+
+/// Lets go of the pipes to whoever started this process.
+pub(crate) fn hang_up() {
+    if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
+        let _ = (
+            unistd::dup2_stdin(&null),
+            unistd::dup2_stdout(&null),
+            unistd::dup2_stderr(&null),
+        );
+    }
+}
+
+/// Undoes what Rust, `nohup` or a shell did to signals, since `exec` would pass it on.
+pub(crate) fn restore_signals() {
+    for signal in 1..=libc::SIGRTMAX() {
+        // SAFETY: the default action runs none of our code, and a bad number only gives an error.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    let _ = SigSet::empty().thread_set_mask();
+}
+
+/// A process that inherits an ignored SIGCHLD cannot wait for its children.
+pub fn allow_waiting() {
+    // SAFETY: as above.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+}
