@@ -1,1 +1,30 @@
-fn main() {}
+//! The launcher, `gpudibs`: runs where the user types.
+
+mod cli;
+mod commands;
+mod context;
+mod failure;
+mod follow;
+mod helper;
+mod interrupt;
+mod job;
+mod launch;
+mod notes;
+mod output;
+mod select;
+mod ssh;
+mod table;
+mod tend;
+mod user_settings;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    gpudibs_remote::sys::allow_waiting();
+    let cli = cli::parse();
+    let is_run = matches!(cli.command, cli::Command::Run(_));
+    ExitCode::from(commands::dispatch(cli).unwrap_or_else(|failure| {
+        failure.report();
+        if is_run { failure.exit_code_of_run() } else { failure.exit_code() }
+    }))
+}

@@ -104,9 +104,7 @@ impl Attempt {
         }
         match Attempt::open(&jobs, &id) {
             Ok(Some(attempt)) => jobs.sync().map(|()| attempt),
-            missing => written
-                .and(missing)
-                .and(Err(no_such(&jobs, &id.to_string()))),
+            missing => written.and(missing).and(Err(no_such(&jobs, &id.to_string()))),
         }
     }
 
@@ -114,21 +112,14 @@ impl Attempt {
         let Some(dir) = jobs.child(&id.to_string())? else {
             return Ok(None);
         };
-        Ok(Some(Attempt {
-            id: id.clone(),
-            owner: dir.owner()?,
-            dir,
-        }))
+        Ok(Some(Attempt { id: id.clone(), owner: dir.owner()?, dir }))
     }
 
     /// Opens an attempt in order to act on it, which only its own user may.
     pub fn open_mine(pool: &Pool, id: &AttemptId) -> Result<Attempt> {
         let jobs = pool.jobs()?;
         let attempt = Attempt::open(&jobs, id)?.ok_or_else(|| no_such(&jobs, &id.to_string()))?;
-        Ok(Attempt {
-            dir: attempt.dir.mine_alone()?,
-            ..attempt
-        })
+        Ok(Attempt { dir: attempt.dir.mine_alone()?, ..attempt })
     }
 
     /// The job's last attempt.
@@ -170,9 +161,7 @@ impl Attempt {
 
     pub fn environment(&self) -> Result<Environment> {
         let bytes = self.dir.read(files::ENVIRONMENT, ENVIRONMENT_CAP)?;
-        Ok(environment::decode(
-            &bytes.ok_or_else(|| no_such(&self.dir, files::ENVIRONMENT))?,
-        ))
+        Ok(environment::decode(&bytes.ok_or_else(|| no_such(&self.dir, files::ENVIRONMENT))?))
     }
 
     /// The state now, whatever this machine had cached.
@@ -185,9 +174,7 @@ impl Attempt {
             Some(Claimant::Run(run)) => run,
         };
         Ok(match self.end()? {
-            Some(end)
-                if end.finished_at.age() > ENDING || self.status_word() == Some(end.status) =>
-            {
+            Some(end) if end.finished_at.age() > ENDING || self.status_word() == Some(end.status) => {
                 State::Ended(Some(run), end)
             }
             _ if self.dir.has(files::PID)? => State::Running(run),
@@ -216,12 +203,7 @@ impl Attempt {
 
     /// Ends the attempt unless it has started. Returns the claim that stands.
     pub fn forestall(&self, end: End) -> Result<Claimant> {
-        Ok(self
-            .try_claim(&Claim {
-                token: random_hex(),
-                by: Claimant::End(end),
-            })?
-            .by)
+        Ok(self.try_claim(&Claim { token: random_hex(), by: Claimant::End(end) })?.by)
     }
 
     pub fn end(&self) -> Result<Option<End>> {
@@ -247,8 +229,7 @@ impl Attempt {
     }
 
     pub fn set_status(&self, status: Status) -> Result<()> {
-        self.dir
-            .replace_unsynced(files::STATUS, format!("{status}\n").as_bytes())
+        self.dir.replace_unsynced(files::STATUS, format!("{status}\n").as_bytes())
     }
 
     pub fn exit_code(&self) -> Option<i32> {
@@ -256,8 +237,7 @@ impl Attempt {
     }
 
     pub fn set_exit_code(&self, code: i32) -> Result<()> {
-        self.dir
-            .replace(files::EXIT_CODE, format!("{code}\n").as_bytes())
+        self.dir.replace(files::EXIT_CODE, format!("{code}\n").as_bytes())
     }
 
     /// When `launch.sh` recorded the exit code.
@@ -270,11 +250,7 @@ impl Attempt {
         let exit_code = self.exit_code();
         let command_ran = self.dir.has(files::PID).unwrap_or(false);
         let tail = |stream| {
-            if exit_code == Some(0) && command_ran {
-                Vec::new()
-            } else {
-                self.tail(stream)
-            }
+            if exit_code == Some(0) && command_ran { Vec::new() } else { self.tail(stream) }
         };
         Evidence {
             exit_code,
@@ -290,10 +266,7 @@ impl Attempt {
         const LENGTH: u64 = 32 << 10;
         let read = || {
             let mut file = self.dir.open_file(stream.file()).ok()??;
-            file.seek(SeekFrom::Start(
-                file.metadata().ok()?.len().saturating_sub(LENGTH),
-            ))
-            .ok()?;
+            file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(LENGTH))).ok()?;
             let mut tail = Vec::new();
             file.take(LENGTH).read_to_end(&mut tail).ok()?;
             Some(tail)
@@ -307,9 +280,5 @@ impl Attempt {
 }
 
 fn no_such(dir: &Dir, name: &str) -> Error {
-    Error::Io {
-        action: "open",
-        path: dir.join(name),
-        source: nix::errno::Errno::ENOENT.into(),
-    }
+    Error::Io { action: "open", path: dir.join(name), source: nix::errno::Errno::ENOENT.into() }
 }

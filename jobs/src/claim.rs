@@ -33,11 +33,7 @@ pub struct Run {
 impl Run {
     /// `0,1`
     pub fn indices(&self) -> String {
-        self.gpus
-            .iter()
-            .map(|gpu| gpu.index.to_string())
-            .collect::<Vec<_>>()
-            .join(",")
+        self.gpus.iter().map(|gpu| gpu.index.to_string()).collect::<Vec<_>>().join(",")
     }
 }
 

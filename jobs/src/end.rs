@@ -60,10 +60,7 @@ impl Status {
 
     /// The job tried and did not succeed.
     pub fn is_failure(self) -> bool {
-        matches!(
-            self,
-            Status::Failed | Status::Oom | Status::Timeout | Status::Lost
-        )
+        matches!(self, Status::Failed | Status::Oom | Status::Timeout | Status::Lost)
     }
 }
 
@@ -77,15 +74,8 @@ impl FromStr for Status {
     type Err = String;
 
     fn from_str(word: &str) -> Result<Self, String> {
-        let known = Status::ALL
-            .into_iter()
-            .find(|status| status.word() == word.trim());
-        known.ok_or_else(|| {
-            format!(
-                "the states are {}",
-                Status::ALL.map(Status::word).join(", ")
-            )
-        })
+        let known = Status::ALL.into_iter().find(|status| status.word() == word.trim());
+        known.ok_or_else(|| format!("the states are {}", Status::ALL.map(Status::word).join(", ")))
     }
 }
 
@@ -122,59 +112,36 @@ pub struct Evidence {
 impl End {
     /// An end that comes from outside the job, with no exit code.
     pub fn declared(status: Status, reason: impl Into<String>) -> End {
-        End {
-            status,
-            exit_code: None,
-            reason: Some(reason.into()),
-            finished_at: Timestamp::now(),
-        }
+        End { status, exit_code: None, reason: Some(reason.into()), finished_at: Timestamp::now() }
     }
 
     pub fn judge(evidence: &Evidence, finished_at: Timestamp) -> End {
         let (status, reason) = match (evidence.stop, evidence.exit_code) {
             (Some(Stop::Cancel), _) => (Status::Cancelled, Some("cancelled by its user".into())),
-            (Some(Stop::TimeLimit(limit)), _) => (
-                Status::Timeout,
-                Some(format!(
-                    "reached its time limit of {}",
-                    duration::format(limit)
-                )),
-            ),
-            (Some(Stop::Signal), _) => (
-                Status::Lost,
-                Some("its supervisor was told to stop, as at a shutdown or a logout".into()),
-            ),
-            (None, None) if evidence.host_rebooted => {
-                (Status::Lost, Some("its host rebooted".into()))
+            (Some(Stop::TimeLimit(limit)), _) => {
+                (Status::Timeout, Some(format!("reached its time limit of {}", duration::format(limit))))
             }
-            (None, None) => (
-                Status::Lost,
-                Some("it died together with its supervisor, and left no exit code".into()),
-            ),
+            (Some(Stop::Signal), _) => {
+                (Status::Lost, Some("its supervisor was told to stop, as at a shutdown or a logout".into()))
+            }
+            (None, None) if evidence.host_rebooted => (Status::Lost, Some("its host rebooted".into())),
+            (None, None) => {
+                (Status::Lost, Some("it died together with its supervisor, and left no exit code".into()))
+            }
             (None, Some(0)) if evidence.command_ran => (Status::Completed, None),
             (None, Some(code)) => {
                 let (status, reason) = failure(evidence, code);
                 (status, Some(reason))
             }
         };
-        End {
-            status,
-            exit_code: evidence.exit_code,
-            reason,
-            finished_at,
-        }
+        End { status, exit_code: evidence.exit_code, reason, finished_at }
     }
 }
 
 fn failure(evidence: &Evidence, code: i32) -> (Status, String) {
-    let signal = code
-        .checked_sub(128)
-        .and_then(|number| Signal::try_from(number).ok());
+    let signal = code.checked_sub(128).and_then(|number| Signal::try_from(number).ok());
     if evidence.killed_for_memory && code != 0 {
-        return (
-            Status::Oom,
-            "killed by the kernel, for want of host memory".into(),
-        );
+        return (Status::Oom, "killed by the kernel, for want of host memory".into());
     }
     if let Some(line) = [&evidence.stderr_tail, &evidence.stdout_tail]
         .into_iter()
@@ -186,19 +153,13 @@ fn failure(evidence: &Evidence, code: i32) -> (Status, String) {
     let how = match signal {
         Some(signal) => format!("killed by {signal}"),
         None if evidence.command_ran => format!("exit code {code}"),
-        None => match line
-            .as_deref()
-            .and_then(|line| line.strip_prefix("gpudibs: "))
-        {
+        None => match line.as_deref().and_then(|line| line.strip_prefix("gpudibs: ")) {
             Some(why) => return (Status::Failed, format!("did not start: {why}")),
             None => format!("did not start: the setup text exited with {code}"),
         },
     };
     match line {
-        Some(line) => (
-            Status::Failed,
-            format!("{how}: {}", line.strip_prefix("gpudibs: ").unwrap_or(&line)),
-        ),
+        Some(line) => (Status::Failed, format!("{how}: {}", line.strip_prefix("gpudibs: ").unwrap_or(&line))),
         None => (Status::Failed, how),
     }
 }
@@ -207,11 +168,7 @@ fn failure(evidence: &Evidence, code: i32) -> (Status, String) {
 mod tests {
     use super::*;
 
-    fn judged(
-        exit_code: i32,
-        stderr: &str,
-        change: impl FnOnce(&mut Evidence),
-    ) -> (Status, String) {
+    fn judged(exit_code: i32, stderr: &str, change: impl FnOnce(&mut Evidence)) -> (Status, String) {
         let mut evidence = Evidence {
             exit_code: Some(exit_code),
             command_ran: true,
@@ -229,10 +186,7 @@ mod tests {
             judged(3, "a\nValueError: b\n\n", |_| ()),
             (Status::Failed, "exit code 3: ValueError: b".into())
         );
-        assert_eq!(
-            judged(139, "", |_| ()),
-            (Status::Failed, "killed by SIGSEGV".into())
-        );
+        assert_eq!(judged(139, "", |_| ()), (Status::Failed, "killed by SIGSEGV".into()));
     }
 
     #[test]
@@ -241,20 +195,14 @@ mod tests {
         assert_eq!(judged(1, message, |_| ()), (Status::Oom, message.into()));
         assert_eq!(judged(0, message, |_| ()).0, Status::Completed);
         assert_eq!(judged(137, "", |_| ()).0, Status::Failed);
-        assert_eq!(
-            judged(137, "", |e| e.killed_for_memory = true).0,
-            Status::Oom
-        );
+        assert_eq!(judged(137, "", |e| e.killed_for_memory = true).0, Status::Oom);
     }
 
     #[test]
     fn a_script_that_exits_before_the_command_has_not_completed() {
         assert_eq!(
             judged(0, "", |e| e.command_ran = false),
-            (
-                Status::Failed,
-                "did not start: the setup text exited with 0".into()
-            )
+            (Status::Failed, "did not start: the setup text exited with 0".into())
         );
     }
 }

@@ -56,9 +56,7 @@ pub fn portable() -> Environment {
             || SET_BY_GPUDIBS.contains(&name)
             || BOUND_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
     };
-    std::env::vars_os()
-        .filter(|(name, _)| !name.to_str().is_some_and(is_bound))
-        .collect()
+    std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(is_bound)).collect()
 }
 
 /// `NAME=VALUE` entries, each ended by a NUL byte, as in `/proc/PID/environ`.
@@ -70,18 +68,12 @@ pub(crate) fn encode(environment: &Environment) -> Vec<u8> {
 }
 
 pub(crate) fn decode(bytes: &[u8]) -> Environment {
-    bytes
-        .split(|&byte| byte == 0)
-        .filter_map(|entry| split(OsStr::from_bytes(entry)))
-        .collect()
+    bytes.split(|&byte| byte == 0).filter_map(|entry| split(OsStr::from_bytes(entry))).collect()
 }
 
 /// The two sides of `NAME=VALUE`.
 pub fn split(entry: &OsStr) -> Option<(OsString, OsString)> {
     let bytes = entry.as_bytes();
     let at = bytes.iter().position(|&byte| byte == b'=')?;
-    Some((
-        OsStr::from_bytes(&bytes[..at]).into(),
-        OsStr::from_bytes(&bytes[at + 1..]).into(),
-    ))
+    Some((OsStr::from_bytes(&bytes[..at]).into(), OsStr::from_bytes(&bytes[at + 1..]).into()))
 }

@@ -16,24 +16,17 @@ pub struct JobId(String);
 
 impl JobId {
     pub fn new(name: &str, at: Timestamp) -> JobId {
-        JobId(format!(
-            "{}_{}_{}",
-            at.compact(),
-            JobId::safe_name(name),
-            &random_hex()[..HEX]
-        ))
+        JobId(format!("{}_{}_{}", at.compact(), JobId::safe_name(name), &random_hex()[..HEX]))
     }
 
     pub fn parse(text: &str) -> Option<JobId> {
         let (time, rest) = text.split_at_checked(TIME)?;
         let (name, hex) = rest.strip_prefix('_')?.rsplit_once('_')?;
-        let valid = time.bytes().enumerate().all(|(at, byte)| {
-            if at == 8 {
-                byte == b'_'
-            } else {
-                byte.is_ascii_digit()
-            }
-        }) && (1..=LONGEST_NAME).contains(&name.len())
+        let valid = time.bytes().enumerate().all(
+            |(at, byte)| {
+                if at == 8 { byte == b'_' } else { byte.is_ascii_digit() }
+            },
+        ) && (1..=LONGEST_NAME).contains(&name.len())
             && name.chars().all(is_safe)
             && hex.len() == HEX
             && hex.bytes().all(|byte| byte.is_ascii_hexdigit());
@@ -42,10 +35,7 @@ impl JobId {
 
     /// What an id holds of a name.
     pub fn safe_name(name: &str) -> String {
-        let words: Vec<&str> = name
-            .split(|c| !is_safe(c))
-            .filter(|word| !word.is_empty())
-            .collect();
+        let words: Vec<&str> = name.split(|c| !is_safe(c)).filter(|word| !word.is_empty()).collect();
         let mut safe = words.join("-");
         safe.truncate(LONGEST_NAME);
         if safe.is_empty() { "job".into() } else { safe }
@@ -69,10 +59,7 @@ impl JobId {
     }
 
     pub fn attempt(&self, number: u32) -> AttemptId {
-        AttemptId {
-            job: self.clone(),
-            number,
-        }
+        AttemptId { job: self.clone(), number }
     }
 }
 
@@ -144,11 +131,7 @@ mod tests {
         assert_eq!(AttemptId::parse(job).unwrap().number, 1);
         assert_eq!(AttemptId::parse(&format!("{job}.12")).unwrap().number, 12);
         for suffix in [".1", ".0", ".02", ".", "/x", "0"] {
-            assert_eq!(
-                AttemptId::parse(&format!("{job}{suffix}")),
-                None,
-                "{suffix}"
-            );
+            assert_eq!(AttemptId::parse(&format!("{job}{suffix}")), None, "{suffix}");
         }
     }
 }

@@ -31,12 +31,7 @@ pub struct Sign {
 
 impl Sign {
     fn file_name(&self) -> String {
-        format!(
-            "{}+{}+{}",
-            self.attempt,
-            self.token,
-            self.host.as_deref().unwrap_or_default()
-        )
+        format!("{}+{}+{}", self.attempt, self.token, self.host.as_deref().unwrap_or_default())
     }
 
     fn parse(name: &str) -> Option<Sign> {
@@ -73,9 +68,7 @@ pub fn recent(pool: &Pool, user: &str) -> Result<Vec<JobId>> {
     let older = jobs.split_off(RECENT_KEPT.min(jobs.len()));
     if !older.is_empty() && user == account::my_name() {
         let dir = pool.my_folder(RECENT)?;
-        older
-            .iter()
-            .try_for_each(|(job, _)| dir.remove(job.as_str()))?;
+        older.iter().try_for_each(|(job, _)| dir.remove(job.as_str()))?;
     }
     Ok(jobs.into_iter().map(|(job, _)| job).collect())
 }
@@ -84,11 +77,7 @@ pub fn recent(pool: &Pool, user: &str) -> Result<Vec<JobId>> {
 pub fn retire(pool: &Pool, attempt: &AttemptId) -> Result<()> {
     pool.my_folder(RECENT)?.touch(attempt.job.as_str())?;
     let (active, prefix) = (pool.my_folder(ACTIVE)?, format!("{attempt}+"));
-    active
-        .names()?
-        .iter()
-        .filter(|name| name.starts_with(&prefix))
-        .try_for_each(|name| active.remove(name))
+    active.names()?.iter().filter(|name| name.starts_with(&prefix)).try_for_each(|name| active.remove(name))
 }
 
 fn dated<T>(

@@ -22,10 +22,7 @@ const LINES: usize = 150;
 pub fn out_of_memory(tail: &[u8]) -> Option<String> {
     let (is_oom, is_cause) = (matcher(OUT_OF_MEMORY), causes());
     let lines = last_lines(tail);
-    lines
-        .into_iter()
-        .find(|line| is_oom(line) || is_cause(line))
-        .filter(|line| is_oom(line))
+    lines.into_iter().find(|line| is_oom(line) || is_cause(line)).filter(|line| is_oom(line))
 }
 
 pub fn error(tail: &[u8]) -> Option<String> {
@@ -33,13 +30,7 @@ pub fn error(tail: &[u8]) -> Option<String> {
     let last = lines.first()?;
     if matcher(EPILOGUE)(last) || matcher(ECHO)(last) {
         let is_cause = causes();
-        return Some(
-            lines
-                .iter()
-                .find(|line| is_cause(line))
-                .unwrap_or(last)
-                .clone(),
-        );
+        return Some(lines.iter().find(|line| is_cause(line)).unwrap_or(last).clone());
     }
     Some(last.clone())
 }
@@ -53,13 +44,8 @@ fn causes() -> impl Fn(&str) -> bool {
 fn last_lines(tail: &[u8]) -> Vec<String> {
     let tail = regex(r"\x1b\[[0-9;?]*[A-Za-z]").replace_all(tail, &b""[..]);
     let tail = String::from_utf8_lossy(&tail);
-    let lines = tail
-        .rsplit(['\n', '\r'])
-        .filter(|line| line.contains(char::is_alphanumeric))
-        .take(LINES);
-    lines
-        .map(|line| text::clipped(text::printable(line).trim(), 300))
-        .collect()
+    let lines = tail.rsplit(['\n', '\r']).filter(|line| line.contains(char::is_alphanumeric)).take(LINES);
+    lines.map(|line| text::clipped(text::printable(line).trim(), 300)).collect()
 }
 
 fn matcher(pattern: &str) -> impl Fn(&str) -> bool + use<> {
@@ -68,10 +54,7 @@ fn matcher(pattern: &str) -> impl Fn(&str) -> bool + use<> {
 }
 
 fn regex(pattern: &str) -> regex::bytes::Regex {
-    RegexBuilder::new(pattern)
-        .unicode(false)
-        .build()
-        .expect("the patterns in this file are valid")
+    RegexBuilder::new(pattern).unicode(false).build().expect("the patterns in this file are valid")
 }
 
 #[cfg(test)]
@@ -98,31 +81,16 @@ mod tests {
 
     #[test]
     fn an_oom_that_the_job_survived_is_not_its_cause_of_death() {
-        assert_eq!(
-            out_of_memory(b"CUDA out of memory, halving the batch\nKeyError: 'loss'\n"),
-            None
-        );
-        assert_eq!(
-            out_of_memory(format!("CUDA out of memory\n{}", "step\n".repeat(LINES)).as_bytes()),
-            None
-        );
+        assert_eq!(out_of_memory(b"CUDA out of memory, halving the batch\nKeyError: 'loss'\n"), None);
+        assert_eq!(out_of_memory(format!("CUDA out of memory\n{}", "step\n".repeat(LINES)).as_bytes()), None);
         assert_eq!(out_of_memory(b"java.lang.OutOfMemoryError: heap\n"), None);
     }
 
     #[test]
     fn the_error_is_found_behind_an_epilogue_a_progress_bar_and_colours() {
         let cause = "[rank0]: KeyError: 'loss'";
-        assert_eq!(
-            error(format!("{cause}\n{TORCHRUN}").as_bytes()).as_deref(),
-            Some(cause)
-        );
-        assert_eq!(
-            error(format!("{cause}\nwandb: Find logs at: x\n").as_bytes()).as_deref(),
-            Some(cause)
-        );
-        assert_eq!(
-            error(b"10%\r20%\r\x1b[31mboom\x1b[0m\n").as_deref(),
-            Some("boom")
-        );
+        assert_eq!(error(format!("{cause}\n{TORCHRUN}").as_bytes()).as_deref(), Some(cause));
+        assert_eq!(error(format!("{cause}\nwandb: Find logs at: x\n").as_bytes()).as_deref(), Some(cause));
+        assert_eq!(error(b"10%\r20%\r\x1b[31mboom\x1b[0m\n").as_deref(), Some("boom"));
     }
 }

@@ -80,10 +80,7 @@ pub struct Launcher {
 
 impl Launcher {
     pub fn myself() -> Launcher {
-        Launcher {
-            machine: Machine::this().clone(),
-            process: ProcessId::myself(),
-        }
+        Launcher { machine: Machine::this().clone(), process: ProcessId::myself() }
     }
 
     pub fn life(&self) -> Life {

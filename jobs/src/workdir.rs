@@ -8,15 +8,8 @@ use gpudibs_pool::{Dir, OsText, Result};
 use serde::{Deserialize, Serialize};
 
 /// What `statfs` calls ext4, XFS, Btrfs, ZFS, F2FS, tmpfs and overlayfs.
-const LOCAL_FILE_SYSTEMS: [u32; 7] = [
-    0xef53,
-    0x5846_5342,
-    0x9123_683e,
-    0x2fc1_2fc1,
-    0xf2f5_2010,
-    0x0102_1994,
-    0x794c_7630,
-];
+const LOCAL_FILE_SYSTEMS: [u32; 7] =
+    [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0xf2f5_2010, 0x0102_1994, 0x794c_7630];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Workdir {
@@ -47,21 +40,15 @@ impl Identity {
     /// NFS keeps inode numbers, and either machine may be the server. But machines made from one
     /// image have the same numbers on their own disks.
     fn matches(&self, other: &Identity) -> bool {
-        let on_two_disks = self
-            .local_disk
-            .as_ref()
-            .zip(other.local_disk.as_ref())
-            .is_some_and(|(a, b)| a != b);
+        let on_two_disks =
+            self.local_disk.as_ref().zip(other.local_disk.as_ref()).is_some_and(|(a, b)| a != b);
         self.inode == other.inode && !on_two_disks
     }
 }
 
 impl Workdir {
     pub fn identified(path: &Path) -> Result<Workdir> {
-        Ok(Workdir {
-            path: OsText::new(path),
-            identity: Some(Identity::of(path)?),
-        })
+        Ok(Workdir { path: OsText::new(path), identity: Some(Identity::of(path)?) })
     }
 
     /// Whether this machine sees the folder, and if not, why.
@@ -69,10 +56,7 @@ impl Workdir {
         self.look().or_else(|_| {
             // NFS remembers for a minute that a name was missing, or led elsewhere.
             let parents: Vec<&Path> = self.path.as_path().ancestors().skip(1).collect();
-            parents
-                .into_iter()
-                .rev()
-                .for_each(|parent| drop(Dir::open(parent)));
+            parents.into_iter().rev().for_each(|parent| drop(Dir::open(parent)));
             self.look()
         })
     }
@@ -80,15 +64,8 @@ impl Workdir {
     fn look(&self) -> Result<(), String> {
         let here = Identity::of(self.path.as_path())
             .map_err(|error| format!("does not see the workdir: {error}"))?;
-        if self
-            .identity
-            .as_ref()
-            .is_some_and(|there| !there.matches(&here))
-        {
-            return Err(format!(
-                "does not see the workdir: its {} is another folder",
-                self.path
-            ));
+        if self.identity.as_ref().is_some_and(|there| !there.matches(&here)) {
+            return Err(format!("does not see the workdir: its {} is another folder", self.path));
         }
         Ok(())
     }
@@ -100,10 +77,8 @@ mod tests {
 
     #[test]
     fn equal_inodes_on_two_machines_own_disks_are_two_folders() {
-        let on = |disk: Option<&str>, inode| Identity {
-            inode,
-            local_disk: disk.map(|boot| (boot.into(), 1)),
-        };
+        let on =
+            |disk: Option<&str>, inode| Identity { inode, local_disk: disk.map(|boot| (boot.into(), 1)) };
         assert!(on(None, 7).matches(&on(None, 7)));
         assert!(on(Some("server"), 7).matches(&on(None, 7)));
         assert!(!on(Some("a"), 7).matches(&on(Some("b"), 7)));

@@ -28,10 +28,9 @@ impl Guard {
                     pause = (pause * 2).min(Duration::from_millis(10));
                     continue;
                 }
-                Err(TryLockError::WouldBlock) => io::Error::new(
-                    io::ErrorKind::TimedOut,
-                    "another process on this host does not let go",
-                ),
+                Err(TryLockError::WouldBlock) => {
+                    io::Error::new(io::ErrorKind::TimedOut, "another process on this host does not let go")
+                }
                 Err(TryLockError::Error(error)) => error,
             };
             return Err(error).with_path("take the guard on", dir.path());

@@ -41,10 +41,7 @@ impl Machine {
                 .unwrap_or_default(),
             host_name: account::host_name(),
             boot_id: read("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
-            pid_namespace: fs::read_link("/proc/self/ns/pid")
-                .unwrap_or_default()
-                .display()
-                .to_string(),
+            pid_namespace: fs::read_link("/proc/self/ns/pid").unwrap_or_default().display().to_string(),
         })
     }
 
@@ -89,10 +86,7 @@ pub struct ProcessId {
 
 impl ProcessId {
     pub fn of(pid: i32) -> ProcessId {
-        ProcessId {
-            pid,
-            start_time: processes::stat(pid).map(|stat| stat.starttime),
-        }
+        ProcessId { pid, start_time: processes::stat(pid).map(|stat| stat.starttime) }
     }
 
     pub fn myself() -> ProcessId {
@@ -111,10 +105,7 @@ impl ProcessId {
 
 impl From<&Stat> for ProcessId {
     fn from(stat: &Stat) -> Self {
-        ProcessId {
-            pid: stat.pid,
-            start_time: Some(stat.starttime),
-        }
+        ProcessId { pid: stat.pid, start_time: Some(stat.starttime) }
     }
 }
 
@@ -132,23 +123,17 @@ pub struct Holder {
 impl Holder {
     pub fn life(&self) -> Life {
         // Twice, since a member may fork and exit while the table is being read.
-        self.machine
-            .judge(|| self.supervisor.is_gone() && self.group_is_gone() && self.group_is_gone())
+        self.machine.judge(|| self.supervisor.is_gone() && self.group_is_gone() && self.group_is_gone())
     }
 
     /// The live processes of the job's group. A later group of that number is in another session,
     /// or has another leader.
     pub fn members(&self, table: &[Stat]) -> Vec<ProcessId> {
         let leader = table.iter().find(|stat| stat.pid == self.group.pid);
-        if leader.is_some_and(|stat| {
-            self.group
-                .start_time
-                .is_some_and(|time| time != stat.starttime)
-        }) {
+        if leader.is_some_and(|stat| self.group.start_time.is_some_and(|time| time != stat.starttime)) {
             return Vec::new();
         }
-        let is_member =
-            |stat: &&Stat| stat.pgrp == self.group.pid && stat.session == self.supervisor.pid;
+        let is_member = |stat: &&Stat| stat.pgrp == self.group.pid && stat.session == self.supervisor.pid;
         table
             .iter()
             .filter(is_member)
@@ -180,11 +165,7 @@ pub(crate) mod tests {
 
     /// Lives until its input closes.
     fn process() -> (Child, ProcessId) {
-        let child = Command::new("cat")
-            .stdin(Stdio::piped())
-            .process_group(0)
-            .spawn()
-            .unwrap();
+        let child = Command::new("cat").stdin(Stdio::piped()).process_group(0).spawn().unwrap();
         let id = ProcessId::of(child.id() as i32);
         (child, id)
     }
@@ -196,18 +177,11 @@ pub(crate) mod tests {
     }
 
     pub fn live() -> Holder {
-        Holder {
-            supervisor: ProcessId::myself(),
-            ..dead()
-        }
+        Holder { supervisor: ProcessId::myself(), ..dead() }
     }
 
     pub fn dead() -> Holder {
-        Holder {
-            machine: Machine::this().clone(),
-            supervisor: ended(),
-            group: ended(),
-        }
+        Holder { machine: Machine::this().clone(), supervisor: ended(), group: ended() }
     }
 
     #[test]
@@ -220,23 +194,13 @@ pub(crate) mod tests {
         let (mut child, group) = process();
         // The session's number with a start time that is not its leader's: a supervisor that is gone.
         let session = nix::unistd::getsid(None).unwrap().as_raw();
-        let holder = Holder {
-            supervisor: ProcessId {
-                pid: session,
-                start_time: Some(u64::MAX),
-            },
-            group,
-            ..dead()
-        };
+        let holder =
+            Holder { supervisor: ProcessId { pid: session, start_time: Some(u64::MAX) }, group, ..dead() };
         assert_eq!(holder.members(&processes::all()), [group]);
         assert!(!holder.group_is_gone());
 
         drop(child.stdin.take());
-        waitid(
-            Id::Pid(Pid::from_raw(group.pid)),
-            WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT,
-        )
-        .unwrap();
+        waitid(Id::Pid(Pid::from_raw(group.pid)), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap();
         assert!(group.is_gone() && holder.group_is_gone());
         child.wait().unwrap();
     }
@@ -244,13 +208,7 @@ pub(crate) mod tests {
     #[test]
     fn a_reused_pid_is_not_the_holder() {
         let me = ProcessId::myself();
-        assert!(
-            ProcessId {
-                start_time: me.start_time.map(|time| time + 1),
-                ..me
-            }
-            .is_gone()
-        );
+        assert!(ProcessId { start_time: me.start_time.map(|time| time + 1), ..me }.is_gone());
     }
 
     #[test]
@@ -260,24 +218,11 @@ pub(crate) mod tests {
             change(&mut holder.machine);
             holder.life()
         };
-        assert_eq!(
-            elsewhere(|m| m.pid_namespace = "pid:[1]".into()),
-            Life::InDoubt
-        );
-        assert_eq!(
-            elsewhere(|m| (m.boot_id, m.host_name) = ("b".into(), "clone".into())),
-            Life::InDoubt
-        );
-        assert_eq!(
-            elsewhere(|m| (m.boot_id, m.machine_id) = ("b".into(), "other".into())),
-            Life::InDoubt
-        );
+        assert_eq!(elsewhere(|m| m.pid_namespace = "pid:[1]".into()), Life::InDoubt);
+        assert_eq!(elsewhere(|m| (m.boot_id, m.host_name) = ("b".into(), "clone".into())), Life::InDoubt);
+        assert_eq!(elsewhere(|m| (m.boot_id, m.machine_id) = ("b".into(), "other".into())), Life::InDoubt);
         assert_eq!(elsewhere(|m| m.boot_id = String::new()), Life::InDoubt);
-        let rebooted = if Machine::this().machine_id.is_empty() {
-            Life::InDoubt
-        } else {
-            Life::Dead
-        };
+        let rebooted = if Machine::this().machine_id.is_empty() { Life::InDoubt } else { Life::Dead };
         assert_eq!(elsewhere(|m| m.boot_id = "earlier".into()), rebooted);
     }
 }

@@ -45,9 +45,7 @@ impl TryFrom<String> for LockName {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        let plain = name
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"._-:".contains(&byte));
+        let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-:".contains(&byte));
         let suffixed = name.ends_with(".lock") || name.ends_with(".core");
         if plain && suffixed && name.len() <= 128 && !name.starts_with('.') {
             Ok(LockName(name))
@@ -108,10 +106,7 @@ pub struct Locks {
 
 impl Locks {
     pub fn open(pool: &Pool) -> Result<Locks> {
-        Ok(Locks {
-            dir: pool.locks()?,
-            hints: pool.hints().ok(),
-        })
+        Ok(Locks { dir: pool.locks()?, hints: pool.hints().ok() })
     }
 
     pub fn path(&self, name: &LockName) -> PathBuf {
@@ -120,12 +115,7 @@ impl Locks {
 
     /// A listing may be stale, so it is only ever a hint.
     pub fn names(&self) -> Result<HashSet<LockName>> {
-        Ok(self
-            .dir
-            .names()?
-            .into_iter()
-            .filter_map(|name| name.try_into().ok())
-            .collect())
+        Ok(self.dir.names()?.into_iter().filter_map(|name| name.try_into().ok()).collect())
     }
 
     pub fn read(&self, name: &LockName) -> Option<Found> {
@@ -139,13 +129,8 @@ impl Locks {
 
     /// Meaningful only on the GPU's own host, whose clock set the time.
     pub fn was_just_released(&self, name: &LockName, at: Timestamp) -> bool {
-        let stat = self
-            .hints
-            .as_ref()
-            .and_then(|hints| hints.stat(&name.released()).ok().flatten());
-        stat.is_some_and(|stat| {
-            at.since(stat.modified) < LINGER && stat.modified <= Timestamp::now()
-        })
+        let stat = self.hints.as_ref().and_then(|hints| hints.stat(&name.released()).ok().flatten());
+        stat.is_some_and(|stat| at.since(stat.modified) < LINGER && stat.modified <= Timestamp::now())
     }
 }
 
@@ -161,10 +146,7 @@ impl Guard {
         }
         let held = Held {
             names: wanted.iter().map(|(name, _)| name.clone()).collect(),
-            token: wanted
-                .first()
-                .map(|(_, lock)| lock.token.clone())
-                .unwrap_or_default(),
+            token: wanted.first().map(|(_, lock)| lock.token.clone()).unwrap_or_default(),
         };
         for (name, lock) in wanted {
             let failure = match record::publish_once(&self.dir, &name.0, lock) {
@@ -180,11 +162,7 @@ impl Guard {
 
     /// Removes a lock whose holder is dead, or if `in_doubt` agrees, one that cannot be judged.
     /// Returns what it removed.
-    pub fn sweep(
-        &self,
-        name: &LockName,
-        in_doubt: impl FnOnce(&Found) -> bool,
-    ) -> Result<Option<Found>> {
+    pub fn sweep(&self, name: &LockName, in_doubt: impl FnOnce(&Found) -> bool) -> Result<Option<Found>> {
         let stale = find(&self.dir, name).filter(|found| match found.life() {
             Life::Alive => false,
             Life::InDoubt => in_doubt(found),
@@ -198,8 +176,7 @@ impl Guard {
 
     fn release(&self, held: &Held, hints: Option<&Dir>) -> Result<()> {
         for name in &held.names {
-            if !matches!(find(&self.dir, name), Some(Found::Lock(lock)) if lock.token == held.token)
-            {
+            if !matches!(find(&self.dir, name), Some(Found::Lock(lock)) if lock.token == held.token) {
                 continue;
             }
             let moved = hints.filter(|_| name.gpu_uuid().is_some()).map(|hints| {
@@ -240,10 +217,7 @@ mod tests {
 
     fn pool() -> (tempfile::TempDir, Pool) {
         let temporary = tempfile::tempdir().unwrap();
-        Dir::open(temporary.path())
-            .unwrap()
-            .replace("hosts.txt", b"a\n")
-            .unwrap();
+        Dir::open(temporary.path()).unwrap().replace("hosts.txt", b"a\n").unwrap();
         let pool = Pool::open(temporary.path()).unwrap();
         (temporary, pool)
     }
@@ -263,10 +237,7 @@ mod tests {
             holder: holder.clone(),
             locked_at: Timestamp::now(),
         };
-        let wanted: Vec<_> = uuids
-            .iter()
-            .map(|uuid| (name(uuid), lock.clone()))
-            .collect();
+        let wanted: Vec<_> = uuids.iter().map(|uuid| (name(uuid), lock.clone())).collect();
         match Guard::take(pool).unwrap().take_all(&wanted).unwrap() {
             Taken::All(held) => Some(held),
             Taken::Busy(..) => None,
@@ -278,10 +249,7 @@ mod tests {
         let (_temporary, pool) = pool();
         let _b = take(&pool, &["b"], &live()).unwrap();
         assert!(take(&pool, &["a", "b"], &live()).is_none());
-        assert_eq!(
-            Locks::open(&pool).unwrap().names().unwrap(),
-            [name("b")].into()
-        );
+        assert_eq!(Locks::open(&pool).unwrap().names().unwrap(), [name("b")].into());
     }
 
     #[test]
@@ -292,13 +260,8 @@ mod tests {
             let uuid = format!("round{round}");
             let _stale = take(&pool, &[&uuid], &dead).unwrap();
             let winners = std::thread::scope(|scope| {
-                let tries: Vec<_> = (0..16)
-                    .map(|_| scope.spawn(|| take(&pool, &[&uuid], &live)))
-                    .collect();
-                tries
-                    .into_iter()
-                    .filter_map(|one| one.join().unwrap())
-                    .count()
+                let tries: Vec<_> = (0..16).map(|_| scope.spawn(|| take(&pool, &[&uuid], &live))).collect();
+                tries.into_iter().filter_map(|one| one.join().unwrap()).count()
             });
             assert_eq!(winners, 1);
         }
@@ -329,27 +292,15 @@ mod tests {
     fn even_force_leaves_a_live_lock() {
         let (_temporary, pool) = pool();
         let _held = take(&pool, &["a"], &live()).unwrap();
-        assert!(
-            Guard::take(&pool)
-                .unwrap()
-                .sweep(&name("a"), |_| true)
-                .unwrap()
-                .is_none()
-        );
+        assert!(Guard::take(&pool).unwrap().sweep(&name("a"), |_| true).unwrap().is_none());
     }
 
     #[test]
     fn only_a_card_that_ran_a_job_counts_as_just_released_and_not_for_long() {
         let (_temporary, pool) = pool();
         let before = Timestamp::now();
-        take(&pool, &["used"], &live())
-            .unwrap()
-            .release(&pool)
-            .unwrap();
-        take(&pool, &["unused"], &live())
-            .unwrap()
-            .release_unused(&pool)
-            .unwrap();
+        take(&pool, &["used"], &live()).unwrap().release(&pool).unwrap();
+        take(&pool, &["unused"], &live()).unwrap().release_unused(&pool).unwrap();
         let locks = Locks::open(&pool).unwrap();
         assert!(locks.names().unwrap().is_empty());
         assert!(locks.was_just_released(&name("used"), before));

@@ -9,14 +9,8 @@ pub fn stat(pid: i32) -> Option<Stat> {
 }
 
 pub fn all() -> Vec<Stat> {
-    let table = procfs::process::all_processes()
-        .ok()
-        .filter(|_| describes_us());
-    table
-        .into_iter()
-        .flatten()
-        .filter_map(|process| process.ok()?.stat().ok())
-        .collect()
+    let table = procfs::process::all_processes().ok().filter(|_| describes_us());
+    table.into_iter().flatten().filter_map(|process| process.ok()?.stat().ok()).collect()
 }
 
 /// A process whose first thread has exited shows as a zombie while its other threads run on.
@@ -26,6 +20,5 @@ pub fn is_zombie(stat: &Stat) -> bool {
 
 /// Inside a pid namespace, `/proc` may still be the outer one's.
 fn describes_us() -> bool {
-    std::fs::read_link("/proc/self")
-        .is_ok_and(|pid| pid.to_str() == Some(&std::process::id().to_string()))
+    std::fs::read_link("/proc/self").is_ok_and(|pid| pid.to_str() == Some(&std::process::id().to_string()))
 }

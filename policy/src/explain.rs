@@ -10,15 +10,8 @@ impl fmt::Display for Obstacle {
             Self::Excluded => write!(f, "excluded in pool.toml"),
             Self::NotAskedFor => write!(f, "not among --gpu-ids"),
             Self::OtherModel => write!(f, "another model"),
-            Self::TooSmall {
-                ceiling_mb,
-                needed_mb,
-            } => {
-                write!(
-                    f,
-                    "too small, {}",
-                    short_of(*ceiling_mb, "at most", *needed_mb)
-                )
+            Self::TooSmall { ceiling_mb, needed_mb } => {
+                write!(f, "too small, {}", short_of(*ceiling_mb, "at most", *needed_mb))
             }
             Self::Mig => write!(f, "in MIG mode"),
             Self::Fault(why) => write!(f, "fault: {why}"),
@@ -35,9 +28,7 @@ impl fmt::Display for Obstacle {
                 write!(f, "in use outside gpudibs, by {}", users.join(", "))
             }
             Self::MemoryInUse { mb } => write!(f, "{} in use outside gpudibs", gigabytes(*mb)),
-            Self::LowMemory { free_mb, needed_mb } => {
-                f.write_str(&short_of(*free_mb, "free", *needed_mb))
-            }
+            Self::LowMemory { free_mb, needed_mb } => f.write_str(&short_of(*free_mb, "free", *needed_mb)),
             Self::Load { utilization, most } => {
                 write!(f, "at {utilization} % load, above {most} %")
             }
@@ -49,19 +40,13 @@ impl fmt::Display for Obstacle {
 /// `2 of 4 free: GPUs 0,1 running ana's job 51be03aa`.
 pub fn shortage(view: &HostView, criteria: Criteria) -> String {
     if criteria.needs.gpus == 0 {
-        return format!(
-            "{} free for jobs without a GPU",
-            count(view.free_cores as usize, "core")
-        );
+        return format!("{} free for jobs without a GPU", count(view.free_cores as usize, "core"));
     }
     if view.cards.is_empty() {
         return "has no GPU".into();
     }
-    if let Some(id) = criteria
-        .needs
-        .gpu_ids
-        .iter()
-        .find(|&&id| view.cards.iter().all(|card| card.gpu.index != id))
+    if let Some(id) =
+        criteria.needs.gpu_ids.iter().find(|&&id| view.cards.iter().all(|card| card.gpu.index != id))
     {
         return format!("has no GPU {id}");
     }
@@ -78,11 +63,7 @@ pub fn shortage(view: &HostView, criteria: Criteria) -> String {
         }
     }
     let total = view.cards.len();
-    let free = total
-        - groups
-            .iter()
-            .map(|(_, indices)| indices.len())
-            .sum::<usize>();
+    let free = total - groups.iter().map(|(_, indices)| indices.len()).sum::<usize>();
     let reasons = groups.iter().map(|(why, indices)| match indices.len() {
         all if all == total => why.clone(),
         1 => format!("GPU {} {why}", indices[0]),
@@ -124,13 +105,7 @@ mod tests {
     use crate::{Needs, Rules};
 
     fn explain(view: &HostView, needs: Needs) -> String {
-        shortage(
-            view,
-            Criteria {
-                needs: &needs,
-                rules: &Rules::default(),
-            },
-        )
+        shortage(view, Criteria { needs: &needs, rules: &Rules::default() })
     }
 
     #[test]
@@ -147,10 +122,7 @@ mod tests {
 
     #[test]
     fn sizes_that_round_alike_are_given_in_megabytes() {
-        let needs = Needs {
-            min_free_mem_mb: Some(24 * 1024),
-            ..Needs::default()
-        };
+        let needs = Needs { min_free_mem_mb: Some(24 * 1024), ..Needs::default() };
         assert_eq!(
             explain(&host(&[24_564]), needs),
             "0 of 1 free: too small, 24564 MB at most and 24576 MB needed"

@@ -81,10 +81,7 @@ impl Card {
             return Some(Obstacle::Mig);
         }
         let (ceiling_mb, needed_mb) = (gpu.ceiling_mb()?, criteria.min_free_mb());
-        (ceiling_mb < needed_mb).then_some(Obstacle::TooSmall {
-            ceiling_mb,
-            needed_mb,
-        })
+        (ceiling_mb < needed_mb).then_some(Obstacle::TooSmall { ceiling_mb, needed_mb })
     }
 
     /// No one reading proves a card idle, so every reading must agree.
@@ -99,11 +96,7 @@ impl Card {
         }
         if !criteria.needs.allow_proc {
             if gpu.compute_processes() > 0 {
-                let mut users: Vec<_> = gpu
-                    .processes
-                    .iter()
-                    .filter_map(|p| p.user.clone())
-                    .collect();
+                let mut users: Vec<_> = gpu.processes.iter().filter_map(|p| p.user.clone()).collect();
                 users.sort();
                 users.dedup();
                 return Some(Obstacle::Processes { users });
@@ -122,10 +115,7 @@ impl Card {
 
     /// The utilisation that counts against the card.
     pub(crate) fn load(&self) -> u64 {
-        self.gpu
-            .utilization_gpu
-            .filter(|_| !self.just_released)
-            .unwrap_or(0)
+        self.gpu.utilization_gpu.filter(|_| !self.just_released).unwrap_or(0)
     }
 
     /// Idle cards of one tier are all equally good.
@@ -138,10 +128,7 @@ impl Card {
 impl HostView {
     /// Whether the job would fit if everyone else left and every fault were mended.
     pub fn could_ever_fit(&self, criteria: Criteria) -> bool {
-        let suitable = self
-            .cards
-            .iter()
-            .filter(|card| card.mismatch(criteria).is_none());
+        let suitable = self.cards.iter().filter(|card| card.mismatch(criteria).is_none());
         suitable.count() >= criteria.needs.gpus as usize
     }
 }
@@ -155,10 +142,7 @@ mod tests {
     fn judge(needs: &Needs, change: impl FnOnce(&mut Card)) -> Option<Obstacle> {
         let mut card = card(0, 24_000);
         change(&mut card);
-        card.obstacle(Criteria {
-            needs,
-            rules: &Rules::default(),
-        })
+        card.obstacle(Criteria { needs, rules: &Rules::default() })
     }
 
     fn plain(change: impl FnOnce(&mut Card)) -> Option<Obstacle> {
@@ -168,105 +152,61 @@ mod tests {
     #[test]
     fn any_one_sign_of_use_makes_a_card_busy() {
         assert_eq!(plain(|_| ()), None);
-        assert_eq!(
-            plain(|c| c.gpu.process_count = Some(1)),
-            Some(Obstacle::Processes { users: vec![] })
-        );
+        assert_eq!(plain(|c| c.gpu.process_count = Some(1)), Some(Obstacle::Processes { users: vec![] }));
         assert_eq!(plain(|c| c.gpu.memory_used_mb = Some(1024)), None);
-        assert_eq!(
-            plain(|c| c.gpu.memory_used_mb = Some(1025)),
-            Some(Obstacle::MemoryInUse { mb: 1025 })
-        );
+        assert_eq!(plain(|c| c.gpu.memory_used_mb = Some(1025)), Some(Obstacle::MemoryInUse { mb: 1025 }));
         assert_eq!(plain(|c| c.gpu.utilization_gpu = Some(10)), None);
         assert_eq!(
             plain(|c| c.gpu.utilization_gpu = Some(11)),
-            Some(Obstacle::Load {
-                utilization: 11,
-                most: 10
-            })
+            Some(Obstacle::Load { utilization: 11, most: 10 })
         );
-        assert_eq!(
-            plain(|c| c.hold = Some(held("ana"))),
-            Some(Obstacle::Held(held("ana")))
-        );
+        assert_eq!(plain(|c| c.hold = Some(held("ana"))), Some(Obstacle::Held(held("ana"))));
     }
 
     #[test]
     fn a_desktops_memory_does_not_count() {
-        let desktop = |c: &mut Card| {
-            (c.gpu.memory_used_mb, c.gpu.graphics_memory_mb) = (Some(3000), Some(2500))
-        };
+        let desktop =
+            |c: &mut Card| (c.gpu.memory_used_mb, c.gpu.graphics_memory_mb) = (Some(3000), Some(2500));
         assert_eq!(plain(desktop), None);
     }
 
     #[test]
     fn unknown_utilisation_passes_and_unknown_memory_does_not() {
         assert_eq!(plain(|c| c.gpu.utilization_gpu = None), None);
-        assert_eq!(
-            plain(|c| c.gpu.memory_free_mb = None),
-            Some(Obstacle::UnknownMemory)
-        );
+        assert_eq!(plain(|c| c.gpu.memory_free_mb = None), Some(Obstacle::UnknownMemory));
     }
 
     #[test]
     fn allow_proc_waives_processes_and_used_memory_only() {
-        let needs = Needs {
-            allow_proc: true,
-            ..Needs::default()
-        };
-        let shared =
-            |c: &mut Card| (c.gpu.process_count, c.gpu.memory_used_mb) = (Some(2), Some(9000));
+        let needs = Needs { allow_proc: true, ..Needs::default() };
+        let shared = |c: &mut Card| (c.gpu.process_count, c.gpu.memory_used_mb) = (Some(2), Some(9000));
         assert_eq!(judge(&needs, shared), None);
-        let low = Obstacle::LowMemory {
-            free_mb: 100,
-            needed_mb: 8192,
-        };
-        assert_eq!(
-            judge(&needs, |c| c.gpu.memory_free_mb = Some(100)),
-            Some(low)
-        );
+        let low = Obstacle::LowMemory { free_mb: 100, needed_mb: 8192 };
+        assert_eq!(judge(&needs, |c| c.gpu.memory_free_mb = Some(100)), Some(low));
         assert!(judge(&needs, |c| c.hold = Some(held("ana"))).is_some());
     }
 
     #[test]
     fn full_load_with_no_memory_is_wedged_unless_a_job_has_just_left() {
-        let needs = Needs {
-            max_util: Some(100),
-            ..Needs::default()
-        };
+        let needs = Needs { max_util: Some(100), ..Needs::default() };
         assert_eq!(
             judge(&needs, |c| c.gpu.utilization_gpu = Some(91)),
             Some(Obstacle::Wedged { utilization: 91 })
         );
-        assert_eq!(
-            plain(|c| (c.gpu.utilization_gpu, c.just_released) = (Some(100), true)),
-            None
-        );
+        assert_eq!(plain(|c| (c.gpu.utilization_gpu, c.just_released) = (Some(100), true)), None);
     }
 
     #[test]
     fn the_model_is_a_case_blind_substring() {
-        let model = |text: &str| Needs {
-            gpu_model: Some(text.into()),
-            ..Needs::default()
-        };
+        let model = |text: &str| Needs { gpu_model: Some(text.into()), ..Needs::default() };
         assert_eq!(judge(&model("a4"), |_| ()), None);
         assert_eq!(judge(&model("H100"), |_| ()), Some(Obstacle::OtherModel));
     }
 
     #[test]
     fn memory_that_the_driver_reserves_can_never_be_had() {
-        let needs = Needs {
-            min_free_mem_mb: Some(24_000),
-            ..Needs::default()
-        };
-        let too_small = Obstacle::TooSmall {
-            ceiling_mb: 23_500,
-            needed_mb: 24_000,
-        };
-        assert_eq!(
-            judge(&needs, |c| c.gpu.memory_reserved_mb = Some(500)),
-            Some(too_small)
-        );
+        let needs = Needs { min_free_mem_mb: Some(24_000), ..Needs::default() };
+        let too_small = Obstacle::TooSmall { ceiling_mb: 23_500, needed_mb: 24_000 };
+        assert_eq!(judge(&needs, |c| c.gpu.memory_reserved_mb = Some(500)), Some(too_small));
     }
 }

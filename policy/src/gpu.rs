@@ -36,11 +36,7 @@ pub struct Gpu {
     #[serde(default, deserialize_with = "figure")]
     pub memory_free_mb: Option<u64>,
     /// What the driver keeps for itself.
-    #[serde(
-        default,
-        deserialize_with = "figure",
-        skip_serializing_if = "Option::is_none"
-    )]
+    #[serde(default, deserialize_with = "figure", skip_serializing_if = "Option::is_none")]
     pub memory_reserved_mb: Option<u64>,
     #[serde(default, deserialize_with = "figure")]
     pub utilization_gpu: Option<u64>,
@@ -50,11 +46,7 @@ pub struct Gpu {
     #[serde(default)]
     pub processes: Vec<GpuProcess>,
     /// What a desktop and an idle MPS server hold.
-    #[serde(
-        default,
-        deserialize_with = "figure",
-        skip_serializing_if = "Option::is_none"
-    )]
+    #[serde(default, deserialize_with = "figure", skip_serializing_if = "Option::is_none")]
     pub graphics_memory_mb: Option<u64>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mig: bool,
@@ -133,24 +125,9 @@ mod tests {
 
     #[test]
     fn one_unreadable_or_mig_card_switches_the_host_to_uuids() {
-        let with = |other| Report {
-            gpus: vec![gpu(0, 24_000), other],
-            ..Report::default()
-        };
+        let with = |other| Report { gpus: vec![gpu(0, 24_000), other], ..Report::default() };
         assert!(!with(gpu(1, 24_000)).needs_uuids());
-        assert!(
-            with(Gpu {
-                memory_total_mb: None,
-                ..gpu(1, 0)
-            })
-            .needs_uuids()
-        );
-        assert!(
-            with(Gpu {
-                mig: true,
-                ..gpu(1, 24_000)
-            })
-            .needs_uuids()
-        );
+        assert!(with(Gpu { memory_total_mb: None, ..gpu(1, 0) }).needs_uuids());
+        assert!(with(Gpu { mig: true, ..gpu(1, 24_000) }).needs_uuids());
     }
 }

@@ -85,9 +85,7 @@ impl Needs {
 /// A size that the user gave in GB, which are 1024 MB each, as `nvidia-smi` counts.
 pub fn megabytes_in(gigabytes: f64) -> Result<u64, String> {
     if !(0.0..=1e6).contains(&gigabytes) {
-        return Err(format!(
-            "{gigabytes} is not a number of gigabytes from 0 to a million"
-        ));
+        return Err(format!("{gigabytes} is not a number of gigabytes from 0 to a million"));
     }
     Ok((gigabytes * 1024.0).round() as u64)
 }
@@ -120,18 +118,9 @@ impl Rules {
     /// These rules for a pool that has exactly these cards.
     pub fn for_cards<'a>(&self, cards: impl IntoIterator<Item = &'a Gpu>) -> Rules {
         // A card of exactly 8 GB never has all of it free.
-        let largest = cards
-            .into_iter()
-            .filter(|gpu| !gpu.mig)
-            .filter_map(Gpu::ceiling_mb)
-            .max();
-        let waived = largest
-            .is_some_and(|mb| mb <= DEFAULT_MIN_FREE_MB)
-            .then_some(0);
-        Rules {
-            min_free_mem_mb: self.min_free_mem_mb.or(waived),
-            ..self.clone()
-        }
+        let largest = cards.into_iter().filter(|gpu| !gpu.mig).filter_map(Gpu::ceiling_mb).max();
+        let waived = largest.is_some_and(|mb| mb <= DEFAULT_MIN_FREE_MB).then_some(0);
+        Rules { min_free_mem_mb: self.min_free_mem_mb.or(waived), ..self.clone() }
     }
 }
 
@@ -159,11 +148,7 @@ impl Criteria<'_> {
     /// Tier 0 holds the largest cards.
     pub fn tier(&self, gpu: &Gpu) -> u64 {
         let total = gpu.memory_total_mb.unwrap_or(0);
-        self.rules
-            .tiers_mb
-            .iter()
-            .filter(|&&least| total < least)
-            .count() as u64
+        self.rules.tiers_mb.iter().filter(|&&least| total < least).count() as u64
     }
 
     /// The needs with the thresholds filled in, so that a host judges a card as the chooser did.
@@ -187,10 +172,7 @@ mod tests {
         let mixed = [gpu(0, 8192), gpu(1, 12_000)];
         assert_eq!(Rules::default().for_cards(&small).min_free_mem_mb, Some(0));
         assert_eq!(Rules::default().for_cards(&mixed).min_free_mem_mb, None);
-        let set = Rules {
-            min_free_mem_mb: Some(8192),
-            ..Rules::default()
-        };
+        let set = Rules { min_free_mem_mb: Some(8192), ..Rules::default() };
         assert_eq!(set.for_cards(&small).min_free_mem_mb, Some(8192));
     }
 }

@@ -28,26 +28,11 @@ pub fn best_offer(view: &HostView, criteria: Criteria) -> Option<Offer> {
     let wanted = criteria.needs.gpus as usize;
     if wanted == 0 {
         let usage = [u64::MAX - u64::from(view.free_cores), 0, 0];
-        return (view.free_cores > 0).then(|| Offer {
-            grade: Grade::default(),
-            usage,
-            gpus: Vec::new(),
-        });
+        return (view.free_cores > 0).then(|| Offer { grade: Grade::default(), usage, gpus: Vec::new() });
     }
-    let mut free: Vec<&Card> = view
-        .cards
-        .iter()
-        .filter(|card| card.obstacle(criteria).is_none())
-        .collect();
+    let mut free: Vec<&Card> = view.cards.iter().filter(|card| card.obstacle(criteria).is_none()).collect();
     let spare = free.len().checked_sub(wanted)? as u64;
-    free.sort_by_key(|card| {
-        (
-            size(card, criteria),
-            !card.is_idle(),
-            usage(card),
-            card.gpu.index,
-        )
-    });
+    free.sort_by_key(|card| (size(card, criteria), !card.is_idle(), usage(card), card.gpu.index));
     free.truncate(wanted);
 
     let grade = Grade {
@@ -61,30 +46,16 @@ pub fn best_offer(view: &HostView, criteria: Criteria) -> Option<Offer> {
     };
     let usage = free.iter().map(|card| usage(card)).max()?;
     free.sort_by_key(|card| card.gpu.index);
-    Some(Offer {
-        grade,
-        usage,
-        gpus: free.into_iter().map(|card| card.gpu.clone()).collect(),
-    })
+    Some(Offer { grade, usage, gpus: free.into_iter().map(|card| card.gpu.clone()).collect() })
 }
 
 /// The best grade that a host could offer, given its cards and locks but not what else runs there.
 pub fn best_hope(view: &HostView, criteria: Criteria) -> Option<Grade> {
-    let emptied = |card: &Card| Card {
-        gpu: card.gpu.emptied(),
-        ..card.clone()
-    };
-    let empty = HostView {
-        cards: view.cards.iter().map(emptied).collect(),
-        free_cores: 1,
-    };
+    let emptied = |card: &Card| Card { gpu: card.gpu.emptied(), ..card.clone() };
+    let empty = HostView { cards: view.cards.iter().map(emptied).collect(), free_cores: 1 };
     let grade = best_offer(&empty, criteria)?.grade;
     // Use outside gpudibs can only make a host fuller, which `pack` prefers.
-    Some(if criteria.strategy() == Strategy::Pack {
-        Grade { host: 0, ..grade }
-    } else {
-        grade
-    })
+    Some(if criteria.strategy() == Strategy::Pack { Grade { host: 0, ..grade } } else { grade })
 }
 
 fn size(card: &Card, criteria: Criteria) -> u64 {
@@ -98,11 +69,7 @@ fn usage(card: &Card) -> [u64; 3] {
     if card.is_idle() {
         return [0; 3];
     }
-    [
-        card.gpu.compute_processes(),
-        card.gpu.memory_used_mb.unwrap_or(0),
-        card.load(),
-    ]
+    [card.gpu.compute_processes(), card.gpu.memory_used_mb.unwrap_or(0), card.load()]
 }
 
 #[cfg(test)]
@@ -116,31 +83,17 @@ mod tests {
 
     /// The position of the winning host, and the indices of its cards.
     fn choose(hosts: &[HostView], gpus: u32, strategy: Strategy) -> Option<(usize, Vec<u32>)> {
-        let needs = Needs {
-            gpus,
-            strategy: Some(strategy),
-            ..Needs::default()
-        };
-        let criteria = Criteria {
-            needs: &needs,
-            rules: &Rules::default(),
-        };
-        let offers = hosts
-            .iter()
-            .enumerate()
-            .filter_map(|(at, view)| Some((at, best_offer(view, criteria)?)));
+        let needs = Needs { gpus, strategy: Some(strategy), ..Needs::default() };
+        let criteria = Criteria { needs: &needs, rules: &Rules::default() };
+        let offers =
+            hosts.iter().enumerate().filter_map(|(at, view)| Some((at, best_offer(view, criteria)?)));
         let (at, offer) = offers.min_by_key(|(_, offer)| (offer.grade, offer.usage))?;
         Some((at, offer.gpus.iter().map(|gpu| gpu.index).collect()))
     }
 
     #[test]
     fn each_strategy_picks_its_own_host() {
-        let hosts = [
-            host(&[24_000; 4]),
-            host(&[48_000; 2]),
-            host(&[12_000; 3]),
-            host(&[24_000]),
-        ];
+        let hosts = [host(&[24_000; 4]), host(&[48_000; 2]), host(&[12_000; 3]), host(&[24_000])];
         assert_eq!(choose(&hosts, 1, Strategy::Capacity), Some((1, vec![0])));
         assert_eq!(choose(&hosts, 1, Strategy::Fit), Some((2, vec![0])));
         assert_eq!(choose(&hosts, 1, Strategy::Pack), Some((3, vec![0])));
@@ -151,10 +104,7 @@ mod tests {
     fn tier_comes_before_idleness_and_idleness_before_size() {
         let mut view = host(&[24_000, 80_000, 46_068]);
         view.cards[1].gpu.utilization_gpu = Some(5);
-        assert_eq!(
-            choose(&[view.clone()], 1, Strategy::Capacity),
-            Some((0, vec![2]))
-        );
+        assert_eq!(choose(&[view.clone()], 1, Strategy::Capacity), Some((0, vec![2])));
         view.cards[2].hold = Some(held("ana"));
         assert_eq!(choose(&[view], 1, Strategy::Capacity), Some((0, vec![1])));
     }

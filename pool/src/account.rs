@@ -20,12 +20,7 @@ pub fn name_of(uid: u32) -> String {
         Ok(Some(user)) => user.name,
         _ => uid.to_string(),
     };
-    NAMES
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .entry(uid)
-        .or_insert_with(look_up)
-        .clone()
+    NAMES.lock().unwrap_or_else(PoisonError::into_inner).entry(uid).or_insert_with(look_up).clone()
 }
 
 pub fn uid_of(name: &str) -> Option<u32> {
@@ -37,8 +32,5 @@ pub fn uid_of(name: &str) -> Option<u32> {
 
 /// This machine's own name.
 pub fn host_name() -> String {
-    nix::unistd::gethostname()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned()
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -20,9 +20,7 @@ use crate::{Error, Result, Timestamp, WithPath, random_hex};
 /// Everyone who can enter the pool may read the file.
 pub(crate) const PUBLIC: u32 = 0o644;
 const FOLDER: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
-const CAREFUL: OFlag = OFlag::O_NOFOLLOW
-    .union(OFlag::O_NONBLOCK)
-    .union(OFlag::O_CLOEXEC);
+const CAREFUL: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::O_CLOEXEC);
 
 #[derive(Debug)]
 pub struct Dir {
@@ -47,10 +45,7 @@ impl Dir {
     /// Opens a path that the user gave, so links in it are followed.
     pub fn open(path: &Path) -> Result<Dir> {
         let fd = fcntl::open(path, FOLDER, Mode::empty()).with_path("open", path)?;
-        Ok(Dir {
-            file: fd.into(),
-            path: path.into(),
-        })
+        Ok(Dir { file: fd.into(), path: path.into() })
     }
 
     pub fn path(&self) -> &Path {
@@ -87,17 +82,12 @@ impl Dir {
             open()
         });
         let fd = found(opened).with_path("open", self.join(name))?;
-        Ok(fd.map(|fd| Dir {
-            file: fd.into(),
-            path: self.join(name),
-        }))
+        Ok(fd.map(|fd| Dir { file: fd.into(), path: self.join(name) }))
     }
 
     /// Opens a subfolder that must exist.
     pub fn existing_child(&self, name: &str) -> Result<Dir> {
-        self.child(name)?
-            .ok_or(Errno::ENOENT)
-            .with_path("open", self.join(name))
+        self.child(name)?.ok_or(Errno::ENOENT).with_path("open", self.join(name))
     }
 
     /// Opens a subfolder, and makes it first if it is missing.
@@ -121,9 +111,7 @@ impl Dir {
     }
 
     pub fn set_mode(&self, mode: u32) -> Result<()> {
-        self.file
-            .set_permissions(Permissions::from_mode(mode))
-            .with_path("set the mode of", &self.path)
+        self.file.set_permissions(Permissions::from_mode(mode)).with_path("set the mode of", &self.path)
     }
 
     /// The folder's entries, less hidden ones, such as temporary and `.nfs*` files.
@@ -133,10 +121,9 @@ impl Dir {
             for entry in nix::dir::Dir::openat(self, ".", FOLDER, Mode::empty())?.iter() {
                 let entry = entry?;
                 match entry.file_name().to_str() {
-                    Ok(name) if !name.starts_with('.') => entries.push(Entry {
-                        name: name.into(),
-                        inode: entry.ino(),
-                    }),
+                    Ok(name) if !name.starts_with('.') => {
+                        entries.push(Entry { name: name.into(), inode: entry.ino() })
+                    }
                     _ => {}
                 }
             }
@@ -146,40 +133,26 @@ impl Dir {
     }
 
     pub fn names(&self) -> Result<Vec<String>> {
-        Ok(self
-            .entries()?
-            .into_iter()
-            .map(|entry| entry.name)
-            .collect())
+        Ok(self.entries()?.into_iter().map(|entry| entry.name).collect())
     }
 
     /// Looks at a name without opening it. On NFS 4 an open file is a lease: if this machine then
     /// crashes, whoever replaces the file is blocked until the lease runs out.
     pub fn stat(&self, name: &str) -> Result<Option<Stat>> {
         let stat = found(stat::fstatat(self, name, AtFlags::AT_SYMLINK_NOFOLLOW));
-        Ok(stat
-            .with_path("inspect", self.join(name))?
-            .map(|stat| Stat {
-                uid: stat.st_uid,
-                len: stat.st_size as u64,
-                modified: file_time(stat.st_mtime, stat.st_mtime_nsec),
-            }))
+        Ok(stat.with_path("inspect", self.join(name))?.map(|stat| Stat {
+            uid: stat.st_uid,
+            len: stat.st_size as u64,
+            modified: file_time(stat.st_mtime, stat.st_mtime_nsec),
+        }))
     }
 
     /// When a file was last touched, even by another machine, whose change NFS would otherwise hide
     /// for up to a minute.
     pub fn touched_at(&self, name: &str) -> Result<Option<Timestamp>> {
         use rustix::fs::{AtFlags, StatxFlags, statx};
-        match statx(
-            self,
-            name,
-            AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC,
-            StatxFlags::MTIME,
-        ) {
-            Ok(stat) => Ok(Some(file_time(
-                stat.stx_mtime.tv_sec,
-                stat.stx_mtime.tv_nsec.into(),
-            ))),
+        match statx(self, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC, StatxFlags::MTIME) {
+            Ok(stat) => Ok(Some(file_time(stat.stx_mtime.tv_sec, stat.stx_mtime.tv_nsec.into()))),
             // Linux before 4.11 has no statx.
             Err(_) => Ok(self.stat(name)?.map(|stat| stat.modified)),
         }
@@ -191,21 +164,14 @@ impl Dir {
 
     /// Opens a regular file for reading.
     pub fn open_file(&self, name: &str) -> Result<Option<File>> {
-        let not_regular = || Error::Damaged {
-            path: self.join(name),
-            why: "it is not a regular file".into(),
-        };
+        let not_regular = || Error::Damaged { path: self.join(name), why: "it is not a regular file".into() };
         let file = match found(fcntl::openat(self, name, CAREFUL, Mode::empty())) {
             Ok(Some(fd)) => File::from(fd),
             Ok(None) => return Ok(None),
             Err(Errno::ELOOP | Errno::ENXIO) => return Err(not_regular()),
             Err(errno) => Err(errno).with_path("open", self.join(name))?,
         };
-        if !file
-            .metadata()
-            .with_path("inspect", self.join(name))?
-            .is_file()
-        {
+        if !file.metadata().with_path("inspect", self.join(name))?.is_file() {
             return Err(not_regular());
         }
         Ok(Some(file))
@@ -213,17 +179,11 @@ impl Dir {
 
     /// Reads a whole file of at most `cap` bytes.
     pub fn read(&self, name: &str, cap: u64) -> Result<Option<Vec<u8>>> {
-        let read = || {
-            self.open_file(name)?
-                .map(|file| read_capped(file, cap, &self.join(name)))
-                .transpose()
-        };
+        let read = || self.open_file(name)?.map(|file| read_capped(file, cap, &self.join(name))).transpose();
         let mut result = read();
         for _ in 0..3 {
             // Another machine replaced the file under us.
-            if result.as_ref().err().and_then(Error::io_kind)
-                == Some(io::ErrorKind::StaleNetworkFileHandle)
-            {
+            if result.as_ref().err().and_then(Error::io_kind) == Some(io::ErrorKind::StaleNetworkFileHandle) {
                 self.refresh();
                 result = read();
             }
@@ -234,14 +194,12 @@ impl Dir {
     /// Opens a log, which only one machine ever writes.
     pub fn append(&self, name: &str) -> Result<File> {
         let flags = OFlag::O_APPEND | OFlag::O_CREAT | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-        self.open_for_writing(name, flags, PUBLIC)
-            .with_path("create", self.join(name))
+        self.open_for_writing(name, flags, PUBLIC).with_path("create", self.join(name))
     }
 
     /// Writes a new file under its final name: for a folder that is itself not published yet.
     pub fn create(&self, name: &str, bytes: &[u8], mode: u32) -> Result<()> {
-        self.write_new(name, bytes, mode, true)
-            .with_path("write", self.join(name))
+        self.write_new(name, bytes, mode, true).with_path("write", self.join(name))
     }
 
     /// Publishes a file unless the name is taken. Only reading it back tells who won.
@@ -252,21 +210,13 @@ impl Dir {
             if linked.is_err() {
                 self.refresh();
             }
-            linked.or_else(|errno| {
-                if self.has(name).unwrap_or(false) {
-                    Ok(())
-                } else {
-                    Err(errno)
-                }
-            })
+            linked.or_else(|errno| if self.has(name).unwrap_or(false) { Ok(()) } else { Err(errno) })
         })
     }
 
     /// Replaces a file in one step.
     pub fn replace(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        self.via_temporary(name, bytes, PUBLIC, true, |temporary| {
-            self.rename_raw(temporary, self, name)
-        })
+        self.via_temporary(name, bytes, PUBLIC, true, |temporary| self.rename_raw(temporary, self, name))
     }
 
     /// Replaces a file that can be worked out again, and so need not outlive a power cut.
@@ -276,18 +226,16 @@ impl Dir {
 
     /// As [`Dir::replace_unsynced`], for a script.
     pub fn replace_with_mode(&self, name: &str, bytes: &[u8], mode: u32) -> Result<()> {
-        self.via_temporary(name, bytes, mode, false, |temporary| {
-            self.rename_raw(temporary, self, name)
-        })
+        self.via_temporary(name, bytes, mode, false, |temporary| self.rename_raw(temporary, self, name))
     }
 
     /// Sets a file's time to the file server's now, and makes it, empty, if it is missing.
     pub fn touch(&self, name: &str) -> Result<()> {
         let now = TimeSpec::UTIME_NOW;
         match stat::utimensat(self, name, &now, &now, UtimensatFlags::NoFollowSymlink) {
-            Err(Errno::ENOENT | Errno::ESTALE) => self
-                .open_for_writing(name, CAREFUL | OFlag::O_CREAT, PUBLIC)
-                .map(drop),
+            Err(Errno::ENOENT | Errno::ESTALE) => {
+                self.open_for_writing(name, CAREFUL | OFlag::O_CREAT, PUBLIC).map(drop)
+            }
             touched => touched.map_err(io::Error::from),
         }
         .with_path("write", self.join(name))
@@ -301,8 +249,7 @@ impl Dir {
     }
 
     pub fn rename(&self, name: &str, into: &Dir, new_name: &str) -> Result<()> {
-        self.rename_raw(name, into, new_name)
-            .with_path("create", into.join(new_name))
+        self.rename_raw(name, into, new_name).with_path("create", into.join(new_name))
     }
 
     /// Removes a file. One that is gone already is no error.
@@ -337,9 +284,7 @@ impl Dir {
         publish: impl FnOnce(&str) -> nix::Result<()>,
     ) -> Result<()> {
         let temporary = format!(".new-{}", random_hex());
-        let written = self
-            .write_new(&temporary, bytes, mode, sync)
-            .and_then(|()| Ok(publish(&temporary)?));
+        let written = self.write_new(&temporary, bytes, mode, sync).and_then(|()| Ok(publish(&temporary)?));
         if written.is_err() {
             let _ = self.remove(&temporary);
         }
@@ -347,8 +292,7 @@ impl Dir {
     }
 
     fn write_new(&self, name: &str, bytes: &[u8], mode: u32, sync: bool) -> io::Result<()> {
-        let mut file =
-            self.open_for_writing(name, CAREFUL | OFlag::O_CREAT | OFlag::O_EXCL, mode)?;
+        let mut file = self.open_for_writing(name, CAREFUL | OFlag::O_CREAT | OFlag::O_EXCL, mode)?;
         file.write_all(bytes)?;
         if sync {
             file.sync_data()?;
@@ -358,12 +302,8 @@ impl Dir {
     }
 
     fn open_for_writing(&self, name: &str, flags: OFlag, mode: u32) -> io::Result<File> {
-        let file = File::from(fcntl::openat(
-            self,
-            name,
-            flags | OFlag::O_WRONLY,
-            Mode::from_bits_truncate(mode),
-        )?);
+        let file =
+            File::from(fcntl::openat(self, name, flags | OFlag::O_WRONLY, Mode::from_bits_truncate(mode))?);
         if file.metadata()?.mode() & 0o7777 != mode {
             file.set_permissions(Permissions::from_mode(mode))?;
         }
@@ -379,24 +319,15 @@ impl AsFd for Dir {
 
 pub(crate) fn read_capped(file: File, cap: u64, path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    file.take(cap + 1)
-        .read_to_end(&mut bytes)
-        .with_path("read", path)?;
+    file.take(cap + 1).read_to_end(&mut bytes).with_path("read", path)?;
     if bytes.len() as u64 > cap {
-        return Err(Error::Damaged {
-            path: path.into(),
-            why: format!("it is larger than {cap} bytes"),
-        });
+        return Err(Error::Damaged { path: path.into(), why: format!("it is larger than {cap} bytes") });
     }
     Ok(bytes)
 }
 
 fn file_time(seconds: i64, nanos: i64) -> Timestamp {
-    Timestamp::from_micros(
-        seconds
-            .saturating_mul(1_000_000)
-            .saturating_add(nanos / 1000),
-    )
+    Timestamp::from_micros(seconds.saturating_mul(1_000_000).saturating_add(nanos / 1000))
 }
 
 fn found<T>(result: nix::Result<T>) -> nix::Result<Option<T>> {
@@ -434,10 +365,7 @@ mod tests {
         std::os::unix::fs::symlink("small", dir.join("link")).unwrap();
         unistd::mkfifo(&dir.join("fifo"), Mode::S_IRWXU).unwrap();
         for name in ["huge", "link", "fifo"] {
-            assert!(
-                matches!(dir.read(name, 100), Err(Error::Damaged { .. })),
-                "{name}"
-            );
+            assert!(matches!(dir.read(name, 100), Err(Error::Damaged { .. })), "{name}");
         }
         std::os::unix::fs::symlink(".", dir.join("folder")).unwrap();
         assert!(dir.child("folder").is_err());

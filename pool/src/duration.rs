@@ -2,14 +2,8 @@
 
 use std::time::Duration;
 
-const UNITS: [(&str, u64); 6] = [
-    ("w", 604_800_000),
-    ("d", 86_400_000),
-    ("h", 3_600_000),
-    ("m", 60_000),
-    ("s", 1000),
-    ("ms", 1),
-];
+const UNITS: [(&str, u64); 6] =
+    [("w", 604_800_000), ("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)];
 /// Keeps every sum with a clock far from overflow.
 const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
 
@@ -18,26 +12,14 @@ pub fn parse(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     let is_number = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
     if is_number(text) {
-        return Err(format!(
-            "{text} is unclear: write {text}s, {text}m or {text}h"
-        ));
+        return Err(format!("{text} is unclear: write {text}s, {text}m or {text}h"));
     }
-    if let Some((first, second)) = text
-        .split_once(':')
-        .filter(|(a, b)| is_number(a) && is_number(b))
-    {
-        return Err(format!(
-            "{text} is unclear: write {first}h{second}m or {first}m{second}s"
-        ));
+    if let Some((first, second)) = text.split_once(':').filter(|(a, b)| is_number(a) && is_number(b)) {
+        return Err(format!("{text} is unclear: write {first}h{second}m or {first}m{second}s"));
     }
-    let millis = if text.contains(':') {
-        clock(text)
-    } else {
-        with_units(text)
-    };
-    let millis = millis.ok_or_else(|| {
-        format!("`{text}` is not a length of time, such as 90m, 2h30m or 1-12:00:00")
-    })?;
+    let millis = if text.contains(':') { clock(text) } else { with_units(text) };
+    let millis = millis
+        .ok_or_else(|| format!("`{text}` is not a length of time, such as 90m, 2h30m or 1-12:00:00"))?;
     match Duration::try_from_secs_f64(millis.round() / 1000.0) {
         Ok(duration) if duration <= LONGEST => Ok(duration),
         _ => Err(format!("{text} is longer than ten years")),
@@ -55,11 +37,8 @@ pub fn parse_positive(text: &str) -> Result<Duration, String> {
 
 fn clock(text: &str) -> Option<f64> {
     let (days, time) = text.split_once('-').unwrap_or(("0", text));
-    let parts: Vec<u32> = [days]
-        .into_iter()
-        .chain(time.split(':'))
-        .map(|part| part.parse().ok())
-        .collect::<Option<_>>()?;
+    let parts: Vec<u32> =
+        [days].into_iter().chain(time.split(':')).map(|part| part.parse().ok()).collect::<Option<_>>()?;
     let [days, hours, minutes @ 0..60, seconds @ 0..60] = parts[..] else {
         return None;
     };
@@ -75,11 +54,8 @@ fn with_units(mut rest: &str) -> Option<f64> {
     loop {
         let (number, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && c != '.')?);
         let after = after.trim_start();
-        let (unit, after) = after.split_at(
-            after
-                .find(|c: char| !c.is_ascii_alphabetic())
-                .unwrap_or(after.len()),
-        );
+        let (unit, after) =
+            after.split_at(after.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(after.len()));
         let (_, scale) = UNITS.iter().find(|(name, _)| *name == unit)?;
         millis += number.parse::<f64>().ok()? * *scale as f64;
         rest = after.trim_start();
@@ -96,15 +72,9 @@ pub fn format(duration: Duration) -> String {
         return format!("{millis}ms");
     }
     let units = &UNITS[1..5];
-    let first = units
-        .iter()
-        .position(|(_, scale)| millis >= *scale)
-        .unwrap_or(units.len() - 1);
+    let first = units.iter().position(|(_, scale)| millis >= *scale).unwrap_or(units.len() - 1);
     let (name, scale) = units[first];
-    match units
-        .get(first + 1)
-        .map(|(next, next_scale)| (next, millis % scale / next_scale))
-    {
+    match units.get(first + 1).map(|(next, next_scale)| (next, millis % scale / next_scale)) {
         Some((next, rest @ 1..)) => format!("{}{name}{rest}{next}", millis / scale),
         _ => format!("{}{name}", millis / scale),
     }
@@ -141,25 +111,10 @@ mod tests {
 
     #[test]
     fn what_could_mean_two_things_is_refused() {
-        assert_eq!(
-            parse("90").unwrap_err(),
-            "90 is unclear: write 90s, 90m or 90h"
-        );
-        assert_eq!(
-            parse("12:00").unwrap_err(),
-            "12:00 is unclear: write 12h00m or 12m00s"
-        );
-        for text in [
-            "",
-            "h",
-            "2h30",
-            "-5m",
-            "1-12:00",
-            "1:99:00",
-            "5 parsecs",
-            "1M",
-            "99999999999999999999d",
-        ] {
+        assert_eq!(parse("90").unwrap_err(), "90 is unclear: write 90s, 90m or 90h");
+        assert_eq!(parse("12:00").unwrap_err(), "12:00 is unclear: write 12h00m or 12m00s");
+        for text in ["", "h", "2h30", "-5m", "1-12:00", "1:99:00", "5 parsecs", "1M", "99999999999999999999d"]
+        {
             assert!(parse(text).is_err(), "{text}");
         }
     }

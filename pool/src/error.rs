@@ -8,29 +8,17 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot {action} {}: {}", path.display(), cause(source))]
-    Io {
-        action: &'static str,
-        path: PathBuf,
-        source: io::Error,
-    },
+    Io { action: &'static str, path: PathBuf, source: io::Error },
     #[error("{} is damaged: {why}", path.display())]
     Damaged { path: PathBuf, why: String },
     #[error("{} has format version {version}, from a later release of gpudibs", path.display())]
     LaterFormat { path: PathBuf, version: u64 },
     #[error("{}{}: {why}", path.display(), line.map(|line| format!(", line {line}")).unwrap_or_default())]
-    Settings {
-        path: PathBuf,
-        line: Option<usize>,
-        why: String,
-    },
+    Settings { path: PathBuf, line: Option<usize>, why: String },
     #[error("{} is not a pool: {why}", path.display())]
     NoPool { path: PathBuf, why: String },
     #[error("{} cannot be trusted: {why}", path.display())]
-    Untrusted {
-        path: PathBuf,
-        why: String,
-        fix: String,
-    },
+    Untrusted { path: PathBuf, why: String, fix: String },
 }
 
 impl Error {
@@ -42,10 +30,7 @@ impl Error {
     }
 
     pub fn is_disk_full(&self) -> bool {
-        matches!(
-            self.io_kind(),
-            Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
-        )
+        matches!(self.io_kind(), Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
     }
 }
 
@@ -62,10 +47,6 @@ pub trait WithPath<T> {
 
 impl<T, E: Into<io::Error>> WithPath<T> for Result<T, E> {
     fn with_path(self, action: &'static str, path: impl AsRef<Path>) -> Result<T> {
-        self.map_err(|source| Error::Io {
-            action,
-            path: path.as_ref().into(),
-            source: source.into(),
-        })
+        self.map_err(|source| Error::Io { action, path: path.as_ref().into(), source: source.into() })
     }
 }

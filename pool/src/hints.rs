@@ -5,10 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use gpudibs_policy::{Gpu, HostView};
+use gpudibs_policy::{Gpu, HostView, Rules};
 use serde::{Deserialize, Serialize};
 
-use crate::{Pool, Timestamp, account, record};
+use crate::{Pool, Settings, Timestamp, account, record};
 
 const FILE: &str = "last-seen.json";
 
@@ -43,11 +43,7 @@ pub enum Lapse {
 
 impl Hints {
     pub fn load(pool: &Pool) -> Hints {
-        pool.hints()
-            .and_then(|dir| record::read(&dir, FILE))
-            .ok()
-            .flatten()
-            .unwrap_or_default()
+        pool.hints().and_then(|dir| record::read(&dir, FILE)).ok().flatten().unwrap_or_default()
     }
 
     pub fn get(&self, host: &str) -> Option<&Hint> {
@@ -58,16 +54,19 @@ impl Hints {
         self.get(host)?.gpus.as_deref()
     }
 
+    /// The pool's rules, given the cards that it is known to have.
+    pub fn rules(&self, settings: &Settings) -> Rules {
+        let hosts = settings.hosts.iter().filter(|host| host.enabled);
+        settings.select.for_cards(hosts.filter_map(|host| self.gpus(&host.name)).flatten())
+    }
+
     /// The last lapse, and when it was.
     pub fn lapse(&self, host: &str) -> Option<(Lapse, Timestamp)> {
         self.get(host)?.lapses.get(&account::my_name()).copied()
     }
 
     pub fn note_view(&mut self, host: &str, view: &HostView) {
-        let outside = view
-            .cards
-            .iter()
-            .filter(|card| card.hold.is_none() && !card.is_idle());
+        let outside = view.cards.iter().filter(|card| card.hold.is_none() && !card.is_idle());
         self.update(host, |hint| {
             hint.gpus = Some(view.cards.iter().map(|card| card.gpu.emptied()).collect());
             hint.busy = outside.map(|card| card.gpu.index).collect();
@@ -83,8 +82,7 @@ impl Hints {
 
     pub fn note_lapse(&mut self, host: &str, lapse: Lapse) {
         self.update(host, |hint| {
-            hint.lapses
-                .insert(account::my_name(), (lapse, Timestamp::now()));
+            hint.lapses.insert(account::my_name(), (lapse, Timestamp::now()));
         });
     }
 
@@ -95,13 +93,9 @@ impl Hints {
         }
         let mut merged = Hints::load(pool);
         for host in self.changed.drain(..) {
-            merged
-                .hosts
-                .extend(self.hosts.get(&host).cloned().map(|hint| (host, hint)));
+            merged.hosts.extend(self.hosts.get(&host).cloned().map(|hint| (host, hint)));
         }
-        let _ = pool
-            .hints()
-            .and_then(|dir| dir.replace_unsynced(FILE, &record::encode(&merged)));
+        let _ = pool.hints().and_then(|dir| dir.replace_unsynced(FILE, &record::encode(&merged)));
     }
 
     fn update(&mut self, host: &str, change: impl FnOnce(&mut Hint)) {

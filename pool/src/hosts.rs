@@ -34,15 +34,16 @@ impl Host {
         Host {
             name: name.into(),
             destination: name.into(),
-            transport: if name == "localhost" {
-                Transport::Local
-            } else {
-                transport
-            },
+            transport: if name == "localhost" { Transport::Local } else { transport },
             enabled: true,
             note: None,
             exclude_gpus: Vec::new(),
         }
+    }
+
+    /// What to say of a host that is not enabled.
+    pub fn disabled_reason(&self) -> String {
+        self.note.as_ref().map_or("disabled".into(), |note| format!("disabled: {note}"))
     }
 }
 
@@ -52,23 +53,15 @@ pub fn check_name(name: &str) -> Result<(), String> {
     if name.is_empty() {
         Err("a host name is empty".into())
     } else if name.len() > LONGEST_NAME {
-        Err(format!(
-            "a host name is longer than {LONGEST_NAME} characters"
-        ))
+        Err(format!("a host name is longer than {LONGEST_NAME} characters"))
     } else if name.starts_with('-') || name.contains("@-") {
-        Err(format!(
-            "the host name `{name}` starts with `-`, which ssh would take for an option"
-        ))
+        Err(format!("the host name `{name}` starts with `-`, which ssh would take for an option"))
     } else if name.starts_with('.') {
         Err(format!("the host name `{name}` starts with a dot"))
     } else if name.contains(char::is_whitespace) {
-        Err(format!(
-            "the host name `{name}` has a space in it: write one host a line"
-        ))
+        Err(format!("the host name `{name}` has a space in it: write one host a line"))
     } else if let Some(odd) = name.chars().find(|c| !plain(c)) {
-        Err(format!(
-            "the host name `{name}` has {odd:?} in it: use letters, digits and . _ - @ :"
-        ))
+        Err(format!("the host name `{name}` has {odd:?} in it: use letters, digits and . _ - @ :"))
     } else {
         Ok(())
     }
@@ -80,9 +73,8 @@ pub fn expand(pattern: &str) -> Result<Vec<String>, String> {
     let mut names = vec![String::new()];
     let mut rest = pattern;
     while let Some((before, after)) = rest.split_once('[') {
-        let (inside, after) = after
-            .split_once(']')
-            .ok_or_else(|| format!("`{pattern}` has a [ without a ]"))?;
+        let (inside, after) =
+            after.split_once(']').ok_or_else(|| format!("`{pattern}` has a [ without a ]"))?;
         let mut numbers = Vec::new();
         for range in inside.split(',') {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
@@ -90,9 +82,7 @@ pub fn expand(pattern: &str) -> Result<Vec<String>, String> {
             let (low, high) = match (first.parse::<u128>(), last.parse::<u128>()) {
                 (Ok(low), Ok(high)) if low <= high => (low, high),
                 _ => {
-                    return Err(format!(
-                        "`[{inside}]` is not a rising range of numbers, such as [01-16]"
-                    ));
+                    return Err(format!("`[{inside}]` is not a rising range of numbers, such as [01-16]"));
                 }
             };
             if high - low >= MOST_HOSTS as u128
@@ -106,19 +96,11 @@ pub fn expand(pattern: &str) -> Result<Vec<String>, String> {
         check_name(&format!("{}{before}0", names[0]))?;
         names = names
             .iter()
-            .flat_map(|name| {
-                numbers
-                    .iter()
-                    .map(move |number| format!("{name}{before}{number}"))
-            })
+            .flat_map(|name| numbers.iter().map(move |number| format!("{name}{before}{number}")))
             .collect();
         rest = after;
     }
-    names
-        .into_iter()
-        .map(|name| name + rest)
-        .map(|name| check_name(&name).map(|()| name))
-        .collect()
+    names.into_iter().map(|name| name + rest).map(|name| check_name(&name).map(|()| name)).collect()
 }
 
 /// One pattern a line, with `#` comments. A repeat counts once.
@@ -126,25 +108,14 @@ pub fn parse_list(text: &str, path: &Path) -> Result<Vec<String>> {
     let mut seen = HashSet::new();
     let mut names = Vec::new();
     for (number, line) in (1..).zip(text.lines()) {
-        let fault = |why| Error::Settings {
-            path: path.into(),
-            line: Some(number),
-            why,
-        };
+        let fault = |why| Error::Settings { path: path.into(), line: Some(number), why };
         let pattern = line.split('#').next().unwrap_or(line).trim();
         if pattern.is_empty() {
             continue;
         }
-        names.extend(
-            expand(pattern)
-                .map_err(fault)?
-                .into_iter()
-                .filter(|name| seen.insert(name.clone())),
-        );
+        names.extend(expand(pattern).map_err(fault)?.into_iter().filter(|name| seen.insert(name.clone())));
         if names.len() > MOST_HOSTS {
-            return Err(fault(format!(
-                "the list names more than {MOST_HOSTS} hosts"
-            )));
+            return Err(fault(format!("the list names more than {MOST_HOSTS} hosts")));
         }
     }
     Ok(names)
@@ -156,46 +127,22 @@ mod tests {
 
     #[test]
     fn ranges_keep_their_width_and_combine() {
-        assert_eq!(
-            expand("gpu[08-10,3].lab").unwrap(),
-            ["gpu08.lab", "gpu09.lab", "gpu10.lab", "gpu3.lab"]
-        );
-        assert_eq!(
-            expand("r[1-2]n[1-2]").unwrap(),
-            ["r1n1", "r1n2", "r2n1", "r2n2"]
-        );
+        assert_eq!(expand("gpu[08-10,3].lab").unwrap(), ["gpu08.lab", "gpu09.lab", "gpu10.lab", "gpu3.lab"]);
+        assert_eq!(expand("r[1-2]n[1-2]").unwrap(), ["r1n1", "r1n2", "r2n1", "r2n2"]);
     }
 
     #[test]
     fn huge_ranges_are_refused_before_they_are_built() {
-        for pattern in [
-            "gpu[1-1000000000]",
-            "a[1-9999]b[1-9999]",
-            "a[0-340282366920938463463374607431768211455]",
-        ] {
-            assert!(
-                expand(pattern)
-                    .unwrap_err()
-                    .contains("more than 10000 hosts"),
-                "{pattern}"
-            );
+        for pattern in
+            ["gpu[1-1000000000]", "a[1-9999]b[1-9999]", "a[0-340282366920938463463374607431768211455]"]
+        {
+            assert!(expand(pattern).unwrap_err().contains("more than 10000 hosts"), "{pattern}");
         }
     }
 
     #[test]
     fn names_that_ssh_or_a_path_would_misread_are_refused() {
-        for pattern in [
-            "-oProxyCommand=x",
-            "me@-x",
-            "a b",
-            "a/b",
-            "..",
-            "a;b",
-            "a[2-1]",
-            "a[1",
-            "a[x]",
-            "",
-        ] {
+        for pattern in ["-oProxyCommand=x", "me@-x", "a b", "a/b", "..", "a;b", "a[2-1]", "a[1", "a[x]", ""] {
             assert!(expand(pattern).is_err(), "{pattern}");
         }
     }
@@ -203,15 +150,7 @@ mod tests {
     #[test]
     fn a_list_skips_comments_blanks_and_repeats_and_errors_name_their_line() {
         let path = Path::new("hosts.txt");
-        assert_eq!(
-            parse_list("# lab\n\n  a1 # old\na[1-2]\t\n", path).unwrap(),
-            ["a1", "a2"]
-        );
-        assert!(
-            parse_list("a\n\n-b\n", path)
-                .unwrap_err()
-                .to_string()
-                .starts_with("hosts.txt, line 3: ")
-        );
+        assert_eq!(parse_list("# lab\n\n  a1 # old\na[1-2]\t\n", path).unwrap(), ["a1", "a2"]);
+        assert!(parse_list("a\n\n-b\n", path).unwrap_err().to_string().starts_with("hosts.txt, line 3: "));
     }
 }

@@ -18,12 +18,8 @@ use nix::fcntl::OFlag;
 use crate::dir::read_capped;
 use crate::{Dir, Error, Result, Settings, WithPath, account, text, trust};
 
-const TOP_FOLDERS: [(&str, u32); 4] = [
-    ("jobs", 0o1777),
-    ("users", 0o1777),
-    ("locks", 0o777),
-    ("hosts", 0o777),
-];
+const TOP_FOLDERS: [(&str, u32); 4] =
+    [("jobs", 0o1777), ("users", 0o1777), ("locks", 0o777), ("hosts", 0o777)];
 const SET_GROUP: u32 = 0o2000;
 
 #[derive(Debug)]
@@ -35,10 +31,7 @@ pub struct Pool {
 impl Pool {
     /// Opens a pool and checks that it can be trusted. For its owner, makes the missing folders.
     pub fn open(path: &Path) -> Result<Pool> {
-        let no_pool = |why: String| Error::NoPool {
-            path: path.into(),
-            why,
-        };
+        let no_pool = |why: String| Error::NoPool { path: path.into(), why };
         let root = Dir::open(path).map_err(|error| match error.io_kind() {
             Some(ErrorKind::NotFound) => no_pool("there is no such folder".into()),
             Some(ErrorKind::NotADirectory) => no_pool("it is not a folder".into()),
@@ -46,19 +39,13 @@ impl Pool {
         })?;
         let metadata = root.metadata()?;
         let owner = metadata.uid();
-        let (pool_toml, hosts_txt) = (
-            read_settings(&root, "pool.toml", owner)?,
-            read_settings(&root, "hosts.txt", owner)?,
-        );
+        let (pool_toml, hosts_txt) =
+            (read_settings(&root, "pool.toml", owner)?, read_settings(&root, "hosts.txt", owner)?);
         if pool_toml.is_none() && hosts_txt.is_none() {
             return Err(no_pool("it has neither hosts.txt nor pool.toml".into()));
         }
         trust::nobody_replaces(path, &metadata, "go-w")?;
-        let settings = Settings::parse(
-            path,
-            &pool_toml.unwrap_or_default(),
-            &hosts_txt.unwrap_or_default(),
-        )?;
+        let settings = Settings::parse(path, &pool_toml.unwrap_or_default(), &hosts_txt.unwrap_or_default())?;
 
         for (name, mode) in TOP_FOLDERS {
             let folder = match root.child(name)? {
@@ -86,8 +73,7 @@ impl Pool {
     /// Gives a folder and its top folders the right modes: for `group` alone, or for everyone.
     pub fn lay_out(root: &Dir, group: Option<u32>) -> Result<()> {
         let set_group = |dir: &Dir| match group {
-            Some(_) => std::os::unix::fs::fchown(dir, None, group)
-                .with_path("set the group of", dir.path()),
+            Some(_) => std::os::unix::fs::fchown(dir, None, group).with_path("set the group of", dir.path()),
             None => Ok(()),
         };
         let root_mode = match group {
@@ -134,9 +120,7 @@ impl Pool {
 
     /// `users/<me>`, made if it is missing.
     pub fn my_home(&self) -> Result<Dir> {
-        self.users()?
-            .ensure_child(&account::my_name(), 0o755)?
-            .mine_alone()
+        self.users()?.ensure_child(&account::my_name(), 0o755)?.mine_alone()
     }
 
     /// `users/<user>/<name>`, if it exists and is that user's.
@@ -153,11 +137,7 @@ fn is_for_group(root_mode: u32) -> bool {
 }
 
 fn mode_in(root_mode: u32, mode: u32) -> u32 {
-    if is_for_group(root_mode) {
-        (mode | SET_GROUP) & !0o007
-    } else {
-        mode
-    }
+    if is_for_group(root_mode) { (mode | SET_GROUP) & !0o007 } else { mode }
 }
 
 /// The owner may keep a settings file elsewhere and link to it, so both ends are checked.
@@ -187,10 +167,7 @@ mod tests {
 
     fn pool() -> (tempfile::TempDir, Pool) {
         let temporary = tempfile::tempdir().unwrap();
-        Dir::open(temporary.path())
-            .unwrap()
-            .replace("hosts.txt", b"a\n")
-            .unwrap();
+        Dir::open(temporary.path()).unwrap().replace("hosts.txt", b"a\n").unwrap();
         let pool = Pool::open(temporary.path()).unwrap();
         (temporary, pool)
     }
@@ -199,28 +176,16 @@ mod tests {
     fn the_owners_first_command_makes_the_top_folders() {
         let (_temporary, pool) = pool();
         for (name, mode) in TOP_FOLDERS {
-            assert_eq!(
-                pool.path().join(name).metadata().unwrap().mode() & 0o7777,
-                mode,
-                "{name}"
-            );
+            assert_eq!(pool.path().join(name).metadata().unwrap().mode() & 0o7777, mode, "{name}");
         }
     }
 
     #[test]
     fn what_others_could_replace_is_refused() {
-        for (name, mode) in [
-            ("hosts.txt", 0o666),
-            ("jobs", 0o777),
-            ("users", 0o777),
-            (".", 0o777),
-        ] {
+        for (name, mode) in [("hosts.txt", 0o666), ("jobs", 0o777), ("users", 0o777), (".", 0o777)] {
             let (_temporary, pool) = pool();
             fs::set_permissions(pool.path().join(name), Permissions::from_mode(mode)).unwrap();
-            assert!(
-                matches!(Pool::open(pool.path()), Err(Error::Untrusted { .. })),
-                "{name}"
-            );
+            assert!(matches!(Pool::open(pool.path()), Err(Error::Untrusted { .. })), "{name}");
         }
     }
 
@@ -228,9 +193,6 @@ mod tests {
     fn my_folder_must_have_no_other_writer() {
         let (_temporary, pool) = pool();
         pool.my_home().unwrap().set_mode(0o757).unwrap();
-        assert!(matches!(
-            pool.my_folder("bin"),
-            Err(Error::Untrusted { .. })
-        ));
+        assert!(matches!(pool.my_folder("bin"), Err(Error::Untrusted { .. })));
     }
 }

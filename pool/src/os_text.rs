@@ -45,9 +45,7 @@ impl From<OsText> for Json {
     fn from(text: OsText) -> Json {
         match text.0.into_string() {
             Ok(text) => Json::Text(text),
-            Err(bytes) => Json::Bytes {
-                base64: BASE64_STANDARD.encode(bytes.as_bytes()),
-            },
+            Err(bytes) => Json::Bytes { base64: BASE64_STANDARD.encode(bytes.as_bytes()) },
         }
     }
 }

@@ -17,11 +17,8 @@ pub fn encode<T: Serialize>(body: &T) -> Vec<u8> {
         #[serde(flatten)]
         body: &'a T,
     }
-    let mut bytes = serde_json::to_vec_pretty(&Versioned {
-        version: FORMAT_VERSION,
-        body,
-    })
-    .expect("records are structs with text keys");
+    let mut bytes = serde_json::to_vec_pretty(&Versioned { version: FORMAT_VERSION, body })
+        .expect("records are structs with text keys");
     bytes.push(b'\n');
     bytes
 }
@@ -34,16 +31,10 @@ pub fn read<T: DeserializeOwned>(dir: &Dir, name: &str) -> Result<Option<T>> {
     let Some(bytes) = dir.read(name, CAP)? else {
         return Ok(None);
     };
-    let damaged = |error: serde_json::Error| Error::Damaged {
-        path: dir.join(name),
-        why: error.to_string(),
-    };
+    let damaged = |error: serde_json::Error| Error::Damaged { path: dir.join(name), why: error.to_string() };
     let Head { version } = serde_json::from_slice(&bytes).map_err(damaged)?;
     if version > FORMAT_VERSION {
-        return Err(Error::LaterFormat {
-            path: dir.join(name),
-            version,
-        });
+        return Err(Error::LaterFormat { path: dir.join(name), version });
     }
     serde_json::from_slice(&bytes).map(Some).map_err(damaged)
 }
@@ -51,10 +42,8 @@ pub fn read<T: DeserializeOwned>(dir: &Dir, name: &str) -> Result<Option<T>> {
 /// Publishes a record unless one exists, and returns the one that stands.
 pub fn publish_once<T: Serialize + DeserializeOwned>(dir: &Dir, name: &str, body: &T) -> Result<T> {
     dir.publish_once(name, &encode(body), PUBLIC)?;
-    read(dir, name)?.ok_or_else(|| Error::Damaged {
-        path: dir.join(name),
-        why: "it vanished as it was written".into(),
-    })
+    read(dir, name)?
+        .ok_or_else(|| Error::Damaged { path: dir.join(name), why: "it vanished as it was written".into() })
 }
 
 #[cfg(test)]
@@ -70,17 +59,9 @@ mod tests {
     fn unknown_fields_pass_and_a_later_version_does_not() {
         let temporary = tempfile::tempdir().unwrap();
         let dir = Dir::open(temporary.path()).unwrap();
-        dir.replace("now", br#"{"version": 1, "token": "t", "new": [1]}"#)
-            .unwrap();
-        dir.replace("later", br#"{"version": 2, "token": "t"}"#)
-            .unwrap();
-        assert_eq!(
-            read(&dir, "now").unwrap(),
-            Some(Sample { token: "t".into() })
-        );
-        assert!(matches!(
-            read::<Sample>(&dir, "later"),
-            Err(Error::LaterFormat { version: 2, .. })
-        ));
+        dir.replace("now", br#"{"version": 1, "token": "t", "new": [1]}"#).unwrap();
+        dir.replace("later", br#"{"version": 2, "token": "t"}"#).unwrap();
+        assert_eq!(read(&dir, "now").unwrap(), Some(Sample { token: "t".into() }));
+        assert!(matches!(read::<Sample>(&dir, "later"), Err(Error::LaterFormat { version: 2, .. })));
     }
 }

@@ -12,12 +12,5 @@ pub fn open() -> Option<Dir> {
     [Some(chosen), variables::path("XDG_RUNTIME_DIR")]
         .into_iter()
         .flatten()
-        .find_map(|parent| {
-            Dir::open(&parent)
-                .ok()?
-                .ensure_child(&name, 0o700)
-                .ok()?
-                .mine_alone()
-                .ok()
-        })
+        .find_map(|parent| Dir::open(&parent).ok()?.ensure_child(&name, 0o700).ok()?.mine_alone().ok())
 }

@@ -92,10 +92,7 @@ pub struct ProbeSettings {
 
 impl Default for ProbeSettings {
     fn default() -> Self {
-        ProbeSettings {
-            command: None,
-            timeout: Duration::from_secs(30),
-        }
+        ProbeSettings { command: None, timeout: Duration::from_secs(30) }
     }
 }
 
@@ -110,10 +107,7 @@ pub struct JobSettings {
 
 impl Default for JobSettings {
     fn default() -> Self {
-        JobSettings {
-            kill_grace: Duration::from_secs(35),
-            conda: None,
-        }
+        JobSettings { kill_grace: Duration::from_secs(35), conda: None }
     }
 }
 
@@ -160,22 +154,15 @@ struct TypedHost {
 impl Settings {
     /// From the texts of the two files in the pool at `root`.
     pub fn parse(root: &Path, pool_toml: &str, hosts_txt: &str) -> Result<Settings> {
-        let (typed, warnings): (Typed, _) =
-            toml_file::parse(pool_toml, &root.join("pool.toml"), KEYS)?;
+        let (typed, warnings): (Typed, _) = toml_file::parse(pool_toml, &root.join("pool.toml"), KEYS)?;
         let listed = hosts::parse_list(hosts_txt, &root.join("hosts.txt"))?;
-        let mut hosts: Vec<Host> = listed
-            .iter()
-            .map(|name| Host::new(name, typed.transport))
-            .collect();
+        let mut hosts: Vec<Host> = listed.iter().map(|name| Host::new(name, typed.transport)).collect();
         for detail in &typed.hosts {
             for name in &detail.name {
-                let at = hosts
-                    .iter()
-                    .position(|host| host.name == *name)
-                    .unwrap_or_else(|| {
-                        hosts.push(Host::new(name, typed.transport));
-                        hosts.len() - 1
-                    });
+                let at = hosts.iter().position(|host| host.name == *name).unwrap_or_else(|| {
+                    hosts.push(Host::new(name, typed.transport));
+                    hosts.len() - 1
+                });
                 detail.apply(&mut hosts[at]);
             }
         }
@@ -202,10 +189,7 @@ impl Settings {
     /// be reached.
     pub fn host(&self, name: &str) -> Host {
         let listed = self.hosts.iter().find(|host| host.name == name).cloned();
-        listed.unwrap_or_else(|| Host {
-            enabled: false,
-            ..Host::new(name, self.transport)
-        })
+        listed.unwrap_or_else(|| Host { enabled: false, ..Host::new(name, self.transport) })
     }
 }
 
@@ -233,10 +217,7 @@ fn checked<'de, D: Deserializer<'de>, Raw: Deserialize<'de>, T>(
 
 /// A bare number gets the same advice as it does in quotes.
 #[derive(Deserialize)]
-#[serde(
-    untagged,
-    expecting = "expected a length of time in quotes, such as \"10s\""
-)]
+#[serde(untagged, expecting = "expected a length of time in quotes, such as \"10s\"")]
 enum Length {
     Text(String),
     Number(u64),
@@ -256,17 +237,13 @@ fn length<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
 }
 
 fn limit<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    checked(input, |length: Length| {
-        duration::parse_positive(&length.text())
-    })
+    checked(input, |length: Length| duration::parse_positive(&length.text()))
 }
 
 fn version<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
     checked(input, |version: u64| match version {
         FORMAT_VERSION => Ok(()),
-        _ => Err(format!(
-            "this release of gpudibs reads version {FORMAT_VERSION}, not {version}"
-        )),
+        _ => Err(format!("this release of gpudibs reads version {FORMAT_VERSION}, not {version}")),
     })
 }
 
@@ -278,11 +255,9 @@ fn program<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error>
 }
 
 fn absolute_paths<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
-    checked(input, |paths: Vec<PathBuf>| {
-        match paths.iter().find(|path| path.is_relative()) {
-            Some(path) => Err(format!("`{}` must start with /", path.display())),
-            None => Ok(paths),
-        }
+    checked(input, |paths: Vec<PathBuf>| match paths.iter().find(|path| path.is_relative()) {
+        Some(path) => Err(format!("`{}` must start with /", path.display())),
+        None => Ok(paths),
     })
 }
 
@@ -302,9 +277,7 @@ fn host_names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Err
 }
 
 fn destination<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
-    checked(input, |name: String| {
-        hosts::check_name(name.trim()).map(|()| Some(name.trim().into()))
-    })
+    checked(input, |name: String| hosts::check_name(name.trim()).map(|()| Some(name.trim().into())))
 }
 
 #[cfg(test)]
@@ -319,30 +292,22 @@ mod tests {
     fn host_tables_add_hosts_and_detail() {
         let text = "[[hosts]]\nname = 'a'\nssh_alias = 'a.lab'\nexclude_gpus = [1]\n[[hosts]]\nname = 'b[1-2]'\nenabled = false";
         let hosts = parse(text).unwrap().hosts;
-        let summary: Vec<_> = hosts
-            .iter()
-            .map(|host| (host.destination.as_str(), host.transport, host.enabled))
-            .collect();
+        let summary: Vec<_> =
+            hosts.iter().map(|host| (host.destination.as_str(), host.transport, host.enabled)).collect();
         use Transport::{Local, Ssh};
         assert_eq!(
             summary,
-            [
-                ("a.lab", Ssh, true),
-                ("localhost", Local, true),
-                ("b1", Ssh, false),
-                ("b2", Ssh, false)
-            ]
+            [("a.lab", Ssh, true), ("localhost", Local, true), ("b1", Ssh, false), ("b2", Ssh, false)]
         );
         assert_eq!(hosts[0].exclude_gpus, [1]);
     }
 
     #[test]
     fn an_unknown_key_names_the_nearest_known_one() {
-        let warnings = parse(
-            "kill_grace = '1s'\n[select]\nmax_utl = 5\n[[hosts]]\nname = 'a'\nenabeld = true",
-        )
-        .unwrap()
-        .warnings;
+        let warnings =
+            parse("kill_grace = '1s'\n[select]\nmax_utl = 5\n[[hosts]]\nname = 'a'\nenabeld = true")
+                .unwrap()
+                .warnings;
         for (key, nearest) in [
             ("kill_grace", "jobs.kill_grace"),
             ("select.max_utl", "select.max_util"),
@@ -369,10 +334,7 @@ mod tests {
         ];
         for (text, cause) in cases {
             let message = parse(text).unwrap_err().to_string();
-            assert!(
-                message.starts_with("/p/pool.toml, line 2: ") && message.contains(cause),
-                "{message}"
-            );
+            assert!(message.starts_with("/p/pool.toml, line 2: ") && message.contains(cause), "{message}");
         }
     }
 }

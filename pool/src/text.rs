@@ -11,11 +11,7 @@ pub(crate) const CAP: u64 = 4 << 20;
 
 /// Decodes UTF-8, or what a byte order mark announces.
 pub fn decode(bytes: &[u8]) -> String {
-    encoding_rs::UTF_8
-        .decode(bytes)
-        .0
-        .replace("\r\n", "\n")
-        .replace('\r', "\n")
+    encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n")
 }
 
 /// Reads a file that the user named.
@@ -27,16 +23,8 @@ pub fn read(path: &Path) -> Result<String> {
 /// One line that cannot steer a terminal.
 pub fn printable(text: &str) -> String {
     let reorders = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let spaced = text.chars().map(|c| {
-        if matches!(c, '\n' | '\r' | '\t') {
-            ' '
-        } else {
-            c
-        }
-    });
-    spaced
-        .filter(|&c| !c.is_control() && !reorders(c))
-        .collect()
+    let spaced = text.chars().map(|c| if matches!(c, '\n' | '\r' | '\t') { ' ' } else { c });
+    spaced.filter(|&c| !c.is_control() && !reorders(c)).collect()
 }
 
 /// At most `most` characters, ending in `…` if some were cut.
@@ -44,10 +32,7 @@ pub fn clipped(text: &str, most: usize) -> String {
     if text.chars().count() <= most {
         return text.into();
     }
-    text.chars()
-        .take(most.saturating_sub(1))
-        .chain(['…'])
-        .collect()
+    text.chars().take(most.saturating_sub(1)).chain(['…']).collect()
 }
 
 /// The last line that is not blank, which is where a program says why it failed.
@@ -60,9 +45,7 @@ pub fn last_line(output: &[u8]) -> Option<String> {
 /// The known word that a mistyped one most resembles.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let likeness = |other: &str| strsim::jaro_winkler(word, other);
-    known
-        .into_iter()
-        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 #[cfg(test)]

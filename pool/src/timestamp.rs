@@ -43,13 +43,7 @@ impl Timestamp {
     pub fn to_seconds(self) -> String {
         let time = OffsetDateTime::from_unix_timestamp(self.0.div_euclid(1_000_000))
             .unwrap_or(OffsetDateTime::UNIX_EPOCH);
-        format!(
-            "{} {:02}:{:02}:{:02}",
-            time.date(),
-            time.hour(),
-            time.minute(),
-            time.second()
-        )
+        format!("{} {:02}:{:02}:{:02}", time.date(), time.hour(), time.minute(), time.second())
     }
 }
 
@@ -63,22 +57,14 @@ impl Add<Duration> for Timestamp {
     type Output = Timestamp;
 
     fn add(self, duration: Duration) -> Timestamp {
-        Timestamp(
-            self.0
-                .saturating_add(duration.as_micros().try_into().unwrap_or(i64::MAX)),
-        )
+        Timestamp(self.0.saturating_add(duration.as_micros().try_into().unwrap_or(i64::MAX)))
     }
 }
 
 /// Always with six decimals, so that the texts sort as the times do.
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            f,
-            "{}.{:06}Z",
-            self.to_seconds().replace(' ', "T"),
-            self.0.rem_euclid(1_000_000)
-        )
+        write!(f, "{}.{:06}Z", self.to_seconds().replace(' ', "T"), self.0.rem_euclid(1_000_000))
     }
 }
 
@@ -91,9 +77,7 @@ impl Serialize for Timestamp {
 impl<'de> Deserialize<'de> for Timestamp {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         let text = String::deserialize(input)?;
-        OffsetDateTime::parse(&text, &Rfc3339)
-            .map(Self::from)
-            .map_err(de::Error::custom)
+        OffsetDateTime::parse(&text, &Rfc3339).map(Self::from).map_err(de::Error::custom)
     }
 }
 

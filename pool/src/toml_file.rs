@@ -7,24 +7,12 @@ use serde::de::DeserializeOwned;
 use crate::{Error, Result, text};
 
 /// `known` lists every key with its table, as in `ssh.command`. Returns the warnings too.
-pub fn parse<T: DeserializeOwned>(
-    source: &str,
-    path: &Path,
-    known: &[&str],
-) -> Result<(T, Vec<String>)> {
+pub fn parse<T: DeserializeOwned>(source: &str, path: &Path, known: &[&str]) -> Result<(T, Vec<String>)> {
     let fault = |error: toml::de::Error| {
-        let line = error.span().map(|span| {
-            source.as_bytes()[..span.start]
-                .iter()
-                .filter(|&&byte| byte == b'\n')
-                .count()
-                + 1
-        });
-        Error::Settings {
-            path: path.into(),
-            line,
-            why: error.message().trim().into(),
-        }
+        let line = error
+            .span()
+            .map(|span| source.as_bytes()[..span.start].iter().filter(|&&byte| byte == b'\n').count() + 1);
+        Error::Settings { path: path.into(), line, why: error.message().trim().into() }
     };
     let mut warnings = Vec::new();
     let warn = |key: serde_ignored::Path| {
@@ -37,17 +25,10 @@ pub fn parse<T: DeserializeOwned>(
         let nearest = text::nearest(&key, known.iter().copied()).unwrap_or_default();
         // A key in the wrong table is a likelier slip than a misspelt one.
         let leaf = |key: &str| key.rsplit('.').next().map(str::to_owned);
-        let nearest = known
-            .iter()
-            .copied()
-            .find(|other| leaf(other) == leaf(&key))
-            .unwrap_or(nearest);
-        warnings.push(format!(
-            "{}: unknown key `{key}`; did you mean `{nearest}`?",
-            path.display()
-        ));
+        let nearest = known.iter().copied().find(|other| leaf(other) == leaf(&key)).unwrap_or(nearest);
+        warnings.push(format!("{}: unknown key `{key}`; did you mean `{nearest}`?", path.display()));
     };
-    let value = serde_ignored::deserialize(toml::Deserializer::parse(source).map_err(fault)?, warn)
-        .map_err(fault)?;
+    let value =
+        serde_ignored::deserialize(toml::Deserializer::parse(source).map_err(fault)?, warn).map_err(fault)?;
     Ok((value, warnings))
 }

@@ -40,11 +40,7 @@ pub(crate) fn nobody_replaces(path: &Path, metadata: &Metadata, chmod: &str) -> 
 
 fn loose(path: &Path, why: &str, chmod: &str) -> Error {
     let fix = format!("its owner can run: chmod {chmod} {}", path.display());
-    Error::Untrusted {
-        path: path.into(),
-        why: why.into(),
-        fix,
-    }
+    Error::Untrusted { path: path.into(), why: why.into(), fix }
 }
 
 fn others_write(metadata: &Metadata) -> bool {
@@ -54,9 +50,7 @@ fn others_write(metadata: &Metadata) -> bool {
 /// Under umask 002 every file is writable by its group, which is then usually the user alone.
 fn in_personal_group(metadata: &Metadata) -> bool {
     let user = account::name_of(metadata.uid());
-    let group = Group::from_gid(Gid::from_raw(metadata.gid()))
-        .ok()
-        .flatten();
+    let group = Group::from_gid(Gid::from_raw(metadata.gid())).ok().flatten();
     group.is_some_and(|group| group.name == user && group.mem.iter().all(|member| *member == user))
 }
 
@@ -72,8 +66,7 @@ impl Dir {
                     account::name_of(metadata.uid()),
                     account::my_name()
                 ),
-                fix: "ask its owner or root to remove it; note that NFS turns root into nobody"
-                    .into(),
+                fix: "ask its owner or root to remove it; note that NFS turns root into nobody".into(),
             });
         }
         only_owner_writes(self.path(), &metadata)?;

@@ -24,7 +24,5 @@ pub const SUPERVISED: &str = "GPUDIBS_SUPERVISED";
 
 /// A variable that holds a path. An empty one counts as unset.
 pub fn path(name: &str) -> Option<PathBuf> {
-    std::env::var_os(name)
-        .filter(|value| !value.is_empty())
-        .map(PathBuf::from)
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }

@@ -32,20 +32,14 @@ pub fn of_orphans(holder: &Holder, mut known: Vec<ProcessId>) -> Vec<ProcessId> 
 
 fn below(table: &[Stat], roots: Vec<ProcessId>) -> Family {
     let mut seen = HashSet::new();
-    let mut family = Family {
-        members: Vec::new(),
-        has_guests: false,
-    };
+    let mut family = Family { members: Vec::new(), has_guests: false };
     let mut parents: Vec<ProcessId> = roots;
     while let Some(parent) = parents.pop() {
         if !seen.insert(parent.pid) {
             continue;
         }
         family.members.push(parent);
-        for child in table
-            .iter()
-            .filter(|stat| stat.ppid == parent.pid && !processes::is_zombie(stat))
-        {
+        for child in table.iter().filter(|stat| stat.ppid == parent.pid && !processes::is_zombie(stat)) {
             if child.comm.starts_with("gpudibs") && child.session == child.pid {
                 family.has_guests = true;
             } else {
@@ -67,8 +61,7 @@ pub fn terminate(members: &[ProcessId], group: i32) {
 pub fn signal(members: &[ProcessId], group: i32, signal: Signal) {
     let group = Pid::from_raw(group);
     let pids = members.iter().map(|member| Pid::from_raw(member.pid));
-    let (inside, outside): (Vec<Pid>, Vec<Pid>) =
-        pids.partition(|&pid| getpgid(Some(pid)) == Ok(group));
+    let (inside, outside): (Vec<Pid>, Vec<Pid>) = pids.partition(|&pid| getpgid(Some(pid)) == Ok(group));
     if !inside.is_empty() {
         let _ = killpg(group, signal);
     }

@@ -25,10 +25,7 @@ pub(crate) const CONDA_ACTIVATION: &str = "conda-activation";
 
 pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
-    let verb = arguments
-        .first()
-        .and_then(|verb| verb.to_str())
-        .unwrap_or_default();
+    let verb = arguments.first().and_then(|verb| verb.to_str()).unwrap_or_default();
     let outcome = match (verb, arguments.get(1..).unwrap_or_default()) {
         ("serve", []) => serve::serve().map_err(|error| error.to_string()),
         (SUPERVISE, []) => supervisor::main().map_err(|error| error.to_string()),
@@ -37,25 +34,13 @@ pub fn main() -> ExitCode {
             conda::activation(name, program.first().map(Path::new)).and_then(|text| print(&text))
         }
         ("probe", rest) if rest.iter().all(|flag| flag == "--json") => {
-            let prober = Prober {
-                settings: &ProbeSettings::default(),
-                host: "localhost",
-                caller: None,
-            };
-            prober
-                .probe()
-                .map_err(|error| error.to_string())
-                .and_then(|report| print_json(&report))
+            let prober = Prober { settings: &ProbeSettings::default(), host: "localhost", caller: None };
+            prober.probe().map_err(|error| error.to_string()).and_then(|report| print_json(&report))
         }
         ("--version" | "-V", []) => {
             print(concat!("gpudibs-remote ", env!("CARGO_PKG_VERSION"), "\n").as_bytes())
         }
-        _ if arguments
-            .iter()
-            .any(|flag| flag == "--help" || flag == "-h") =>
-        {
-            print(HELP.as_bytes())
-        }
+        _ if arguments.iter().any(|flag| flag == "--help" || flag == "-h") => print(HELP.as_bytes()),
         _ => {
             let _ = io::stderr().write_all(HELP.as_bytes());
             return ExitCode::from(2);
@@ -78,20 +63,11 @@ pub(crate) fn again_as(verb: &str) -> io::Result<Command> {
 }
 
 fn print_json(report: &gpudibs_policy::Report) -> Result<(), String> {
-    print(
-        format!(
-            "{}\n",
-            serde_json::to_string(report).map_err(|error| error.to_string())?
-        )
-        .as_bytes(),
-    )
+    print(format!("{}\n", serde_json::to_string(report).map_err(|error| error.to_string())?).as_bytes())
 }
 
 fn print(bytes: &[u8]) -> Result<(), String> {
-    match io::stdout()
-        .write_all(bytes)
-        .and_then(|()| io::stdout().flush())
-    {
+    match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.to_string()),
         _ => Ok(()),
     }

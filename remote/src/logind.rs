@@ -31,17 +31,12 @@ pub fn in_scope(command: &Command) -> Option<Command> {
         return None;
     }
     let mut scoped = Command::new("systemd-run");
-    scoped
-        .args(["--user", "--scope", "--quiet", "--"])
-        .arg(command.get_program())
-        .args(command.get_args());
+    scoped.args(["--user", "--scope", "--quiet", "--"]).arg(command.get_program()).args(command.get_args());
     Some(scoped)
 }
 
 fn lingers() -> bool {
-    Path::new("/var/lib/systemd/linger")
-        .join(account::my_name())
-        .exists()
+    Path::new("/var/lib/systemd/linger").join(account::my_name()).exists()
 }
 
 /// One line for each property. An old logind lacks the second.

@@ -44,8 +44,8 @@ pub enum Request {
         workdir: Option<Workdir>,
     },
     Start(Start),
-    /// Act on this attempt's `cancel` file now.
-    Cancel(AttemptId),
+    /// Act on these attempts' `cancel` files now.
+    Cancel(Vec<AttemptId>),
     /// Settle those of these attempts whose holders are dead.
     Settle(Vec<AttemptId>),
     Sweep(Sweep),
@@ -152,10 +152,7 @@ pub(crate) fn send<T: Serialize>(output: &mut impl Write, message: &T) -> io::Re
 pub(crate) fn receive<T: DeserializeOwned>(input: &mut impl BufRead) -> io::Result<Option<T>> {
     loop {
         let mut line = Vec::new();
-        input
-            .by_ref()
-            .take(LONGEST_FRAME as u64)
-            .read_until(b'\n', &mut line)?;
+        input.by_ref().take(LONGEST_FRAME as u64).read_until(b'\n', &mut line)?;
         if !line.ends_with(b"\n") {
             return Ok(None);
         }
@@ -172,13 +169,7 @@ mod tests {
     #[test]
     fn chatter_is_skipped_and_a_cut_frame_is_no_message() {
         let whole = [&b"Welcome!\nno newline"[..], &frame(&"a\nb")].concat();
-        assert_eq!(
-            receive::<String>(&mut &whole[..]).unwrap().as_deref(),
-            Some("a\nb")
-        );
-        assert_eq!(
-            receive::<String>(&mut &whole[..whole.len() - 1]).unwrap(),
-            None
-        );
+        assert_eq!(receive::<String>(&mut &whole[..]).unwrap().as_deref(), Some("a\nb"));
+        assert_eq!(receive::<String>(&mut &whole[..whole.len() - 1]).unwrap(), None);
     }
 }

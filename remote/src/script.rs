@@ -52,24 +52,10 @@ pub(crate) struct Script<'a> {
 impl Script<'_> {
     /// What the job is told, whatever its environment or activation said.
     pub fn variables(&self) -> [(&'static str, OsString); 7] {
-        let uuids = self
-            .run
-            .gpus
-            .iter()
-            .map(|gpu| gpu.uuid.as_str())
-            .collect::<Vec<_>>()
-            .join(",");
+        let uuids = self.run.gpus.iter().map(|gpu| gpu.uuid.as_str()).collect::<Vec<_>>().join(",");
         [
             ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
-            (
-                "CUDA_VISIBLE_DEVICES",
-                if self.by_uuid {
-                    uuids
-                } else {
-                    self.run.indices()
-                }
-                .into(),
-            ),
+            ("CUDA_VISIBLE_DEVICES", if self.by_uuid { uuids } else { self.run.indices() }.into()),
             (variables::JOB_ID, self.spec.job_id.as_str().into()),
             (variables::JOB_DIR, self.job_dir.into()),
             (variables::HOST, self.run.host.as_str().into()),
@@ -84,20 +70,13 @@ impl Script<'_> {
             "#!/usr/bin/env bash\n# Job {}, attempt {}, on {}.\n",
             self.spec.job_id, self.spec.attempt, self.run.host
         ));
-        text.code(
-            "# Run by hand, this uses your environment, holds no lock and records nothing.\n",
-        );
-        text.code(&format!(
-            "readonly gpudibs_supervised=${} gpudibs_dir=",
-            variables::SUPERVISED
-        ))
-        .word(self.job_dir);
+        text.code("# Run by hand, this uses your environment, holds no lock and records nothing.\n");
+        text.code(&format!("readonly gpudibs_supervised=${} gpudibs_dir=", variables::SUPERVISED))
+            .word(self.job_dir);
         text.code("\n").code(PREAMBLE);
 
         let workdir = &self.spec.workdir.path;
-        text.code("\ncd ")
-            .word(&workdir.0)
-            .or_fail(&format!("cannot enter the workdir {workdir}"));
+        text.code("\ncd ").word(&workdir.0).or_fail(&format!("cannot enter the workdir {workdir}"));
         self.activate(&mut text);
 
         text.code("\n");
@@ -121,10 +100,7 @@ impl Script<'_> {
             {
                 text.code(FIND_MODULE);
             }
-            text.code(WATCH_SETUP)
-                .code("eval ")
-                .word(&setup.0)
-                .code("\ntrap - ERR\nset +eu\n");
+            text.code(WATCH_SETUP).code("eval ").word(&setup.0).code("\ntrap - ERR\nset +eu\n");
         }
         let Some(activation) = &self.spec.activation else {
             return;
@@ -147,8 +123,7 @@ impl Script<'_> {
                     .code("\n[ -x \"$VIRTUAL_ENV/bin/python\" ] && [ -n \"$VIRTUAL_ENV\" ]");
             }
         }
-        text.or_fail(&format!("cannot activate the {activation}"))
-            .code("set +eu\n");
+        text.or_fail(&format!("cannot activate the {activation}")).code("set +eu\n");
     }
 
     fn command(&self, text: &mut Text) {
@@ -158,19 +133,13 @@ impl Script<'_> {
             if program.as_bytes().contains(&b'/') {
                 text.code("[ -e ").word(&program.0).code(" ]");
             } else {
-                text.code("type -P -- ")
-                    .word(&program.0)
-                    .code(" >/dev/null");
+                text.code("type -P -- ").word(&program.0).code(" >/dev/null");
             }
-            text.code(" || gpudibs_fail ")
-                .word(format!("command not found: {program}"))
-                .code(" 127\n");
+            text.code(" || gpudibs_fail ").word(format!("command not found: {program}")).code(" 127\n");
         }
         text.code(BEFORE_COMMAND).code("(exec 2>&3 3>&- --");
         match &self.spec.command {
-            Command::Argv(words) => words
-                .iter()
-                .fold(text, |text, word| text.code(" ").word(&word.0)),
+            Command::Argv(words) => words.iter().fold(text, |text, word| text.code(" ").word(&word.0)),
             Command::Shell(line) => text.code(" \"$BASH\" -c -- ").word(&line.0),
         }
         .code(")\n");
@@ -198,12 +167,8 @@ impl Text {
 
 /// One word that a POSIX shell reads back byte for byte.
 pub fn quote(word: impl AsRef<OsStr>) -> Vec<u8> {
-    let quoted = shlex::bytes::Quoter::new()
-        .allow_nul(true)
-        .quote(word.as_ref().as_bytes());
-    quoted
-        .expect("only a NUL byte cannot be quoted, and that is allowed")
-        .into_owned()
+    let quoted = shlex::bytes::Quoter::new().allow_nul(true).quote(word.as_ref().as_bytes());
+    quoted.expect("only a NUL byte cannot be quoted, and that is allowed").into_owned()
 }
 
 pub(crate) fn find_bash() -> Option<PathBuf> {

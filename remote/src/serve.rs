@@ -27,26 +27,23 @@ pub fn serve() -> io::Result<()> {
 
 fn answer(pool: &Pool, host: &str, request: Request) -> Result<Reply> {
     let input = io::stdin();
-    let prober = Prober {
-        settings: &pool.settings.probe,
-        host,
-        caller: Some(input.as_fd()),
-    };
+    let prober = Prober { settings: &pool.settings.probe, host, caller: Some(input.as_fd()) };
     Ok(match request {
         Request::Survey { probe, workdir } => {
             if let Some(Err(why)) = workdir.map(|workdir| workdir.check_here()) {
                 return Ok(Reply::NoWorkdir(why));
             }
-            let view = if probe {
-                survey::of_gpus(pool, &prober)
-            } else {
-                survey::of_cores(pool)
-            };
+            let view = if probe { survey::of_gpus(pool, &prober) } else { survey::of_cores(pool) };
             view.map_or_else(|error| Reply::Fault(error.to_string()), Reply::View)
         }
         Request::Start(start) => Reply::Start(supervisor::start(pool, host, start)),
-        Request::Cancel(id) => {
-            settle::hasten_cancel(pool, &Attempt::open_mine(pool, &id)?)?;
+        Request::Cancel(attempts) => {
+            // Side by side, since a job without its supervisor takes its whole grace period here.
+            std::thread::scope(|scope| {
+                let cancel = |id| move || settle::hasten_cancel(pool, &Attempt::open_mine(pool, id)?);
+                let threads: Vec<_> = attempts.iter().map(|id| scope.spawn(cancel(id))).collect();
+                threads.into_iter().flat_map(|thread| thread.join()).collect::<Result<()>>()
+            })?;
             Reply::Done
         }
         Request::Settle(attempts) => Reply::Swept(sweep::settle_all(pool, &attempts, false)),

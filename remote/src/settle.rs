@@ -44,14 +44,8 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
     };
     let mut stop = None;
     if is_orphaned(&run) {
-        let overdue = attempt
-            .spec()?
-            .time_limit()
-            .filter(|&limit| run.started_at.age() > limit);
-        stop = attempt
-            .is_cancel_requested()
-            .then_some(Stop::Cancel)
-            .or(overdue.map(Stop::TimeLimit));
+        let overdue = attempt.spec()?.time_limit().filter(|&limit| run.started_at.age() > limit);
+        stop = attempt.is_cancel_requested().then_some(Stop::Cancel).or(overdue.map(Stop::TimeLimit));
         if stop.is_some() {
             end_orphans(&run, pool.settings.jobs.kill_grace);
         }
@@ -103,17 +97,11 @@ fn is_orphaned(run: &Run) -> bool {
 
 fn judge(attempt: &Attempt, run: &Run, stop: Option<Stop>) -> End {
     let evidence = Evidence {
-        stop: attempt
-            .is_cancel_requested()
-            .then_some(Stop::Cancel)
-            .or(stop),
+        stop: attempt.is_cancel_requested().then_some(Stop::Cancel).or(stop),
         host_rebooted: run.holder.machine.has_rebooted(),
         ..attempt.evidence()
     };
-    End::judge(
-        &evidence,
-        attempt.exited_at().unwrap_or_else(Timestamp::now),
-    )
+    End::judge(&evidence, attempt.exited_at().unwrap_or_else(Timestamp::now))
 }
 
 /// With no subreaper above them, processes leave the tree as their parents die. So every process

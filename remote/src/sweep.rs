@@ -12,11 +12,8 @@ use crate::settle;
 
 pub fn sweep(pool: &Pool, prober: &Prober, request: &Sweep) -> Result<Swept> {
     let gpus = prober.probe().map(|report| report.gpus).unwrap_or_default();
-    let own: BTreeSet<LockName> = gpus
-        .iter()
-        .filter_map(|gpu| LockName::gpu(&gpu.uuid))
-        .chain(LockName::cores())
-        .collect();
+    let own: BTreeSet<LockName> =
+        gpus.iter().filter_map(|gpu| LockName::gpu(&gpu.uuid)).chain(LockName::cores()).collect();
     let locks = Locks::open(pool)?;
     let mut reports = Vec::new();
     for name in own.iter().chain(&request.names).collect::<BTreeSet<_>>() {
@@ -39,21 +36,14 @@ pub fn sweep(pool: &Pool, prober: &Prober, request: &Sweep) -> Result<Swept> {
             reports.push(report(&locks, name, found, stale));
         }
     }
-    Ok(Swept {
-        locks: reports,
-        ..settle_all(pool, &request.attempts, request.dry_run)
-    })
+    Ok(Swept { locks: reports, ..settle_all(pool, &request.attempts, request.dry_run) })
 }
 
 pub fn settle_all(pool: &Pool, attempts: &[AttemptId], dry_run: bool) -> Swept {
     let mut swept = Swept::default();
     for id in attempts {
         let settle = |attempt: Attempt| {
-            if dry_run {
-                settle::verdict(&attempt)
-            } else {
-                settle::settle(pool, &attempt)
-            }
+            if dry_run { settle::verdict(&attempt) } else { settle::settle(pool, &attempt) }
         };
         match Attempt::open_mine(pool, id).and_then(settle) {
             Ok(end) => swept.settled.extend(end.map(|end| (id.clone(), end))),
@@ -67,30 +57,19 @@ fn report(locks: &Locks, name: &LockName, found: Found, stale: bool) -> SweptLoc
     let path = locks.path(name).display().to_string();
     let life = found.life();
     match found {
-        Found::Unreadable(error) => SweptLock {
-            path,
-            job_id: None,
-            user: None,
-            why: error.to_string(),
-            stale,
-        },
+        Found::Unreadable(error) => {
+            SweptLock { path, job_id: None, user: None, why: error.to_string(), stale }
+        }
         Found::Lock(lock) => {
             let machine = &lock.holder.machine;
             let why = match life {
                 Life::Dead if machine.has_rebooted() => "the host has rebooted since".into(),
                 Life::Dead => "its supervisor and its job are gone".into(),
-                _ => format!(
-                    "its holder is on another machine or in a container, named {}",
-                    machine.host_name
-                ),
+                _ => {
+                    format!("its holder is on another machine or in a container, named {}", machine.host_name)
+                }
             };
-            SweptLock {
-                path,
-                job_id: Some(lock.job_id),
-                user: Some(lock.user),
-                why,
-                stale,
-            }
+            SweptLock { path, job_id: Some(lock.job_id), user: Some(lock.user), why, stale }
         }
     }
 }

@@ -30,14 +30,8 @@ pub(crate) fn detach() -> io::Result<()> {
 /// Closes every descriptor but the standard three, so that a process which stays behind keeps no
 /// pipe of the user's shell open. Call it first thing, before anything is opened.
 pub fn close_inherited() {
-    let names = fs::read_dir("/proc/self/fd")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.file_name());
-    let descriptors: Vec<i32> = names
-        .filter_map(|name| name.to_str()?.parse().ok())
-        .collect();
+    let names = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let descriptors: Vec<i32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
     for descriptor in descriptors.into_iter().filter(|&descriptor| descriptor > 2) {
         // SAFETY: one that survived `exec` lacks FD_CLOEXEC, which Rust sets on all that it opens,
         // so no value in this process owns it.
@@ -52,11 +46,7 @@ pub fn close_inherited() {
 /// Lets go of the pipes to whoever started this process.
 pub(crate) fn hang_up() {
     if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
-        let _ = (
-            unistd::dup2_stdin(&null),
-            unistd::dup2_stdout(&null),
-            unistd::dup2_stderr(&null),
-        );
+        let _ = (unistd::dup2_stdin(&null), unistd::dup2_stdout(&null), unistd::dup2_stderr(&null));
     }
 }
 

@@ -27,12 +27,8 @@ pub fn run(
         return Ok(None);
     }
     let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
-    let mut child = command
-        .stdin(Stdio::null())
-        .stdout(stdout_end)
-        .stderr(stderr_end)
-        .process_group(0)
-        .spawn()?;
+    let mut child =
+        command.stdin(Stdio::null()).stdout(stdout_end).stderr(stderr_end).process_group(0).spawn()?;
     // Closes this process's copies of the pipes' writing ends.
     command.stdout(Stdio::null()).stderr(Stdio::null());
     let mark = marks.and_then(|marks| marks.add(child.id()));
@@ -76,28 +72,14 @@ fn collect(
             pause = (pause * 2).min(Duration::from_millis(20));
             continue;
         }
-        let _ = poll(
-            &mut open,
-            if status.is_some() {
-                PollTimeout::ZERO
-            } else {
-                PollTimeout::from(20u8)
-            },
-        );
+        let _ = poll(&mut open, if status.is_some() { PollTimeout::ZERO } else { PollTimeout::from(20u8) });
         let ready: Vec<bool> = open.iter().map(|fd| fd.any().unwrap_or(true)).collect();
         if let Some(status) = status.filter(|_| !ready.contains(&true)) {
             let [(_, stdout), (_, stderr)] = streams;
-            return Ok(Some(Output {
-                status,
-                stdout,
-                stderr,
-            }));
+            return Ok(Some(Output { status, stdout, stderr }));
         }
-        for ((pipe, bytes), _) in streams
-            .iter_mut()
-            .filter(|(pipe, _)| pipe.is_some())
-            .zip(ready)
-            .filter(|(_, ready)| *ready)
+        for ((pipe, bytes), _) in
+            streams.iter_mut().filter(|(pipe, _)| pipe.is_some()).zip(ready).filter(|(_, ready)| *ready)
         {
             let mut chunk = [0; 16 << 10];
             match pipe.as_mut().map_or(Ok(0), |pipe| pipe.read(&mut chunk))? {
@@ -111,9 +93,6 @@ fn collect(
 }
 
 fn has_hung_up(caller: Option<BorrowedFd>, wait_ms: u8) -> bool {
-    let mut fds: Vec<PollFd> = caller
-        .into_iter()
-        .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-        .collect();
+    let mut fds: Vec<PollFd> = caller.into_iter().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
     poll(&mut fds, wait_ms).is_ok_and(|ready| ready > 0)
 }

@@ -23,8 +23,7 @@ pub use reading::{Kind, Reading, Readings, SeenProcess};
 use crate::entry;
 
 const MOST_GPUS: usize = 1024;
-const MISMATCH: &str =
-    "the NVIDIA driver and its library differ in version; the host needs a reboot";
+const MISMATCH: &str = "the NVIDIA driver and its library differ in version; the host needs a reboot";
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProbeError {
@@ -62,11 +61,8 @@ impl Prober<'_> {
             }
             None => entry::again_as(entry::READ_DRIVER)?,
         };
-        let marks = stuck::Marks::open(
-            &custom
-                .map(|text| format!("{} {text}", self.host))
-                .unwrap_or_default(),
-        );
+        let marks =
+            stuck::Marks::open(&custom.map(|text| format!("{} {text}", self.host)).unwrap_or_default());
         let output = child::run(&mut command, timeout, self.caller, marks.as_ref())?;
         let output = output.ok_or(if custom.is_some() {
             ProbeError::TimedOut(timeout)
@@ -76,13 +72,11 @@ impl Prober<'_> {
         if !output.status.success() {
             let why = text::last_line(&output.stderr).or_else(|| text::last_line(&output.stdout));
             return Err(match (custom, why) {
-                (Some(_), Some(why)) => {
-                    ProbeError::CommandFailed(format!("{why} ({})", output.status))
-                }
+                (Some(_), Some(why)) => ProbeError::CommandFailed(format!("{why} ({})", output.status)),
                 (Some(_), None) => ProbeError::CommandFailed(output.status.to_string()),
-                (None, why) => ProbeError::Driver(why.unwrap_or_else(|| {
-                    format!("the GPU driver crashed the probe ({})", output.status)
-                })),
+                (None, why) => ProbeError::Driver(
+                    why.unwrap_or_else(|| format!("the GPU driver crashed the probe ({})", output.status)),
+                ),
             });
         }
         parse(&output.stdout).map_err(ProbeError::Rubbish)
@@ -105,34 +99,26 @@ pub(crate) fn read_driver() -> Result<Report, String> {
 
 fn parse(output: &[u8]) -> Result<Report, String> {
     let output = text::decode(output);
-    let mut report: Report =
-        serde_json::from_str(&output).map_err(|error| match output.trim() {
-            "" => "its output is empty".to_owned(),
-            start => format!(
-                "{}, in `{}`",
-                text::clipped(&error.to_string(), 200),
-                text::clipped(&text::printable(start), 40)
-            ),
-        })?;
+    let mut report: Report = serde_json::from_str(&output).map_err(|error| match output.trim() {
+        "" => "its output is empty".to_owned(),
+        start => format!(
+            "{}, in `{}`",
+            text::clipped(&error.to_string(), 200),
+            text::clipped(&text::printable(start), 40)
+        ),
+    })?;
     if report.gpus.len() > MOST_GPUS {
         return Err(format!("it lists more than {MOST_GPUS} GPUs"));
     }
     report.gpus.sort_by_key(|gpu| gpu.index);
     for (at, gpu) in report.gpus.iter().enumerate() {
         if LockName::gpu(&gpu.uuid).is_none() {
-            return Err(format!(
-                "the uuid of GPU {} is not made of letters, digits and dashes",
-                gpu.index
-            ));
+            return Err(format!("the uuid of GPU {} is not made of letters, digits and dashes", gpu.index));
         }
-        if let Some(twin) = report.gpus[..at]
-            .iter()
-            .find(|other| other.uuid == gpu.uuid || other.index == gpu.index)
+        if let Some(twin) =
+            report.gpus[..at].iter().find(|other| other.uuid == gpu.uuid || other.index == gpu.index)
         {
-            return Err(format!(
-                "GPUs {} and {} have the same index or uuid",
-                twin.index, gpu.index
-            ));
+            return Err(format!("GPUs {} and {} have the same index or uuid", twin.index, gpu.index));
         }
     }
     Ok(report)
@@ -146,23 +132,13 @@ mod tests {
     fn cards_must_be_distinct_and_have_plain_uuids() {
         let report = |a: &str, b: &str| {
             parse(
-                format!(
-                    r#"{{"gpus": [{{"index": 1, "uuid": "{a}"}}, {{"index": 0, "uuid": "{b}"}}]}}"#
-                )
-                .as_bytes(),
+                format!(r#"{{"gpus": [{{"index": 1, "uuid": "{a}"}}, {{"index": 0, "uuid": "{b}"}}]}}"#)
+                    .as_bytes(),
             )
         };
         assert_eq!(report("GPU-a", "GPU-b").unwrap().gpus[0].uuid, "GPU-b");
-        assert!(
-            report("GPU-a", "GPU-a")
-                .unwrap_err()
-                .contains("same index or uuid")
-        );
-        assert!(
-            report("GPU-a", "../x")
-                .unwrap_err()
-                .contains("uuid of GPU 0")
-        );
+        assert!(report("GPU-a", "GPU-a").unwrap_err().contains("same index or uuid"));
+        assert!(report("GPU-a", "../x").unwrap_err().contains("uuid of GPU 0"));
         assert!(parse(b"{}").unwrap_err().contains("missing field `gpus`"));
     }
 }

@@ -28,9 +28,7 @@ pub fn read() -> Result<Readings, Unfit> {
     let nvml = Nvml::init().map_err(unfit)?;
     let version = nvml.sys_driver_version().map_err(unfit)?;
     if garbles_processes(&version) {
-        return Err(Unfit::Other(format!(
-            "the NVML of driver {version} misreports processes"
-        )));
+        return Err(Unfit::Other(format!("the NVML of driver {version} misreports processes")));
     }
     let mut cards = Vec::new();
     for index in 0..nvml.device_count().map_err(unfit)? {
@@ -40,11 +38,7 @@ pub fn read() -> Result<Readings, Unfit> {
             Err(error) => Reading::failed(index, describe(&error)),
         });
     }
-    Ok(Readings {
-        driver_version: Some(version),
-        cards,
-        incomplete: false,
-    })
+    Ok(Readings { driver_version: Some(version), cards, incomplete: false })
 }
 
 fn garbles_processes(version: &str) -> bool {
@@ -68,32 +62,22 @@ fn read_card(index: u32, device: &Device) -> Result<Reading, NvmlError> {
         memory_used_mb: memory.as_ref().map(|memory| memory.used >> 20),
         memory_free_mb: memory.as_ref().map(|memory| memory.free >> 20),
         memory_reserved_mb: memory.as_ref().map(|memory| memory.reserved >> 20),
-        utilization_gpu: device
-            .utilization_rates()
-            .ok()
-            .map(|rates| rates.gpu.into()),
+        utilization_gpu: device.utilization_rates().ok().map(|rates| rates.gpu.into()),
         fault: broken.or_else(|| health(device)),
         mig,
         ..Gpu::default()
     };
     let clients = device.mps_running_compute_processes().unwrap_or_default();
-    Ok(Reading {
-        gpu,
-        processes: compute.map(|compute| merge(compute.into_iter().chain(clients), graphics)),
-    })
+    Ok(Reading { gpu, processes: compute.map(|compute| merge(compute.into_iter().chain(clients), graphics)) })
 }
 
-fn figure<T>(
-    result: Result<T, NvmlError>,
-    broken: &mut Option<String>,
-) -> Result<Option<T>, NvmlError> {
+fn figure<T>(result: Result<T, NvmlError>, broken: &mut Option<String>) -> Result<Option<T>, NvmlError> {
     match result {
         Ok(value) => return Ok(Some(value)),
         Err(error @ (NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound)) => {
             return Err(error);
         }
-        Err(NvmlError::NotSupported | NvmlError::NoPermission | NvmlError::InsufficientSize(_)) => {
-        }
+        Err(NvmlError::NotSupported | NvmlError::NoPermission | NvmlError::InsufficientSize(_)) => {}
         Err(error) => *broken = broken.take().or(Some(describe(&error))),
     }
     Ok(None)
@@ -105,10 +89,7 @@ fn health(device: &Device) -> Option<String> {
             .field_values_for(&[FieldId(field)])
             .ok()
             .and_then(|mut samples| samples.pop()?.ok()?.value.ok());
-        matches!(
-            sample,
-            Some(SampleValue::U32(1..) | SampleValue::U64(1..) | SampleValue::I64(1..))
-        )
+        matches!(sample, Some(SampleValue::U32(1..) | SampleValue::U64(1..) | SampleValue::I64(1..)))
     };
     let fault = if is_set(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION) {
         fault::RECOVERY
@@ -131,16 +112,12 @@ fn describe(error: &NvmlError) -> String {
 }
 
 /// NVML lists a process of both kinds twice.
-fn merge(
-    compute: impl Iterator<Item = ProcessInfo>,
-    graphics: Vec<ProcessInfo>,
-) -> Vec<SeenProcess> {
+fn merge(compute: impl Iterator<Item = ProcessInfo>, graphics: Vec<ProcessInfo>) -> Vec<SeenProcess> {
     let mut seen: Vec<SeenProcess> = Vec::new();
-    for (kind, process) in compute.map(|process| (Kind::Compute, process)).chain(
-        graphics
-            .into_iter()
-            .map(|process| (Kind::Graphics, process)),
-    ) {
+    for (kind, process) in compute
+        .map(|process| (Kind::Compute, process))
+        .chain(graphics.into_iter().map(|process| (Kind::Graphics, process)))
+    {
         match seen.iter_mut().find(|known| known.pid == process.pid) {
             Some(known) if known.kind != kind => known.kind = Kind::Both,
             Some(_) => {}

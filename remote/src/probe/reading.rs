@@ -72,12 +72,8 @@ pub enum Kind {
 
 impl SeenProcess {
     fn is_named(&self, start: &str) -> bool {
-        let path = self
-            .program
-            .as_deref()
-            .and_then(|program| program.split(' ').next());
-        path.and_then(|path| path.rsplit('/').next())
-            .is_some_and(|name| name.starts_with(start))
+        let path = self.program.as_deref().and_then(|program| program.split(' ').next());
+        path.and_then(|path| path.rsplit('/').next()).is_some_and(|name| name.starts_with(start))
     }
 
     /// An MPS server's clients are listed by themselves.
@@ -93,14 +89,7 @@ impl SeenProcess {
 impl Reading {
     /// A card that could not be read at all.
     pub fn failed(index: u32, why: String) -> Reading {
-        Reading {
-            gpu: Gpu {
-                index,
-                fault: Some(why),
-                ..Gpu::default()
-            },
-            processes: None,
-        }
+        Reading { gpu: Gpu { index, fault: Some(why), ..Gpu::default() }, processes: None }
     }
 
     pub fn into_gpu(self) -> Gpu {
@@ -113,8 +102,7 @@ impl Reading {
             gpu.fault.get_or_insert("in MIG mode".into());
         }
         if let Some(seen) = &self.processes {
-            let (busy, others): (Vec<_>, Vec<_>) =
-                seen.iter().partition(|process| process.makes_card_busy());
+            let (busy, others): (Vec<_>, Vec<_>) = seen.iter().partition(|process| process.makes_card_busy());
             gpu.process_count = Some(busy.len() as u64);
             gpu.processes = busy
                 .iter()
@@ -124,16 +112,12 @@ impl Reading {
                     memory_used_mb: process.memory_mb,
                 })
                 .collect();
-            gpu.graphics_memory_mb = others
-                .iter()
-                .filter_map(|process| process.memory_mb)
-                .reduce(u64::saturating_add);
+            gpu.graphics_memory_mb =
+                others.iter().filter_map(|process| process.memory_mb).reduce(u64::saturating_add);
         }
-        let is_unified = UNIFIED_MEMORY.iter().any(|chip| {
-            gpu.name
-                .as_deref()
-                .is_some_and(|name| name.split(' ').any(|word| word == *chip))
-        });
+        let is_unified = UNIFIED_MEMORY
+            .iter()
+            .any(|chip| gpu.name.as_deref().is_some_and(|name| name.split(' ').any(|word| word == *chip)));
         if is_unified && gpu.memory_total_mb.is_none() && gpu.fault.is_none() {
             use_machine_memory(&mut gpu);
         }
@@ -176,9 +160,7 @@ fn use_machine_memory(gpu: &mut Gpu) {
 }
 
 fn owner(pid: u32) -> Option<String> {
-    Some(account::name_of(
-        std::fs::metadata(format!("/proc/{pid}")).ok()?.uid(),
-    ))
+    Some(account::name_of(std::fs::metadata(format!("/proc/{pid}")).ok()?.uid()))
 }
 
 #[cfg(test)]
@@ -193,10 +175,7 @@ mod tests {
             memory_mb: Some(100),
         };
         Reading {
-            gpu: Gpu {
-                uuid: "GPU-a".into(),
-                ..Gpu::default()
-            },
+            gpu: Gpu { uuid: "GPU-a".into(), ..Gpu::default() },
             processes: Some(processes.iter().map(seen).collect()),
         }
     }
@@ -208,28 +187,15 @@ mod tests {
             (Kind::Both, "/opt/chrome --type=gpu /x"),
             (Kind::Compute, "nvidia-cuda-mps-server"),
         ]);
-        let report = Readings {
-            cards: vec![card],
-            ..Readings::default()
-        }
-        .into_report();
-        assert_eq!(
-            (
-                report.gpus[0].process_count,
-                report.gpus[0].graphics_memory_mb
-            ),
-            (Some(0), Some(300))
-        );
+        let report = Readings { cards: vec![card], ..Readings::default() }.into_report();
+        assert_eq!((report.gpus[0].process_count, report.gpus[0].graphics_memory_mb), (Some(0), Some(300)));
         assert!(report.indices_unreliable);
     }
 
     #[test]
     fn a_simulator_that_also_renders_is_a_compute_process_with_an_owner() {
         let gpu = card_with(&[(Kind::Both, "python3")]).into_gpu();
-        assert_eq!(
-            (gpu.process_count, gpu.processes[0].user.clone()),
-            (Some(1), Some(account::my_name()))
-        );
+        assert_eq!((gpu.process_count, gpu.processes[0].user.clone()), (Some(1), Some(account::my_name())));
     }
 
     #[test]

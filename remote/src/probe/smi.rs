@@ -23,40 +23,24 @@ struct Failure {
 }
 
 pub fn find() -> Option<PathBuf> {
-    which::which("nvidia-smi")
-        .or_else(|_| which::which("/usr/bin/nvidia-smi"))
-        .ok()
+    which::which("nvidia-smi").or_else(|_| which::which("/usr/bin/nvidia-smi")).ok()
 }
 
 pub fn read(program: &Path) -> Result<Readings, String> {
     match query(program, None) {
         Ok(readings) => Ok(readings),
-        Err(Failure {
-            code: Some(VERSION_MISMATCH),
-            ..
-        }) => Err(MISMATCH.into()),
-        Err(Failure {
-            code: Some(DRIVER_NOT_LOADED),
-            ..
-        }) => Err("the NVIDIA driver is not loaded".into()),
-        Err(failure) => {
-            one_by_one(program).ok_or(format!("nvidia-smi failed: {}", failure.message))
-        }
+        Err(Failure { code: Some(VERSION_MISMATCH), .. }) => Err(MISMATCH.into()),
+        Err(Failure { code: Some(DRIVER_NOT_LOADED), .. }) => Err("the NVIDIA driver is not loaded".into()),
+        Err(failure) => one_by_one(program).ok_or(format!("nvidia-smi failed: {}", failure.message)),
     }
 }
 
 /// One failed card can fail the whole query, and must not hide its neighbours.
 fn one_by_one(program: &Path) -> Option<Readings> {
-    let mut answers: Vec<_> = (0..MOST_CARDS)
-        .map(|index| query(program, Some(index)))
-        .collect();
+    let mut answers: Vec<_> = (0..MOST_CARDS).map(|index| query(program, Some(index))).collect();
     while answers
         .pop_if(|last| {
-            last.as_ref().is_err_and(|failure| {
-                failure
-                    .code
-                    .is_some_and(|code| NO_SUCH_CARD.contains(&code))
-            })
+            last.as_ref().is_err_and(|failure| failure.code.is_some_and(|code| NO_SUCH_CARD.contains(&code)))
         })
         .is_some()
     {}
@@ -72,34 +56,21 @@ fn one_by_one(program: &Path) -> Option<Readings> {
         }
         Err(failure) => Some(Reading::failed(index, failure.message)),
     };
-    Some(Readings {
-        driver_version,
-        cards: (0..).zip(answers).filter_map(card).collect(),
-        incomplete: true,
-    })
+    Some(Readings { driver_version, cards: (0..).zip(answers).filter_map(card).collect(), incomplete: true })
 }
 
 fn query(program: &Path, card: Option<u32>) -> Result<Readings, Failure> {
     let mut command = Command::new(program);
     command
         .args(["-q", "-x"])
-        .args(
-            card.iter()
-                .flat_map(|index| ["-i".into(), index.to_string()]),
-        )
+        .args(card.iter().flat_map(|index| ["-i".into(), index.to_string()]))
         .stdin(Stdio::null());
-    let output = command.output().map_err(|error| Failure {
-        code: None,
-        message: error.to_string(),
-    })?;
+    let output = command.output().map_err(|error| Failure { code: None, message: error.to_string() })?;
     let code = output.status.code();
     if matches!(code, Some(0 | CORRUPT_INFOROM)) {
         return xml::parse(&output.stdout).map_err(|message| Failure { code, message });
     }
     // It prints its errors on standard output.
     let message = text::last_line(&output.stdout).or_else(|| text::last_line(&output.stderr));
-    Err(Failure {
-        code,
-        message: message.unwrap_or_else(|| output.status.to_string()),
-    })
+    Err(Failure { code, message: message.unwrap_or_else(|| output.status.to_string()) })
 }

@@ -18,10 +18,7 @@ impl Marks {
     pub fn open(probe: &str) -> Option<Marks> {
         let this = Machine::this();
         let key = digest(format!("{} {} {probe}", this.boot_id, this.pid_namespace).as_bytes());
-        Some(Marks {
-            dir: scratch::open()?,
-            prefix: format!("probe-{key}-"),
-        })
+        Some(Marks { dir: scratch::open()?, prefix: format!("probe-{key}-") })
     }
 
     /// Waits while an earlier probe looks stuck. False if it is, or if `pause` says to give up.
@@ -36,11 +33,7 @@ impl Marks {
     }
 
     pub fn add(&self, pid: u32) -> Option<String> {
-        let name = format!(
-            "{}{pid}-{}",
-            self.prefix,
-            ProcessId::of(pid as i32).start_time?
-        );
+        let name = format!("{}{pid}-{}", self.prefix, ProcessId::of(pid as i32).start_time?);
         self.dir.touch(&name).ok().map(|()| name)
     }
 
@@ -52,12 +45,7 @@ impl Marks {
     fn oldest(&self) -> Option<Duration> {
         let age = |name: String| {
             let (pid, start_time) = name.strip_prefix(&self.prefix)?.split_once('-')?;
-            if (ProcessId {
-                pid: pid.parse().ok()?,
-                start_time: start_time.parse().ok(),
-            })
-            .is_gone()
-            {
+            if (ProcessId { pid: pid.parse().ok()?, start_time: start_time.parse().ok() }).is_gone() {
                 self.remove(&name);
                 return None;
             }
@@ -78,18 +66,12 @@ mod tests {
     #[test]
     fn no_second_probe_starts_while_one_is_stuck_and_nothing_is_remembered_after() {
         let temporary = tempfile::tempdir().unwrap();
-        let marks = Marks {
-            dir: Dir::open(temporary.path()).unwrap(),
-            prefix: "probe-".into(),
-        };
+        let marks = Marks { dir: Dir::open(temporary.path()).unwrap(), prefix: "probe-".into() };
         let mut stuck = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
         let mark = marks.add(stuck.id()).unwrap();
         let may_start = || marks.wait_for_earlier(Duration::from_secs(30), || true);
         assert!(may_start());
-        marks
-            .dir
-            .set_time(&mark, Timestamp::from_micros(1))
-            .unwrap();
+        marks.dir.set_time(&mark, Timestamp::from_micros(1)).unwrap();
         assert!(!may_start());
         stuck.wait().unwrap();
         assert!(may_start());

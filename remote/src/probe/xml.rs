@@ -7,10 +7,8 @@ use super::reading::{Kind, Reading, Readings, SeenProcess, fault};
 
 pub fn parse(output: &[u8]) -> Result<Readings, String> {
     // Process names come raw, with any bytes in them, and warnings and a DOCTYPE may surround the log.
-    let text = String::from_utf8_lossy(output).replace(
-        |c: char| (c.is_control() && c != '\n') || c >= '\u{fffe}' && c <= '\u{ffff}',
-        " ",
-    );
+    let text = String::from_utf8_lossy(output)
+        .replace(|c: char| (c.is_control() && c != '\n') || matches!(c, '\u{fffe}' | '\u{ffff}'), " ");
     let (start, end) = text
         .find("<nvidia_smi_log")
         .zip(text.rfind("</nvidia_smi_log>"))
@@ -19,14 +17,11 @@ pub fn parse(output: &[u8]) -> Result<Readings, String> {
     let text = format!("{}</nvidia_smi_log>", &text[start..end]);
     let document = Document::parse(&text).map_err(|error| format!("its XML is broken: {error}"))?;
     let root = document.root_element();
-    let cards: Vec<Reading> = (0..)
-        .zip(children(root, "gpu"))
-        .map(|(index, gpu)| read_card(index, gpu))
-        .collect();
+    let cards: Vec<Reading> =
+        (0..).zip(children(root, "gpu")).map(|(index, gpu)| read_card(index, gpu)).collect();
     Ok(Readings {
         driver_version: value(root, &["driver_version"]).map(Into::into),
-        incomplete: number(root, &["attached_gpus"])
-            .is_some_and(|attached| attached > cards.len() as u64),
+        incomplete: number(root, &["attached_gpus"]).is_some_and(|attached| attached > cards.len() as u64),
         cards,
     })
 }
@@ -36,10 +31,7 @@ fn read_card(index: u32, node: Node) -> Reading {
     let memory = |figure| number(node, &["fb_memory_usage", figure]);
     let gpu = Gpu {
         index,
-        uuid: value(node, &["uuid"])
-            .filter(|uuid| uuid.starts_with("GPU-"))
-            .unwrap_or_default()
-            .into(),
+        uuid: value(node, &["uuid"]).filter(|uuid| uuid.starts_with("GPU-")).unwrap_or_default().into(),
         name: value(node, &["product_name"]).map(Into::into),
         memory_total_mb: memory("total"),
         memory_used_mb: memory("used"),
@@ -53,10 +45,7 @@ fn read_card(index: u32, node: Node) -> Reading {
     let list = children(node, "processes")
         .next()
         .filter(|list| list.text().is_none_or(|text| text.trim().is_empty()));
-    Reading {
-        gpu,
-        processes: list.map(|list| children(list, "process_info").map(read_process).collect()),
-    }
+    Reading { gpu, processes: list.map(|list| children(list, "process_info").map(read_process).collect()) }
 }
 
 fn read_process(node: Node) -> SeenProcess {
@@ -74,16 +63,10 @@ fn read_process(node: Node) -> SeenProcess {
 
 fn find_fault(node: Node) -> Option<&'static str> {
     let says = |word: &str| {
-        node.descendants().any(|part| {
-            part.text()
-                .is_some_and(|text| text.trim().trim_matches(['[', ']']) == word)
-        })
+        node.descendants()
+            .any(|part| part.text().is_some_and(|text| text.trim().trim_matches(['[', ']']) == word))
     };
-    let asks_for = |action: &str| {
-        ["Reset", "Reboot", "Drain"]
-            .iter()
-            .any(|word| action.contains(word))
-    };
+    let asks_for = |action: &str| ["Reset", "Reboot", "Drain"].iter().any(|word| action.contains(word));
     if says("GPU is lost") {
         Some(fault::LOST)
     } else if says("GPU requires reset")
@@ -102,17 +85,11 @@ fn find_fault(node: Node) -> Option<&'static str> {
 
 /// Direct children only: `fb_memory_usage` recurs inside MIG devices.
 fn children<'a, 'x>(node: Node<'a, 'x>, name: &str) -> impl Iterator<Item = Node<'a, 'x>> {
-    node.children()
-        .filter(move |child| child.has_tag_name(name))
+    node.children().filter(move |child| child.has_tag_name(name))
 }
 
 fn value<'a>(node: Node<'a, '_>, path: &[&str]) -> Option<&'a str> {
-    Some(
-        path.iter()
-            .try_fold(node, |node, name| children(node, name).next())?
-            .text()?
-            .trim(),
-    )
+    Some(path.iter().try_fold(node, |node, name| children(node, name).next())?.text()?.trim())
 }
 
 /// The number in `512 MiB` or `10.3 %`. Any of them may be words instead.
@@ -142,12 +119,8 @@ mod tests {
 
     #[test]
     fn words_in_place_of_figures_are_unknown_and_never_zero() {
-        let gpu =
-            card(b"<fb_memory_usage><used>N/A</used></fb_memory_usage><processes>N/A</processes>");
-        assert_eq!(
-            (gpu.memory_used_mb, gpu.process_count, gpu.fault),
-            (None, None, None)
-        );
+        let gpu = card(b"<fb_memory_usage><used>N/A</used></fb_memory_usage><processes>N/A</processes>");
+        assert_eq!((gpu.memory_used_mb, gpu.process_count, gpu.fault), (None, None, None));
     }
 
     #[test]
@@ -165,10 +138,16 @@ mod tests {
         let cases: [(&[u8], _); 6] = [
             (b"<utilization><gpu_util>GPU is lost</gpu_util></utilization>", Some(fault::LOST)),
             (b"<gpu_recovery_action>Reboot</gpu_recovery_action>", Some(fault::RECOVERY)),
-            (b"<remapped_rows><remapped_row_failure>Yes</remapped_row_failure></remapped_rows>", Some(fault::ROW_REMAP)),
+            (
+                b"<remapped_rows><remapped_row_failure>Yes</remapped_row_failure></remapped_rows>",
+                Some(fault::ROW_REMAP),
+            ),
             (b"<compute_mode>Prohibited</compute_mode>", Some(fault::PROHIBITED)),
             (b"<gpu_recovery_action>None</gpu_recovery_action>", None),
-            (b"<ecc_errors><aggregate><dram_uncorrectable>9</dram_uncorrectable></aggregate></ecc_errors>", None),
+            (
+                b"<ecc_errors><aggregate><dram_uncorrectable>9</dram_uncorrectable></aggregate></ecc_errors>",
+                None,
+            ),
         ];
         for (inside, fault) in cases {
             assert_eq!(card(inside).fault.as_deref(), fault);

@@ -21,13 +21,7 @@ pub fn finish(job: Job, exit: Exit) {
         .find_map(|log| log.sync_data().err());
     let recorded = job.attempt.evidence();
     let evidence = Evidence {
-        stop: exit.stop.map(|stop| {
-            if job.attempt.is_cancel_requested() {
-                Stop::Cancel
-            } else {
-                stop
-            }
-        }),
+        stop: exit.stop.map(|stop| if job.attempt.is_cancel_requested() { Stop::Cancel } else { stop }),
         exit_code: recorded.exit_code.or(Some(exit.code)),
         killed_for_memory: exit.killed_for_memory,
         ..recorded
@@ -35,10 +29,7 @@ pub fn finish(job: Job, exit: Exit) {
     let mut end = End::judge(&evidence, finished_at);
     if let Some(error) = unsaved {
         let note = format!("some of its output was not saved: {error}");
-        end.reason = Some(
-            end.reason
-                .map_or(note.clone(), |reason| format!("{reason}; {note}")),
-        );
+        end.reason = Some(end.reason.map_or(note.clone(), |reason| format!("{reason}; {note}")));
     }
     record(&job.pool, &job.attempt, &end, job.held);
 }
@@ -55,9 +46,7 @@ pub fn record(pool: &Pool, attempt: &Attempt, end: &End, held: Held) {
     // Should this fail, the locks die with this process.
     let _ = held.release(pool);
     let mut pause = Duration::from_millis(100);
-    while written
-        .and_then(|end| settle::conclude(pool, attempt, &end))
-        .is_err_and(|error| is_passing(&error))
+    while written.and_then(|end| settle::conclude(pool, attempt, &end)).is_err_and(|error| is_passing(&error))
         && !attempt.is_removed()
     {
         sleep(pause);
@@ -68,7 +57,5 @@ pub fn record(pool: &Pool, attempt: &Attempt, end: &End, held: Held) {
 
 /// After any other error, whoever settles the attempt finds its exit code.
 fn is_passing(error: &gpudibs_pool::Error) -> bool {
-    error
-        .io_kind()
-        .is_some_and(|kind| kind != std::io::ErrorKind::NotFound)
+    error.io_kind().is_some_and(|kind| kind != std::io::ErrorKind::NotFound)
 }

@@ -17,27 +17,15 @@ pub struct OomKills {
 
 impl OomKills {
     pub fn watch() -> OomKills {
-        let file = fs::read_to_string("/proc/self/cgroup")
-            .ok()
-            .and_then(|groups| counter_file(&groups));
-        let mut kills = OomKills {
-            file,
-            count: None,
-            rose_at: None,
-        };
+        let file = fs::read_to_string("/proc/self/cgroup").ok().and_then(|groups| counter_file(&groups));
+        let mut kills = OomKills { file, count: None, rose_at: None };
         kills.sample();
         kills
     }
 
     pub fn sample(&mut self) {
-        let text = self
-            .file
-            .as_ref()
-            .and_then(|file| fs::read_to_string(file).ok())
-            .unwrap_or_default();
-        let count = text
-            .lines()
-            .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok());
+        let text = self.file.as_ref().and_then(|file| fs::read_to_string(file).ok()).unwrap_or_default();
+        let count = text.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok());
         if self.count.is_some() && count > self.count {
             self.rose_at = Some(Instant::now());
         }
@@ -52,11 +40,7 @@ impl OomKills {
 
 /// The memory controller is in the first version's hierarchy if that lists it, else in the second's.
 fn counter_file(groups: &str) -> Option<PathBuf> {
-    let group = |controller| {
-        groups
-            .lines()
-            .find_map(|line| line.split_once(':')?.1.strip_prefix(controller))
-    };
+    let group = |controller| groups.lines().find_map(|line| line.split_once(':')?.1.strip_prefix(controller));
     match (group("memory:"), group(":")) {
         (Some("/"), _) | (None, None) => None,
         (Some(path), _) => Some(format!("/sys/fs/cgroup/memory{path}/memory.oom_control").into()),

@@ -55,39 +55,21 @@ pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
         return Err(Refusal(Outcome::Claimed));
     }
     let spec = attempt.spec()?;
-    let environment = leader::job_environment(
-        &spec,
-        attempt.environment()?,
-        pool.settings.host(host).transport,
-    );
-    let logs = [
-        attempt.dir.append(Stream::Stdout.file())?,
-        attempt.dir.append(Stream::Stderr.file())?,
-    ];
+    let environment =
+        leader::job_environment(&spec, attempt.environment()?, pool.settings.host(host).transport);
+    let logs = [attempt.dir.append(Stream::Stdout.file())?, attempt.dir.append(Stream::Stderr.file())?];
     let leader = Leader::fork(&attempt, &spec, &environment, &logs)?;
 
-    let sign = Sign {
-        attempt: attempt.id.clone(),
-        host: Some(host.into()),
-        token: random_hex(),
-    };
+    let sign = Sign { attempt: attempt.id.clone(), host: Some(host.into()), token: random_hex() };
     let holder = Holder {
         machine: Machine::this().clone(),
         supervisor: ProcessId::myself(),
         group: ProcessId::of(leader.pid.as_raw()),
     };
-    let this = Try {
-        pool: &pool,
-        attempt: &attempt,
-        host,
-        start,
-        token: &sign.token,
-        holder,
-    };
+    let this = Try { pool: &pool, attempt: &attempt, host, start, token: &sign.token, holder };
     let held = this.lock()?;
-    let claimed = this
-        .verify()
-        .and_then(|(run, report)| Ok((watch::listen()?, this.claim(run, &sign)?, report)));
+    let claimed =
+        this.verify().and_then(|(run, report)| Ok((watch::listen()?, this.claim(run, &sign)?, report)));
     let (signals, run, report) = match claimed {
         Ok(claimed) => claimed,
         Err(refusal) => {
@@ -97,8 +79,8 @@ pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
     };
 
     // The attempt is ours now, so whatever goes wrong must end it.
-    let by_uuid = report.needs_uuids()
-        || environment.contains_key(std::ffi::OsStr::new("CUDA_MPS_PIPE_DIRECTORY"));
+    let by_uuid =
+        report.needs_uuids() || environment.contains_key(std::ffi::OsStr::new("CUDA_MPS_PIPE_DIRECTORY"));
     let prepared = if attempt.is_cancel_requested() {
         Err(End::declared(Status::Cancelled, "cancelled by its user"))
     } else {
@@ -106,16 +88,9 @@ pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
             .map_err(|error| End::declared(Status::Failed, format!("did not start: {error}")))
     };
     match prepared {
-        Ok(variables) => Ok(Job {
-            leader: leader.release(&variables),
-            pool,
-            attempt,
-            spec,
-            sign,
-            held,
-            logs,
-            signals,
-        }),
+        Ok(variables) => {
+            Ok(Job { leader: leader.release(&variables), pool, attempt, spec, sign, held, logs, signals })
+        }
         Err(end) => {
             drop(leader);
             finish::record(&pool, &attempt, &end, held);
@@ -147,11 +122,7 @@ impl Try<'_> {
                 Taken::Busy(..) => Err(Refusal(Outcome::NoFreeCore)),
             };
         }
-        let named = self
-            .start
-            .gpus
-            .iter()
-            .map(|gpu| Some((LockName::gpu(&gpu.0)?, lock(Some(gpu)))));
+        let named = self.start.gpus.iter().map(|gpu| Some((LockName::gpu(&gpu.0)?, lock(Some(gpu)))));
         let wanted: Vec<_> = named
             .collect::<Option<_>>()
             .ok_or_else(|| io::Error::other("a GPU's UUID cannot name a lock"))?;
@@ -167,28 +138,16 @@ impl Try<'_> {
     /// Someone may have got to the cards by other means since they were surveyed.
     fn verify(&self) -> Result<(Run, Report), Refusal> {
         let probed_at = Timestamp::now();
-        let prober = Prober {
-            settings: &self.pool.settings.probe,
-            host: self.host,
-            caller: None,
-        };
-        let report = if self.start.gpus.is_empty() {
-            Report::default()
-        } else {
-            prober.probe()?
-        };
+        let prober = Prober { settings: &self.pool.settings.probe, host: self.host, caller: None };
+        let report = if self.start.gpus.is_empty() { Report::default() } else { prober.probe()? };
         let mut view = survey::join(self.pool, self.host, &report.gpus, probed_at)?;
-        let criteria = Criteria {
-            needs: &self.start.needs,
-            rules: &self.pool.settings.select,
-        };
+        let criteria = Criteria { needs: &self.start.needs, rules: &self.pool.settings.select };
         let mut gpus = Vec::new();
-        for card in view.cards.iter_mut().filter(|card| {
-            self.start
-                .gpus
-                .iter()
-                .any(|(uuid, _)| *uuid == card.gpu.uuid)
-        }) {
+        for card in view
+            .cards
+            .iter_mut()
+            .filter(|card| self.start.gpus.iter().any(|(uuid, _)| *uuid == card.gpu.uuid))
+        {
             card.hold = None;
             if card.obstacle(criteria).is_none() {
                 let gpu = &card.gpu;
@@ -204,12 +163,7 @@ impl Try<'_> {
             return Err(Refusal(Outcome::Changed(view)));
         }
         Ok((
-            Run {
-                host: self.host.into(),
-                gpus,
-                holder: self.holder.clone(),
-                started_at: Timestamp::now(),
-            },
+            Run { host: self.host.into(), gpus, holder: self.holder.clone(), started_at: Timestamp::now() },
             report,
         ))
     }
@@ -218,10 +172,8 @@ impl Try<'_> {
     /// leads the next command to it.
     fn claim(&self, run: Run, sign: &Sign) -> Result<Run, Refusal> {
         sign.show(self.pool)?;
-        let stands = self.attempt.try_claim(&Claim {
-            token: self.token.into(),
-            by: Claimant::Run(run.clone()),
-        })?;
+        let stands =
+            self.attempt.try_claim(&Claim { token: self.token.into(), by: Claimant::Run(run.clone()) })?;
         if stands.token != self.token {
             let _ = sign.withdraw(self.pool);
             return Err(Refusal(Outcome::Claimed));
@@ -235,25 +187,10 @@ impl Try<'_> {
         run: &Run,
         by_uuid: bool,
     ) -> Result<leader::Variables, Box<dyn std::error::Error>> {
-        let (helper, conda) = (
-            std::env::current_exe()?,
-            self.pool.settings.jobs.conda.as_deref(),
-        );
-        let script = Script {
-            spec,
-            run,
-            job_dir: self.attempt.dir.path(),
-            helper: &helper,
-            conda,
-            by_uuid,
-        };
-        self.attempt
-            .dir
-            .replace_with_mode(files::SCRIPT, &script.render(), 0o755)?;
+        let (helper, conda) = (std::env::current_exe()?, self.pool.settings.jobs.conda.as_deref());
+        let script = Script { spec, run, job_dir: self.attempt.dir.path(), helper: &helper, conda, by_uuid };
+        self.attempt.dir.replace_with_mode(files::SCRIPT, &script.render(), 0o755)?;
         self.attempt.set_status(Status::Starting)?;
-        Ok(script
-            .variables()
-            .map(|(name, value)| (name.into(), OsText(value)))
-            .into())
+        Ok(script.variables().map(|(name, value)| (name.into(), OsText(value))).into())
     }
 }

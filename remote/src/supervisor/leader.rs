@@ -47,10 +47,7 @@ impl Leader {
             }
             std::process::exit(DID_NOT_START);
         };
-        let leader = Leader {
-            pid: child,
-            gate: Some(gate),
-        };
+        let leader = Leader { pid: child, gate: Some(gate) };
         unistd::setpgid(child, child)?;
         Ok(leader)
     }
@@ -89,9 +86,7 @@ fn wait_then_run(
     unistd::dup2_stderr(&logs[1])?;
     umask(Mode::from_bits_truncate(mask));
     sys::restore_signals();
-    Err(script
-        .envs(variables.into_iter().map(|(name, value)| (name, value.0)))
-        .exec())
+    Err(script.envs(variables.into_iter().map(|(name, value)| (name, value.0))).exec())
 }
 
 /// What the submitter sent, on top of what only this host knows.
@@ -103,18 +98,10 @@ pub fn job_environment(spec: &Spec, sent: Environment, transport: Transport) -> 
         // No login made this process: its environment is some submitter's.
         (true, Transport::Local) => {
             let path = ("PATH".into(), "/usr/local/bin:/usr/bin:/bin".into());
-            ["HOME", "LANG", "LOGNAME", "SHELL", "USER"]
-                .iter()
-                .filter_map(own)
-                .chain([path])
-                .collect()
+            ["HOME", "LANG", "LOGNAME", "SHELL", "USER"].iter().filter_map(own).chain([path]).collect()
         }
     };
-    environment.extend(
-        ["KRB5CCNAME", "CUDA_MPS_PIPE_DIRECTORY"]
-            .iter()
-            .filter_map(own),
-    );
+    environment.extend(["KRB5CCNAME", "CUDA_MPS_PIPE_DIRECTORY"].iter().filter_map(own));
     environment.extend(sent);
     environment.retain(|name, value| name != "TMPDIR" || Path::new(value).is_dir());
     environment

@@ -28,29 +28,20 @@ struct Order {
 
 /// Starts a supervisor and waits for its answer. It goes on whether or not the caller does.
 pub fn start(pool: &Pool, host: &str, start: Start) -> Outcome {
-    let order = Order {
-        pool: OsText::new(pool.path()),
-        host: host.into(),
-        start,
-    };
+    let order = Order { pool: OsText::new(pool.path()), host: host.into(), start };
     let outcome = entry::again_as(entry::SUPERVISE).and_then(|plain| {
         // A second supervisor is harmless: the claim decides.
         logind::in_scope(&plain)
             .and_then(|scoped| hand_over(scoped, &order).ok())
             .map_or_else(|| hand_over(plain, &order), Ok)
     });
-    outcome
-        .unwrap_or_else(|error| Outcome::Failed(format!("the supervisor did not start: {error}")))
+    outcome.unwrap_or_else(|error| Outcome::Failed(format!("the supervisor did not start: {error}")))
 }
 
 fn hand_over(mut command: Command, order: &Order) -> io::Result<Outcome> {
     let (input, mut to_supervisor) = io::pipe()?;
     let (from_supervisor, output) = io::pipe()?;
-    let mut child = command
-        .stdin(input)
-        .stdout(output)
-        .stderr(Stdio::null())
-        .spawn()?;
+    let mut child = command.stdin(input).stdout(output).stderr(Stdio::null()).spawn()?;
     drop(command);
     let sent = protocol::send(&mut to_supervisor, order);
     // This is only the parent that the supervisor leaves behind as it detaches.
@@ -75,15 +66,11 @@ pub fn main() -> io::Result<()> {
         .and_then(|pool| launch::launch(pool, &order.host, &order.start));
     match launched {
         Ok(job) => {
-            answer(&Outcome::Started {
-                pid: job.leader.as_raw(),
-            });
+            answer(&Outcome::Started { pid: job.leader.as_raw() });
             let exit = watch::watch(&job);
             finish::finish(job, exit);
         }
-        Err(launch::Refusal(Outcome::Failed(why))) => {
-            answer(&Outcome::Failed(text::printable(&why)))
-        }
+        Err(launch::Refusal(Outcome::Failed(why))) => answer(&Outcome::Failed(text::printable(&why))),
         Err(launch::Refusal(outcome)) => answer(&outcome),
     }
     Ok(())

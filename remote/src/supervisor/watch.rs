@@ -32,17 +32,9 @@ pub struct Exit {
 /// From here on TERM means "end the job", and orphans of the job become this process's children.
 pub fn listen() -> io::Result<SignalFd> {
     nix::sys::prctl::set_child_subreaper(true)?;
-    let signals = SigSet::from_iter([
-        Signal::SIGCHLD,
-        Signal::SIGTERM,
-        Signal::SIGINT,
-        Signal::SIGHUP,
-    ]);
+    let signals = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     signals.thread_block()?;
-    Ok(SignalFd::with_flags(
-        &signals,
-        SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC,
-    )?)
+    Ok(SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?)
 }
 
 pub fn watch(job: &Job) -> Exit {
@@ -59,10 +51,7 @@ pub fn watch(job: &Job) -> Exit {
 fn tend_processes(job: &Job) -> Exit {
     let limit = job.spec.time_limit();
     let began = Instant::now();
-    let mut children = Children {
-        job,
-        leader_code: None,
-    };
+    let mut children = Children { job, leader_code: None };
     let mut oom_kills = OomKills::watch();
     let stop = loop {
         children.reap();
@@ -80,11 +69,7 @@ fn tend_processes(job: &Job) -> Exit {
     };
     let killed_for_memory = oom_kills.rose_lately();
     children.end_all(job.pool.settings.jobs.kill_grace);
-    Exit {
-        code: children.leader_code.unwrap_or(128 + Signal::SIGKILL as i32),
-        stop,
-        killed_for_memory,
-    }
+    Exit { code: children.leader_code.unwrap_or(128 + Signal::SIGKILL as i32), stop, killed_for_memory }
 }
 
 struct Children<'a> {
@@ -103,9 +88,7 @@ impl Children<'_> {
                     self.leader_code.get_or_insert(128 + nix::libc::SIGRTMIN());
                     return false;
                 }
-                Ok(WaitStatus::Exited(pid, code)) if pid == self.job.leader => {
-                    self.leader_code = Some(code)
-                }
+                Ok(WaitStatus::Exited(pid, code)) if pid == self.job.leader => self.leader_code = Some(code),
                 Ok(WaitStatus::Signaled(pid, signal, _)) if pid == self.job.leader => {
                     self.leader_code = Some(128 + signal as i32)
                 }
@@ -116,12 +99,8 @@ impl Children<'_> {
 
     /// Sleeps until a signal comes. Returns whether it was one to stop.
     fn sleep(&self, longest: Duration) -> bool {
-        let timeout =
-            PollTimeout::try_from(longest + Duration::from_millis(1)).unwrap_or(PollTimeout::MAX);
-        let _ = poll(
-            &mut [PollFd::new(self.job.signals.as_fd(), PollFlags::POLLIN)],
-            timeout,
-        );
+        let timeout = PollTimeout::try_from(longest + Duration::from_millis(1)).unwrap_or(PollTimeout::MAX);
+        let _ = poll(&mut [PollFd::new(self.job.signals.as_fd(), PollFlags::POLLIN)], timeout);
         let mut stop = false;
         while let Ok(Some(signal)) = self.job.signals.read_signal() {
             stop |= [Signal::SIGTERM as u32, Signal::SIGINT as u32].contains(&signal.ssi_signo);
@@ -137,8 +116,7 @@ impl Children<'_> {
         while self.reap() {
             let family = descendants::of_myself();
             // One scan can miss a process that forks and exits, so it takes two.
-            let is_empty =
-                family.members.is_empty() && family.has_guests && self.leader_code.is_some();
+            let is_empty = family.members.is_empty() && family.has_guests && self.leader_code.is_some();
             if is_empty && was_empty {
                 return;
             }
@@ -167,10 +145,7 @@ fn tend_files(job: &Job, ended: Receiver<()>) {
         // On NFS, asking for a file's size sends its new output to the server.
         job.logs.iter().for_each(|log| drop(log.metadata()));
         // An end that this supervisor did not write means that the job was given up as lost.
-        if !told
-            && (job.attempt.is_cancel_requested()
-                || job.attempt.dir.has(files::END).unwrap_or(false))
-        {
+        if !told && (job.attempt.is_cancel_requested() || job.attempt.dir.has(files::END).unwrap_or(false)) {
             told = kill(Pid::this(), Signal::SIGTERM).is_ok();
         }
         if shown.elapsed() >= index::HEARTBEAT {

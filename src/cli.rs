@@ -1,0 +1,89 @@
+//! The command line. Each command's own options are in its file under `commands/`.
+
+use std::path::PathBuf;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::commands::{cancel, clean_locks, gpus, init, logs, ls, show, submit, tend, wait};
+use crate::failure::RUN_FAULT;
+
+/// Runs jobs on a lab's idle GPUs, with nothing but ssh and a shared folder.
+#[derive(Parser)]
+#[command(
+    name = "gpudibs",
+    version,
+    max_term_width = 100,
+    after_help = "Example:\n  gpudibs submit -- python train.py\n  gpudibs logs -f last\n\n\
+        JOB is an id, a start of its hex part, a name, or `last`.\n\
+        Exit status: 0 done, 1 failed, 2 wrong call or bad settings, 75 no GPU now."
+)]
+pub struct Cli {
+    /// The pool's folder [default: $GPUDIBS_POOL, then `pool` in ~/.config/gpudibs/config.toml, then a personal pool]
+    #[arg(long, global = true, value_name = "DIR", help_heading = "Common options")]
+    pub pool: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long, global = true, help_heading = "Common options")]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start a job on the best idle GPU, and print its id
+    #[command(
+        after_help = "Examples:\n  gpudibs submit -- python train.py --lr 3e-4\n  gpudibs submit --gpus 2 --conda torch --time 8h --cmd 'make data && torchrun train.py'"
+    )]
+    Submit(submit::Args),
+    /// Start a job, stream its output, and exit as it does
+    #[command(
+        after_help = "Ctrl-C cancels the job; a hang-up leaves it running. Exit status 125 is a fault of gpudibs.\n\nExample:\n  gpudibs run -- python eval.py"
+    )]
+    Run(submit::Args),
+    /// List your unfinished and recent jobs
+    #[command(after_help = "Example:\n  gpudibs ls --status failed,oom")]
+    Ls(ls::Args),
+    /// Tell all about one job
+    #[command(after_help = "Example:\n  gpudibs show last")]
+    Show(show::Args),
+    /// Print a job's output
+    #[command(after_help = "Example:\n  gpudibs logs -f -n 20 train")]
+    Logs(logs::Args),
+    /// Wait for jobs to end
+    #[command(
+        after_help = "Exit status: 0 if all completed, 1 if not, 124 on time-out.\n\nExample:\n  gpudibs wait 9f3c 51be --timeout 2h"
+    )]
+    Wait(wait::Args),
+    /// End jobs, and every process that they started
+    #[command(after_help = "Examples:\n  gpudibs cancel 9f3c\n  gpudibs cancel --status running")]
+    Cancel(cancel::Args),
+    /// Show every GPU, who is on it, and whether it is free
+    #[command(after_help = "Example:\n  gpudibs gpus --host 'gpu[01-04]'")]
+    Gpus(gpus::Args),
+    /// Make a pool, and check its hosts
+    #[command(
+        after_help = "Examples:\n  gpudibs init /nfs/gpudibs 'gpu[01-16]' --group lab\n  gpudibs init /nfs/gpudibs --ssh-config --match 'gpu*'"
+    )]
+    Init(init::Args),
+    /// Check the pool and every host, and give the fix for each fault
+    #[command(after_help = "Example:\n  gpudibs doctor")]
+    Doctor,
+    /// List the GPU locks
+    #[command(after_help = "Example:\n  gpudibs locks --json")]
+    Locks,
+    /// Remove stale locks and settle dead jobs, on every host
+    #[command(after_help = "Examples:\n  gpudibs clean-locks --dry-run\n  gpudibs clean-locks --force gpu03")]
+    CleanLocks(clean_locks::Args),
+    #[command(hide = true)]
+    Tend(tend::Args),
+}
+
+pub fn parse() -> Cli {
+    Cli::try_parse().unwrap_or_else(|error| {
+        let _ = error.print();
+        // A wrong call of `run` must not look like a job that exited with 2.
+        let lenient = Cli::command().ignore_errors(true).try_get_matches();
+        let is_run = lenient.is_ok_and(|matches| matches.subcommand_name() == Some("run"));
+        std::process::exit(if is_run && error.use_stderr() { RUN_FAULT.into() } else { error.exit_code() })
+    })
+}

@@ -1,0 +1,367 @@
+//! `gpudibs doctor`
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
+
+use gpudibs_policy::{HostView, count};
+use gpudibs_pool::{Hints, Host, Pool, Timestamp, account, duration, random_hex, scratch};
+use gpudibs_remote::checkup::try_files;
+use gpudibs_remote::protocol::{Checkup, LogoutPolicy, Reply, Request};
+use serde::Serialize;
+
+use crate::context::Context;
+use crate::failure::Result;
+use crate::output::{self, BAD, CAUTION, GOOD};
+use crate::ssh::{self, Trouble};
+use crate::table::{Table, cell, styled};
+
+/// Beyond this, signs of life look old when they are not.
+const MOST_SKEW: Duration = Duration::from_secs(5);
+const LITTLE_SPACE: u64 = 100 << 20;
+const SET_CLOCK: &str = "turn on time synchronisation: sudo timedatectl set-ntp true";
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    Warning,
+    Fault,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    /// `None` for the pool itself.
+    pub host: Option<String>,
+    check: &'static str,
+    pub status: Level,
+    detail: String,
+    fix: Option<String>,
+}
+
+pub fn run(context: &Context) -> Result<u8> {
+    let findings = examine(context)?;
+    let is_ok = findings.iter().all(|finding| finding.status != Level::Fault);
+    if context.json {
+        output::json(
+            &serde_json::json!({"ok": is_ok, "pool": context.pool.path().display().to_string(), "checks": findings}),
+        )?;
+    } else {
+        print(&findings)?;
+        let number = |level| findings.iter().filter(|finding| finding.status == level).count();
+        output::line(format!(
+            "{}, {}",
+            count(number(Level::Fault), "fault"),
+            count(number(Level::Warning), "warning")
+        ))?;
+    }
+    Ok(u8::from(!is_ok))
+}
+
+pub fn examine(context: &Context) -> Result<Vec<Finding>> {
+    let mut findings = Findings::default();
+    findings.of_pool(&context.pool);
+    let hosts = context.hosts()?.iter().filter(|host| host.enabled);
+    let questions: Vec<_> = hosts.map(|host| (host.clone(), Request::Checkup)).collect();
+    let mut answers = Vec::new();
+    ssh::ask_each(context, &questions, |at, answer| answers.push((at, answer, Timestamp::now())))?;
+    answers.sort_by_key(|(at, ..)| *at);
+
+    let mut hints = Hints::load(&context.pool);
+    for (at, answer, heard_at) in answers {
+        let host = &questions[at].0;
+        findings.host = Some(host.name.clone());
+        match answer.and_then(|reply| {
+            if let Reply::Checkup(checkup) = reply { Ok(checkup) } else { Err(Trouble::OffTopic) }
+        }) {
+            Ok(checkup) => {
+                match &checkup.view {
+                    Ok(view) => hints.note_view(&host.name, view),
+                    Err(_) => hints.note_lapse(&host.name, gpudibs_pool::Lapse::Silent),
+                }
+                findings.of_host(host, checkup, heard_at);
+            }
+            Err(trouble) => {
+                hints.note_lapse(&host.name, trouble.lapse());
+                let is_helper = matches!(
+                    trouble,
+                    Trouble::NoPool(_)
+                        | Trouble::OtherUser
+                        | Trouble::HelperFails(_)
+                        | Trouble::NoAnswer(_)
+                        | Trouble::Fault(_)
+                );
+                findings.problem(
+                    Level::Fault,
+                    if is_helper { "helper" } else { "ssh" },
+                    trouble.to_string(),
+                    trouble.fix(host),
+                );
+            }
+        }
+    }
+    hints.save(&context.pool);
+    for host in context.hosts()?.iter().filter(|host| !host.enabled) {
+        findings.host = Some(host.name.clone());
+        findings.ok("settings", host.disabled_reason());
+    }
+    Ok(findings.all)
+}
+
+/// A line for each host that is well, and for each problem.
+pub fn print(findings: &[Finding]) -> Result<()> {
+    let mut table = Table::default();
+    for group in findings.chunk_by(|a, b| a.host == b.host) {
+        let name = group[0].host.as_deref().unwrap_or("pool");
+        let problems: Vec<_> = group.iter().filter(|finding| finding.status != Level::Ok).collect();
+        if problems.iter().all(|finding| finding.status != Level::Fault) {
+            let details = group.iter().filter(|finding| {
+                finding.status == Level::Ok && ["settings", "driver"].contains(&finding.check)
+            });
+            table.row([
+                cell(name),
+                styled(GOOD, "ok"),
+                cell(details.map(|finding| finding.detail.as_str()).collect::<Vec<_>>().join("; ")),
+            ]);
+        }
+        for finding in problems {
+            let level = if finding.status == Level::Fault {
+                styled(BAD, "fault")
+            } else {
+                styled(CAUTION, "warning")
+            };
+            table.row([cell(name), level, cell(&finding.detail)]);
+            table.row([
+                cell(""),
+                cell(""),
+                cell(format!("fix: {}", finding.fix.as_deref().unwrap_or_default())),
+            ]);
+        }
+    }
+    table.print()
+}
+
+#[derive(Default)]
+struct Findings {
+    all: Vec<Finding>,
+    host: Option<String>,
+    /// Which host showed each UUID first.
+    cards: HashMap<String, String>,
+}
+
+impl Findings {
+    fn ok(&mut self, check: &'static str, detail: impl Into<String>) {
+        self.all.push(Finding {
+            host: self.host.clone(),
+            check,
+            status: Level::Ok,
+            detail: detail.into(),
+            fix: None,
+        });
+    }
+
+    fn problem(
+        &mut self,
+        status: Level,
+        check: &'static str,
+        detail: impl Into<String>,
+        fix: impl Into<String>,
+    ) {
+        self.all.push(Finding {
+            host: self.host.clone(),
+            check,
+            status,
+            detail: detail.into(),
+            fix: Some(fix.into()),
+        });
+    }
+
+    fn of_pool(&mut self, pool: &Pool) {
+        let (path, settings) = (pool.path().display(), &pool.settings);
+        self.ok("settings", format!("{path}, {}", count(settings.hosts.len(), "host")));
+        for warning in &settings.warnings {
+            self.problem(Level::Warning, "settings", warning, "correct or remove that key");
+        }
+        if let Some(command) = &settings.probe.command {
+            self.ok(
+                "settings",
+                format!("GPUs are as probe.command says: {}", gpudibs_pool::text::clipped(command, 60)),
+            );
+        }
+        self.of_files(try_files(pool).map_err(|error| error.to_string()));
+        if let Ok(mode) = pool.locks().and_then(|locks| locks.metadata()).map(|about| about.mode())
+            && (mode & 0o1000 != 0 || mode & 0o020 == 0)
+        {
+            self.problem(
+                Level::Warning,
+                "file system",
+                "colleagues cannot take GPUs, or clear each other's dead locks, with this mode on locks/",
+                format!("the pool's owner can run: gpudibs init {path}"),
+            );
+        }
+        if let Some(free) = nix::sys::statvfs::statvfs(pool.path())
+            .ok()
+            .map(|disk| disk.blocks_available().saturating_mul(disk.fragment_size()))
+            .filter(|&free| free < LITTLE_SPACE)
+        {
+            self.problem(
+                Level::Warning,
+                "file system",
+                format!("only {} MB are free on the pool's disk", free >> 20),
+                "make room: jobs write their logs there",
+            );
+        }
+        if let Some(server_time) = file_server_time(pool) {
+            self.of_clock("the file server's", server_time, Timestamp::now());
+        }
+        if scratch::open().is_none() {
+            self.problem(
+                Level::Warning,
+                "ssh",
+                "there is no private folder in which to keep connections warm",
+                "set GPUDIBS_SCRATCH to a folder on this machine's own disk",
+            );
+        }
+    }
+
+    fn of_host(&mut self, host: &Host, checkup: Checkup, heard_at: Timestamp) {
+        self.ok("ssh", "logged in");
+        if checkup.has_bash {
+            self.ok("helper", "runs");
+        } else {
+            self.problem(Level::Fault, "helper", "bash is not installed", "install bash");
+        }
+        self.of_files(checkup.files);
+        match checkup.view {
+            Ok(view) => self.of_cards(host, &view),
+            Err(why) => self.problem(Level::Fault, "driver", why.clone(), Trouble::Fault(why).fix(host)),
+        }
+        self.of_clock("its", checkup.clock, heard_at);
+        self.of_logout(checkup.logout);
+    }
+
+    fn of_files(&mut self, outcome: Result<(), String>) {
+        match outcome {
+            Ok(()) => self.ok("file system", "links and flock work"),
+            Err(why) => self.problem(
+                Level::Fault,
+                "file system",
+                why,
+                "the pool needs a disk that you can write to, with hard links and flock, such as NFS",
+            ),
+        }
+    }
+
+    fn of_cards(&mut self, host: &Host, view: &HostView) {
+        let models: Vec<&str> = view.cards.iter().map(|card| card.gpu.model()).collect();
+        let groups: Vec<String> =
+            models.chunk_by(|a, b| a == b).map(|group| format!("{} × {}", group.len(), group[0])).collect();
+        if groups.is_empty() {
+            self.problem(
+                Level::Warning,
+                "driver",
+                "it has no GPU",
+                "none, if it is meant for jobs with --gpus 0",
+            );
+        } else {
+            self.ok("driver", groups.join(", "));
+        }
+        for gpu in view.cards.iter().filter(|card| !card.excluded).map(|card| &card.gpu) {
+            if let Some(fault) = &gpu.fault {
+                let fix = if gpu.mig {
+                    "turn MIG off to use it".into()
+                } else {
+                    format!("reset or replace it, or set exclude_gpus = [{}] in pool.toml", gpu.index)
+                };
+                self.problem(
+                    Level::Warning,
+                    "driver",
+                    format!("GPU {} is not handed out: {fault}", gpu.index),
+                    fix,
+                );
+            }
+        }
+        let readable = view.cards.iter().filter(|card| card.gpu.fault.is_none());
+        if let Some(twin) =
+            readable.filter_map(|card| self.cards.insert(card.gpu.uuid.clone(), host.name.clone())).last()
+        {
+            self.problem(
+                Level::Warning,
+                "driver",
+                format!("it has the same GPUs as {twin}, which is safe but counts them twice"),
+                "keep one of the two names in hosts.txt",
+            );
+        }
+    }
+
+    fn of_clock(&mut self, whose: &str, theirs: Timestamp, mine: Timestamp) {
+        match (theirs.since(mine), mine.since(theirs)) {
+            (ahead, _) if ahead > MOST_SKEW => self.problem(
+                Level::Warning,
+                "clock",
+                format!("{whose} clock is {} ahead of this machine's", duration::format(ahead)),
+                SET_CLOCK,
+            ),
+            (_, behind) if behind > MOST_SKEW => self.problem(
+                Level::Warning,
+                "clock",
+                format!("{whose} clock is {} behind this machine's", duration::format(behind)),
+                SET_CLOCK,
+            ),
+            _ => self.ok("clock", "agrees with this machine's"),
+        }
+    }
+
+    fn of_logout(&mut self, policy: Option<LogoutPolicy>) {
+        let linger = format!("run there: loginctl enable-linger {}", account::my_name());
+        match policy.filter(|policy| !policy.lingers) {
+            Some(policy) if policy.kills_processes => self.problem(
+                Level::Fault,
+                "logout",
+                "logind kills your jobs when you log out (KillUserProcesses=yes)",
+                linger,
+            ),
+            Some(policy) if policy.removes_ipc => self.problem(
+                Level::Warning,
+                "logout",
+                "logind deletes a data loader's shared memory when you log out (RemoveIPC=yes)",
+                linger,
+            ),
+            _ => self.ok("logout", "jobs outlive a logout"),
+        }
+    }
+}
+
+fn file_server_time(pool: &Pool) -> Option<Timestamp> {
+    let (home, name) = (pool.my_home().ok()?, format!(".clock-{}", random_hex()));
+    let time = home.touch(&name).and_then(|()| home.touched_at(&name));
+    home.remove(&name).ok().and(time.ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_logout_policy_is_a_problem_only_without_linger() {
+        let level = |kills_processes, removes_ipc, lingers| {
+            let mut findings = Findings::default();
+            findings.of_logout(Some(LogoutPolicy { kills_processes, removes_ipc, lingers }));
+            findings.all[0].status
+        };
+        assert!(level(true, false, false) == Level::Fault && level(false, true, false) == Level::Warning);
+        assert!(level(true, true, true) == Level::Ok && level(false, false, false) == Level::Ok);
+    }
+
+    #[test]
+    fn a_clock_that_is_off_either_way_is_named() {
+        let (mut findings, now) = (Findings::default(), Timestamp::now());
+        findings.of_clock("its", now + Duration::from_secs(90), now);
+        findings.of_clock("its", now, now + Duration::from_secs(90));
+        let details: Vec<_> = findings.all.iter().map(|finding| finding.detail.as_str()).collect();
+        assert_eq!(
+            details,
+            ["its clock is 1m30s ahead of this machine's", "its clock is 1m30s behind this machine's"]
+        );
+    }
+}

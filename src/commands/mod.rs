@@ -1,0 +1,46 @@
+//! One file for each verb. A command returns its exit code.
+
+pub mod cancel;
+pub mod clean_locks;
+pub mod doctor;
+pub mod gpus;
+pub mod init;
+pub mod locks;
+pub mod logs;
+pub mod ls;
+pub mod run;
+pub mod show;
+pub mod submit;
+pub mod tend;
+pub mod wait;
+
+use crate::cli::{Cli, Command};
+use crate::context::Context;
+use crate::failure::Result;
+
+pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
+    let in_pool = |command: &dyn Fn(&Context) -> Result<u8>| {
+        let context = Context::find(pool.clone(), json)?;
+        let outcome = command(&context);
+        crate::tend::afterwards(&context);
+        outcome
+    };
+    match &command {
+        Command::Init(args) => init::run(args, json),
+        Command::Submit(args) => in_pool(&|context| submit::run(context, args)),
+        Command::Run(args) => in_pool(&|context| run::run(context, args)),
+        Command::Ls(args) => in_pool(&|context| ls::run(context, args)),
+        Command::Show(args) => in_pool(&|context| show::run(context, args)),
+        Command::Logs(args) => in_pool(&|context| logs::run(context, args)),
+        Command::Wait(args) => in_pool(&|context| wait::run(context, args)),
+        Command::Cancel(args) => in_pool(&|context| cancel::run(context, args)),
+        Command::Gpus(args) => in_pool(&|context| gpus::run(context, args)),
+        Command::Doctor => in_pool(&doctor::run),
+        Command::Locks => in_pool(&locks::run),
+        Command::CleanLocks(args) => in_pool(&|context| clean_locks::run(context, args)),
+        Command::Tend(args) => {
+            gpudibs_remote::sys::close_inherited();
+            in_pool(&|context| tend::run(context, args))
+        }
+    }
+}

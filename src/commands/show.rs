@@ -1,0 +1,85 @@
+//! `gpudibs show`
+
+use gpudibs_jobs::Stream;
+use gpudibs_pool::{Timestamp, duration};
+
+use super::submit::place;
+use crate::context::Context;
+use crate::failure::Result;
+use crate::job::Job;
+use crate::notes::Notes;
+use crate::output::{self, FAINT, style_of};
+use crate::table::{Table, cell, styled};
+use crate::{select, tend};
+
+const LAST_LINES: usize = 10;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An id, a start of its hex part, a name, or `last`
+    job: String,
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<u8> {
+    let mut jobs = [select::one(context, &args.job)?];
+    tend::before_report(context, &mut jobs)?;
+    Notes::new(context).add_to(&mut jobs);
+    let [job] = jobs;
+    if context.json {
+        output::json(&job.object())?;
+        return Ok(0);
+    }
+    facts(&job).print()?;
+    if job.status().is_failure() {
+        last_lines(&job)?;
+    }
+    Ok(0)
+}
+
+fn facts(job: &Job) -> Table {
+    let (spec, run, end) = (&job.spec, job.state.run(), job.state.end());
+    let when =
+        |time: Timestamp| format!("{} UTC, {} ago", time.to_seconds(), duration::format_elapsed(time.age()));
+    let mut table = Table::default();
+    table.row([styled(FAINT, "job"), cell(job.id().as_str())]);
+    table.row([styled(FAINT, "state"), styled(style_of(job.status()), job.status().word())]);
+    let facts = [
+        ("why", job.reason()),
+        ("exit code", end.and_then(|end| end.exit_code).map(|code| code.to_string())),
+        ("name", Some(spec.job_name.clone())),
+        ("user", Some(job.attempt.user())),
+        ("command", Some(job.command_line())),
+        ("workdir", Some(spec.workdir.path.to_string())),
+        ("commit", spec.git_commit.clone()),
+        ("setup", spec.setup.as_ref().map(ToString::to_string)),
+        ("activates", spec.activation.as_ref().map(ToString::to_string)),
+        ("where", run.map(place)),
+        ("pid", run.filter(|_| end.is_none()).map(|run| run.holder.group.pid.to_string())),
+        ("submitted", Some(format!("{}, from {}", when(spec.created_at), spec.launcher.machine.host_name))),
+        ("started", run.map(|run| when(run.started_at))),
+        ("ended", end.map(|end| when(end.finished_at))),
+        ("run time", job.run_time().map(duration::format_elapsed)),
+        ("time limit", spec.time_limit().map(duration::format)),
+        ("files", Some(job.attempt.dir.path().display().to_string())),
+    ];
+    for (name, value) in facts {
+        if let Some(value) = value {
+            table.row([styled(FAINT, name), cell(value)]);
+        }
+    }
+    table
+}
+
+fn last_lines(job: &Job) -> Result<()> {
+    let tails = [Stream::Stderr, Stream::Stdout].map(|stream| (stream, job.attempt.tail(stream)));
+    let Some((stream, tail)) = tails.iter().find(|(_, tail)| !tail.trim_ascii().is_empty()) else {
+        return Ok(());
+    };
+    let tail = anstream::adapter::strip_str(&String::from_utf8_lossy(tail).replace("\r\n", "\n")).to_string();
+    // Of a line that a progress bar has rewritten, only the last state is wanted.
+    let lines: Vec<&str> = tail.trim_end().lines().filter_map(|line| line.rsplit('\r').next()).collect();
+    output::styled(&format!("\n{FAINT}the end of {}{FAINT:#}\n", stream.file()))?;
+    lines[lines.len().saturating_sub(LAST_LINES)..]
+        .iter()
+        .try_for_each(|line| output::line(format!("  {line}")))
+}

@@ -1,0 +1,94 @@
+//! `gpudibs submit`
+
+use gpudibs_jobs::{Run, Spec};
+use gpudibs_policy::gigabytes;
+use serde_json::json;
+
+use super::cancel;
+use crate::context::Context;
+use crate::failure::{Failure, Kind, Result};
+use crate::job::Job;
+use crate::launch::{self, Options};
+use crate::{interrupt, output};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Never queue: exit with 75, and say for each host why not
+    #[arg(long)]
+    now: bool,
+    /// Show the choice and the reasons, and start nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<u8> {
+    let Some(job) = submit(context, args)? else { return Ok(0) };
+    if context.json {
+        output::json(&job.object())?;
+    } else {
+        output::say(format!("  follow it: gpudibs logs -f {}", job.id().short()));
+        output::line(job.id().as_str())?;
+    }
+    Ok(0)
+}
+
+/// Launches the job and says where. `None` after a dry run.
+pub fn submit(context: &Context, args: &Args) -> Result<Option<Job>> {
+    let (spec, environment) = args.options.resolve(context)?;
+    if args.dry_run {
+        return dry_run(context, &spec).map(|()| None);
+    }
+    let mut job = launch::launch(context, &spec, &environment)?;
+    if interrupt::is_pressed() {
+        cancel::cancel(context, std::slice::from_mut(&mut job))?;
+        return Err(Failure::new(Kind::Interrupted, format!("interrupted; {}", job.summary())));
+    }
+    match job.state.run() {
+        Some(run) => output::say(format!("started on {}", place(run))),
+        None => output::say(job.summary()),
+    }
+    Ok(Some(job))
+}
+
+fn dry_run(context: &Context, spec: &Spec) -> Result<()> {
+    let launch::Rehearsal { choice, reasons } = launch::rehearse(context, spec)?;
+    if context.json {
+        let (host, gpus) = choice.as_ref().ok().map(|(host, offer)| (host, &offer.gpus)).unzip();
+        output::json(&json!({
+            "dry_run": true,
+            "job_name": spec.job_name,
+            "host": host,
+            "gpu_index": gpus.and_then(|gpus| gpus.first()).map(|gpu| gpu.index),
+            "gpu_indices": gpus.map(|gpus| gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>()),
+            "gpu_uuids": gpus.map(|gpus| gpus.iter().map(|gpu| &gpu.uuid).collect::<Vec<_>>()),
+            "hosts": reasons.iter().map(|(host, reason)| json!({"host": host, "reason": reason})).collect::<Vec<_>>(),
+        }))?;
+        return choice.map(drop);
+    }
+    let (host, offer) = choice?;
+    output::line(format!(
+        "would start on {}",
+        describe(&host, offer.gpus.iter().map(|gpu| (gpu.index, gpu.model(), gpu.memory_free_mb)))
+    ))?;
+    output::by_host(reasons).iter().try_for_each(|line| output::line(format!("  {line}")))
+}
+
+/// `gpu03, GPU 1 (A40, 45 GB free)`
+pub fn place(run: &Run) -> String {
+    describe(&run.host, run.gpus.iter().map(|gpu| (gpu.index, gpu.model.as_str(), gpu.memory_free_mb)))
+}
+
+fn describe<'a>(host: &str, gpus: impl Iterator<Item = (u32, &'a str, Option<u64>)>) -> String {
+    let (indices, (mut models, free)): (Vec<_>, (Vec<_>, Vec<_>)) =
+        gpus.map(|(index, model, free)| (index.to_string(), (model, free))).unzip();
+    models.dedup();
+    let free =
+        free.into_iter().flatten().min().map(|mb| format!(", {} free", gigabytes(mb))).unwrap_or_default();
+    match indices.len() {
+        0 => format!("{host}, without a GPU"),
+        1 => format!("{host}, GPU {} ({}{free})", indices[0], models[0]),
+        _ => format!("{host}, GPUs {} ({}{free} each)", indices.join(","), models.join(", ")),
+    }
+}

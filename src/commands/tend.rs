@@ -1,0 +1,153 @@
+//! `gpudibs tend`: what other commands start in the background, to ask hosts that have gone quiet.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::time::Duration;
+
+use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, Status, index};
+use gpudibs_locks::Life;
+use gpudibs_pool::{Dir, Hints, Lapse, Pool, account, digest, scratch};
+use gpudibs_remote::protocol::Request;
+use gpudibs_remote::settle;
+
+use super::gpus;
+use crate::context::Context;
+use crate::failure::Result;
+use crate::{output, ssh};
+
+/// After this, a launcher that cannot be proved dead has had its chance.
+const LAUNCH_PATIENCE: Duration = Duration::from_secs(600);
+const LOGIN_PAUSE: Duration = Duration::from_secs(600);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Attempts to look into, besides those with an old sign of life
+    attempts: Vec<String>,
+    /// A host to probe, for the hints
+    #[arg(long)]
+    learn: Vec<String>,
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<u8> {
+    context.tended.set(true);
+    let pool = &context.pool;
+    let stale =
+        index::signs(pool, &account::my_name())?.into_iter().filter(|(_, shown)| shown.age() > index::STALE);
+    let attempts = args
+        .attempts
+        .iter()
+        .filter_map(|name| AttemptId::parse(name))
+        .chain(stale.map(|(sign, _)| sign.attempt));
+    let by_host = triage(pool, attempts.collect(), false).by_host;
+
+    let (mut hints, mut turns) = (Hints::load(pool), Turns::new(pool));
+    let refuses = |host: &str| {
+        hints.lapse(host).is_some_and(|(lapse, at)| lapse == Lapse::LoginRefused && at.age() < LOGIN_PAUSE)
+    };
+    let askable = by_host.into_iter().filter(|(host, _)| !refuses(host) && turns.take("settle", host));
+    let questions =
+        askable.map(|(host, attempts)| (pool.settings.host(&host), Request::Settle(attempts))).collect();
+    for (host, answer) in ssh::ask_all(context, questions)? {
+        match answer {
+            Ok(_) => hints.note_answer(&host.name),
+            Err(trouble) => hints.note_lapse(&host.name, trouble.lapse()),
+        }
+    }
+    hints.save(pool);
+    gpus::survey(
+        context,
+        args.learn
+            .iter()
+            .filter(|host| turns.take("learn", host))
+            .map(|host| pool.settings.host(host))
+            .collect(),
+    )?;
+    Ok(0)
+}
+
+#[derive(Default)]
+pub struct Triage {
+    /// The attempts that only their host can judge.
+    pub by_host: BTreeMap<String, Vec<AttemptId>>,
+    /// Those that never started, and that nobody was going to start.
+    pub stranded: Vec<(AttemptId, End)>,
+}
+
+/// Deals with the attempts that need no host, and sorts the rest by theirs.
+pub fn triage(pool: &Pool, attempts: BTreeSet<AttemptId>, dry_run: bool) -> Triage {
+    let mut triage = Triage::default();
+    for id in attempts {
+        if let Err(error) = triage.sort(pool, &id, dry_run) {
+            output::warn(error.to_string());
+        }
+    }
+    triage
+}
+
+impl Triage {
+    fn sort(&mut self, pool: &Pool, id: &AttemptId, dry_run: bool) -> gpudibs_pool::Result<()> {
+        let Some(attempt) = Attempt::open(&pool.jobs()?, id)?.filter(Attempt::is_mine) else {
+            return if dry_run { Ok(()) } else { withdraw_signs(pool, id, |_, age| age > LAUNCH_PATIENCE) };
+        };
+        match attempt.claim()?.map(|claim| claim.by) {
+            Some(Claimant::Run(run)) => {
+                self.by_host.entry(run.host.clone()).or_default().push(id.clone());
+                if !dry_run {
+                    // A launcher's, or that of a supervisor that lost the claim and died.
+                    let token = attempt.claim()?.map(|claim| claim.token).unwrap_or_default();
+                    withdraw_signs(pool, id, |sign, age| sign.token != token && age > index::STALE)?;
+                }
+            }
+            Some(Claimant::End(end)) if !dry_run => drop(settle::declare(pool, &attempt, &end)?),
+            Some(Claimant::End(_)) => {}
+            None => {
+                let spec = attempt.spec()?;
+                let end = End::declared(
+                    Status::Cancelled,
+                    "not started: its submit died before it had found a host",
+                );
+                let is_stranded =
+                    spec.launcher.life() == Life::Dead || spec.created_at.age() > LAUNCH_PATIENCE;
+                if is_stranded && (dry_run || settle::forestall(pool, &attempt, end.clone())?.is_none()) {
+                    self.stranded.push((id.clone(), end));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn withdraw_signs(
+    pool: &Pool,
+    id: &AttemptId,
+    is_idle: impl Fn(&index::Sign, Duration) -> bool,
+) -> gpudibs_pool::Result<()> {
+    let signs = index::signs(pool, &account::my_name())?;
+    signs
+        .iter()
+        .filter(|(sign, shown)| sign.attempt == *id && is_idle(sign, shown.age()))
+        .try_for_each(|(sign, _)| sign.withdraw(pool))
+}
+
+/// Keeps a loop of commands from piling up questions on a host that does not answer.
+struct Turns {
+    scratch: Option<Dir>,
+    pool: String,
+    held: Vec<File>,
+}
+
+impl Turns {
+    fn new(pool: &Pool) -> Turns {
+        Turns { scratch: scratch::open(), pool: pool.path().display().to_string(), held: Vec::new() }
+    }
+
+    fn take(&mut self, purpose: &str, host: &str) -> bool {
+        let name = format!("{purpose}-{}", digest(format!("{} {host}", self.pool).as_bytes()));
+        let Some(file) = self.scratch.as_ref().and_then(|scratch| scratch.append(&name).ok()) else {
+            return true;
+        };
+        let is_mine = file.try_lock().is_ok();
+        self.held.push(file);
+        is_mine
+    }
+}

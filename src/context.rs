@@ -1,0 +1,112 @@
+//! What every command works with: the pool, found and checked, and how to answer.
+
+use std::cell::{Cell, OnceCell};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use gpudibs_pool::{Dir, Host, Pool, WithPath, account, hosts, text, variables};
+
+use crate::failure::{Failure, Result};
+use crate::user_settings::{UserSettings, expand_home, in_home};
+use crate::{helper, output};
+
+pub struct Context {
+    pub pool: Pool,
+    pub json: bool,
+    /// This command has already seen to the user's overdue jobs.
+    pub tended: Cell<bool>,
+    helper: OnceCell<PathBuf>,
+}
+
+impl Context {
+    pub fn find(flag: Option<PathBuf>, json: bool) -> Result<Context> {
+        let named = match flag.or_else(|| variables::path(variables::POOL)) {
+            Some(path) => Some(path),
+            None => UserSettings::load()?.pool,
+        };
+        Context::open(&named.map_or_else(personal_pool, |path| absolute(&path))?, json)
+    }
+
+    pub fn open(path: &Path, json: bool) -> Result<Context> {
+        if path.as_os_str().as_encoded_bytes().contains(&b'\n') {
+            return Err(Failure::usage("a pool's path cannot have a line break in it"));
+        }
+        let pool = Pool::open(path)?;
+        pool.settings.warnings.iter().for_each(output::warn);
+        Ok(Context { pool, json, tended: Cell::new(false), helper: OnceCell::new() })
+    }
+
+    /// This release's helper in the pool, put there if it is missing.
+    pub fn helper(&self) -> Result<&Path> {
+        if let Some(path) = self.helper.get() {
+            return Ok(path);
+        }
+        let path = helper::install(&self.pool)?;
+        Ok(self.helper.get_or_init(|| path))
+    }
+
+    /// Every host, disabled ones too.
+    pub fn hosts(&self) -> Result<&[Host]> {
+        let list = self.pool.path().join("hosts.txt");
+        match &self.pool.settings.hosts[..] {
+            [] => Err(Failure::usage("the pool has no hosts")
+                .hint(format!("list them in {}, one a line", list.display()))),
+            hosts => Ok(hosts),
+        }
+    }
+
+    /// The hosts in values such as `gpu01,gpu[04-06]`, all of which must be in the pool.
+    pub fn hosts_named(&self, values: &[String]) -> Result<Vec<String>> {
+        let mut depth = 0;
+        let mut is_separator = |c| {
+            depth += i32::from(c == '[') - i32::from(c == ']');
+            c == ',' && depth == 0
+        };
+        let mut names = Vec::new();
+        for value in values {
+            for pattern in value.split(&mut is_separator) {
+                names.extend(hosts::expand(pattern.trim()).map_err(Failure::usage)?);
+            }
+        }
+        let known = || self.pool.settings.hosts.iter().map(|host| host.name.as_str());
+        if let Some(unknown) = names.iter().find(|name| known().all(|host| host != *name)) {
+            self.hosts()?;
+            let nearest = text::nearest(unknown, known()).unwrap_or_default();
+            return Err(Failure::usage(format!("the pool has no host {unknown}"))
+                .hint(format!("the nearest is {nearest}; `gpudibs gpus` lists them all")));
+        }
+        Ok(names)
+    }
+}
+
+/// Keeps links in the path as the user knows them, since they may lead elsewhere on another host.
+pub fn absolute(path: &Path) -> Result<PathBuf> {
+    let path = expand_home(path);
+    if path.is_absolute() {
+        return Ok(path.components().collect());
+    }
+    let physical =
+        std::env::current_dir().with_path("find", "the current folder").map_err(Failure::as_usage)?;
+    let identity = |path: &Path| path.metadata().ok().map(|about| (about.dev(), about.ino()));
+    let logical =
+        variables::path("PWD").filter(|pwd| pwd.is_absolute() && identity(pwd) == identity(&physical));
+    Ok(logical.unwrap_or(physical).join(path).components().collect())
+}
+
+fn personal_pool() -> Result<PathBuf> {
+    let state = variables::path("XDG_STATE_HOME").or_else(|| in_home(".local/state"));
+    let state = state.ok_or_else(|| {
+        Failure::usage("there is no pool, and no home folder to make one in").hint("name one with --pool DIR")
+    })?;
+    let path = absolute(&state.join("gpudibs").join(account::host_name()))?;
+    if !path.join("hosts.txt").exists() {
+        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).with_path("create", &path)?;
+        Dir::open(&path)?.publish_once("hosts.txt", b"localhost\n", 0o644)?;
+        output::say(format!("made a personal pool for this machine alone, in {}", path.display()));
+        output::say(format!(
+            "  to use a lab's pool instead, set {}, or make one with `gpudibs init`",
+            variables::POOL
+        ));
+    }
+    Ok(path)
+}

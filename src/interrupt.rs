@@ -1,0 +1,19 @@
+//! Ctrl-C, for commands that have something to tidy. A second one exits at once.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
+
+use signal_hook::consts::SIGINT;
+use signal_hook::flag;
+
+static PRESSED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+/// If this fails, Ctrl-C just ends the process, and the next command tidies up.
+pub fn catch() {
+    let _ = flag::register_conditional_shutdown(SIGINT, 130, PRESSED.clone())
+        .and_then(|_| flag::register(SIGINT, PRESSED.clone()));
+}
+
+pub fn is_pressed() -> bool {
+    PRESSED.load(Ordering::Relaxed)
+}

@@ -1,0 +1,145 @@
+//! A job as users see it: its last attempt, and the JSON object that describes it.
+
+use std::time::Duration;
+
+use gpudibs_jobs::{Attempt, Command, JobId, Spec, State, Status, Stream};
+use gpudibs_pool::{Dir, OsText, Timestamp};
+use gpudibs_remote::script::quote;
+use serde::Serialize;
+
+use crate::failure::Result;
+
+pub struct Job {
+    pub attempt: Attempt,
+    pub spec: Spec,
+    pub state: State,
+    /// What there is to say until it has ended.
+    pub note: Option<String>,
+}
+
+/// Scripts rely on these names. What is not known yet is null.
+#[derive(Serialize)]
+pub struct JobObject {
+    job_id: JobId,
+    job_name: String,
+    job_dir: String,
+    batch: Option<String>,
+    user: String,
+    status: Status,
+    finished: bool,
+    reason: Option<String>,
+    host: Option<String>,
+    gpu_index: Option<u32>,
+    gpu_indices: Option<Vec<u32>>,
+    gpu_uuids: Option<Vec<String>>,
+    remote_pid: Option<i32>,
+    exit_code: Option<i32>,
+    attempt: u32,
+    created_at: Timestamp,
+    started_at: Option<Timestamp>,
+    finished_at: Option<Timestamp>,
+    stdout_log: String,
+    stderr_log: String,
+    command: String,
+    workdir: String,
+}
+
+impl Job {
+    pub fn of(attempt: Attempt) -> gpudibs_pool::Result<Job> {
+        Ok(Job { spec: attempt.spec()?, state: attempt.state()?, note: None, attempt })
+    }
+
+    pub fn load(jobs: &Dir, id: &JobId) -> gpudibs_pool::Result<Option<Job>> {
+        Attempt::last_of(jobs, id)?.map(Job::of).transpose()
+    }
+
+    pub fn refresh(&mut self) -> Result<()> {
+        self.state = self.attempt.state()?;
+        Ok(())
+    }
+
+    pub fn id(&self) -> &JobId {
+        &self.attempt.id.job
+    }
+
+    pub fn status(&self) -> Status {
+        self.state.status()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.status().is_final()
+    }
+
+    pub fn reason(&self) -> Option<String> {
+        self.state.end().map_or_else(|| self.note.clone(), |end| end.reason.clone())
+    }
+
+    /// `train 9f3c1a2b`
+    pub fn label(&self) -> String {
+        format!("{} {}", self.spec.job_name, self.id().short())
+    }
+
+    /// `train 9f3c1a2b failed: exit code 1`
+    pub fn summary(&self) -> String {
+        match self.reason() {
+            Some(reason) if reason.starts_with(self.status().word()) => format!("{} {reason}", self.label()),
+            Some(reason) => format!("{} {}: {reason}", self.label(), self.status()),
+            None => format!("{} {}", self.label(), self.status()),
+        }
+    }
+
+    /// How long it has run.
+    pub fn run_time(&self) -> Option<Duration> {
+        let until = self.state.end().map_or_else(Timestamp::now, |end| end.finished_at);
+        Some(until.since(self.state.run()?.started_at))
+    }
+
+    /// The command as one could type it.
+    pub fn command_line(&self) -> String {
+        let quoted = |word: &OsText| String::from_utf8_lossy(&quote(&word.0)).into_owned();
+        match &self.spec.command {
+            Command::Argv(words) => words.iter().map(quoted).collect::<Vec<_>>().join(" "),
+            Command::Shell(text) => text.to_string(),
+        }
+    }
+
+    pub fn object(&self) -> JobObject {
+        let (run, end, dir) = (self.state.run(), self.state.end(), &self.attempt.dir);
+        JobObject {
+            job_id: self.id().clone(),
+            job_name: self.spec.job_name.clone(),
+            job_dir: dir.path().display().to_string(),
+            batch: None,
+            user: self.attempt.user(),
+            status: self.status(),
+            finished: self.is_finished(),
+            reason: self.reason(),
+            host: run.map(|run| run.host.clone()),
+            gpu_index: run.and_then(|run| Some(run.gpus.first()?.index)),
+            gpu_indices: run.map(|run| run.gpus.iter().map(|gpu| gpu.index).collect()),
+            gpu_uuids: run.map(|run| run.gpus.iter().map(|gpu| gpu.uuid.clone()).collect()),
+            remote_pid: run.map(|run| run.holder.group.pid),
+            exit_code: end.and_then(|end| end.exit_code),
+            attempt: self.attempt.id.number,
+            created_at: self.spec.created_at,
+            started_at: run.map(|run| run.started_at),
+            finished_at: end.map(|end| end.finished_at),
+            stdout_log: dir.join(Stream::Stdout.file()).display().to_string(),
+            stderr_log: dir.join(Stream::Stderr.file()).display().to_string(),
+            command: self.command_line(),
+            workdir: self.spec.workdir.path.to_string(),
+        }
+    }
+}
+
+/// `{"jobs": [...]}`
+#[derive(Serialize)]
+pub struct JobList {
+    jobs: Vec<JobObject>,
+}
+
+impl JobList {
+    pub fn of<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> JobList {
+        JobList { jobs: jobs.into_iter().map(Job::object).collect() }
+    }
+}

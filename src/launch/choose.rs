@@ -1,0 +1,411 @@
+//! Finding a job its host without asking them all.
+//!
+//! The most promising host is asked first. An offer is taken as soon as no other host could beat it,
+//! and the circle widens when an answer is slow or disappointing.
+
+use std::time::{Duration, Instant};
+
+use gpudibs_jobs::{Attempt, Spec, files};
+use gpudibs_locks::Locks;
+use gpudibs_policy::{Criteria, Grade, Hold, HostView, Offer, Rules};
+use gpudibs_pool::{Hints, Lapse, Timestamp, text};
+use gpudibs_remote::protocol::{Outcome, Reply, Request, Start};
+
+use super::candidate::{Candidate, Stage};
+use super::refusal;
+use crate::context::Context;
+use crate::failure::{Failure, Kind, Result};
+use crate::ssh::{Answer, Sessions, Trouble};
+use crate::{interrupt, output, tend};
+
+/// How long an offer in hand waits for a host that might beat it.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// How long the first hosts get before more are asked, over warm connections and over new ones.
+const WIDEN_WARM: Duration = Duration::from_millis(150);
+const WIDEN_COLD: Duration = Duration::from_millis(700);
+/// How long before a host that let the user down is tried again in the background.
+const RECHECK_SILENT: Duration = Duration::from_secs(30);
+const RECHECK_LOGIN: Duration = Duration::from_secs(600);
+const MOST_SETBACKS: usize = 16;
+
+pub struct Chooser<'a> {
+    context: &'a Context,
+    spec: &'a Spec,
+    sessions: Sessions<'a>,
+    hints: Hints,
+    rules: Rules,
+    candidates: Vec<Candidate>,
+    wave: usize,
+    widen_at: Instant,
+    /// A start was sent, and what came of it is not known.
+    unsure: bool,
+    journal: String,
+}
+
+impl<'a> Chooser<'a> {
+    pub fn new(context: &'a Context, spec: &'a Spec) -> Result<Chooser<'a>> {
+        let allowed =
+            || Ok::<_, Failure>(context.hosts()?.iter().filter(|host| spec.needs.allows_host(&host.name)));
+        let (hints, locked) = (Hints::load(&context.pool), Locks::open(&context.pool)?.names()?);
+        let candidates: Vec<_> = allowed()?
+            .filter(|host| host.enabled)
+            .map(|host| Candidate::new(host, &hints, &locked))
+            .collect();
+        if candidates.is_empty() {
+            let disabled = allowed()?.map(|host| (host.name.clone(), host.disabled_reason()));
+            return Err(
+                Failure::usage("every host is disabled or excluded").details(output::by_host(disabled))
+            );
+        }
+        let (sessions, rules) = (Sessions::new(context)?, context.pool.settings.select.clone());
+        let mut chooser = Chooser {
+            context,
+            spec,
+            sessions,
+            hints,
+            rules,
+            candidates,
+            wave: 1,
+            widen_at: Instant::now(),
+            unsure: false,
+            journal: String::new(),
+        };
+        chooser.weigh_all();
+        chooser.update_rules();
+        Ok(chooser)
+    }
+
+    /// Returns once the attempt has a claim, or no host will take it.
+    pub fn place(&mut self, attempt: &Attempt) -> Result<()> {
+        loop {
+            if interrupt::is_pressed() {
+                return Err(Failure::new(Kind::Interrupted, "interrupted"));
+            }
+            if self.unsure && is_claimed(attempt) {
+                return Ok(());
+            }
+            let best = self.best();
+            let rivals = self.rivals(best.as_ref().map(|(_, offer)| offer.grade));
+            let is_awaited = |&at: &usize| self.is_awaited(&self.candidates[at], best.is_some());
+            match (rivals.iter().any(is_awaited), best) {
+                (true, _) => {
+                    self.widen(&rivals);
+                    self.listen();
+                }
+                (false, None) => return Err(self.refusal()),
+                (false, Some((at, offer))) if self.start(at, &offer, attempt) => return Ok(()),
+                (false, Some(_)) => {}
+            }
+        }
+    }
+
+    /// Asks every host, and says which would get the job.
+    pub fn hear_everyone(&mut self) -> Result<(String, Offer)> {
+        (0..self.candidates.len()).for_each(|at| self.ask(at));
+        while self.sessions.is_waiting() {
+            self.listen();
+            self.sessions.hang_up_idle();
+        }
+        let (at, offer) = self.best().ok_or_else(|| self.refusal())?;
+        Ok((self.candidates[at].host.name.clone(), offer))
+    }
+
+    pub fn reasons(&self) -> Vec<(String, String)> {
+        let reason = |host: &gpudibs_pool::Host| match self
+            .candidates
+            .iter()
+            .find(|candidate| candidate.host.name == host.name)
+        {
+            Some(candidate) => Some((host.name.clone(), candidate.reason(self.criteria()))),
+            None => {
+                self.spec.needs.allows_host(&host.name).then(|| (host.name.clone(), host.disabled_reason()))
+            }
+        };
+        self.context.pool.settings.hosts.iter().filter_map(reason).collect()
+    }
+
+    /// The text of `launcher.out`.
+    pub fn journal(&self) -> String {
+        let reasons: Vec<String> =
+            output::by_host(self.reasons()).iter().map(|line| text::printable(line)).collect();
+        format!("{}\nThe hosts, as last seen:\n{}\n", self.journal, reasons.join("\n"))
+    }
+
+    /// Saves what was learnt, and has the hosts that are still in doubt asked in the background.
+    pub fn remember(&mut self) {
+        let mut doubtful = Vec::new();
+        for candidate in self.candidates.iter().filter(|candidate| candidate.is_open()) {
+            let name = &candidate.host.name;
+            let is_doubtful = match self.hints.lapse(name) {
+                Some((Lapse::LoginRefused, at)) => at.age() > RECHECK_LOGIN,
+                Some((_, at)) => at.age() > RECHECK_SILENT,
+                None => candidate.hinted.is_none() && self.spec.needs.gpus > 0,
+            };
+            if let (Stage::Asked(at), false, true) =
+                (&candidate.stage, candidate.is_written_off(), self.sessions.has_dialled(name))
+            {
+                match at.elapsed() {
+                    long if long >= PATIENCE => self.hints.note_lapse(name, Lapse::Silent),
+                    slow if slow >= WIDEN_WARM => self.hints.note_lapse(name, Lapse::Slow),
+                    _ => {}
+                }
+            }
+            doubtful.extend(is_doubtful.then(|| name.clone()));
+        }
+        self.hints.save(&self.context.pool);
+        tend::learn(self.context, &doubtful);
+    }
+
+    fn criteria(&self) -> Criteria<'_> {
+        Criteria { needs: &self.spec.needs, rules: &self.rules }
+    }
+
+    fn refusal(&self) -> Failure {
+        refusal::explain(&self.candidates, self.criteria()).details(output::by_host(self.reasons()))
+    }
+
+    fn best(&self) -> Option<(usize, Offer)> {
+        let offers = self
+            .candidates
+            .iter()
+            .enumerate()
+            .filter_map(|(at, candidate)| Some((at, candidate.offer(self.criteria())?)));
+        offers.min_by_key(|(_, offer)| (offer.grade, offer.usage))
+    }
+
+    /// The hosts not heard from that could beat an offer. With no offer that is all of them, since
+    /// hints can be wrong.
+    fn rivals(&self, to_beat: Option<Grade>) -> Vec<usize> {
+        let could_win = |candidate: &Candidate| {
+            to_beat.is_none_or(|grade| candidate.hope.is_some_and(|hope| hope < grade))
+        };
+        let refuses =
+            |candidate: &Candidate| candidate.lapse == Some(Lapse::LoginRefused) && self.has_heard_any();
+        let is_rival =
+            |candidate: &Candidate| candidate.is_open() && could_win(candidate) && !refuses(candidate);
+        (0..self.candidates.len()).filter(|&at| is_rival(&self.candidates[at])).collect()
+    }
+
+    fn has_heard_any(&self) -> bool {
+        self.candidates.iter().any(|candidate| candidate.view().is_some())
+    }
+
+    fn is_awaited(&self, rival: &Candidate, has_offer: bool) -> bool {
+        let is_recent = !matches!(rival.stage, Stage::Asked(at) if at.elapsed() >= PATIENCE);
+        match (has_offer, rival.is_written_off()) {
+            (true, true) => false,
+            (true, false) => is_recent,
+            (false, true) => is_recent || !self.has_heard_any(),
+            (false, false) => true,
+        }
+    }
+
+    /// Asks the next few rivals, if those asked so far have answered or are slow.
+    fn widen(&mut self, rivals: &[usize]) {
+        let (mut unasked, asked): (Vec<usize>, Vec<usize>) =
+            rivals.iter().partition(|&&at| matches!(self.candidates[at].stage, Stage::Unasked));
+        if unasked.is_empty() || (!asked.is_empty() && Instant::now() < self.widen_at) {
+            return;
+        }
+        unasked.sort_by_cached_key(|&at| {
+            let it = &self.candidates[at];
+            (
+                it.is_written_off(),
+                it.hope.is_none(),
+                it.hope,
+                it.hinted.is_none(),
+                it.crowded,
+                it.lapse,
+                !self.sessions.is_warm(&it.host),
+            )
+        });
+        // If an unknown host comes first, nothing tells the unknown ones apart.
+        let is_unknown = |&&at: &&usize| {
+            self.spec.needs.gpus > 0
+                && self.candidates[at].hinted.is_none()
+                && !self.candidates[at].is_written_off()
+        };
+        unasked.truncate(self.wave.max(unasked.iter().take_while(is_unknown).count()));
+        let all_warm = unasked.iter().all(|&at| self.sessions.is_warm(&self.candidates[at].host));
+        self.widen_at = Instant::now() + if all_warm && self.wave == 1 { WIDEN_WARM } else { WIDEN_COLD };
+        self.wave = self.wave.saturating_mul(4);
+        unasked.into_iter().for_each(|at| self.ask(at));
+    }
+
+    fn ask(&mut self, at: usize) {
+        let request =
+            Request::Survey { probe: self.spec.needs.gpus > 0, workdir: Some(self.spec.workdir.clone()) };
+        self.sessions.ask(&self.candidates[at].host, request);
+        self.candidates[at].stage = Stage::Asked(Instant::now());
+    }
+
+    fn listen(&mut self) {
+        if let Some((host, answer)) = self.sessions.next(Duration::from_millis(25)) {
+            self.take_survey(&host, answer);
+        }
+    }
+
+    fn take_survey(&mut self, host: &str, answer: Answer) {
+        let Some(at) = self.candidates.iter().position(|candidate| candidate.host.name == host) else {
+            return;
+        };
+        match answer {
+            Ok(Reply::View(view)) => self.take_view(at, view),
+            Ok(Reply::NoWorkdir(why)) => {
+                self.note(at, &why);
+                self.candidates[at].stage = Stage::NoWorkdir(why);
+            }
+            Ok(_) => self.take_trouble(at, Trouble::OffTopic),
+            Err(trouble) => self.take_trouble(at, trouble),
+        }
+        self.update_rules();
+    }
+
+    fn take_view(&mut self, at: usize, view: HostView) {
+        let name = &self.candidates[at].host.name;
+        if self.spec.needs.gpus > 0 {
+            self.hints.note_view(name, &view);
+        }
+        let gpus: Vec<_> = view.cards.iter().map(|card| &card.gpu).collect();
+        self.note(at, &format!("probed {}", serde_json::to_string(&gpus).unwrap_or_default()));
+        let is_ours = view.cards.iter().any(|card| self.is_ours(card.hold.as_ref()));
+        self.candidates[at].stage = Stage::Answered(view);
+        if is_ours {
+            self.await_earlier_try(at);
+        }
+    }
+
+    fn take_trouble(&mut self, at: usize, trouble: Trouble) {
+        self.note(at, &trouble.to_string());
+        let candidate = &mut self.candidates[at];
+        if matches!(trouble, Trouble::Dropped(_)) && candidate.setbacks < 2 {
+            candidate.setbacks += 1;
+            candidate.stage = Stage::Unasked;
+            return;
+        }
+        self.hints.note_lapse(&candidate.host.name, trouble.lapse());
+        candidate.stage = Stage::Troubled(trouble);
+    }
+
+    /// Tells a host to start the job. Returns whether the attempt is now claimed.
+    fn start(&mut self, at: usize, offer: &Offer, attempt: &Attempt) -> bool {
+        let gpus: Vec<_> = offer.gpus.iter().map(|gpu| (gpu.uuid.clone(), gpu.index)).collect();
+        self.note(
+            at,
+            &format!(
+                "is best under the strategy {:?}: asked to start on GPUs {:?}",
+                self.criteria().strategy(),
+                gpus.iter().map(|gpu| gpu.1).collect::<Vec<_>>()
+            ),
+        );
+        let request =
+            Request::Start(Start { attempt: attempt.id.clone(), gpus, needs: self.criteria().spelled_out() });
+        let name = self.candidates[at].host.name.clone();
+        self.sessions.ask(&self.candidates[at].host, request);
+        let answer = loop {
+            match self.sessions.next(Duration::from_millis(500)) {
+                Some((host, answer)) if host == name => break answer,
+                Some((host, answer)) => self.take_survey(&host, answer),
+                // The answer may be stuck in a frozen connection.
+                None if is_claimed(attempt) => return true,
+                None if interrupt::is_pressed() => return false,
+                None => {}
+            }
+        };
+        match answer {
+            Ok(Reply::Start(outcome)) => return self.take_outcome(at, outcome),
+            Ok(_) => self.take_trouble(at, Trouble::OffTopic),
+            Err(trouble) => {
+                self.unsure |= trouble.is_unclear();
+                self.take_trouble(at, trouble);
+            }
+        }
+        false
+    }
+
+    fn take_outcome(&mut self, at: usize, outcome: Outcome) -> bool {
+        match outcome {
+            Outcome::Started { pid } => {
+                self.note(at, &format!("started it, as pid {pid}"));
+                return true;
+            }
+            Outcome::Claimed => {
+                self.note(at, "found the attempt claimed already");
+                return true;
+            }
+            Outcome::Locked { hold, .. } if self.is_ours(Some(&hold)) => self.await_earlier_try(at),
+            Outcome::Locked { uuid, hold } => {
+                self.note(at, &format!("refused: another job has just locked {uuid}"));
+                if let Stage::Answered(view) = &mut self.candidates[at].stage {
+                    view.cards
+                        .iter_mut()
+                        .filter(|card| card.gpu.uuid == uuid)
+                        .for_each(|card| card.hold = Some(hold.clone()));
+                }
+            }
+            Outcome::NoFreeCore => self.candidates[at].stage = Stage::Answered(HostView::default()),
+            Outcome::Changed(view) if self.candidates[at].setbacks < MOST_SETBACKS => {
+                self.note(at, "refused: a card was no longer free when probed again");
+                self.candidates[at].setbacks += 1;
+                self.take_view(at, view);
+            }
+            Outcome::Changed(_) => {
+                self.take_trouble(at, Trouble::Fault("its cards keep turning busy between two probes".into()))
+            }
+            Outcome::Failed(why) => {
+                self.unsure = true;
+                self.take_trouble(at, Trouble::Fault(format!("could not start the job: {why}")));
+            }
+        }
+        false
+    }
+
+    fn is_ours(&self, hold: Option<&Hold>) -> bool {
+        matches!(hold, Some(Hold::Job { job_id, .. }) if job_id == self.spec.job_id.as_str())
+    }
+
+    /// The supervisor from a dropped connection has locked cards and is on its way to the claim.
+    fn await_earlier_try(&mut self, at: usize) {
+        self.unsure = true;
+        let settings = &self.context.pool.settings;
+        if self.spec.created_at.age() < 2 * (settings.ssh.connect_timeout + settings.probe.timeout) {
+            std::thread::sleep(Duration::from_millis(100));
+            self.candidates[at].stage = Stage::Unasked;
+        } else {
+            self.candidates[at].stage =
+                Stage::Troubled(Trouble::Fault("an earlier start of this job is stuck there".into()));
+        }
+    }
+
+    /// The default minimum of free memory is waived once every card is known to be too small.
+    fn update_rules(&mut self) {
+        let settings = &self.context.pool.settings;
+        let is_unknown = |candidate: &Candidate| {
+            candidate.is_open() && candidate.hinted.is_none() && !candidate.is_written_off()
+        };
+        let rules = if self.candidates.iter().any(is_unknown) {
+            settings.select.clone()
+        } else {
+            self.hints.rules(settings)
+        };
+        if rules != self.rules {
+            self.rules = rules;
+            self.weigh_all();
+        }
+    }
+
+    fn weigh_all(&mut self) {
+        let criteria = Criteria { needs: &self.spec.needs, rules: &self.rules };
+        self.candidates.iter_mut().for_each(|candidate| candidate.weigh(criteria, &self.hints));
+    }
+
+    fn note(&mut self, at: usize, what: &str) {
+        self.journal +=
+            &format!("{} {} {}\n", Timestamp::now(), self.candidates[at].host.name, text::printable(what));
+    }
+}
+
+fn is_claimed(attempt: &Attempt) -> bool {
+    attempt.dir.refresh();
+    attempt.dir.has(files::CLAIM).unwrap_or(false)
+}

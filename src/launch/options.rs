@@ -1,0 +1,319 @@
+//! The options of `submit` and `run`, and the job that they describe.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use gpudibs_jobs::environment::{self, Environment};
+use gpudibs_jobs::{Activation, Command, JobId, Launcher, Spec, Workdir};
+use gpudibs_policy::{Needs, Strategy, count, megabytes_in};
+use gpudibs_pool::{OsText, Timestamp, account, duration};
+use nix::sys::stat::{Mode, umask};
+
+use super::naming::default_name;
+use crate::context::{Context, absolute};
+use crate::failure::{Failure, Result};
+use crate::output;
+
+const WHERE: &str = "Where it may run";
+const ENVIRONMENT: &str = "Its environment";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The program and its arguments, which arrive byte for byte
+    #[arg(
+        value_name = "PROGRAM [ARG]",
+        trailing_var_arg = true,
+        required_unless_present = "cmd",
+        conflicts_with = "cmd"
+    )]
+    argv: Vec<OsString>,
+    /// Shell text for bash to run, in place of a program
+    #[arg(long, value_name = "SHELL TEXT")]
+    cmd: Option<OsString>,
+    /// The job's name [default: from the command]
+    #[arg(long)]
+    name: Option<String>,
+    /// The folder to run in [default: the current one]
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// End the job after this long, such as 90m, 2h30m or 1-12:00:00
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
+    time: Option<Duration>,
+
+    /// How many GPUs, all on one host; 0 takes none and sees none [default: 1]
+    #[arg(long, value_name = "N", help_heading = WHERE)]
+    gpus: Option<u32>,
+    /// Only these hosts
+    #[arg(long, value_name = "H[,H]", help_heading = WHERE)]
+    host: Vec<String>,
+    /// Not these hosts
+    #[arg(long, value_name = "H[,H]", help_heading = WHERE)]
+    exclude_host: Vec<String>,
+    /// Only models with this in their name, in any case
+    #[arg(long, value_name = "TEXT", help_heading = WHERE)]
+    gpu_model: Option<String>,
+    /// These very cards, by index; with a smaller --gpus, that many of them
+    #[arg(long, value_name = "0,1", value_delimiter = ',', help_heading = WHERE)]
+    gpu_ids: Vec<u32>,
+    /// The free memory that each card must have [default: the pool's, or 8]
+    #[arg(long, value_name = "GB", value_parser = gigabytes, help_heading = WHERE)]
+    min_free_mem_gb: Option<u64>,
+    /// The most load that a card may have [default: the pool's, or 10]
+    #[arg(long, value_name = "PCT", value_parser = clap::value_parser!(u64).range(0..=100), help_heading = WHERE)]
+    max_util: Option<u64>,
+    /// Also take a card that has processes on it from outside gpudibs
+    #[arg(long, help_heading = WHERE)]
+    allow_proc: bool,
+    /// Largest tier first, smallest GPU that fits, fullest host, or emptiest host
+    #[arg(long, value_name = "capacity|fit|pack|spread", help_heading = WHERE)]
+    strategy: Option<Strategy>,
+
+    /// Activate this conda, mamba or micromamba environment
+    #[arg(long, value_name = "NAME|PREFIX", group = "activation", help_heading = ENVIRONMENT)]
+    conda: Option<OsString>,
+    /// Activate this venv, given by its folder or its activate script
+    #[arg(long, value_name = "DIR", visible_alias = "venv-activate", group = "activation", help_heading = ENVIRONMENT)]
+    venv: Option<PathBuf>,
+    /// A name, a prefix, `conda run -n NAME true`, `conda run -p PREFIX true`, or else setup text
+    #[arg(long, value_name = "X", group = "activation", help_heading = ENVIRONMENT)]
+    conda_activate: Option<OsString>,
+    /// Shell text to run before the activation, such as `module load cuda`
+    #[arg(long, value_name = "SHELL TEXT", help_heading = ENVIRONMENT)]
+    setup: Option<OsString>,
+    /// Set a variable; without a value, pass on your own
+    #[arg(long, value_name = "KEY[=VALUE]", help_heading = ENVIRONMENT)]
+    env: Vec<OsString>,
+    /// Start from the host's own environment, not from yours
+    #[arg(long, help_heading = ENVIRONMENT)]
+    clean_env: bool,
+}
+
+fn gigabytes(text: &str) -> Result<u64, String> {
+    megabytes_in(text.parse().map_err(|_| "give a number of gigabytes, such as 20 or 1.5")?)
+}
+
+impl Options {
+    pub fn resolve(&self, context: &Context) -> Result<(Spec, Environment)> {
+        let command = self.command()?;
+        let name = self
+            .name
+            .clone()
+            .filter(|name| !name.trim().is_empty())
+            .unwrap_or_else(|| default_name(&command));
+        let (setup, activation) = self.activation()?;
+        let environment = self.environment(activation.is_some())?;
+        let workdir = workdir(
+            &absolute(self.workdir.as_deref().unwrap_or(Path::new(".")))?,
+            &context.pool.settings.shared_roots,
+        )?;
+        let created_at = Timestamp::now();
+        let spec = Spec {
+            job_id: JobId::new(&name, created_at),
+            job_name: name,
+            attempt: 1,
+            user: account::my_name(),
+            created_at,
+            command,
+            needs: self.needs(context)?,
+            git_commit: git_commit(workdir.path.as_path()),
+            workdir,
+            setup,
+            activation,
+            time_limit_ms: self.time.map(|time| time.as_millis() as u64),
+            clean_env: self.clean_env,
+            env_names: environment.keys().map(|name| name.to_string_lossy().into()).collect(),
+            umask: current_umask(),
+            launcher: Launcher::myself(),
+        };
+        Ok((spec, environment))
+    }
+
+    fn command(&self) -> Result<Command> {
+        let first = self.cmd.as_ref().or(self.argv.first());
+        if first.is_none_or(|word| word.as_bytes().trim_ascii().is_empty()) {
+            return Err(Failure::usage("the command is empty"));
+        }
+        let line = self
+            .cmd
+            .iter()
+            .chain(&self.argv)
+            .map(|word| word.to_string_lossy())
+            .collect::<Vec<_>>()
+            .join(" ");
+        if line.contains("deepspeed") && ["--num_gpus", "--include"].iter().any(|flag| line.contains(flag)) {
+            output::warn(
+                "with --num_gpus or --include, DeepSpeed ignores CUDA_VISIBLE_DEVICES and may take other people's cards: leave them out",
+            );
+        }
+        Ok(match &self.cmd {
+            Some(text) => Command::Shell(OsText::new(text)),
+            None => Command::Argv(self.argv.iter().map(OsText::new).collect()),
+        })
+    }
+
+    fn needs(&self, context: &Context) -> Result<Needs> {
+        let mut gpu_ids = self.gpu_ids.clone();
+        gpu_ids.sort();
+        gpu_ids.dedup();
+        let gpus = self.gpus.unwrap_or(gpu_ids.len().max(1) as u32);
+        if !gpu_ids.is_empty() && !(1..=gpu_ids.len()).contains(&(gpus as usize)) {
+            return Err(Failure::usage(format!(
+                "--gpus is {gpus}, but --gpu-ids names {}",
+                count(gpu_ids.len(), "card")
+            ))
+            .hint("leave out --gpus"));
+        }
+        Ok(Needs {
+            gpus,
+            hosts: context.hosts_named(&self.host)?,
+            exclude_hosts: context.hosts_named(&self.exclude_host)?,
+            gpu_model: self.gpu_model.as_deref().map(|model| model.trim().into()),
+            gpu_ids,
+            min_free_mem_mb: self.min_free_mem_gb,
+            max_util: self.max_util,
+            allow_proc: self.allow_proc,
+            strategy: self.strategy,
+        })
+    }
+
+    /// The setup text and the activation.
+    fn activation(&self) -> Result<(Option<OsText>, Option<Activation>)> {
+        let mut setup = self.setup.clone();
+        let mut conda = self.conda.clone();
+        if let Some(text) = &self.conda_activate {
+            conda = conda_named_in(text);
+            if conda.is_none() {
+                setup = Some(setup.iter().chain([text]).cloned().collect::<Vec<_>>().join(OsStr::new("\n")));
+            }
+        }
+        let activation = match (conda, &self.venv) {
+            (Some(name), _) if name.is_empty() => {
+                return Err(Failure::usage("the conda environment's name is empty"));
+            }
+            (Some(prefix), _) if prefix.as_bytes().contains(&b'/') => {
+                Some(Activation::Conda(OsText::new(absolute(Path::new(&prefix))?)))
+            }
+            (Some(name), _) => Some(Activation::Conda(OsText(name))),
+            (None, Some(venv)) => {
+                // It may exist only on the host, so the name must tell a script from a folder.
+                let venv = absolute(venv)?;
+                let is_script = venv.is_file() || venv.ends_with("bin/activate");
+                Some(Activation::Venv(OsText::new(if is_script { venv } else { venv.join("bin/activate") })))
+            }
+            (None, None) => None,
+        };
+        Ok((setup.map(OsText), activation))
+    }
+
+    fn environment(&self, activates: bool) -> Result<Environment> {
+        let mut environment = if self.clean_env { Environment::new() } else { environment::portable() };
+        if activates {
+            leave_venv(&mut environment);
+        }
+        for entry in &self.env {
+            let own = || Some((entry.clone(), std::env::var_os(entry)?));
+            let (name, value) = environment::split(entry).or_else(own).ok_or_else(|| {
+                Failure::usage(format!("--env {} has no value, and is not set here", entry.display()))
+                    .hint("write --env KEY=VALUE, or export it first")
+            })?;
+            if name.is_empty() {
+                return Err(Failure::usage("--env needs a name before the ="));
+            }
+            if environment::SET_BY_GPUDIBS.iter().any(|reserved| name == *reserved) {
+                return Err(Failure::usage(format!("gpudibs sets {} itself", name.display()))
+                    .hint("to choose cards, use --gpus or --gpu-ids"));
+            }
+            environment.insert(name, value);
+        }
+        Ok(environment)
+    }
+}
+
+/// The environment that `--conda-activate` names, unless it is setup text.
+fn conda_named_in(text: &OsStr) -> Option<OsString> {
+    if !text.as_bytes().iter().any(|byte| b" \t\n;&|$`'\"".contains(byte))
+        || Path::new(text).join("conda-meta").is_dir()
+    {
+        return Some(text.into());
+    }
+    let words = shlex::split(text.to_str()?)?;
+    match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["conda" | "mamba" | "micromamba", "run", "-n" | "--name" | "-p" | "--prefix", name, "true"]
+        | ["conda" | "mamba" | "micromamba", "activate", name] => Some(name.into()),
+        _ => None,
+    }
+}
+
+/// The submitter's venv would stay ahead of a conda environment that is already active under it.
+fn leave_venv(environment: &mut Environment) {
+    if let Some((venv, path)) =
+        environment.remove(OsStr::new("VIRTUAL_ENV")).zip(environment.get_mut(OsStr::new("PATH")))
+    {
+        let bin = Path::new(&venv).join("bin");
+        *path = std::env::join_paths(std::env::split_paths(path).filter(|folder| *folder != bin))
+            .unwrap_or_else(|_| path.clone());
+    }
+}
+
+fn workdir(path: &Path, shared_roots: &[PathBuf]) -> Result<Workdir> {
+    let workdir = Workdir::identified(path)
+        .map_err(|error| Failure::usage(format!("the workdir is unusable: {error}")))?;
+    if shared_roots.is_empty() {
+        return Ok(workdir);
+    }
+    // A link or a `..` may lead into a root, or out of one.
+    let real = path.canonicalize().unwrap_or_else(|_| path.into());
+    let under_root = |root: &PathBuf| {
+        Some(root.join(real.strip_prefix(root.canonicalize().ok()?).ok()?).components().collect::<PathBuf>())
+    };
+    match shared_roots.iter().find_map(under_root) {
+        Some(path) => Ok(Workdir { path: OsText::new(path), identity: None }),
+        None => {
+            let roots =
+                shared_roots.iter().map(|root| root.display().to_string()).collect::<Vec<_>>().join(" or ");
+            Err(Failure::usage(format!(
+                "the workdir {} is not on a shared disk, by the pool's shared_roots",
+                path.display()
+            ))
+            .hint(format!("work under {roots}, or name a folder there with --workdir")))
+        }
+    }
+}
+
+fn git_commit(workdir: &Path) -> Option<String> {
+    workdir.ancestors().find(|folder| folder.join(".git").exists())?;
+    let output = std::process::Command::new("git")
+        .args(["rev-parse", "--verify", "HEAD"])
+        .current_dir(workdir)
+        .stdin(Stdio::null())
+        .output()
+        .ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().into())
+}
+
+fn current_umask() -> u32 {
+    let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
+    umask(mask);
+    mask.bits()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn conda_activate_takes_a_name_a_prefix_or_a_conda_run_line() {
+        for (text, named) in [
+            ("torch", Some("torch")),
+            ("/envs/torch", Some("/envs/torch")),
+            ("conda run -n torch true", Some("torch")),
+            ("conda run -p '/my envs/t' true", Some("/my envs/t")),
+            ("source ~/conda.sh && conda activate torch", None),
+        ] {
+            assert_eq!(conda_named_in(OsStr::new(text)), named.map(OsString::from), "{text}");
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Why no host took a job. "Busy", "never" and "unreachable" are three different answers.
+
+use gpudibs_policy::{Criteria, count};
+
+use super::candidate::{Candidate, Stage};
+use crate::failure::{Failure, Kind};
+
+pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
+    let gpus = criteria.needs.gpus as usize;
+    let could_fit =
+        |candidate: &Candidate| candidate.view().is_some_and(|view| view.could_ever_fit(criteria));
+    let (heard, unheard): (Vec<_>, Vec<_>) = candidates
+        .iter()
+        .partition(|candidate| matches!(candidate.stage, Stage::Answered(_) | Stage::NoWorkdir(_)));
+    let might_fit =
+        |candidate: &&Candidate| candidate.hinted.as_ref().is_none_or(|view| view.could_ever_fit(criteria));
+    let host = if unheard.is_empty() { "no host" } else { "no host that answered" };
+
+    if candidates.iter().any(could_fit) {
+        let what = match gpus {
+            0 => "a free core".into(),
+            1 => "a free GPU".into(),
+            _ => format!("{gpus} free GPUs"),
+        };
+        Failure::new(Kind::NoGpuNow, format!("{host} has {what}"))
+            .hint("try again later; `gpudibs gpus` shows who is where")
+    } else if heard.is_empty() || unheard.iter().any(might_fit) {
+        let message = if heard.is_empty() {
+            "no host could be used"
+        } else {
+            "no host that could run this job could be used"
+        };
+        Failure::failed(message).hint("`gpudibs doctor` gives the fix for each")
+    } else if heard.iter().all(|candidate| candidate.view().is_none()) {
+        Failure::usage(format!("{host} sees the workdir"))
+            .hint("submit from a folder on the shared disk, or name one with --workdir")
+    } else {
+        Failure::usage(format!("no host could ever give this job {}", count(gpus, "suitable GPU")))
+            .hint("ask for less; `gpudibs gpus` shows what there is")
+    }
+}

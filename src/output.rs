@@ -1,0 +1,86 @@
+//! Data goes to standard output and talk to standard error. Colour appears only on a terminal, and
+//! other people's text loses its control characters on the way.
+
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+use gpudibs_jobs::Status;
+use gpudibs_pool::text;
+use serde::Serialize;
+
+use crate::failure::{Failure, Kind, Result};
+
+pub const PLAIN: Style = Style::new();
+pub const FAINT: Style = Style::new().dimmed();
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const NOTE: Style = AnsiColor::Cyan.on_default();
+pub const CAUTION: Style = AnsiColor::Yellow.on_default();
+pub const BAD: Style = AnsiColor::Red.on_default();
+
+pub fn style_of(status: Status) -> Style {
+    match status {
+        Status::Queued => CAUTION,
+        Status::Starting | Status::Running => NOTE,
+        Status::Completed => GOOD,
+        Status::Cancelled | Status::Skipped => FAINT,
+        Status::Failed | Status::Oom | Status::Timeout | Status::Lost => BAD,
+    }
+}
+
+/// One line of data.
+pub fn line(line: impl AsRef<str>) -> Result<()> {
+    styled(&format!("{}\n", text::printable(line.as_ref())))
+}
+
+/// Data that the caller has made printable, and coloured.
+pub fn styled(text: &str) -> Result<()> {
+    written(anstream::stdout().write_all(text.as_bytes()))
+}
+
+pub fn json(value: &impl Serialize) -> Result<()> {
+    let json = serde_json::to_string_pretty(value).map_err(|error| Failure::failed(error.to_string()))?;
+    // JSON allows the upper control characters unescaped, and terminals obey them.
+    let mut escaped = String::with_capacity(json.len() + 1);
+    for c in json.chars().chain(['\n']) {
+        match c {
+            '\u{7f}'..='\u{9f}' => escaped += &format!("\\u{:04x}", u32::from(c)),
+            _ => escaped.push(c),
+        }
+    }
+    written(io::stdout().write_all(escaped.as_bytes()))
+}
+
+pub fn say(line: impl AsRef<str>) {
+    let _ = io::stderr().write_all(format!("{}\n", text::printable(line.as_ref())).as_bytes());
+}
+
+pub fn warn(message: impl AsRef<str>) {
+    labelled(CAUTION, "warning", message.as_ref());
+}
+
+pub fn labelled(style: Style, label: &str, message: &str) {
+    let style = style.bold();
+    let _ = anstream::stderr()
+        .write_all(format!("{style}{label}:{style:#} {}\n", text::printable(message)).as_bytes());
+}
+
+pub fn written(result: io::Result<()>) -> Result<()> {
+    result.map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => Failure::new(Kind::ClosedPipe, "the output was closed"),
+        _ => Failure::failed(format!("cannot write the output: {error}")),
+    })
+}
+
+/// A line for each reason, with the hosts that share it, so that a large pool stays readable.
+pub fn by_host(reasons: impl IntoIterator<Item = (String, String)>) -> Vec<String> {
+    let mut groups: Vec<(Vec<String>, String)> = Vec::new();
+    for (host, reason) in reasons {
+        match groups.iter_mut().find(|(_, known)| *known == reason) {
+            Some((hosts, _)) => hosts.push(host),
+            None => groups.push((vec![host], reason)),
+        }
+    }
+    let alone = groups.iter().filter(|(hosts, _)| hosts.len() == 1);
+    let width = alone.map(|(hosts, _)| hosts[0].len()).max().unwrap_or(0);
+    groups.into_iter().map(|(hosts, reason)| format!("{:width$}  {reason}", hosts.join(", "))).collect()
+}

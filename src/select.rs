@@ -1,0 +1,175 @@
+//! From what the user typed to the jobs that they mean.
+
+use std::collections::BTreeSet;
+
+use gpudibs_jobs::{AttemptId, JobId, Status, index};
+use gpudibs_pool::{Dir, account};
+
+use crate::context::Context;
+use crate::failure::{Failure, Result};
+use crate::job::Job;
+use crate::output;
+
+/// The jobs that a command acts on.
+#[derive(clap::Args)]
+pub struct Selection {
+    /// An id, a start of its hex part, a name, or `last`
+    #[arg(value_name = "JOB", required_unless_present = "status")]
+    jobs: Vec<String>,
+    /// All your jobs in these states; with JOB, only those of them
+    #[arg(long, value_name = "S[,S]", value_delimiter = ',')]
+    status: Vec<Status>,
+}
+
+impl Selection {
+    pub fn resolve(&self, context: &Context) -> Result<Vec<Job>> {
+        let mut jobs = if self.jobs.is_empty() {
+            in_states(context, Some(&account::my_name()), &self.status)?
+        } else {
+            self.jobs.iter().map(|word| one(context, word)).collect::<Result<_>>()?
+        };
+        let mut seen = BTreeSet::new();
+        jobs.retain(|job| {
+            (self.status.is_empty() || self.status.contains(&job.status())) && seen.insert(job.id().clone())
+        });
+        Ok(jobs)
+    }
+
+    /// For commands that change jobs, which only their own user may.
+    pub fn resolve_mine(&self, context: &Context) -> Result<Vec<Job>> {
+        let jobs = self.resolve(context)?;
+        match jobs.iter().find(|job| !job.attempt.is_mine()) {
+            Some(job) => Err(Failure::failed(format!(
+                "job {} is {}'s, and only they can change it",
+                job.label(),
+                job.attempt.user()
+            ))),
+            None => Ok(jobs),
+        }
+    }
+}
+
+/// The one job that `word` stands for.
+pub fn one(context: &Context, word: &str) -> Result<Job> {
+    let folder = context.pool.jobs()?;
+    let unknown =
+        || Failure::usage(format!("there is no job `{word}`")).hint("`gpudibs ls --all` lists your jobs");
+    if let Some(id) = AttemptId::parse(word) {
+        return Job::load(&folder, &id.job)?.ok_or_else(unknown);
+    }
+    let ids = all_ids(&folder)?;
+    if word == "last" {
+        return newest(&folder, ids.iter(), |_| true)
+            .ok_or_else(|| Failure::usage("you have no job in this pool yet"));
+    }
+
+    let (safe_name, hex) = (JobId::safe_name(word), word.to_lowercase());
+    let named = || ids.iter().filter(|id| id.name() == safe_name);
+    let has_name = |job: &Job| job.spec.job_name == word || job.id().name() == word;
+    let by_hex = load(&folder, ids.iter().filter(|id| !hex.is_empty() && id.short().starts_with(&hex)));
+    let active = active_ids(context, &account::my_name())?;
+    let by_name = load(&folder, named().filter(|id| active.contains(id)));
+    let mut unfinished: Vec<&Job> =
+        by_name.iter().filter(|job| has_name(job)).chain(&by_hex).filter(|job| !job.is_finished()).collect();
+    unfinished.dedup_by_key(|job| job.id());
+    if unfinished.len() > 1 {
+        return Err(ambiguous(word, &unfinished));
+    }
+    if let Some(job) = newest(&folder, named(), has_name) {
+        return Ok(job);
+    }
+    if by_hex.len() > 1 && unfinished.is_empty() {
+        return Err(ambiguous(word, &by_hex.iter().collect::<Vec<_>>()));
+    }
+    by_hex.into_iter().min_by_key(Job::is_finished).ok_or_else(unknown)
+}
+
+fn ambiguous(word: &str, jobs: &[&Job]) -> Failure {
+    let lines =
+        jobs.iter().take(20).map(|job| format!("{}  {}  {}", job.id(), job.attempt.user(), job.status()));
+    Failure::usage(format!("`{word}` could mean {} jobs", jobs.len()))
+        .details(lines.collect())
+        .hint("name one by the hex part of its id")
+}
+
+/// An id tells the time to the second, so only jobs of the same second need comparing.
+fn newest<'a>(
+    folder: &Dir,
+    ids: impl DoubleEndedIterator<Item = &'a JobId>,
+    wanted: impl Fn(&Job) -> bool,
+) -> Option<Job> {
+    let mut best: Option<Job> = None;
+    for id in ids.rev() {
+        if best.as_ref().is_some_and(|best| best.id().time() != id.time()) {
+            break;
+        }
+        let found = is_owned_by(folder, id, account::my_uid())
+            .then(|| Job::load(folder, id).ok().flatten())
+            .flatten()
+            .filter(&wanted);
+        best = best.into_iter().chain(found).max_by_key(|job| job.spec.created_at);
+    }
+    best
+}
+
+/// Jobs of one user or of all, among which are all those in these states.
+pub fn in_states(context: &Context, user: Option<&str>, states: &[Status]) -> Result<Vec<Job>> {
+    if states.iter().any(|status| status.is_final()) {
+        history(context, user)
+    } else {
+        current(context, user, 0)
+    }
+}
+
+/// Unfinished jobs, and for each user the `recent` that ended last; the oldest first.
+pub fn current(context: &Context, user: Option<&str>, recent: usize) -> Result<Vec<Job>> {
+    let mut ids = BTreeSet::new();
+    for name in user.map_or_else(|| context.pool.users()?.names(), |user| Ok(vec![user.into()]))? {
+        let mut gather = || -> Result<()> {
+            ids.extend(active_ids(context, &name)?);
+            if recent > 0 {
+                ids.extend(index::recent(&context.pool, &name)?.into_iter().take(recent));
+            }
+            Ok(())
+        };
+        match gather() {
+            Err(failure) if user.is_none() => output::warn(failure.message),
+            gathered => gathered?,
+        }
+    }
+    let mut jobs = load(&context.pool.jobs()?, &ids);
+    jobs.retain(|job| user.is_none_or(|user| job.attempt.user() == user));
+    Ok(jobs)
+}
+
+/// Every job, the oldest first.
+pub fn history(context: &Context, user: Option<&str>) -> Result<Vec<Job>> {
+    let (folder, uid) = (context.pool.jobs()?, user.map(account::uid_of));
+    let is_wanted = |id: &&JobId| uid.is_none_or(|uid| uid.is_some_and(|uid| is_owned_by(&folder, id, uid)));
+    Ok(load(&folder, all_ids(&folder)?.iter().filter(is_wanted)))
+}
+
+fn active_ids(context: &Context, user: &str) -> Result<BTreeSet<JobId>> {
+    Ok(index::signs(&context.pool, user)?.into_iter().map(|(sign, _)| sign.attempt.job).collect())
+}
+
+fn all_ids(folder: &Dir) -> Result<BTreeSet<JobId>> {
+    Ok(folder.names()?.iter().filter_map(|name| JobId::parse(name)).collect())
+}
+
+fn is_owned_by(folder: &Dir, id: &JobId, uid: u32) -> bool {
+    folder.stat(id.as_str()).ok().flatten().is_some_and(|stat| stat.uid == uid)
+}
+
+/// One damaged job is reported, and the rest go on.
+fn load<'a>(folder: &Dir, ids: impl IntoIterator<Item = &'a JobId>) -> Vec<Job> {
+    let load = |id| {
+        Job::load(folder, id).unwrap_or_else(|error| {
+            output::warn(error.to_string());
+            None
+        })
+    };
+    let mut jobs: Vec<Job> = ids.into_iter().filter_map(load).collect();
+    jobs.sort_by_key(|job| job.spec.created_at);
+    jobs
+}

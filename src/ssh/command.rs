@@ -1,0 +1,84 @@
+//! The command line that reaches a host's helper.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use gpudibs_pool::{Dir, Host, HostKeys, Pool, SshSettings, Transport, digest, scratch};
+use gpudibs_remote::protocol::BOOTSTRAP;
+
+/// ssh adds a suffix to the path while it sets a socket up, and the kernel allows 107 bytes.
+const LONGEST_SOCKET_PATH: usize = 90;
+
+/// What a user's ssh config may say that would break a call, overridden. An old ssh does not know
+/// all of these options.
+const OVERRIDES: [&str; 14] = [
+    "IgnoreUnknown=*",
+    "BatchMode=yes",
+    "LogLevel=ERROR",
+    "RemoteCommand=none",
+    "RequestTTY=no",
+    "StdinNull=no",
+    "SessionType=default",
+    "ForkAfterAuthentication=no",
+    "ClearAllForwardings=yes",
+    "ForwardAgent=no",
+    "ForwardX11=no",
+    "PermitLocalCommand=no",
+    // A frozen connection passes `ssh -O check`. These make it give up by itself.
+    "ServerAliveInterval=5",
+    "ServerAliveCountMax=3",
+];
+
+pub struct Dialler<'a> {
+    pub settings: &'a SshSettings,
+    pub helper: &'a Path,
+    sockets: Option<Dir>,
+}
+
+impl<'a> Dialler<'a> {
+    pub fn new(pool: &'a Pool, helper: &'a Path) -> Dialler<'a> {
+        let settings = &pool.settings.ssh;
+        Dialler { settings, helper, sockets: scratch::open().filter(|_| !settings.keep_warm.is_zero()) }
+    }
+
+    pub fn socket(&self, host: &Host) -> Option<PathBuf> {
+        let key = format!("{:?} {:?} {}", self.settings.command, self.settings.host_keys, host.destination);
+        let path = self.sockets.as_ref()?.join(&format!("ssh-{}", digest(key.as_bytes())));
+        // ssh would expand a % or a $ in it.
+        let text = path.to_str()?;
+        (host.transport == Transport::Ssh && text.len() <= LONGEST_SOCKET_PATH && !text.contains(['%', '$']))
+            .then_some(path)
+    }
+
+    pub fn is_warm(&self, host: &Host) -> bool {
+        host.transport == Transport::Local || self.socket(host).is_some_and(|socket| socket.exists())
+    }
+
+    /// Through `socket`, which it opens if need be, or else over a connection of its own.
+    pub fn command(&self, host: &Host, socket: Option<&Path>) -> Command {
+        let (Transport::Ssh, [program, first_arguments @ ..]) = (host.transport, &self.settings.command[..])
+        else {
+            let mut helper = Command::new(self.helper);
+            helper.arg("serve");
+            return helper;
+        };
+        let host_keys = match self.settings.host_keys {
+            HostKeys::AcceptNew => "accept-new",
+            HostKeys::Strict => "yes",
+        };
+        let seconds = |duration: std::time::Duration| duration.as_secs_f64().ceil();
+        let mut options: Vec<String> = OVERRIDES.map(String::from).into();
+        options.push(format!("StrictHostKeyChecking={host_keys}"));
+        options.push(format!("ConnectTimeout={}", seconds(self.settings.connect_timeout).min(3600.0)));
+        if socket.is_some() {
+            options.extend([
+                "ControlMaster=auto".into(),
+                format!("ControlPersist={}", seconds(self.settings.keep_warm)),
+            ]);
+        }
+        let mut ssh = Command::new(program);
+        ssh.args(first_arguments).args(options.iter().flat_map(|option| ["-o", option]));
+        ssh.arg("-S").arg(socket.unwrap_or(Path::new("none"))).args(["--", &host.destination, BOOTSTRAP]);
+        ssh
+    }
+}

@@ -1,0 +1,112 @@
+//! Why a host gave no useful answer, and what to do about it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use gpudibs_pool::{Host, Lapse, duration, text};
+use gpudibs_remote::protocol::{HELPER_MISSING, HELPER_NOT_MINE};
+
+/// ssh's own exit code, which says nothing about what happened on the host.
+const SSH_FAILED: i32 = 255;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Trouble {
+    #[error("{0}")]
+    NoProgram(String),
+    #[error("unreachable: {0}")]
+    Unreachable(String),
+    #[error("unreachable: timed out after {}", duration::format(*.0))]
+    NoHello(Duration),
+    #[error("login refused: {0}")]
+    LoginRefused(String),
+    #[error("unreachable: its host key is unknown or has changed")]
+    HostKey,
+    #[error("unreachable: the login works, but the shell's start-up hangs")]
+    ShellHangs,
+    #[error("unreachable: the login ended at once: {0}")]
+    ShellEnds(String),
+    #[error("does not see the pool: {0} is missing there")]
+    NoPool(String),
+    #[error("the helper there is not yours: the login is another user's, or has another uid")]
+    OtherUser,
+    #[error("cannot run the helper: {0}")]
+    HelperFails(String),
+    /// What was asked may well have been done.
+    #[error("unreachable: the connection dropped: {0}")]
+    Dropped(String),
+    #[error("hung: logged in, but no answer in {}", duration::format(*.0))]
+    NoAnswer(Duration),
+    #[error("it answered another question")]
+    OffTopic,
+    /// The helper's own words.
+    #[error("{0}")]
+    Fault(String),
+}
+
+impl Trouble {
+    pub fn of_exit(greeted: bool, code: Option<i32>, errors: &[u8], helper: &Path) -> Trouble {
+        let all = String::from_utf8_lossy(errors);
+        let line = text::last_line(errors)
+            .unwrap_or_else(|| code.map_or("killed".into(), |code| format!("exit code {code}")));
+        // From "ssh: connect to host gpu01 port 22: Connection refused".
+        let cause =
+            line.strip_prefix("ssh: ").and_then(|rest| rest.rsplit(": ").next()).map(str::to_lowercase);
+        match (greeted, code) {
+            (true, Some(HELPER_MISSING)) => {
+                Trouble::NoPool(helper.ancestors().nth(4).unwrap_or(helper).display().to_string())
+            }
+            (true, Some(HELPER_NOT_MINE)) => Trouble::OtherUser,
+            (true, Some(SSH_FAILED) | None) => Trouble::Dropped(line),
+            (true, Some(code)) if code > 128 => Trouble::Dropped(line),
+            (true, Some(_)) => Trouble::HelperFails(line),
+            (false, Some(SSH_FAILED) | None) if all.contains("Host key verification failed") => {
+                Trouble::HostKey
+            }
+            (false, Some(SSH_FAILED) | None)
+                if all.contains("Permission denied (") || all.contains("Too many authentication") =>
+            {
+                Trouble::LoginRefused(line)
+            }
+            (false, Some(SSH_FAILED) | None) if errors.is_empty() || all.contains("mux_client") => {
+                Trouble::Dropped(line)
+            }
+            (false, Some(SSH_FAILED) | None) => Trouble::Unreachable(cause.unwrap_or(line)),
+            (false, Some(_)) => Trouble::ShellEnds(line),
+        }
+    }
+
+    /// A busy sshd drops connections before any login is tried, so trying again is harmless.
+    pub fn is_sshd_busy(errors: &[u8]) -> bool {
+        String::from_utf8_lossy(errors).contains("_exchange_identification: ")
+    }
+
+    /// Whether a request may have been carried out all the same.
+    pub fn is_unclear(&self) -> bool {
+        matches!(self, Trouble::Dropped(_) | Trouble::NoAnswer(_))
+    }
+
+    /// What to remember, so that the next submit does not wait for this host.
+    pub fn lapse(&self) -> Lapse {
+        match self {
+            Trouble::LoginRefused(_) => Lapse::LoginRefused,
+            _ => Lapse::Silent,
+        }
+    }
+
+    pub fn fix(&self, host: &Host) -> String {
+        let name = &host.destination;
+        match self {
+            Trouble::NoProgram(_) => "install an ssh client, or correct ssh.command in pool.toml; a pool on a noexec disk must be moved".into(),
+            Trouble::Unreachable(_) | Trouble::NoHello(_) | Trouble::Dropped(_) => format!("`ssh {name} true` must work without a prompt; raise ssh.connect_timeout if it is slow"),
+            Trouble::LoginRefused(_) => format!("load your key with `ssh-add`, or install it with `ssh-copy-id {name}`"),
+            Trouble::HostKey => format!("run `ssh {name} true` to see the key, and accept it if it is right"),
+            Trouble::ShellHangs | Trouble::ShellEnds(_) => "make your shell's start-up file, such as ~/.bashrc, return early when it is not interactive".into(),
+            Trouble::NoPool(_) => format!("mount the shared disk on {name} at the same path as here, or link that path to it"),
+            Trouble::OtherUser => format!("log in to {name} as the same user, with the same uid"),
+            Trouble::HelperFails(_) => "the pool's disk must not be mounted noexec there, and gpudibs must be built for that host's processor and C library".into(),
+            Trouble::NoAnswer(_) => format!("the shared disk may hang on {name}: try `ls` on the pool there"),
+            Trouble::OffTopic => "install gpudibs and gpudibs-remote from the same release".into(),
+            Trouble::Fault(_) => format!("run `nvidia-smi`, or the pool's probe.command, on {name}; to leave it out, set enabled = false in pool.toml"),
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! `~/.config/gpudibs/config.toml`: one user's own settings.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use gpudibs_pool::{Error, WithPath, text, toml_file, variables};
+use serde::Deserialize;
+
+use crate::failure::{Failure, Result};
+use crate::output;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct UserSettings {
+    pub pool: Option<PathBuf>,
+}
+
+impl UserSettings {
+    pub fn path() -> Option<PathBuf> {
+        Some(variables::path("XDG_CONFIG_HOME").or_else(|| in_home(".config"))?.join("gpudibs/config.toml"))
+    }
+
+    pub fn load() -> Result<UserSettings> {
+        let Some(path) = Self::path().filter(|path| path.exists()) else {
+            return Ok(UserSettings::default());
+        };
+        let (mut settings, warnings): (UserSettings, _) =
+            toml_file::parse(&text::read(&path).map_err(Failure::as_usage)?, &path, &["pool"])?;
+        warnings.iter().for_each(output::warn);
+        settings.pool = settings.pool.map(|pool| expand_home(&pool));
+        if let Some(pool) = settings.pool.as_ref().filter(|pool| pool.is_relative()) {
+            Err(Error::Settings {
+                path,
+                line: None,
+                why: format!("the pool `{}` must start with / or ~/", pool.display()),
+            })?;
+        }
+        Ok(settings)
+    }
+
+    /// Puts `pool` at the top of a file that has none, and returns the file.
+    pub fn remember_pool(pool: &Path) -> Result<PathBuf> {
+        let path = Self::path().ok_or_else(|| Failure::failed("there is no home folder"))?;
+        let rest = if path.exists() { text::read(&path)? } else { String::new() };
+        let line = format!("pool = {}\n", toml::Value::from(pool.to_string_lossy().as_ref()));
+        path.parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| fs::write(&path, line + &rest))
+            .with_path("write", &path)?;
+        Ok(path)
+    }
+}
+
+pub fn in_home(name: impl AsRef<Path>) -> Option<PathBuf> {
+    Some(std::env::home_dir()?.join(name))
+}
+
+/// A shell leaves `~` alone in `--venv=~/env`, and TOML always does.
+pub fn expand_home(path: &Path) -> PathBuf {
+    path.strip_prefix("~").ok().and_then(in_home).unwrap_or_else(|| path.into())
+}
