@@ -53,14 +53,18 @@ pub(crate) fn hang_up() {
 /// Undoes what Rust, `nohup` or a shell did to signals, since `exec` would pass it on.
 pub(crate) fn restore_signals() {
     for signal in 1..=libc::SIGRTMAX() {
-        // SAFETY: the default action runs none of our code, and a bad number only gives an error.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+        // The C library refuses the two signals that its `posix_spawn` leaves ignored, so this goes
+        // to the kernel, where an action of all zeros is the default.
+        let (action, mask_bytes) = ([0u64; 4], size_of::<u64>());
+        // SAFETY: the kernel only reads the action, which is as large as it expects. The default
+        // action runs none of our code, and a bad number only gives an error.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, action.as_ptr(), std::ptr::null_mut::<u64>(), mask_bytes) };
     }
     let _ = SigSet::empty().thread_set_mask();
 }
 
 /// A process that inherits an ignored SIGCHLD cannot wait for its children.
 pub fn allow_waiting() {
-    // SAFETY: as above.
+    // SAFETY: the default action runs none of our code.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
 }

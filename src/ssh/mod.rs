@@ -23,6 +23,8 @@ use crate::failure::Result;
 
 /// sshd starts to drop at 10 handshakes at once, and a jump host takes them all.
 const MOST_HANDSHAKES: usize = 8;
+/// While an sshd is dropping us all the same, since others call on it too.
+const FEW_HANDSHAKES: usize = 2;
 /// How long the disk and the guard may take on a host, beside the probe.
 const HOST_PATIENCE: Duration = Duration::from_secs(20);
 
@@ -86,7 +88,8 @@ impl<'a> Sessions<'a> {
     pub fn next(&mut self, longest: Duration) -> Option<(String, Answer)> {
         let deadline = Instant::now() + longest;
         loop {
-            let mut free_turns = MOST_HANDSHAKES
+            let most = if self.sessions.iter().any(Session::is_redialling) { FEW_HANDSHAKES } else { MOST_HANDSHAKES };
+let mut free_turns = most
                 .saturating_sub(self.sessions.iter().filter(|session| session.is_shaking_hands()).count());
             for session in &mut self.sessions {
                 if let Some(answer) = session.advance(&self.dialler, &mut free_turns) {

@@ -16,7 +16,7 @@ const HANDSHAKE: Duration = Duration::from_secs(1);
 const FROZEN: Duration = Duration::from_millis(1500);
 /// Lets ssh's own time-out come first, since it knows more.
 const MARGIN: Duration = Duration::from_millis(300);
-const MOST_REDIALS: u32 = 6;
+const MOST_REDIALS: u32 = 8;
 
 pub struct Session {
     pub host: Host,
@@ -56,6 +56,10 @@ impl Session {
 
     pub fn has_dialled(&self) -> bool {
         !self.links.is_empty()
+    }
+
+    pub fn is_redialling(&self) -> bool {
+        self.question.as_ref().is_some_and(|question| question.redials > 0)
     }
 
     pub fn is_shaking_hands(&self) -> bool {

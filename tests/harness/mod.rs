@@ -1,0 +1,302 @@
+//! A throwaway pool with simulated GPUs, and the means to drive and watch it.
+
+mod ran;
+mod sshd;
+
+use std::ffi::OsStr;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+pub use ran::{Ran, Run};
+use serde_json::{Value, json};
+
+pub const GPUDIBS: &str = env!("CARGO_BIN_EXE_gpudibs");
+pub const HELPER: &str = env!("CARGO_BIN_EXE_gpudibs-remote");
+pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+/// Shell text that waits until the test calls [`Lab::open_gate`].
+pub const AWAIT_GATE: &str = r#"until [ -e "$LAB/gate" ]; do sleep 0.02; done"#;
+
+pub struct Lab {
+    root: tempfile::TempDir,
+    sshd: Option<Child>,
+    settings: toml::Table,
+}
+
+impl Lab {
+    /// Hosts that run their helper on this machine, each with the sizes of its cards in GB.
+    pub fn new(hosts: &[(&str, &[u64])]) -> Lab {
+        // Under /tmp, to keep the paths of ssh's sockets short.
+        let root = tempfile::Builder::new()
+            .prefix("lab")
+            .permissions(Permissions::from_mode(0o755))
+            .tempdir_in("/tmp")
+            .unwrap();
+        let mut lab = Lab { root, sshd: None, settings: toml::Table::new() };
+        fs::set_permissions(lab.root(), Permissions::from_mode(0o755)).unwrap();
+        for folder in ["pool", "home", "work", "gpus"] {
+            lab.make_folder(folder, 0o755);
+        }
+        lab.make_folder("scratch", 0o1777);
+        lab.write("pool/hosts.txt", hosts.iter().map(|(name, _)| format!("{name}\n")).collect::<String>());
+        for (name, sizes) in hosts {
+            let card = |(index, gb): (usize, &u64)| {
+                json!({"index": index, "uuid": format!("GPU-{name}-{index}"), "name": format!("Simulated {gb}G"),
+                    "memory_total_mb": gb * 1024, "memory_used_mb": 0, "memory_free_mb": gb * 1024, "utilization_gpu": 0, "process_count": 0})
+            };
+            lab.write(
+                &format!("gpus/{name}.json"),
+                json!({"gpus": sizes.iter().enumerate().map(card).collect::<Vec<_>>()}).to_string(),
+            );
+        }
+        let probe = format!(
+            "cd {}/gpus; [ ! -e hook ] || . ./hook; exec cat $GPUDIBS_HOST.json",
+            lab.root().display()
+        );
+        lab.set(&format!("transport = 'local'\nprobe.command = '{probe}'\njobs.kill_grace = '2s'"));
+        lab
+    }
+
+    pub fn with_one_gpu() -> Lab {
+        Lab::new(&[("a", &[24])])
+    }
+
+    pub fn root(&self) -> &Path {
+        self.root.path()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.root().join(name)
+    }
+
+    pub fn make_folder(&self, name: &str, mode: u32) {
+        fs::create_dir_all(self.path(name)).unwrap();
+        fs::set_permissions(self.path(name), Permissions::from_mode(mode)).unwrap();
+    }
+
+    /// Writes a file, in one step, that can also be run.
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let (path, draft) = (self.path(name), self.path(&format!("{name}.draft")));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&draft, content).unwrap();
+        fs::set_permissions(&draft, Permissions::from_mode(0o755)).unwrap();
+        fs::rename(draft, &path).unwrap();
+        path
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    /// Merges TOML into `pool.toml`.
+    pub fn set(&mut self, settings: &str) {
+        for (key, value) in settings.parse::<toml::Table>().unwrap() {
+            match (self.settings.get_mut(&key), value) {
+                (Some(toml::Value::Table(old)), toml::Value::Table(new)) => old.extend(new),
+                (_, value) => drop(self.settings.insert(key, value)),
+            }
+        }
+        self.write("pool/pool.toml", self.settings.to_string());
+    }
+
+    /// Overrides fields of one simulated card.
+    pub fn change_gpu(&self, host: &str, index: usize, fields: Value) {
+        let name = format!("gpus/{host}.json");
+        let mut report: Value = serde_json::from_str(&self.read(&name)).unwrap();
+        report["gpus"][index].as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        self.write(&name, report.to_string());
+    }
+
+    /// Puts someone who does not use gpudibs on a card.
+    pub fn occupy(&self, host: &str, index: usize) {
+        self.change_gpu(
+            host,
+            index,
+            json!({"process_count": 1, "processes": [{"pid": 4242, "user": "outsider"}]}),
+        );
+    }
+
+    /// Shell text that runs in `gpus/` at the start of each probe.
+    pub fn on_probe(&self, hook: &str) {
+        self.write("gpus/hook", format!("LAB={}\n{hook}\n", self.root().display()));
+    }
+
+    /// A program as this lab's user would start it.
+    pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().env("PATH", SYSTEM_PATH).env("LAB", self.root()).env("HOME", self.path("home"));
+        command.env("GPUDIBS_POOL", self.path("pool")).env("GPUDIBS_SCRATCH", self.path("scratch"));
+        command
+            .current_dir(self.path("work"))
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        command
+    }
+
+    /// `gpudibs` with arguments, split as a shell would.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = self.program(GPUDIBS);
+        command.args(shlex::split(arguments).unwrap());
+        command
+    }
+
+    pub fn run(&self, arguments: &str) -> Ran {
+        self.command(arguments).run()
+    }
+
+    pub fn json(&self, arguments: &str) -> Value {
+        self.run(&format!("--json {arguments}")).ok().json()
+    }
+
+    /// Submits shell text, and returns the job's id.
+    pub fn submit(&self, options: &str, text: &str) -> String {
+        self.command(&format!("submit {options} --cmd")).arg(text).run().ok().stdout.trim().into()
+    }
+
+    /// A job that runs until the gate opens. Returns once it does run.
+    pub fn hold(&self, options: &str) -> String {
+        let id = self.submit(options, AWAIT_GATE);
+        self.await_status(&id, "running");
+        id
+    }
+
+    pub fn open_gate(&self) {
+        self.write("gate", "");
+    }
+
+    pub fn show(&self, id: &str) -> Value {
+        self.json(&format!("show {id}"))
+    }
+
+    /// The job object, once it has ended.
+    pub fn wait(&self, id: &str) -> Value {
+        let job = self.run(&format!("--json wait --timeout 90s {id}")).json()["jobs"][0].take();
+        assert_eq!(job["finished"], true, "{job:#}");
+        job
+    }
+
+    /// Watches the file alone, so that no command helps the job along.
+    pub fn await_status(&self, id: &str, status: &str) {
+        eventually(&format!("{id} is {status}"), || self.file(id, "status") == format!("{status}\n"));
+    }
+
+    pub fn await_file(&self, name: &str) -> String {
+        eventually(&format!("{name} has a line"), || self.read(name).ends_with('\n'));
+        self.read(name).trim().into()
+    }
+
+    pub fn file(&self, id: &str, name: &str) -> String {
+        self.read(&format!("pool/jobs/{id}/{name}"))
+    }
+
+    pub fn supervisor(&self, id: &str) -> i32 {
+        serde_json::from_str::<Value>(&self.file(id, "claim.json")).unwrap()["holder"]["supervisor"]["pid"]
+            .as_i64()
+            .unwrap() as i32
+    }
+
+    /// Ends a job and its supervisor as a crash would, so that neither records anything.
+    pub fn crash(&self, id: &str) {
+        let (supervisor, leader) = (self.supervisor(id), self.file(id, "pid").trim().parse::<i32>().unwrap());
+        end_process(supervisor);
+        signal(-leader, Signal::SIGKILL);
+        let is_member = |stat: &procfs::process::Stat| stat.pgrp == leader && stat.state != 'Z';
+        eventually("the job's group is gone", || !gpudibs_locks::processes::all().iter().any(is_member));
+    }
+
+    pub fn names_in(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).into_iter().flatten();
+        let mut names: Vec<String> =
+            entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    pub fn locks(&self) -> Vec<String> {
+        self.names_in("pool/locks")
+    }
+
+    /// The live processes that descend from this lab's commands, each with its command line.
+    pub fn processes(&self) -> Vec<(i32, String)> {
+        let mark = self.root().to_str().unwrap();
+        let describe = |pid: i32| {
+            let read = |name| {
+                Some(
+                    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{name}")).ok()?)
+                        .replace('\0', " "),
+                )
+            };
+            let line = read("cmdline")?;
+            (line.contains(mark) || read("environ")?.contains(mark)).then_some((pid, line))
+        };
+        gpudibs_locks::processes::all().iter().filter_map(|stat| describe(stat.pid)).collect()
+    }
+}
+
+impl Drop for Lab {
+    /// Fails the test if gpudibs leaves a process behind.
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            let _ = self.command("cancel --status queued,starting,running").output();
+            self.open_gate();
+        }
+        self.stop_sshd();
+        let is_clean = !std::thread::panicking()
+            && within(Duration::from_secs(30), || {
+                self.close_connections();
+                self.processes().is_empty()
+            });
+        let left = self.processes();
+        within(Duration::from_secs(5), || {
+            self.processes().into_iter().for_each(|(pid, _)| end_process(pid));
+            self.processes().is_empty()
+        });
+        assert!(is_clean || std::thread::panicking(), "left behind: {left:#?}");
+    }
+}
+
+/// The deadline is only there to end a test that has failed.
+pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
+    assert!(within(Duration::from_secs(90), condition), "never happened: {what}");
+}
+
+fn within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let began = Instant::now();
+    while !condition() {
+        if began.elapsed() > limit {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    true
+}
+
+pub fn signal(pid: i32, signal: Signal) {
+    kill(Pid::from_raw(pid), signal).unwrap();
+}
+
+pub fn is_alive(pid: i32) -> bool {
+    gpudibs_locks::processes::stat(pid).is_some_and(|stat| !gpudibs_locks::processes::is_zombie(&stat))
+}
+
+pub fn end_process(pid: i32) {
+    let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+    eventually("the process is gone", || !is_alive(pid));
+}
+
+/// `host:0,1` from a job object or a dry run.
+pub fn place(job: &Value) -> String {
+    let indices: Vec<String> = job["gpu_indices"].as_array().unwrap().iter().map(Value::to_string).collect();
+    format!("{}:{}", job["host"].as_str().unwrap(), indices.join(","))
+}
+
+#[track_caller]
+pub fn assert_has(text: impl ToString, part: &str) {
+    let text = text.to_string();
+    assert!(text.contains(part), "`{part}` is not in:\n{text}");
+}

@@ -1,0 +1,20 @@
+//! Black-box tests: they drive the built programs, with real processes, sshd, shells and conda.
+//! Only the GPUs are simulated. `scripts/test` provides the tools, and picks suites by module name.
+#![allow(clippy::unwrap_used)]
+
+mod bad_input;
+mod choosing;
+mod commands;
+mod conda;
+mod environment;
+mod harness;
+mod init;
+mod launching;
+mod nvml;
+mod privileged;
+mod processes;
+mod races;
+mod recovery;
+mod smi;
+mod ssh;
+mod venv;

@@ -1,0 +1,101 @@
+//! The built-in probe, against a stand-in NVML that these tests compile.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+pub const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+
+/// A pool of this machine, with the stand-in library as its driver.
+pub fn lab_with_driver(flags: &[&str]) -> Lab {
+    let lab = Lab::new(&[("localhost", &[])]);
+    lab.write("pool/pool.toml", "");
+    lab.program("cc")
+        .args(["-shared", "-fPIC", "-Wall", "-Werror", "-o", "../gpus/libnvidia-ml.so.1"])
+        .args(flags)
+        .arg(format!("{FIXTURES}/nvml.c"))
+        .run()
+        .ok();
+    lab
+}
+
+pub fn with_driver(lab: &Lab, mut command: Command, scene: &str) -> Command {
+    command
+        .env("LD_LIBRARY_PATH", lab.path("gpus"))
+        .env("NVML_SCENE", scene)
+        .env("PATH", format!("{FIXTURES}:{SYSTEM_PATH}"));
+    command
+}
+
+fn probe(lab: &Lab, scene: &str) -> Ran {
+    with_driver(lab, lab.program(HELPER), scene).arg("probe").run()
+}
+
+fn gpus(lab: &Lab, scene: &str) -> Value {
+    probe(lab, scene).ok().json()["gpus"].take()
+}
+
+#[test]
+fn nvml_gives_figures_and_processes_with_their_owner() {
+    let lab = lab_with_driver(&[]);
+    let mut gpus = gpus(&lab, "");
+    assert!(gpus[0]["processes"][0]["pid"].take().is_u64());
+    let busy = json!({"index": 0, "uuid": "GPU-nvml-0", "name": "Simulated A40", "memory_total_mb": 46068, "memory_used_mb": 900,
+        "memory_free_mb": 44668, "memory_reserved_mb": 500, "utilization_gpu": 97, "process_count": 1,
+        "processes": [{"pid": null, "user": gpudibs_pool::account::my_name(), "memory_used_mb": 900}]});
+    assert_eq!(gpus[0], busy);
+    assert_eq!((&gpus[2]["process_count"], &gpus[2]["graphics_memory_mb"]), (&json!(0), &json!(2000)));
+    let ran = with_driver(&lab, lab.command("run --gpus 2 -- printenv CUDA_VISIBLE_DEVICES"), "").run();
+    assert_eq!(ran.ok().stdout, "1,2\n");
+}
+
+#[test]
+fn a_failed_or_mig_card_is_shown_as_such_hides_no_neighbour_and_is_not_handed_out() {
+    let lab = lab_with_driver(&[]);
+    for (scene, reason, visible) in [
+        ("lost", "fault: the GPU is lost", "GPU-nvml-2"),
+        ("no-handle", "fault: the GPU is lost", "GPU-nvml-2"),
+        ("mig", "in MIG mode", "GPU-nvml-2"),
+        ("recovery", "fault: the driver asks for a reset or a reboot", "2"),
+        ("remap", "fault: a memory row could not be remapped", "2"),
+        ("prohibited", "fault: its compute mode is Prohibited", "2"),
+    ] {
+        let run = |arguments| with_driver(&lab, lab.command(arguments), scene).run().ok();
+        assert_eq!(run("gpus --json").json()["hosts"][0]["gpus"][1]["reason"], reason);
+        assert_eq!(run("run -- printenv CUDA_VISIBLE_DEVICES").stdout.trim(), visible, "{scene}");
+    }
+}
+
+#[test]
+fn a_chip_without_memory_figures_reports_the_machines() {
+    use procfs::Current;
+    assert_eq!(
+        gpus(&lab_with_driver(&[]), "unified")[1]["memory_total_mb"],
+        procfs::Meminfo::current().unwrap().mem_total >> 20
+    );
+}
+
+#[test]
+fn an_old_driver_and_an_early_535_are_read_through_nvidia_smi() {
+    assert_eq!(gpus(&lab_with_driver(&["-DOLD_DRIVER"]), "")[0]["uuid"], "GPU-smi-0");
+    assert_eq!(gpus(&lab_with_driver(&[]), "early-535")[0]["uuid"], "GPU-smi-0");
+}
+
+#[test]
+fn a_version_mismatch_is_reported_as_that_and_not_remembered() {
+    let lab = lab_with_driver(&[]);
+    probe(&lab, "mismatch").exits(1).says("differ in version");
+    with_driver(&lab, lab.command("submit -- true"), "mismatch").run().exits(1).says("differ in version");
+    with_driver(&lab, lab.command("run -- true"), "").run().ok();
+}
+
+#[test]
+fn a_hung_driver_is_reported_as_that_and_its_probe_is_ended() {
+    let lab = lab_with_driver(&[]);
+    lab.write("pool/pool.toml", "[probe]\ntimeout = '300ms'");
+    with_driver(&lab, lab.command("submit -- true"), "hung").run().exits(1).says("the GPU driver is hung");
+    eventually("the probe is gone", || lab.processes().is_empty());
+    assert!(lab.locks().is_empty());
+}

@@ -1,0 +1,172 @@
+//! What takes root to set up: other users, mounts and cgroups.
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use serde_json::json;
+
+use crate::harness::*;
+
+/// Accounts that have no entry in the machine's own files, and so go by their numbers.
+pub const FIRST: u32 = 60_001;
+pub const SECOND: u32 = 60_002;
+
+/// Puts the programs where other users can run them, and makes the pool's folders.
+pub fn open_to_others(lab: &Lab) {
+    lab.make_folder("bin", 0o755);
+    lab.program("cp").args([GPUDIBS, HELPER, "../bin"]).run().ok();
+    lab.make_folder("work", 0o1777);
+    lab.run("ls").ok();
+}
+
+pub fn as_user(lab: &Lab, uid: u32, arguments: &str) -> Command {
+    let mut command = lab.program(lab.path("bin/gpudibs"));
+    command.args(shlex::split(arguments).unwrap()).uid(uid).gid(uid);
+    command
+}
+
+#[test]
+fn one_user_sees_anothers_job_cannot_touch_it_and_clears_its_lock_only_when_dead() {
+    let lab = Lab::with_one_gpu();
+    open_to_others(&lab);
+    let id = as_user(&lab, FIRST, "submit --cmd").arg(AWAIT_GATE).run().ok().stdout.trim().to_owned();
+    lab.await_status(&id, "running");
+    let second = |arguments: &str| as_user(&lab, SECOND, arguments).run();
+    second("ls --everyone").ok().prints("60001");
+    second(&format!("cancel {id}")).exits(1).says("is 60001's");
+    second("clean-locks --force a").ok();
+    second("submit --now -- true").exits(75).says("running 60001's job");
+    lab.crash(&id);
+    second("run --now -- true").ok();
+    assert_eq!(as_user(&lab, FIRST, "--json wait last").run().exits(1).json()["jobs"][0]["status"], "lost");
+}
+
+#[test]
+fn what_belongs_to_a_stranger_is_refused_before_anything_runs() {
+    for name in ["pool.toml", "hosts.txt", "jobs", "locks", "users/60001"] {
+        let lab = Lab::with_one_gpu();
+        open_to_others(&lab);
+        as_user(&lab, FIRST, "gpus").run().ok();
+        std::os::unix::fs::chown(lab.path("pool").join(name), Some(SECOND), None).unwrap();
+        as_user(&lab, FIRST, "submit -- true")
+            .run()
+            .exits(2)
+            .says(&format!("{name} cannot be trusted: it belongs to 60002"));
+    }
+}
+
+/// The pool of a lab, on a small disk of its own.
+struct SmallDisk(PathBuf);
+
+impl SmallDisk {
+    fn under(lab: &mut Lab) -> SmallDisk {
+        let hosts = lab.read("pool/hosts.txt");
+        mount(Some("tmpfs"), &lab.path("pool"), Some("tmpfs"), MsFlags::empty(), Some("size=64m,mode=755"))
+            .unwrap();
+        lab.write("pool/hosts.txt", hosts);
+        lab.set("");
+        SmallDisk(lab.path("pool"))
+    }
+
+    fn fill(&self) {
+        assert!(fs::write(self.0.join("filler"), vec![1; 64 << 20]).is_err());
+    }
+
+    fn make_room(&self, bytes: u64) {
+        let filler = fs::File::options().write(true).open(self.0.join("filler")).unwrap();
+        filler.set_len(filler.metadata().unwrap().len() - bytes).unwrap();
+    }
+}
+
+impl Drop for SmallDisk {
+    fn drop(&mut self) {
+        let _ = umount2(&self.0, MntFlags::MNT_DETACH);
+    }
+}
+
+#[test]
+fn a_disk_that_is_full_at_any_step_of_a_launch_is_named_and_leaves_no_lock() {
+    let mut lab = Lab::with_one_gpu();
+    let disk = SmallDisk::under(&mut lab);
+    lab.run("gpus").ok();
+    let mut outcomes = Vec::new();
+    for pages in 0..14 {
+        disk.fill();
+        disk.make_room(pages * 4096);
+        let ran = lab.run("submit --now -- true");
+        eventually("no lock is left", || lab.locks().is_empty());
+        fs::remove_file(disk.0.join("filler")).unwrap();
+        outcomes.push(ran.code);
+        match ran.code {
+            Some(0) => drop(lab.wait(ran.stdout.trim())),
+            _ => drop(ran.exits(1).says("No space left on device")),
+        }
+        eventually("every job has ended", || {
+            lab.json("ls --status queued,starting,running")["jobs"] == json!([]) && lab.processes().is_empty()
+        });
+    }
+    assert_eq!((outcomes[0], outcomes[13]), (Some(1), Some(0)));
+    assert!(lab.names_in("pool/jobs").iter().all(|name| !name.starts_with('.')));
+}
+
+#[test]
+fn on_a_full_disk_a_supervisor_frees_the_gpu_and_keeps_trying_to_write() {
+    let mut lab = Lab::with_one_gpu();
+    let disk = SmallDisk::under(&mut lab);
+    let id = lab.submit("", &format!("{AWAIT_GATE}; exit 5"));
+    lab.await_status(&id, "running");
+    disk.fill();
+    lab.open_gate();
+    eventually("the lock is gone", || lab.locks().is_empty());
+    disk.make_room(1 << 20);
+    lab.await_status(&id, "failed");
+    assert_eq!(lab.file(&id, "exit_code"), "5\n");
+}
+
+#[test]
+fn a_host_with_other_mounts_is_explained() {
+    for (mounting, code, cause) in [
+        ("mount -t tmpfs none $LAB/work", 2, "does not see the workdir"),
+        ("mount -t tmpfs none $LAB/pool", 1, "does not see the pool"),
+        ("mount -o bind,noexec $LAB/pool $LAB/pool", 1, "cannot run the helper"),
+    ] {
+        let lab = Lab::with_one_gpu().over_ssh(&format!(
+            "ForceCommand unshare -m sh -c '{mounting} && eval \"$SSH_ORIGINAL_COMMAND\"'"
+        ));
+        lab.make_folder("work/project", 0o755);
+        lab.run("submit --workdir project -- true").exits(code).says(cause);
+        assert!(lab.locks().is_empty());
+        if code == 1 {
+            lab.run("doctor").exits(1).prints(cause).prints("fix: ");
+        }
+    }
+}
+
+#[test]
+fn a_kill_by_the_kernel_is_oom_and_another_kill_is_not() {
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap();
+    let (parent, limit) = match groups.lines().find_map(|line| line.split_once(":memory:")) {
+        Some((_, path)) => (format!("/sys/fs/cgroup/memory{path}"), "memory.limit_in_bytes"),
+        None => ("/sys/fs/cgroup".into(), "memory.max"),
+    };
+    let group = PathBuf::from(parent).join(format!("gpudibs-test-{}", std::process::id()));
+    fs::create_dir(&group).unwrap();
+    fs::write(group.join(limit), "100M").unwrap();
+    let _ = fs::write(group.join("memory.swap.max"), "0")
+        .or_else(|_| fs::write(group.join("memory.swappiness"), "0"));
+    let statuses = {
+        let lab = Lab::with_one_gpu();
+        ["exec tail /dev/zero", "kill -KILL $$"].map(|text| {
+            let enter = format!(
+                "echo $$ >{}/cgroup.procs; exec {GPUDIBS} --json run --cmd '{text}'",
+                group.display()
+            );
+            lab.program("sh").args(["-c", &enter]).run().json()["status"].take()
+        })
+    };
+    eventually("the cgroup is empty", || fs::remove_dir(&group).is_ok());
+    assert_eq!(statuses, ["oom", "failed"]);
+}

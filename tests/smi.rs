@@ -1,0 +1,101 @@
+//! The built-in probe where it has only `nvidia-smi`.
+
+use std::path::PathBuf;
+
+use gpudibs_remote::probe::{Kind, xml};
+use serde_json::{Value, json};
+
+use crate::harness::*;
+use crate::nvml::{lab_with_driver, with_driver};
+
+fn probe(lab: &Lab, scene: &str) -> Ran {
+    with_driver(lab, lab.program(HELPER), "").env("SMI_SCENE", scene).arg("probe").run()
+}
+
+fn of_each(report: &Value, field: &str) -> Value {
+    report["gpus"].as_array().unwrap().iter().map(|gpu| gpu[field].clone()).collect()
+}
+
+#[test]
+fn each_exit_code_is_taken_for_what_it_means() {
+    let lab = lab_with_driver(&["-DOLD_DRIVER"]);
+    for scene in ["", "inforom"] {
+        let report = probe(&lab, scene).ok().json();
+        assert_eq!(
+            (of_each(&report, "index"), of_each(&report, "uuid")),
+            (json!([0, 1, 2]), json!(["GPU-smi-0", "GPU-smi-1", "GPU-smi-2"]))
+        );
+    }
+    probe(&lab, "mismatch").exits(1).says("differ in version");
+    let report = probe(&lab, "lost").ok().json();
+    assert_eq!(of_each(&report, "fault"), json!([null, "the GPU is lost", null]));
+    assert_eq!(of_each(&report, "memory_free_mb"), json!([16274, null, 16274]));
+}
+
+/// Real output is other people's work, so it is not kept here. `GPUDIBS_TEST_CAPTURES` names a folder
+/// of XML files, with an `EXPECTED.json` that says what each holds.
+#[test]
+fn captures_of_real_drivers_read_as_expected() {
+    let folder =
+        PathBuf::from(std::env::var_os("GPUDIBS_TEST_CAPTURES").expect("run the tests with scripts/test"));
+    let expected: Value =
+        serde_json::from_slice(&std::fs::read(folder.join("EXPECTED.json")).unwrap()).unwrap();
+    let files: Vec<PathBuf> = glob::glob(&format!("{}/*.xml", folder.display())).unwrap().flatten().collect();
+    assert!(!files.is_empty());
+    assert_eq!(files.len(), expected.as_object().unwrap().len());
+    let lab = lab_with_driver(&["-DOLD_DRIVER"]);
+
+    for file in files {
+        let expected = &expected[file.file_name().unwrap().to_str().unwrap()];
+        let readings = xml::parse(&std::fs::read(&file).unwrap()).unwrap();
+        assert_eq!(json!(readings.driver_version), expected["driver_version"]);
+        assert_eq!(readings.cards.len(), expected["gpus"].as_array().unwrap().len());
+        let printed = with_driver(&lab, lab.program(HELPER), "")
+            .env("SMI_SCENE", "file")
+            .env("SMI_FILE", &file)
+            .arg("probe")
+            .run()
+            .ok()
+            .json();
+
+        for (index, card) in readings.cards.iter().enumerate() {
+            let (expected, printed) = (&expected["gpus"][index], &printed["gpus"][index]);
+            for field in
+                ["uuid", "name", "memory_total_mb", "memory_used_mb", "memory_free_mb", "memory_reserved_mb"]
+            {
+                assert_eq!(printed[field], expected[field], "{field} in {file:?}");
+            }
+            assert_eq!(
+                printed["utilization_gpu"].as_f64(),
+                expected["utilization_gpu"].as_f64().map(f64::round),
+                "{file:?}"
+            );
+            assert_eq!(printed["mig"] == true, expected["mig_mode"] == "Enabled", "{file:?}");
+            let all_but = |kind| {
+                json!(
+                    card.processes
+                        .as_ref()
+                        .map(|list| list.iter().filter(|process| process.kind != kind).count())
+                )
+            };
+            assert_eq!(
+                (&all_but(Kind::Graphics), &all_but(Kind::Compute)),
+                (&expected["compute_process_count"], &expected["graphics_process_count"]),
+                "{file:?}"
+            );
+            let seen: Vec<_> = card
+                .processes
+                .iter()
+                .flatten()
+                .map(|process| json!([process.pid, process.memory_mb]))
+                .collect();
+            let listed: Vec<_> = expected["processes"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(|process| json!([process["pid"], process["used_memory_mb"]]))
+                .collect();
+            assert_eq!(seen, listed, "{file:?}");
+        }
+    }
+}

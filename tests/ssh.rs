@@ -1,0 +1,261 @@
+//! Launches through a real sshd.
+
+use std::collections::BTreeSet;
+use std::net::TcpListener;
+
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::harness::*;
+use crate::races::{race, submit_up_to_the_claim};
+
+fn lab() -> Lab {
+    Lab::with_one_gpu().over_ssh("")
+}
+
+/// Nothing listens on port 1, and the listener accepts connections but never speaks.
+fn lab_with_bad_hosts() -> (Lab, TcpListener) {
+    let lab = Lab::new(&[("dead", &[80]), ("hung", &[80]), ("broken", &[80]), ("a", &[24])]).over_ssh("");
+    let mute = TcpListener::bind("127.0.0.1:0").unwrap();
+    lab.configure_ssh(&format!("Host dead\nPort 1\nHost hung\nPort {}", mute.local_addr().unwrap().port()));
+    lab.write("gpus/broken.json", "Segmentation fault");
+    (lab, mute)
+}
+
+#[test]
+fn a_second_command_reuses_the_first_ones_connection() {
+    let lab = lab();
+    lab.run("run -- true").ok();
+    lab.run("run -- true").ok();
+    // On a starved machine a bypass may log in too, but not on each of several tries.
+    eventually("a submit needs no login", || {
+        let before = lab.logins();
+        lab.run("run -- true").ok();
+        lab.logins() == before
+    });
+    assert_eq!(lab.names_in(&format!("pool/users/{}/bin", gpudibs_pool::account::my_name())).len(), 1);
+}
+
+#[test]
+fn without_a_warm_connection_jobs_still_start_and_no_ssh_stays() {
+    let mut lab = lab();
+    let long = lab.path(&"x".repeat(90));
+    std::fs::create_dir(&long).unwrap();
+    lab.command("run -- true").env("GPUDIBS_SCRATCH", long).run().ok();
+    lab.set("ssh.keep_warm = '0s'");
+    lab.hold("");
+    assert!(lab.masters().is_empty());
+}
+
+#[test]
+fn every_login_shell_passes_odd_paths_and_arguments() {
+    for shell in ["bash", "fish", "tcsh"] {
+        // This hands the command to the shell exactly as sshd does for an account that has it.
+        let lab =
+            Lab::with_one_gpu().over_ssh(&format!("ForceCommand exec {shell} -c \"$SSH_ORIGINAL_COMMAND\""));
+        let odd = r#"a\\b !x 'c' "d" $e"#;
+        std::os::unix::fs::symlink("pool", lab.path(odd)).unwrap();
+        let ran = lab.command("run --pool").arg(lab.path(odd)).args(["--", "printf", "%s", odd]).run().ok();
+        assert_eq!(ran.stdout, odd, "{shell}");
+    }
+}
+
+#[test]
+fn a_bashrc_that_prints_eats_input_and_holds_the_session_open_does_no_harm() {
+    let lab = lab();
+    let frame = r#"@gpudibs "Done""#;
+    lab.write("home/.bashrc", format!("echo '{frame}'; echo noise >&2; printf 'no newline'\nread -t 0.3 -r _\n{AWAIT_GATE} &\necho >$LAB/sourced\n"));
+    assert_eq!(lab.run("run -- echo hello").ok().stdout, "hello\n");
+    assert_eq!(lab.read("sourced"), "\n");
+}
+
+#[test]
+fn a_bashrc_that_hangs_is_reported_as_unreachable() {
+    let mut lab = lab();
+    lab.set("ssh.connect_timeout = '2s'");
+    lab.write("home/.bashrc", AWAIT_GATE);
+    // Whether the login itself fits in the time depends on the machine's load.
+    eventually("the cause is named", || {
+        lab.close_connections();
+        lab.run("submit -- true").exits(1).says("unreachable").stderr.contains("the shell's start-up hangs")
+    });
+    assert!(lab.locks().is_empty());
+}
+
+#[test]
+fn the_users_own_ssh_options_cannot_break_a_call() {
+    let lab = lab();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    lab.configure_ssh(&format!(
+        "RemoteCommand tmux attach\nRequestTTY force\nStdinNull yes\nSessionType none\nForkAfterAuthentication yes\n\
+         LocalForward 127.0.0.1:{port} 127.0.0.1:1\nExitOnForwardFailure yes\nControlPath /no/such/socket"
+    ));
+    lab.run("run -- echo hello").ok().prints("hello");
+}
+
+#[test]
+fn clean_env_starts_from_the_hosts_login() {
+    let lab = lab();
+    let seen = |options| {
+        lab.command(&format!(
+            "run {options} --cmd 'echo ${{FROM_THE_HOST-no}} ${{MINE-no}} ${{SSH_CONNECTION-no}}'"
+        ))
+        .env("MINE", "yes")
+        .run()
+        .ok()
+        .stdout
+    };
+    assert_eq!((seen(""), seen("--clean-env")), ("no yes no\n".into(), "yes no no\n".into()));
+}
+
+#[test]
+fn dead_hung_and_broken_hosts_do_not_stop_the_rest() {
+    let (mut lab, _mute) = lab_with_bad_hosts();
+    lab.set("ssh.connect_timeout = '1h'");
+    assert_eq!(place(&lab.json("run -- true")), "a:0");
+    assert_has(lab.read("pool/hosts/last-seen.json"), "silent");
+    assert_eq!(place(&lab.json("run -- true")), "a:0");
+}
+
+#[test]
+fn each_bad_host_is_reported_as_what_it_is_and_never_as_busy() {
+    let (mut lab, _mute) = lab_with_bad_hosts();
+    let ran = lab
+        .run("submit --now --host dead,broken -- true")
+        .exits(1)
+        .says("dead    unreachable: connection refused")
+        .says("broken  the probe printed no valid report");
+    assert!(!ran.stderr.contains("free"));
+    lab.occupy("a", 0);
+    lab.run("submit --now --host dead,a -- true")
+        .exits(75)
+        .says("no host that answered has a free GPU")
+        .says("dead  unreachable");
+    lab.run("submit --gpus 2 --host dead,a -- true").exits(1);
+    lab.set("ssh.connect_timeout = '1s'");
+    assert_has(&lab.run("gpus --json --host hung").exits(1).json()["hosts"][0]["error"], "timed out");
+    lab.run("doctor").exits(1).prints("`ssh dead true` must work without a prompt");
+}
+
+#[test]
+fn a_failed_login_is_not_tried_again() {
+    let lab = Lab::new(&[("locked", &[80]), ("a", &[24])]).over_ssh("LogLevel VERBOSE");
+    let config = lab.read("ssh/defaults");
+    lab.write(
+        "ssh/config",
+        config.replace("Host *", "Host locked").replace("ssh/user", "ssh/stranger")
+            + &config.replace("Host *", "Host a"),
+    );
+    lab.run("gpus").ok().prints("login refused");
+    lab.run("run -- true").ok();
+    lab.run("run -- true").ok();
+    assert_eq!(lab.read("ssh/log").matches("Failed publickey").count(), 1);
+    lab.run("doctor").exits(1).prints("ssh-copy-id locked");
+}
+
+#[test]
+fn strict_host_keys_refuse_an_unknown_host() {
+    let mut lab = lab();
+    lab.set("ssh.host_keys = 'strict'");
+    lab.run("submit -- true").exits(1).says("its host key is unknown or has changed");
+}
+
+#[test]
+fn a_frozen_connection_is_bypassed_and_not_used_again() {
+    let lab = lab();
+    lab.run("gpus").ok();
+    let frozen = lab.masters()[0];
+    signal(frozen, Signal::SIGSTOP);
+    lab.run("run -- true").ok();
+    lab.run("gpus").ok();
+    assert!(lab.masters().iter().any(|&master| master != frozen));
+}
+
+#[test]
+fn with_ssh_cut_in_mid_launch_the_job_runs_exactly_once() {
+    for hosts in [&[("a", &[80][..])][..], &[("a", &[80][..]), ("b", &[24][..])]] {
+        let lab = Lab::new(hosts).over_ssh("");
+        lab.run("gpus").ok();
+        let (submit, id) = submit_up_to_the_claim(&lab);
+        let logins = lab.logins();
+        lab.close_connections();
+        eventually("the launcher has noticed", || lab.logins() > logins);
+        lab.open_gate();
+        assert_eq!(submit.run().ok().stdout.trim(), id);
+        assert_eq!(lab.wait(&id)["status"], "completed");
+        eventually("every supervisor is gone", || {
+            lab.processes().iter().all(|(_, line)| !line.contains("supervise"))
+        });
+        assert_eq!((lab.read("ran"), lab.locks()), ("ran\n".into(), vec![]));
+    }
+}
+
+#[test]
+fn a_host_that_drops_out_in_mid_launch_loses_the_claim_to_the_next() {
+    let lab = Lab::new(&[("a", &[80]), ("b", &[24])]).over_ssh("");
+    lab.run("gpus").ok();
+    let (submit, id) = submit_up_to_the_claim(&lab);
+    lab.configure_ssh("Host a\nPort 1");
+    lab.close_connections();
+    submit.run().ok().says("started on b");
+    lab.open_gate();
+    eventually("every supervisor is gone", || {
+        lab.processes().iter().all(|(_, line)| !line.contains("supervise"))
+    });
+    assert_eq!((lab.read("ran"), lab.locks(), &lab.show(&id)["host"]), ("ran\n".into(), vec![], &json!("b")));
+}
+
+#[test]
+fn of_40_submits_through_one_stock_sshd_exactly_8_start() {
+    let places = race(&Lab::new(&[("a", &[24; 8])]).over_ssh(""), 40, "");
+    assert_eq!((places.len(), BTreeSet::from_iter(&places).len()), (8, 8));
+}
+
+#[test]
+fn a_fan_out_through_one_sshd_reaches_every_host() {
+    let names: Vec<String> = (0..20).map(|number| format!("h{number}")).collect();
+    let lab = Lab::new(&names.iter().map(|name| (name.as_str(), &[24][..])).collect::<Vec<_>>())
+        .over_ssh("MaxStartups 4");
+    lab.run("gpus").ok().prints("20 of 20 GPUs free");
+}
+
+#[test]
+fn an_unreachable_hosts_job_keeps_its_state_and_can_be_cancelled() {
+    let mut lab = lab();
+    let id = lab.hold("");
+    lab.stop_sshd();
+    let supervisor = lab.supervisor(&id);
+    signal(supervisor, Signal::SIGSTOP);
+    eventually("its silence shows", || lab.show(&id)["reason"].to_string().contains("last sign of life"));
+    assert_eq!(lab.show(&id)["status"], "running");
+    lab.run(&format!("cancel {id}")).exits(1).says("the cancel is recorded").says("clean-locks --force a");
+    signal(supervisor, Signal::SIGCONT);
+    lab.await_status(&id, "cancelled");
+}
+
+#[test]
+fn force_on_an_unreachable_host_gives_up_its_jobs_and_leaves_its_locks() {
+    let mut lab = lab();
+    let id = lab.hold("");
+    lab.stop_sshd();
+    let supervisor = lab.supervisor(&id);
+    signal(supervisor, Signal::SIGSTOP);
+    lab.run("clean-locks").exits(1);
+    assert_eq!(lab.file(&id, "status"), "running\n");
+    lab.run("clean-locks --force a").ok().prints("as lost").says("its locks were left");
+    assert_eq!(lab.locks().len(), 1);
+    signal(supervisor, Signal::SIGCONT);
+    eventually("the supervisor finds the end and kills its job", || lab.processes().is_empty());
+    assert_eq!((lab.file(&id, "status"), lab.locks()), ("lost\n".into(), vec![]));
+}
+
+#[test]
+fn a_workdir_that_is_another_folder_on_the_host_is_refused() {
+    let lab = lab();
+    lab.run("submit --workdir /proc/self/cwd -- true")
+        .exits(2)
+        .says("no host sees the workdir")
+        .says("is another folder");
+    assert!(lab.locks().is_empty());
+}
