@@ -58,7 +58,15 @@ pub(crate) fn restore_signals() {
         let (action, mask_bytes) = ([0u64; 4], size_of::<u64>());
         // SAFETY: the kernel only reads the action, which is as large as it expects. The default
         // action runs none of our code, and a bad number only gives an error.
-        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, action.as_ptr(), std::ptr::null_mut::<u64>(), mask_bytes) };
+        unsafe {
+            libc::syscall(
+                libc::SYS_rt_sigaction,
+                signal,
+                action.as_ptr(),
+                std::ptr::null_mut::<u64>(),
+                mask_bytes,
+            )
+        };
     }
     let _ = SigSet::empty().thread_set_mask();
 }

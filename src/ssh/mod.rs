@@ -88,8 +88,12 @@ impl<'a> Sessions<'a> {
     pub fn next(&mut self, longest: Duration) -> Option<(String, Answer)> {
         let deadline = Instant::now() + longest;
         loop {
-            let most = if self.sessions.iter().any(Session::is_redialling) { FEW_HANDSHAKES } else { MOST_HANDSHAKES };
-let mut free_turns = most
+            let most = if self.sessions.iter().any(Session::is_redialling) {
+                FEW_HANDSHAKES
+            } else {
+                MOST_HANDSHAKES
+            };
+            let mut free_turns = most
                 .saturating_sub(self.sessions.iter().filter(|session| session.is_shaking_hands()).count());
             for session in &mut self.sessions {
                 if let Some(answer) = session.advance(&self.dialler, &mut free_turns) {
