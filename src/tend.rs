@@ -15,7 +15,7 @@ use crate::failure::Result;
 use crate::job::Job;
 
 /// How long a report waits for the hosts, so as to show what they settled.
-const GLANCE: Duration = Duration::from_millis(1500);
+const GLANCE: Duration = Duration::from_secs(1);
 
 /// After any command: sees to overdue jobs in the background.
 pub fn afterwards(context: &Context) {

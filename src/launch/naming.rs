@@ -4,6 +4,8 @@ use std::path::Path;
 
 use gpudibs_jobs::Command;
 
+/// Shell text that starts with one of these has no program to be named after.
+const SHELL_WORDS: [&str; 8] = ["for", "while", "until", "if", "cd", "export", "set", "source"];
 const SCRIPT_ENDINGS: [&str; 7] = ["py", "sh", "ipynb", "jl", "R", "lua", "js"];
 
 /// The script or module that the command runs, or else its program.
@@ -32,7 +34,9 @@ pub fn default_name(command: &Command) -> String {
         _ => stem(word).filter(|_| is_script(word)),
     });
     let program = || words.iter().find(|word| !word.contains('=')).and_then(|word| stem(word));
-    script.or_else(program).unwrap_or_else(|| "job".into())
+    script
+        .or_else(|| program().filter(|name| !SHELL_WORDS.contains(&name.as_str())))
+        .unwrap_or_else(|| "job".into())
 }
 
 #[cfg(test)]
@@ -49,6 +53,7 @@ mod tests {
             ("python -m torch.distributed.run big.py", "big"),
             ("python3 -u -m lab.evaluate", "evaluate"),
             ("SEED=1 /usr/bin/make all", "make"),
+            ("for x in a b", "job"),
         ] {
             assert_eq!(default_name(&Command::Argv(line.split(' ').map(OsText::new).collect())), name);
             assert_eq!(default_name(&Command::Shell(OsText::new(line))), name);
