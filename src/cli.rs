@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{cancel, clean_locks, gpus, init, logs, ls, show, submit, tend, wait};
+use crate::commands::{
+    cancel, clean_locks, gpus, init, logs, ls, prune, reorder, retry, show, submit, tend, wait,
+};
 use crate::failure::RUN_FAULT;
 
 /// Runs jobs on a lab's idle GPUs, with nothing but ssh and a shared folder.
@@ -30,7 +32,7 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Start a job on the best idle GPU, and print its id
+    /// Start a job on the best idle GPU, or queue it, and print its id
     #[command(
         after_help = "Examples:\n  gpudibs submit -- python train.py --lr 3e-4\n  gpudibs submit --gpus 2 --conda torch --time 8h --cmd 'make data && torchrun train.py'"
     )]
@@ -57,6 +59,20 @@ pub enum Command {
     /// End jobs, and every process that they started
     #[command(after_help = "Examples:\n  gpudibs cancel 9f3c\n  gpudibs cancel --status running")]
     Cancel(cancel::Args),
+    /// Run jobs that have ended again, under the same ids
+    #[command(
+        after_help = "Examples:\n  gpudibs retry 9f3c\n  gpudibs retry --status oom --min-free-mem-gb 40"
+    )]
+    Retry(retry::Args),
+    /// Keep waiting jobs from starting
+    #[command(after_help = "Example:\n  gpudibs hold --status queued")]
+    Hold(reorder::Args),
+    /// Let jobs that are on hold start
+    #[command(after_help = "Example:\n  gpudibs release 9f3c")]
+    Release(reorder::Args),
+    /// Change the priority of waiting jobs
+    #[command(after_help = "Example:\n  gpudibs priority 10 9f3c")]
+    Priority(reorder::PriorityArgs),
     /// Show every GPU, who is on it, and whether it is free
     #[command(after_help = "Example:\n  gpudibs gpus --host 'gpu[01-04]'")]
     Gpus(gpus::Args),
@@ -71,9 +87,14 @@ pub enum Command {
     /// List the GPU locks
     #[command(after_help = "Example:\n  gpudibs locks --json")]
     Locks,
-    /// Remove stale locks and settle dead jobs, on every host
+    /// Remove stale locks, settle dead jobs and revive runners, on every host
     #[command(after_help = "Examples:\n  gpudibs clean-locks --dry-run\n  gpudibs clean-locks --force gpu03")]
     CleanLocks(clean_locks::Args),
+    /// Delete your old jobs, and helpers that nothing uses
+    #[command(after_help = "Example:\n  gpudibs prune --older-than 30d")]
+    Prune(prune::Args),
+    #[command(hide = true)]
+    OnEnd,
     #[command(hide = true)]
     Tend(tend::Args),
 }

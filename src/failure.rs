@@ -41,6 +41,10 @@ impl Failure {
         Failure::new(Kind::Usage, message)
     }
 
+    pub fn saying(self, message: String) -> Failure {
+        Failure { message, ..self }
+    }
+
     pub fn details(self, details: Vec<String>) -> Failure {
         Failure { details, ..self }
     }

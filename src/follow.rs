@@ -1,4 +1,4 @@
-//! Copying a job's two logs to this process's two streams.
+//! Copying a job's two logs to this process's two streams, through its wait and its retries.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -7,12 +7,62 @@ use std::os::unix::fs::FileExt;
 use gpudibs_jobs::{Attempt, Stream};
 use gpudibs_pool::WithPath;
 
+use crate::commands::submit::place;
+use crate::context::Context;
 use crate::failure::Result;
+use crate::job::Job;
 use crate::output;
+use crate::tend::Vigil;
 
 const CHUNK: usize = 64 << 10;
 /// How many looks NUL bytes get to turn into text.
 const NUL_PATIENCE: u32 = 10;
+
+pub struct Follower {
+    pub job: Job,
+    logs: Option<Logs>,
+    vigil: Vigil,
+    was_queued: bool,
+}
+
+impl Follower {
+    /// Unless it `copies`, it only waits.
+    pub fn new(job: Job, lines: Option<u64>, copies: bool) -> Result<Follower> {
+        let logs = copies.then(|| Logs::open(&job.attempt, lines)).transpose()?;
+        Ok(Follower { was_queued: job.is_queued(), job, logs, vigil: Vigil::new() })
+    }
+
+    /// Copies what is new. Returns whether the job has ended, and all has been copied.
+    pub fn catch_up(&mut self) -> Result<bool> {
+        loop {
+            let is_over = self.catch_up_with_attempt()?;
+            let Some(next) = self.job.retried()? else { return Ok(is_over && self.job.is_finished()) };
+            let why = self.job.retry_after.as_ref().and_then(|end| end.reason.as_deref()).unwrap_or_default();
+            output::say(format!(
+                "attempt {} did not succeed: {why}; attempt {} is queued",
+                self.job.attempt.id.number, next.attempt.id.number
+            ));
+            *self = Follower { was_queued: true, ..Follower::new(next, None, self.logs.is_some())? };
+        }
+    }
+
+    /// As [`Follower::catch_up`], for this attempt alone.
+    pub fn catch_up_with_attempt(&mut self) -> Result<bool> {
+        let job = &mut self.job;
+        job.look()?;
+        if let Some(run) = job.state.run().filter(|_| self.was_queued) {
+            output::say(format!("started on {}", place(run)));
+            self.was_queued = false;
+        }
+        let is_over = job.is_finished() || job.retry_after.is_some();
+        self.logs.iter_mut().try_for_each(|logs| logs.copy(&job.attempt, is_over))?;
+        Ok(is_over)
+    }
+
+    pub fn pause(&mut self, context: &Context) {
+        self.vigil.pause(context, std::slice::from_ref(&self.job));
+    }
+}
 
 pub struct Logs {
     cursors: [Cursor; 2],

@@ -2,19 +2,30 @@
 
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, Command, JobId, Spec, State, Status, Stream};
+use gpudibs_jobs::{Attempt, Command, End, JobId, Spec, State, Status, Stream};
 use gpudibs_pool::{Dir, OsText, Timestamp};
 use gpudibs_remote::script::quote;
 use serde::Serialize;
 
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 
 pub struct Job {
     pub attempt: Attempt,
     pub spec: Spec,
     pub state: State,
-    /// What there is to say until it has ended.
-    pub note: Option<String>,
+    /// The attempt has ended like this, and the job is queued for the next, which does not exist yet.
+    pub retry_after: Option<End>,
+    pub note: Option<Note>,
+}
+
+/// What there is to say until a job has ended.
+#[derive(Default)]
+pub struct Note {
+    pub why: String,
+    /// What each host lacks, for a job that waits for room.
+    pub hosts: Vec<(String, String)>,
+    /// Its priority, and whether it is on hold.
+    pub ticket: Option<(i32, bool)>,
 }
 
 /// Scripts rely on these names. What is not known yet is null.
@@ -42,20 +53,61 @@ pub struct JobObject {
     stderr_log: String,
     command: String,
     workdir: String,
+    priority: i32,
+    held: bool,
 }
 
 impl Job {
     pub fn of(attempt: Attempt) -> gpudibs_pool::Result<Job> {
-        Ok(Job { spec: attempt.spec()?, state: attempt.state()?, note: None, attempt })
+        let mut job =
+            Job { spec: attempt.spec()?, state: State::Queued, retry_after: None, note: None, attempt };
+        job.look()?;
+        Ok(job)
     }
 
     pub fn load(jobs: &Dir, id: &JobId) -> gpudibs_pool::Result<Option<Job>> {
         Attempt::last_of(jobs, id)?.map(Job::of).transpose()
     }
 
-    pub fn refresh(&mut self) -> Result<()> {
-        self.state = self.attempt.state()?;
+    /// Reads this attempt's state again.
+    pub fn look(&mut self) -> gpudibs_pool::Result<()> {
+        (self.state, self.retry_after) = match self.attempt.state()? {
+            State::Ended(_, end) if end.retry => (State::Queued, Some(end)),
+            state => (state, None),
+        };
         Ok(())
+    }
+
+    /// As [`Job::look`], moving on through automatic retries.
+    pub fn refresh(&mut self) -> Result<()> {
+        self.look()?;
+        while let Some(next) = self.retried()? {
+            *self = next;
+        }
+        Ok(())
+    }
+
+    /// The automatic retry of this attempt, once it exists.
+    pub fn retried(&self) -> Result<Option<Job>> {
+        if self.retry_after.is_none() {
+            return Ok(None);
+        }
+        Ok(self.attempt.successor(&self.folder()?)?.map(Job::of).transpose()?)
+    }
+
+    /// A second handle on the job, as it is now.
+    pub fn reopened(&self) -> Result<Job> {
+        Job::load(&self.folder()?, self.id())?
+            .ok_or_else(|| Failure::failed(format!("job {} no longer exists", self.id())))
+    }
+
+    fn folder(&self) -> gpudibs_pool::Result<Dir> {
+        let path = self.attempt.dir.path();
+        Dir::open(path.parent().unwrap_or(path))
+    }
+
+    pub fn is_queued(&self) -> bool {
+        matches!(self.state, State::Queued)
     }
 
     pub fn id(&self) -> &JobId {
@@ -71,7 +123,21 @@ impl Job {
     }
 
     pub fn reason(&self) -> Option<String> {
-        self.state.end().map_or_else(|| self.note.clone(), |end| end.reason.clone())
+        if let Some(end) = self.state.end() {
+            return end.reason.clone();
+        }
+        let Note { why, hosts, .. } = self.note.as_ref()?;
+        let mut lacks: Vec<String> =
+            hosts.iter().take(3).map(|(host, lack)| format!("{host}: {lack}")).collect();
+        lacks.extend(
+            (hosts.len() > 3).then(|| format!("`gpudibs show {}` has the other hosts", self.id().short())),
+        );
+        Some([vec![why.clone()], lacks].concat().join("; "))
+    }
+
+    /// Its priority, and whether it is on hold.
+    pub fn standing(&self) -> (i32, bool) {
+        self.note.as_ref().and_then(|note| note.ticket).unwrap_or((self.spec.priority, false))
     }
 
     /// `train 9f3c1a2b`
@@ -128,6 +194,8 @@ impl Job {
             stderr_log: dir.join(Stream::Stderr.file()).display().to_string(),
             command: self.command_line(),
             workdir: self.spec.workdir.path.to_string(),
+            priority: self.standing().0,
+            held: self.standing().1,
         }
     }
 }

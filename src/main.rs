@@ -11,6 +11,7 @@ mod job;
 mod launch;
 mod notes;
 mod output;
+mod runners;
 mod select;
 mod ssh;
 mod table;

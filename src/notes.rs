@@ -1,43 +1,233 @@
-//! What there is to say about a job that has not ended.
+//! What there is to say about a job that has not ended: why it waits, or that it has gone quiet.
 
-use std::collections::BTreeMap;
+use std::cell::{LazyCell, OnceCell};
+use std::collections::{BTreeMap, HashMap};
 
 use gpudibs_jobs::index::{self, Sign};
-use gpudibs_pool::{Timestamp, duration};
+use gpudibs_jobs::{AttemptId, Dependency, Ticket};
+use gpudibs_policy::{Contender, Criteria, Needs, line, shortage};
+use gpudibs_pool::duration::format_elapsed;
+use gpudibs_pool::{Hints, Pool, Timestamp, account};
+use gpudibs_remote::queue::presence::{self, Runner};
+use gpudibs_remote::queue::{Book, Holdings, last_start};
 
-use crate::context::Context;
-use crate::job::Job;
+use crate::job::{Job, Note};
+use crate::output;
 
-pub struct Notes<'a> {
-    context: &'a Context,
-    signs: BTreeMap<String, Vec<(Sign, Timestamp)>>,
+/// Each host's name, with what it lacks.
+type Lacks = Vec<(String, String)>;
+
+pub fn add_to(pool: &Pool, jobs: &mut [Job]) {
+    let queue = LazyCell::new(|| Queue::read(pool));
+    let mut signs = BTreeMap::new();
+    let mut last_lacks: Option<(String, Needs, Lacks)> = None;
+    for job in jobs.iter_mut().filter(|job| !job.is_finished()) {
+        let user = job.attempt.user();
+        if job.state.run().is_some() {
+            let signs =
+                signs.entry(user).or_insert_with_key(|user| index::signs(pool, user).unwrap_or_default());
+            job.note = silence(job, signs).map(|why| Note { why, ..Note::default() });
+            continue;
+        }
+        let (mut note, needs_room) = queue.explain(job);
+        if needs_room {
+            // A sweep's jobs all lack the same.
+            let known = last_lacks
+                .take()
+                .filter(|(known_user, needs, _)| (known_user, needs) == (&user, &job.spec.needs));
+            let (_, _, lacks) = last_lacks.insert(known.unwrap_or_else(|| {
+                (user.clone(), job.spec.needs.clone(), queue.lacks(&user, &job.spec.needs))
+            }));
+            let lack = |(host, lack): &(String, String)| {
+                (host.clone(), queue.refusal(&user, host, &job.attempt.id).unwrap_or(lack).clone())
+            };
+            note.hosts = lacks.iter().map(lack).collect();
+        }
+        job.note = Some(note);
+    }
 }
 
-impl<'a> Notes<'a> {
-    pub fn new(context: &'a Context) -> Notes<'a> {
-        Notes { context, signs: BTreeMap::new() }
-    }
+/// An unreachable host proves nothing, so its jobs keep their state, and say this.
+fn silence(job: &Job, signs: &[(Sign, Timestamp)]) -> Option<String> {
+    let host = &job.state.run()?.host;
+    let age = signs
+        .iter()
+        .filter(|(sign, _)| sign.attempt == job.attempt.id)
+        .map(|(_, shown)| shown.age())
+        .min()?;
+    (age > index::STALE)
+        .then(|| format!("last sign of life from its supervisor on {host}: {} ago", format_elapsed(age)))
+}
 
-    pub fn add_to(&mut self, jobs: &mut [Job]) {
-        for job in jobs.iter_mut().filter(|job| !job.is_finished()) {
-            job.note = self.silence(job);
+/// Everyone's tickets, in the order that the runners follow.
+struct Queue<'a> {
+    pool: &'a Pool,
+    books: Vec<Book>,
+    /// For each ticket: its book and its position there.
+    tickets: HashMap<AttemptId, (usize, usize)>,
+    places: HashMap<(usize, usize), usize>,
+    holdings: Holdings,
+    runners: Vec<OnceCell<Vec<Runner>>>,
+}
+
+impl<'a> Queue<'a> {
+    fn read(pool: &'a Pool) -> Queue<'a> {
+        let users = pool.users().and_then(|users| users.names()).unwrap_or_default();
+        let mut books: Vec<Book> = users.iter().map(|user| Book::read(pool, user)).collect();
+        let (holdings, now) = (Holdings::look(pool).unwrap_or_default(), Timestamp::now());
+        for book in &mut books {
+            pool.jobs().iter().for_each(|jobs| drop(book.check_dependencies(jobs)));
+            // A running job keeps its ticket if it may be retried.
+            let running = index::signs(pool, &book.user)
+                .unwrap_or_default()
+                .into_iter()
+                .filter(|(sign, _)| sign.host.is_some());
+            let running: Vec<AttemptId> = running.map(|(sign, _)| sign.attempt).collect();
+            book.entries.retain(|entry| !running.contains(&entry.id));
+            if book.user == account::my_name() {
+                book.damaged.values().for_each(|(_, error)| output::warn(error.to_string()));
+            }
+        }
+        let contenders: Vec<Contender> = books
+            .iter()
+            .map(|book| Contender {
+                user: &book.user,
+                holds: holdings.of(&book.user),
+                last_start: last_start(pool, &book.user),
+                jobs: book.ready(now),
+            })
+            .collect();
+        let places =
+            [true, false].into_iter().flat_map(|with_gpus| line(&contenders, with_gpus).into_iter().zip(1..));
+        let places = places.map(|(turn, place)| ((turn.user, turn.key), place)).collect();
+        let tickets = books.iter().enumerate().flat_map(|(at, book)| {
+            book.entries.iter().enumerate().map(move |(key, entry)| (entry.id.clone(), (at, key)))
+        });
+        Queue {
+            tickets: tickets.collect(),
+            runners: books.iter().map(|_| OnceCell::new()).collect(),
+            pool,
+            places,
+            holdings,
+            books,
         }
     }
 
-    /// An unreachable host proves nothing, so its jobs keep their state, and say this.
-    fn silence(&mut self, job: &Job) -> Option<String> {
-        let host = &job.state.run()?.host;
-        let signs = self
-            .signs
-            .entry(job.attempt.user())
-            .or_insert_with_key(|user| index::signs(&self.context.pool, user).unwrap_or_default());
-        let age = signs
+    /// With whether the job lacks only room.
+    fn explain(&self, job: &Job) -> (Note, bool) {
+        let (id, user, short) = (&job.attempt.id, job.attempt.user(), job.id().short());
+        let Some(&(book, key)) = self.tickets.get(id).filter(|(book, _)| self.books[*book].user == user)
+        else {
+            let is_damaged =
+                self.books.iter().any(|book| book.user == user && book.damaged.contains_key(&id.to_string()));
+            let why = match &job.retry_after {
+                Some(end) => format!("a retry is due, after: {}", end.reason.as_deref().unwrap_or_default()),
+                None if is_damaged => {
+                    format!("its ticket cannot be read; `gpudibs release {short}` writes it anew")
+                }
+                None => "being given a host".into(),
+            };
+            return (Note { why, ..Note::default() }, false);
+        };
+        let ticket = &self.books[book].entries[key].ticket;
+        let note = |why| Note { why, hosts: Vec::new(), ticket: Some((ticket.priority, ticket.held)) };
+        match (self.obstacle(ticket, &user, short), self.places.get(&(book, key))) {
+            (Some(why), _) => (note(why), false),
+            (None, Some(1) | None) => (note("next in line".into()), true),
+            (None, Some(&place)) => (note(format!("{} in line", ordinal(place))), true),
+        }
+    }
+
+    fn obstacle(&self, ticket: &Ticket, user: &str, short: &str) -> Option<String> {
+        if ticket.held {
+            return Some(format!("on hold, until `gpudibs release {short}`"));
+        }
+        if let [Dependency { job, must_complete }, more @ ..] = &ticket.after[..] {
+            let more = if more.is_empty() { String::new() } else { format!(", and for {} more", more.len()) };
+            return Some(format!(
+                "waits for {} {} to {}{more}",
+                job.name(),
+                job.short(),
+                if *must_complete { "complete" } else { "end" }
+            ));
+        }
+        if let Some(time) = ticket.not_before.filter(|&time| time > Timestamp::now()) {
+            return Some(format!(
+                "its last attempt failed; the next may start in {}",
+                format_elapsed(time.since(Timestamp::now()))
+            ));
+        }
+        self.holdings.exceeds(user, ticket.needs.gpus, self.pool.settings.limits.gpus_per_user?)
+    }
+
+    fn runner(&self, user: &str, host: &str) -> Option<&Runner> {
+        let at = self.books.iter().position(|book| book.user == user)?;
+        let runners = self.runners[at].get_or_init(|| presence::runners(self.pool, user, None));
+        runners.iter().filter(|runner| runner.host == host).max_by_key(|runner| runner.seen_at)
+    }
+
+    fn refusal(&self, user: &str, host: &str, id: &AttemptId) -> Option<&String> {
+        self.runner(user, host)?
+            .notice
+            .as_ref()?
+            .refused
             .iter()
-            .filter(|(sign, _)| sign.attempt == job.attempt.id)
-            .map(|(_, shown)| shown.age())
-            .min()?;
-        (age > index::STALE).then(|| {
-            format!("last sign of life from its supervisor on {host}: {} ago", duration::format_elapsed(age))
-        })
+            .find(|(other, _)| other == id)
+            .map(|(_, why)| why)
+    }
+
+    /// What each host lacks, as the user's runner there last saw it. No host is asked.
+    fn lacks(&self, user: &str, needs: &Needs) -> Lacks {
+        let hints = Hints::load(self.pool);
+        let rules = hints.rules(&self.pool.settings);
+        let criteria = Criteria { needs, rules: &rules };
+        let lack = |host: &gpudibs_pool::Host| match self
+            .runner(user, &host.name)
+            .map(|runner| (runner, runner.notice.as_ref()))
+        {
+            _ if !host.enabled => host.disabled_reason(),
+            Some((runner, Some(notice))) if runner.is_live() => {
+                let fault = notice.fault.clone().or(notice.probe_fault.clone().filter(|_| needs.gpus > 0));
+                fault
+                    .or_else(|| Some(shortage(notice.view.as_ref()?, criteria)))
+                    .unwrap_or("being probed".into())
+            }
+            Some((runner, _)) => {
+                format!("its runner was last seen {} ago", format_elapsed(runner.seen_at.age()))
+            }
+            None => match hints.view(host).filter(|view| !view.could_ever_fit(criteria)) {
+                Some(_) => "has too few suitable GPUs".into(),
+                None if hints.lapse(&host.name).is_some() => "did not answer when last asked".into(),
+                None => "has no runner yet".into(),
+            },
+        };
+        self.pool
+            .settings
+            .hosts
+            .iter()
+            .filter(|host| needs.allows_host(&host.name))
+            .map(|host| (host.name.clone(), lack(host)))
+            .collect()
+    }
+}
+
+fn ordinal(number: usize) -> String {
+    let suffix = match (number % 100, number % 10) {
+        (11..=13, _) | (_, 0 | 4..) => "th",
+        (_, 1) => "st",
+        (_, 2) => "nd",
+        _ => "rd",
+    };
+    format!("{number}{suffix}")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn places_are_spelt_as_in_english() {
+        assert_eq!(
+            [2, 3, 4, 11, 21, 112].map(super::ordinal),
+            ["2nd", "3rd", "4th", "11th", "21st", "112th"]
+        );
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gpudibs_jobs::{AttemptId, JobId, Status, index};
+use gpudibs_jobs::{AttemptId, JobId, Status, Tickets, index};
 use gpudibs_pool::{Dir, account};
 
 use crate::context::Context;
@@ -107,7 +107,7 @@ fn newest<'a>(
             .then(|| Job::load(folder, id).ok().flatten())
             .flatten()
             .filter(&wanted);
-        best = best.into_iter().chain(found).max_by_key(|job| job.spec.created_at);
+        best = best.into_iter().chain(found).max_by_key(|job| job.spec.submitted_at);
     }
     best
 }
@@ -149,8 +149,14 @@ pub fn history(context: &Context, user: Option<&str>) -> Result<Vec<Job>> {
     Ok(load(&folder, all_ids(&folder)?.iter().filter(is_wanted)))
 }
 
+/// The signs are read twice, since a job may pass from a sign to a ticket or back meanwhile.
 fn active_ids(context: &Context, user: &str) -> Result<BTreeSet<JobId>> {
-    Ok(index::signs(&context.pool, user)?.into_iter().map(|(sign, _)| sign.attempt.job).collect())
+    let signs =
+        || Ok::<_, Failure>(index::signs(&context.pool, user)?.into_iter().map(|(sign, _)| sign.attempt));
+    let before = signs()?;
+    let tickets =
+        Tickets::of(&context.pool, user)?.map(|tickets| tickets.ids()).transpose()?.unwrap_or_default();
+    Ok(before.chain(tickets).chain(signs()?).map(|attempt| attempt.job).collect())
 }
 
 fn all_ids(folder: &Dir) -> Result<BTreeSet<JobId>> {
@@ -170,6 +176,6 @@ fn load<'a>(folder: &Dir, ids: impl IntoIterator<Item = &'a JobId>) -> Vec<Job> 
         })
     };
     let mut jobs: Vec<Job> = ids.into_iter().filter_map(load).collect();
-    jobs.sort_by_key(|job| job.spec.created_at);
+    jobs.sort_by_key(|job| job.spec.submitted_at);
     jobs
 }

@@ -1,4 +1,4 @@
-//! With no server, it falls to each command to notice that a supervisor has gone quiet, and to ask
+//! With no server, it falls to each command to notice that a supervisor or a runner has gone quiet, and to ask
 //! its host. The asking happens in a process of its own, so a silent host holds up no answer.
 
 use std::os::unix::process::CommandExt;
@@ -6,21 +6,37 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{AttemptId, State, index};
+use gpudibs_jobs::{AttemptId, State, Ticket, Tickets, index};
 use gpudibs_locks::Life;
 use gpudibs_pool::{Hints, Lapse, account};
+use gpudibs_remote::queue::presence::{self, Runner};
 
 use crate::context::Context;
 use crate::failure::Result;
 use crate::job::Job;
+use crate::runners;
 
 /// How long a report waits for the hosts, so as to show what they settled.
 const GLANCE: Duration = Duration::from_secs(1);
+const RECHECK_RUNNERS: Duration = Duration::from_secs(30);
+/// Touched, in the user's folder, whenever the runners are compared with the tickets.
+pub const RUNNERS_CHECKED: &str = "runners-checked";
 
-/// After any command: sees to overdue jobs in the background.
+/// After any command: sees to overdue jobs and runners in the background.
 pub fn afterwards(context: &Context) {
     if !context.tended.get() && !overdue(context, &[]).is_empty() {
-        spawn(context, &[], &[]);
+        in_background(context);
+    }
+}
+
+pub fn in_background(context: &Context) {
+    spawn(context, &[], &[]);
+}
+
+/// Has the runners that a new ticket lacks started in the background.
+pub fn see_to_runners(context: &Context, ticket: &Ticket) {
+    if !runners::missing(&context.pool, [ticket]).is_empty() {
+        in_background(context);
     }
 }
 
@@ -42,7 +58,7 @@ pub fn before_report(context: &Context, jobs: &mut [Job]) -> Result<()> {
     let may_answer = |host: &Option<String>| {
         host.as_ref().and_then(|host| hints.lapse(host)).is_none_or(|(lapse, _)| lapse == Lapse::Slow)
     };
-    let patience = if due.iter().any(|(_, host)| may_answer(host)) { GLANCE } else { Duration::ZERO };
+    let patience = if due.iter().any(|due| may_answer(&due.host)) { GLANCE } else { Duration::ZERO };
     let (mut child, began) = (spawn(context, &due, &[]), Instant::now());
     while is_running(&mut child) && began.elapsed() < patience {
         sleep(Duration::from_millis(5));
@@ -76,13 +92,25 @@ impl Vigil {
     }
 }
 
-/// The attempts to ask about, each with its host.
-fn overdue(context: &Context, jobs: &[Job]) -> Vec<(AttemptId, Option<String>)> {
-    let signs = index::signs(&context.pool, &account::my_name()).unwrap_or_default();
+/// Something to ask about: an attempt, or else the queue.
+struct Due {
+    attempt: Option<AttemptId>,
+    host: Option<String>,
+}
+
+fn overdue(context: &Context, jobs: &[Job]) -> Vec<Due> {
+    let (pool, me) = (&context.pool, account::my_name());
+    let signs = index::signs(pool, &me).unwrap_or_default();
+    let tickets = Tickets::of(pool, &me).ok().flatten();
     let is_suspect = |job: &&Job| match &job.state {
         State::Ended(..) => false,
+        State::Queued
+            if tickets.as_ref().is_some_and(|tickets| tickets.has(&job.attempt.id).unwrap_or(false)) =>
+        {
+            false
+        }
         _ if signs.iter().all(|(sign, _)| sign.attempt != job.attempt.id) => true,
-        State::Queued => job.spec.launcher.life() == Life::Dead,
+        State::Queued => job.retry_after.is_none() && job.spec.launcher.life() == Life::Dead,
         State::Starting(run) | State::Running(run) => {
             let holder = &run.holder;
             holder.machine.judge(|| holder.supervisor.is_gone()) == Life::Dead
@@ -90,18 +118,37 @@ fn overdue(context: &Context, jobs: &[Job]) -> Vec<(AttemptId, Option<String>)> 
         }
     };
     let suspects = jobs.iter().filter(|job| job.attempt.is_mine()).filter(is_suspect);
-    let suspects = suspects.map(|job| (job.attempt.id.clone(), job.state.run().map(|run| run.host.clone())));
+    let mut due: Vec<Due> = suspects
+        .map(|job| Due {
+            attempt: Some(job.attempt.id.clone()),
+            host: job.state.run().map(|run| run.host.clone()),
+        })
+        .collect();
     let stale = signs.iter().filter(|(_, shown)| shown.age() > index::STALE);
-    suspects.chain(stale.map(|(sign, _)| (sign.attempt.clone(), sign.host.clone()))).collect()
+    due.extend(stale.map(|(sign, _)| Due { attempt: Some(sign.attempt.clone()), host: sign.host.clone() }));
+
+    let (live, quiet): (Vec<Runner>, Vec<Runner>) =
+        presence::runners(pool, &me, None).into_iter().partition(Runner::is_live);
+    due.extend(quiet.into_iter().map(|runner| Due { attempt: None, host: Some(runner.host) }));
+    // A host that was down when the jobs were submitted has no runner whose silence could show.
+    let checked_at = || pool.my_home().ok()?.touched_at(RUNNERS_CHECKED).ok()?;
+    let has_tickets =
+        || tickets.as_ref().is_some_and(|tickets| tickets.dir.names().is_ok_and(|names| !names.is_empty()));
+    if (live.is_empty() || checked_at().is_none_or(|time| time.age() > RECHECK_RUNNERS)) && has_tickets() {
+        due.push(Due { attempt: None, host: None });
+    }
+    due
 }
 
-fn spawn(context: &Context, due: &[(AttemptId, Option<String>)], hosts: &[String]) -> Option<Child> {
+fn spawn(context: &Context, due: &[Due], hosts: &[String]) -> Option<Child> {
     context.tended.set(true);
     let mut command = Command::new(std::env::current_exe().ok()?);
-    command.arg("tend").arg("--pool").arg(context.pool.path());
     command
-        .args(hosts.iter().map(|host| format!("--learn={host}")))
-        .args(due.iter().take(1000).map(|(attempt, _)| attempt.to_string()));
+        .arg("tend")
+        .arg("--pool")
+        .arg(context.pool.path())
+        .args(hosts.iter().map(|host| format!("--learn={host}")));
+    command.args(due.iter().filter_map(|due| due.attempt.as_ref()).take(1000).map(ToString::to_string));
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn().ok()
 }
 

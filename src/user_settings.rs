@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use gpudibs_pool::{Error, WithPath, text, toml_file, variables};
 use serde::Deserialize;
@@ -9,10 +10,11 @@ use serde::Deserialize;
 use crate::failure::{Failure, Result};
 use crate::output;
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct UserSettings {
     pub pool: Option<PathBuf>,
+    pub on_end: Option<String>,
 }
 
 impl UserSettings {
@@ -20,12 +22,19 @@ impl UserSettings {
         Some(variables::path("XDG_CONFIG_HOME").or_else(|| in_home(".config"))?.join("gpudibs/config.toml"))
     }
 
+    /// Read once, so that each warning is given once.
     pub fn load() -> Result<UserSettings> {
+        static LOADED: OnceLock<UserSettings> = OnceLock::new();
+        let settings = LOADED.get().cloned().map_or_else(Self::read, Ok)?;
+        Ok(LOADED.get_or_init(|| settings).clone())
+    }
+
+    fn read() -> Result<UserSettings> {
         let Some(path) = Self::path().filter(|path| path.exists()) else {
             return Ok(UserSettings::default());
         };
         let (mut settings, warnings): (UserSettings, _) =
-            toml_file::parse(&text::read(&path).map_err(Failure::as_usage)?, &path, &["pool"])?;
+            toml_file::parse(&text::read(&path).map_err(Failure::as_usage)?, &path, &["pool", "on_end"])?;
         warnings.iter().for_each(output::warn);
         settings.pool = settings.pool.map(|pool| expand_home(&pool));
         if let Some(pool) = settings.pool.as_ref().filter(|pool| pool.is_relative()) {

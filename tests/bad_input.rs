@@ -111,7 +111,7 @@ fn a_probe_that_misbehaves() {
     lab.on_probe("sleep 600 & sleep 600");
     lab.run("submit -- true").exits(1).says("the probe command timed out after 300ms");
     assert!(lab.locks().is_empty());
-    eventually("the probe's processes are gone", || lab.processes().is_empty());
+    lab.await_no_process();
 }
 
 #[test]

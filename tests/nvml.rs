@@ -96,6 +96,6 @@ fn a_hung_driver_is_reported_as_that_and_its_probe_is_ended() {
     let lab = lab_with_driver(&[]);
     lab.write("pool/pool.toml", "[probe]\ntimeout = '300ms'");
     with_driver(&lab, lab.command("submit -- true"), "hung").run().exits(1).says("the GPU driver is hung");
-    eventually("the probe is gone", || lab.processes().is_empty());
+    lab.await_no_process();
     assert!(lab.locks().is_empty());
 }

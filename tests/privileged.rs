@@ -58,6 +58,89 @@ fn what_belongs_to_a_stranger_is_refused_before_anything_runs() {
     }
 }
 
+fn queue_as(lab: &Lab, uid: u32, name: &str) -> String {
+    let mut submit = as_user(lab, uid, &format!("submit --name {name} --cmd 'echo {name} >>ran'"));
+    submit.run().ok().says("queued").stdout.trim().into()
+}
+
+fn ran(lab: &Lab, jobs: usize) -> Vec<String> {
+    eventually("the jobs have run", || lab.read("work/ran").lines().count() >= jobs);
+    lab.read("work/ran").lines().map(Into::into).collect()
+}
+
+/// With a file that both users' jobs can append to.
+fn shared_lab(sizes: &[u64]) -> Lab {
+    let lab = Lab::new(&[("a", sizes)]);
+    open_to_others(&lab);
+    fs::set_permissions(lab.write("work/ran", ""), std::os::unix::fs::PermissionsExt::from_mode(0o666))
+        .unwrap();
+    lab
+}
+
+#[test]
+fn after_one_user_has_queued_200_jobs_another_users_one_is_next() {
+    let lab = shared_lab(&[24]);
+    as_user(&lab, FIRST, "submit --cmd").arg(AWAIT_GATE).run().ok();
+    (0..200).for_each(|_| drop(queue_as(&lab, FIRST, "many")));
+    let one = queue_as(&lab, SECOND, "one");
+    assert_has(&lab.show(&one)["reason"], "next in line");
+    assert_eq!(lab.runners().len(), 2);
+    lab.open_gate();
+    assert_eq!(ran(&lab, 201)[0], "one");
+}
+
+#[test]
+fn users_who_hold_alike_take_turns() {
+    let lab = shared_lab(&[24]);
+    lab.hold("");
+    for (uid, name) in [(FIRST, "a"), (SECOND, "b")] {
+        (0..3).for_each(|_| drop(queue_as(&lab, uid, name)));
+    }
+    lab.open_gate();
+    assert_eq!(ran(&lab, 6).join(" "), "a b a b a b");
+}
+
+#[test]
+fn another_users_stream_of_small_jobs_does_not_starve_a_large_one() {
+    let lab = shared_lab(&[24; 4]);
+    let hold = |gate: &str| {
+        as_user(&lab, FIRST, &format!("submit --cmd 'until [ -e {gate} ]; do sleep 0.02; done'"))
+            .run()
+            .ok()
+            .stdout
+    };
+    let holders = ["g0", "g1", "g2", "g3"].map(hold);
+    (0..10).for_each(|_| drop(queue_as(&lab, FIRST, "small")));
+    as_user(&lab, SECOND, "submit --gpus 4 --cmd 'echo large >>ran'").run().ok();
+    eventually("its runner keeps cards", || {
+        lab.program("grep").args(["-rq", r#""keeps": \["#, "../pool/users/60002/runners"]).run().code
+            == Some(0)
+    });
+    for (gate, holder) in ["g0", "g1", "g2", "g3"].into_iter().zip(holders) {
+        lab.write(&format!("work/{gate}"), "");
+        lab.await_status(holder.trim(), "completed");
+    }
+    assert_eq!(ran(&lab, 11)[0], "large");
+}
+
+#[test]
+fn a_turn_that_is_not_taken_lapses() {
+    let lab = shared_lab(&[24]);
+    as_user(&lab, FIRST, "submit --cmd").arg(AWAIT_GATE).run().ok();
+    let stuck = queue_as(&lab, SECOND, "stuck");
+    let runner = lab.runners()[0];
+    queue_as(&lab, FIRST, "next");
+    signal(runner, nix::sys::signal::Signal::SIGSTOP);
+    // Its sign of life goes on, so only the lapse can pass it over.
+    lab.open_gate();
+    eventually("the other user's job runs", || {
+        lab.program("sh").args(["-c", "touch ../pool/users/60002/runners/*"]).run().ok();
+        lab.read("work/ran") == "next\n"
+    });
+    signal(runner, nix::sys::signal::Signal::SIGCONT);
+    lab.await_status(&stuck, "completed");
+}
+
 /// The pool of a lab, on a small disk of its own.
 struct SmallDisk(PathBuf);
 

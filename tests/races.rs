@@ -74,7 +74,7 @@ fn a_cancel_that_comes_before_the_claim_means_the_job_never_runs() {
     lab.run(&format!("cancel {id}")).ok();
     lab.open_gate();
     submit.run().says("cancelled");
-    eventually("the supervisor lets go", || lab.processes().is_empty());
+    lab.await_no_process();
     assert_eq!(
         (lab.file(&id, "status"), lab.read("ran"), lab.locks()),
         ("cancelled\n".into(), String::new(), vec![])
@@ -88,7 +88,7 @@ fn ctrl_c_during_a_launch_means_the_job_never_runs() {
     signal(submit.id() as i32, Signal::SIGINT);
     assert_eq!(submit.run().exits(130).stdout, "");
     lab.open_gate();
-    eventually("the supervisor lets go", || lab.processes().is_empty());
+    lab.await_no_process();
     assert_eq!(
         (lab.file(&id, "status"), lab.read("ran"), lab.locks()),
         ("cancelled\n".into(), String::new(), vec![])

@@ -131,6 +131,6 @@ fn a_supervisor_whose_folder_is_deleted_still_frees_its_gpu_and_leaves() {
     let id = lab.hold("");
     std::fs::remove_dir_all(lab.path(&format!("pool/jobs/{id}"))).unwrap();
     lab.open_gate();
-    eventually("nothing is left", || lab.processes().is_empty());
+    lab.await_no_process();
     assert!(lab.locks().is_empty());
 }

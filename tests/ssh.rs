@@ -237,7 +237,7 @@ fn an_unreachable_hosts_job_keeps_its_state_and_can_be_cancelled() {
 #[test]
 fn force_on_an_unreachable_host_gives_up_its_jobs_and_leaves_its_locks() {
     let mut lab = lab();
-    let id = lab.hold("");
+    let id = lab.hold("--retries 3");
     lab.stop_sshd();
     let supervisor = lab.supervisor(&id);
     signal(supervisor, Signal::SIGSTOP);
@@ -246,8 +246,24 @@ fn force_on_an_unreachable_host_gives_up_its_jobs_and_leaves_its_locks() {
     lab.run("clean-locks --force a").ok().prints("as lost").says("its locks were left");
     assert_eq!(lab.locks().len(), 1);
     signal(supervisor, Signal::SIGCONT);
-    eventually("the supervisor finds the end and kills its job", || lab.processes().is_empty());
+    lab.await_no_process();
     assert_eq!((lab.file(&id, "status"), lab.locks()), ("lost\n".into(), vec![]));
+    assert_eq!(lab.names_in("pool/jobs"), [id]);
+}
+
+#[test]
+fn the_queue_drains_after_the_login_node_has_gone() {
+    let mut lab = Lab::new(&[("a", &[24]), ("b", &[24])]).over_ssh("");
+    lab.hold("--host a");
+    lab.occupy("b", 0);
+    let first = lab.queue("first", "");
+    lab.queue("second", &format!("--after-ok {first}"));
+    eventually("each host has a runner", || lab.names_in(&lab.mine("runners")).len() == 2);
+    lab.stop_sshd();
+    lab.change_gpu("b", 0, json!({"process_count": 0, "processes": []}));
+    assert_eq!(lab.await_ran(2), "first second");
+    lab.open_gate();
+    lab.await_no_process();
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //! It uses a real sshd on loopback and simulated GPUs. Arguments pick parts by name.
 #![allow(clippy::unwrap_used)]
 
+mod handoff;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/harness/mod.rs"]
 mod harness;
@@ -10,7 +11,8 @@ mod measure;
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(&str, fn()); 2] = [("launch", launch::latency), ("memory", launch::memory)];
+    let parts: [(&str, fn()); 3] =
+        [("handoff", handoff::gaps), ("launch", launch::latency), ("memory", launch::memory)];
     for (_, part) in
         parts.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
     {

@@ -1,7 +1,6 @@
 //! One attempt's folder: publishing it, reading its state, and each step that changes it.
 
 use std::io::{Read, Seek, SeekFrom};
-use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, account, random_hex, record};
@@ -19,6 +18,8 @@ pub mod files {
     pub const PID: &str = "pid";
     pub const EXIT_CODE: &str = "exit_code";
     pub const SCRIPT: &str = "launch.sh";
+    pub const ON_END_MARK: &str = "on_end.started";
+    pub const ON_END_LOG: &str = "on_end.log";
     pub const CHOICE: &str = "launcher.out";
 }
 
@@ -133,17 +134,21 @@ impl Attempt {
         Ok(Some(last))
     }
 
-    /// The next attempt, passing over names that someone else has taken.
     pub fn successor(&self, jobs: &Dir) -> Result<Option<Attempt>> {
-        for number in self.id.number + 1.. {
-            let id = self.id.job.attempt(number);
+        let (id, exists) = self.next_id(jobs)?;
+        if exists { Attempt::open(jobs, &id) } else { Ok(None) }
+    }
+
+    /// The next attempt's id, passing over names that someone else has taken, and whether it exists.
+    pub fn next_id(&self, jobs: &Dir) -> Result<(AttemptId, bool)> {
+        let mut id = self.id.clone();
+        loop {
+            id.number += 1;
             match jobs.stat(&id.to_string())? {
-                Some(stat) if stat.uid == self.owner => return Attempt::open(jobs, &id),
-                Some(_) => {}
-                None => break,
+                Some(stat) if stat.uid != self.owner => {}
+                found => return Ok((id, found.is_some())),
             }
         }
-        Ok(None)
     }
 
     /// By the folder's owner, which unlike `job.json` cannot be forged.
@@ -168,7 +173,7 @@ impl Attempt {
     pub fn state(&self) -> Result<State> {
         self.dir.refresh();
         let run = match self.claim()?.map(|claim| claim.by) {
-            None if self.is_removed() => return Err(no_such(&self.dir, files::SPEC)),
+            None if self.dir.is_removed() => return Err(no_such(&self.dir, files::SPEC)),
             None => return Ok(State::Queued),
             Some(Claimant::End(end)) => return Ok(State::Ended(None, end)),
             Some(Claimant::Run(run)) => run,
@@ -182,11 +187,13 @@ impl Attempt {
         })
     }
 
-    pub fn is_removed(&self) -> bool {
-        self.dir.metadata().map_or_else(
-            |error| error.io_kind() == Some(std::io::ErrorKind::StaleNetworkFileHandle),
-            |metadata| metadata.nlink() == 0,
-        )
+    /// How it ended, as soon as that is decided, when its GPUs may not be free yet.
+    pub fn outcome(&self) -> Result<Option<End>> {
+        match self.claim()?.map(|claim| claim.by) {
+            None => Ok(None),
+            Some(Claimant::End(end)) => Ok(Some(end)),
+            Some(Claimant::Run(_)) => self.end(),
+        }
     }
 
     pub fn claim(&self) -> Result<Option<Claim>> {
@@ -252,7 +259,9 @@ impl Attempt {
         let tail = |stream| {
             if exit_code == Some(0) && command_ran { Vec::new() } else { self.tail(stream) }
         };
+        let may_retry = self.spec().is_ok_and(|spec| spec.may_retry()) && !self.is_cancel_requested();
         Evidence {
+            may_retry,
             exit_code,
             command_ran,
             stdout_tail: tail(Stream::Stdout),

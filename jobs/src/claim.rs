@@ -27,6 +27,8 @@ pub struct Run {
     pub host: String,
     pub gpus: Vec<GivenGpu>,
     pub holder: Holder,
+    /// The file name of the helper that supervises it.
+    pub helper: String,
     pub started_at: Timestamp,
 }
 

@@ -85,6 +85,12 @@ pub struct End {
     pub exit_code: Option<i32>,
     pub reason: Option<String>,
     pub finished_at: Timestamp,
+    /// An automatic retry is due. Deciding that here, once, makes it the same for every reader.
+    #[serde(default)]
+    pub retry: bool,
+    /// Its submit failed, and never printed its id.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub withdrawn: bool,
 }
 
 /// Why a job did not end by itself.
@@ -105,6 +111,8 @@ pub struct Evidence {
     pub command_ran: bool,
     pub killed_for_memory: bool,
     pub host_rebooted: bool,
+    /// Retries are left, and nobody has asked for a cancel.
+    pub may_retry: bool,
     pub stdout_tail: Vec<u8>,
     pub stderr_tail: Vec<u8>,
 }
@@ -112,7 +120,14 @@ pub struct Evidence {
 impl End {
     /// An end that comes from outside the job, with no exit code.
     pub fn declared(status: Status, reason: impl Into<String>) -> End {
-        End { status, exit_code: None, reason: Some(reason.into()), finished_at: Timestamp::now() }
+        End {
+            status,
+            exit_code: None,
+            reason: Some(reason.into()),
+            finished_at: Timestamp::now(),
+            retry: false,
+            withdrawn: false,
+        }
     }
 
     pub fn judge(evidence: &Evidence, finished_at: Timestamp) -> End {
@@ -134,7 +149,8 @@ impl End {
                 (status, Some(reason))
             }
         };
-        End { status, exit_code: evidence.exit_code, reason, finished_at }
+        let retry = evidence.may_retry && status.is_failure();
+        End { status, exit_code: evidence.exit_code, reason, finished_at, retry, withdrawn: false }
     }
 }
 

@@ -9,7 +9,7 @@ use gpudibs_pool::variables;
 pub type Environment = BTreeMap<OsString, OsString>;
 
 /// What gpudibs sets for a job, whatever the submitter had.
-pub const SET_BY_GPUDIBS: [&str; 8] = [
+pub const SET_BY_GPUDIBS: [&str; 13] = [
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
     variables::JOB_ID,
@@ -18,6 +18,11 @@ pub const SET_BY_GPUDIBS: [&str; 8] = [
     variables::GPU_COUNT,
     variables::ATTEMPT,
     variables::SUPERVISED,
+    variables::JOB_NAME,
+    variables::STATUS,
+    variables::EXIT_CODE,
+    variables::REASON,
+    variables::ON_END,
 ];
 
 /// What describes one machine, login or terminal, and would be wrong in a job elsewhere.

@@ -61,6 +61,12 @@ pub fn signs(pool: &Pool, user: &str) -> Result<Vec<(Sign, Timestamp)>> {
     dated(pool, user, ACTIVE, Sign::parse)
 }
 
+/// The caller's attempts that a supervisor on this host has begun to work on.
+pub fn attempts_on(pool: &Pool, host: &str) -> Result<Vec<AttemptId>> {
+    let signs = pool.my_folder(ACTIVE)?.names()?.into_iter().filter_map(|name| Sign::parse(&name));
+    Ok(signs.filter(|sign| sign.host.as_deref() == Some(host)).map(|sign| sign.attempt).collect())
+}
+
 /// A user's jobs that ended last, the latest first.
 pub fn recent(pool: &Pool, user: &str) -> Result<Vec<JobId>> {
     let mut jobs = dated(pool, user, RECENT, JobId::parse)?;
@@ -78,6 +84,10 @@ pub fn retire(pool: &Pool, attempt: &AttemptId) -> Result<()> {
     pool.my_folder(RECENT)?.touch(attempt.job.as_str())?;
     let (active, prefix) = (pool.my_folder(ACTIVE)?, format!("{attempt}+"));
     active.names()?.iter().filter(|name| name.starts_with(&prefix)).try_for_each(|name| active.remove(name))
+}
+
+pub fn forget(pool: &Pool, job: &JobId) -> Result<()> {
+    pool.my_folder(RECENT)?.remove(job.as_str())
 }
 
 fn dated<T>(

@@ -3,6 +3,7 @@
 //! | step | committed by | who |
 //! |---|---|---|
 //! | the attempt exists, `queued` | renaming its whole folder into `jobs/` | the launcher |
+//! | it waits | linking its ticket | the same |
 //! | it is someone's | linking `claim.json` | a supervisor, or a cancel |
 //! | the command runs | `pid` | `launch.sh` |
 //! | the command has returned | `exit_code` | `launch.sh`, else the supervisor |
@@ -17,20 +18,26 @@
 //! - The first `end.json` wins. `status` is the same fact in a word, for people.
 //! - An attempt with a claim, a dead holder and no end is settled by any process of its user on the
 //!   holder's machine. An unreachable host proves nothing.
+//! - A retry is the publishing of the next attempt's folder, allowed once this one has an end. A job's
+//!   state is that of its last attempt, or `queued` while an automatic retry is due.
 
 mod attempt;
 mod claim;
+mod dependency;
 mod end;
 pub mod environment;
 mod id;
 pub mod index;
 mod last_words;
 mod spec;
+mod ticket;
 mod workdir;
 
 pub use attempt::{Attempt, State, Stream, files};
 pub use claim::{Claim, Claimant, GivenGpu, Run};
+pub use dependency::{Dependency, Fates};
 pub use end::{End, Evidence, Status, Stop};
 pub use id::{AttemptId, JobId};
 pub use spec::{Activation, Command, Launcher, Spec};
+pub use ticket::{Ticket, Tickets};
 pub use workdir::Workdir;

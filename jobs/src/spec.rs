@@ -8,7 +8,7 @@ use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, JobId, Workdir};
+use crate::{AttemptId, Dependency, JobId, Workdir};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
@@ -17,6 +17,8 @@ pub struct Spec {
     pub attempt: u32,
     pub user: String,
     pub created_at: Timestamp,
+    /// When the first attempt was created, which is the job's age in the queue.
+    pub submitted_at: Timestamp,
     pub command: Command,
     pub workdir: Workdir,
     pub git_commit: Option<String>,
@@ -29,12 +31,37 @@ pub struct Spec {
     /// The values are in the private file `env`.
     pub env_names: Vec<String>,
     pub umask: u32,
+    pub priority: i32,
+    pub after: Vec<Dependency>,
+    pub retries: u32,
+    /// How many automatic retries have led to this attempt.
+    pub retries_used: u32,
+    /// The brake on an automatic retry.
+    pub not_before: Option<Timestamp>,
+    /// The text is in the private file `env`.
+    pub has_on_end: bool,
     pub launcher: Launcher,
 }
 
 impl Spec {
     pub fn id(&self) -> AttemptId {
         self.job_id.attempt(self.attempt)
+    }
+
+    pub fn may_retry(&self) -> bool {
+        self.retries_used < self.retries
+    }
+
+    /// The same job as another attempt, published now by this process.
+    pub fn again(&self, attempt: u32) -> Spec {
+        Spec {
+            attempt,
+            created_at: Timestamp::now(),
+            launcher: Launcher::myself(),
+            retries_used: 0,
+            not_before: None,
+            ..self.clone()
+        }
     }
 
     pub fn time_limit(&self) -> Option<Duration> {
@@ -69,8 +96,8 @@ impl fmt::Display for Activation {
     }
 }
 
-/// The process that published the attempt, and is to see it started.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// A process that is to see an attempt started: the one that published it, or a runner.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Launcher {
     #[serde(flatten)]
     pub machine: Machine,

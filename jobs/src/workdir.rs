@@ -51,6 +51,12 @@ impl Workdir {
         Ok(Workdir { path: OsText::new(path), identity: Some(Identity::of(path)?) })
     }
 
+    /// The folder that has this path by now.
+    pub fn renewed(self) -> Result<Workdir> {
+        let now = Workdir::identified(self.path.as_path())?;
+        Ok(if self.identity.is_some() { now } else { self })
+    }
+
     /// Whether this machine sees the folder, and if not, why.
     pub fn check_here(&self) -> Result<(), String> {
         self.look().or_else(|_| {

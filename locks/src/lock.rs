@@ -65,6 +65,8 @@ pub struct Lock {
     pub token: String,
     pub holder: Holder,
     pub locked_at: Timestamp,
+    /// When the job's time limit is up.
+    pub ends_by: Option<Timestamp>,
 }
 
 /// What stands under a lock's name.
@@ -118,6 +120,11 @@ impl Locks {
         Ok(self.dir.names()?.into_iter().filter_map(|name| name.try_into().ok()).collect())
     }
 
+    /// The uid of the lock's user, found without opening it.
+    pub fn owner(&self, name: &LockName) -> Option<u32> {
+        Some(self.dir.stat(&name.0).ok()??.uid)
+    }
+
     pub fn read(&self, name: &LockName) -> Option<Found> {
         find(&self.dir, name)
     }
@@ -127,10 +134,14 @@ impl Locks {
         self.read(name).filter(|found| found.life() != Life::Dead)
     }
 
-    /// Meaningful only on the GPU's own host, whose clock set the time.
+    /// When a job last left the card. Meaningful only on the GPU's own host, whose clock set the time.
+    pub fn released_at(&self, name: &LockName) -> Option<Timestamp> {
+        let time = self.hints.as_ref()?.stat(&name.released()).ok()??.modified;
+        (time <= Timestamp::now()).then_some(time)
+    }
+
     pub fn was_just_released(&self, name: &LockName, at: Timestamp) -> bool {
-        let stat = self.hints.as_ref().and_then(|hints| hints.stat(&name.released()).ok().flatten());
-        stat.is_some_and(|stat| at.since(stat.modified) < LINGER && stat.modified <= Timestamp::now())
+        self.released_at(name).is_some_and(|time| at.since(time) < LINGER)
     }
 }
 
@@ -236,6 +247,7 @@ mod tests {
             token: gpudibs_pool::random_hex(),
             holder: holder.clone(),
             locked_at: Timestamp::now(),
+            ends_by: None,
         };
         let wanted: Vec<_> = uuids.iter().map(|uuid| (name(uuid), lock.clone())).collect();
         match Guard::take(pool).unwrap().take_all(&wanted).unwrap() {

@@ -15,7 +15,10 @@ impl fmt::Display for Obstacle {
             }
             Self::Mig => write!(f, "in MIG mode"),
             Self::Fault(why) => write!(f, "fault: {why}"),
-            Self::Held(Hold::Job { job_id, user }) => {
+            Self::Held(Hold::Kept { job_id, user }) => {
+                write!(f, "kept for the queue, where {user}'s job {} is ahead", short_id(job_id))
+            }
+            Self::Held(Hold::Job { job_id, user, .. }) => {
                 write!(f, "running {user}'s job {}", short_id(job_id))
             }
             Self::Held(Hold::Unreadable { why }) => write!(f, "locked: {why}"),

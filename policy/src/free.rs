@@ -26,14 +26,12 @@ pub struct Card {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Hold {
-    Job {
-        job_id: String,
-        user: String,
-    },
+    /// `ends_by` is when its time limit is up, in microseconds by its host's clock.
+    Job { job_id: String, user: String, ends_by: Option<i64> },
+    /// For a job that is ahead in the queue.
+    Kept { job_id: String, user: String },
     /// A lock that cannot be understood.
-    Unreadable {
-        why: String,
-    },
+    Unreadable { why: String },
 }
 
 #[derive(Clone, Debug, PartialEq)]

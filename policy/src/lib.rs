@@ -6,6 +6,7 @@ mod explain;
 mod free;
 mod gpu;
 mod needs;
+mod order;
 mod rank;
 #[cfg(test)]
 mod samples;
@@ -14,4 +15,5 @@ pub use explain::{count, gigabytes, shortage};
 pub use free::{Card, Hold, HostView, Obstacle};
 pub use gpu::{Gpu, GpuProcess, Report};
 pub use needs::{Criteria, Needs, Rules, Strategy, megabytes_in};
+pub use order::{Board, Contender, Keep, Plan, Turn, Waiting, keeping_host, line, plan};
 pub use rank::{Grade, Offer, best_hope, best_offer};

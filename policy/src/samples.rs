@@ -17,5 +17,5 @@ pub fn host(sizes_mb: &[u64]) -> HostView {
 }
 
 pub fn held(user: &str) -> Hold {
-    Hold::Job { job_id: "20260101_000000_train_51be03aa".into(), user: user.into() }
+    Hold::Job { job_id: "20260101_000000_train_51be03aa".into(), user: user.into(), ends_by: None }
 }

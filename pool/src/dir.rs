@@ -64,6 +64,14 @@ impl Dir {
         self.file.metadata().with_path("inspect", &self.path)
     }
 
+    /// Whether the folder has been deleted since it was opened.
+    pub fn is_removed(&self) -> bool {
+        self.file.metadata().map_or_else(
+            |error| error.kind() == io::ErrorKind::StaleNetworkFileHandle,
+            |about| about.nlink() == 0,
+        )
+    }
+
     pub fn owner(&self) -> Result<u32> {
         Ok(self.metadata()?.uid())
     }

@@ -5,10 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use gpudibs_policy::{Gpu, HostView, Rules};
+use gpudibs_policy::{Card, Gpu, HostView, Rules};
 use serde::{Deserialize, Serialize};
 
-use crate::{Pool, Settings, Timestamp, account, record};
+use crate::{Host, Pool, Settings, Timestamp, account, record};
 
 const FILE: &str = "last-seen.json";
 
@@ -54,10 +54,26 @@ impl Hints {
         self.get(host)?.gpus.as_deref()
     }
 
+    /// The host as it would be with nothing running on it.
+    pub fn view(&self, host: &Host) -> Option<HostView> {
+        let card = |gpu: &Gpu| Card {
+            excluded: host.exclude_gpus.contains(&gpu.index),
+            gpu: gpu.clone(),
+            ..Card::default()
+        };
+        Some(HostView { cards: self.gpus(&host.name)?.iter().map(card).collect(), free_cores: 1 })
+    }
+
     /// The pool's rules, given the cards that it is known to have.
     pub fn rules(&self, settings: &Settings) -> Rules {
+        self.rules_with(settings, &HostView::default())
+    }
+
+    /// As [`Hints::rules`], on a host that knows its own cards for sure.
+    pub fn rules_with(&self, settings: &Settings, own: &HostView) -> Rules {
         let hosts = settings.hosts.iter().filter(|host| host.enabled);
-        settings.select.for_cards(hosts.filter_map(|host| self.gpus(&host.name)).flatten())
+        let hinted = hosts.filter_map(|host| self.gpus(&host.name)).flatten();
+        settings.select.for_cards(hinted.chain(own.cards.iter().map(|card| &card.gpu)))
     }
 
     /// The last lapse, and when it was.

@@ -95,6 +95,10 @@ impl Pool {
         self.root.path()
     }
 
+    pub fn is_removed(&self) -> bool {
+        self.root.is_removed()
+    }
+
     // Each call opens the folder anew, which is what makes NFS look again.
 
     pub fn jobs(&self) -> Result<Dir> {

@@ -24,7 +24,7 @@ pub use hints::{Hint, Hints, Lapse};
 pub use hosts::{Host, Transport};
 pub use layout::Pool;
 pub use os_text::OsText;
-pub use settings::{HostKeys, JobSettings, ProbeSettings, Settings, SshSettings};
+pub use settings::{HostKeys, JobSettings, Limits, ProbeSettings, Settings, SshSettings};
 pub use timestamp::Timestamp;
 
 /// 32 random hexadecimal digits.

@@ -30,6 +30,12 @@ const KEYS: &[&str] = &[
     "jobs",
     "jobs.kill_grace",
     "jobs.conda",
+    "jobs.retry_delay",
+    "jobs.on_end_timeout",
+    "limits",
+    "limits.gpus_per_user",
+    "limits.default_time",
+    "limits.max_time",
     "hosts",
     "hosts.name",
     "hosts.ssh_alias",
@@ -48,6 +54,7 @@ pub struct Settings {
     pub probe: ProbeSettings,
     pub select: Rules,
     pub jobs: JobSettings,
+    pub limits: Limits,
     pub warnings: Vec<String>,
 }
 
@@ -103,12 +110,33 @@ pub struct JobSettings {
     pub kill_grace: Duration,
     /// The conda, mamba or micromamba program, where the search would miss it.
     pub conda: Option<PathBuf>,
+    /// The pause before the first automatic retry. It doubles with each further one.
+    #[serde(deserialize_with = "length")]
+    pub retry_delay: Duration,
+    #[serde(deserialize_with = "limit")]
+    pub on_end_timeout: Duration,
 }
 
 impl Default for JobSettings {
     fn default() -> Self {
-        JobSettings { kill_grace: Duration::from_secs(35), conda: None }
+        JobSettings {
+            kill_grace: Duration::from_secs(35),
+            conda: None,
+            retry_delay: Duration::from_secs(5),
+            on_end_timeout: Duration::from_secs(60),
+        }
     }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, expecting = "a table")]
+pub struct Limits {
+    #[serde(deserialize_with = "at_least_one")]
+    pub gpus_per_user: Option<u32>,
+    #[serde(deserialize_with = "some_limit")]
+    pub default_time: Option<Duration>,
+    #[serde(deserialize_with = "some_limit")]
+    pub max_time: Option<Duration>,
 }
 
 #[derive(Default, Deserialize)]
@@ -123,6 +151,8 @@ struct Typed {
     probe: ProbeSettings,
     select: TypedSelect,
     jobs: JobSettings,
+    #[serde(deserialize_with = "consistent")]
+    limits: Limits,
     hosts: Vec<TypedHost>,
 }
 
@@ -181,6 +211,7 @@ impl Settings {
                 strategy: select.strategy.unwrap_or(default.strategy),
             },
             jobs: typed.jobs,
+            limits: typed.limits,
             warnings,
         })
     }
@@ -238,6 +269,27 @@ fn length<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
 
 fn limit<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
     checked(input, |length: Length| duration::parse_positive(&length.text()))
+}
+
+fn some_limit<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    limit(input).map(Some)
+}
+
+fn at_least_one<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
+    checked(input, |number: u32| {
+        if number > 0 {
+            Ok(Some(number))
+        } else {
+            Err("it must be at least 1; leave it out for no limit".into())
+        }
+    })
+}
+
+fn consistent<'de, D: Deserializer<'de>>(input: D) -> Result<Limits, D::Error> {
+    checked(input, |limits: Limits| match limits.default_time.zip(limits.max_time) {
+        Some((default, most)) if default > most => Err("default_time is longer than max_time".into()),
+        _ => Ok(limits),
+    })
 }
 
 fn version<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
@@ -330,6 +382,8 @@ mod tests {
             ("[[hosts]]\nname = '-x'", "starts with `-`"),
             ("\nshared_roots = ['nfs']", "must start with /"),
             ("\nversion = 2", "reads version 1"),
+            ("[limits]\ngpus_per_user = 0", "at least 1"),
+            ("\n[limits]\ndefault_time = '2h'\nmax_time = '1h'", "longer than max_time"),
             ("\n[probe", "expected `]`"),
         ];
         for (text, cause) in cases {

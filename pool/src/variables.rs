@@ -19,6 +19,15 @@ pub const HOST: &str = "GPUDIBS_HOST";
 pub const GPU_COUNT: &str = "GPUDIBS_GPU_COUNT";
 pub const ATTEMPT: &str = "GPUDIBS_ATTEMPT";
 
+// Set for the `--on-end` text, beside `JOB_ID`, `JOB_DIR`, `HOST` and `ATTEMPT`.
+
+pub const JOB_NAME: &str = "GPUDIBS_JOB_NAME";
+pub const STATUS: &str = "GPUDIBS_STATUS";
+pub const EXIT_CODE: &str = "GPUDIBS_EXIT_CODE";
+pub const REASON: &str = "GPUDIBS_REASON";
+/// The text itself, which is kept with the job's private variables.
+pub const ON_END: &str = "GPUDIBS_ON_END";
+
 /// Tells `launch.sh` that a supervisor started it, and that it should record what happens.
 pub const SUPERVISED: &str = "GPUDIBS_SUPERVISED";
 

@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode};
 use gpudibs_pool::ProbeSettings;
 
 use crate::probe::{self, Prober};
-use crate::{conda, serve, supervisor};
+use crate::{conda, on_end, queue, serve, supervisor};
 
 const HELP: &str = "\
 The part of gpudibs that runs on a GPU host. gpudibs puts it into the pool and starts it itself.
@@ -20,6 +20,9 @@ Example: gpudibs-remote probe | jq '.gpus[].memory_free_mb'
 ";
 
 pub(crate) const SUPERVISE: &str = "supervise";
+pub(crate) const RUNNER: &str = "runner";
+/// The launcher answers to this word too, since it concludes the jobs that never started.
+pub(crate) const ON_END: &str = "on-end";
 pub(crate) const READ_DRIVER: &str = "read-driver";
 pub(crate) const CONDA_ACTIVATION: &str = "conda-activation";
 
@@ -29,6 +32,8 @@ pub fn main() -> ExitCode {
     let outcome = match (verb, arguments.get(1..).unwrap_or_default()) {
         ("serve", []) => serve::serve().map_err(|error| error.to_string()),
         (SUPERVISE, []) => supervisor::main().map_err(|error| error.to_string()),
+        (RUNNER, []) => queue::main().map_err(|error| error.to_string()),
+        (ON_END, []) => on_end::main().map_err(|error| error.to_string()),
         (READ_DRIVER, []) => probe::read_driver().and_then(|report| print_json(&report)),
         (CONDA_ACTIVATION, [name, program @ ..]) => {
             conda::activation(name, program.first().map(Path::new)).and_then(|text| print(&text))
@@ -60,6 +65,12 @@ pub(crate) fn again_as(verb: &str) -> io::Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
     command.arg(verb);
     Ok(command)
+}
+
+/// In a pool, the name tells the release.
+pub(crate) fn helper_name() -> String {
+    let path = std::env::current_exe().unwrap_or_default();
+    path.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
 fn print_json(report: &gpudibs_policy::Report) -> Result<(), String> {

@@ -1,15 +1,18 @@
 //! The helper, `gpudibs-remote`: everything that runs on a GPU host.
 //!
 //! A launcher starts it over ssh and speaks the [`protocol`] with it. The same program, started
-//! under other words, is the probe and each job's supervisor.
+//! under other words, is the probe, each job's supervisor and each user's runner.
 
 pub mod checkup;
 mod conda;
 mod descendants;
+mod detach;
 mod entry;
 mod logind;
+pub mod on_end;
 pub mod probe;
 pub mod protocol;
+pub mod queue;
 pub mod script;
 mod serve;
 pub mod settle;

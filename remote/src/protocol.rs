@@ -5,7 +5,7 @@
 
 use std::io::{self, BufRead, Read, Write};
 
-use gpudibs_jobs::{AttemptId, End, Workdir};
+use gpudibs_jobs::{AttemptId, End, Ticket, Workdir};
 use gpudibs_locks::LockName;
 use gpudibs_policy::{Hold, HostView, Needs};
 use gpudibs_pool::{OsText, Timestamp};
@@ -38,16 +38,22 @@ pub struct Envelope {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// What have you got? A job without GPUs needs no probe.
+    /// What have you got? A job without GPUs needs no probe. A `newcomer` is not offered cards that the queue wants.
     Survey {
         probe: bool,
         workdir: Option<Workdir>,
+        newcomer: Option<Box<(AttemptId, Ticket)>>,
     },
+    /// Hand these tickets to the runner, and see that there is one.
+    HandOver(Vec<AttemptId>),
     Start(Start),
     /// Act on these attempts' `cancel` files now.
     Cancel(Vec<AttemptId>),
-    /// Settle those of these attempts whose holders are dead.
-    Settle(Vec<AttemptId>),
+    /// Settle those of these attempts whose holders are dead, and if asked, revive the runner.
+    Settle {
+        attempts: Vec<AttemptId>,
+        revive: bool,
+    },
     Sweep(Sweep),
     Checkup,
 }
@@ -66,6 +72,7 @@ pub struct Sweep {
     pub names: Vec<LockName>,
     pub attempts: Vec<AttemptId>,
     pub force: bool,
+    pub revive: bool,
     pub dry_run: bool,
 }
 
@@ -95,6 +102,9 @@ pub enum Outcome {
     /// The fresh probe disagreed with the survey. Here is the host as it is now.
     Changed(HostView),
     NoFreeCore,
+    OverLimit(String),
+    /// Its user has put it on hold.
+    Withheld,
     Failed(String),
 }
 

@@ -8,6 +8,7 @@ use gpudibs_pool::{Pool, Result};
 
 use crate::probe::Prober;
 use crate::protocol::{self, Envelope, Reply, Request};
+use crate::queue::{self, presence};
 use crate::{checkup, settle, supervisor, survey, sweep, sys};
 
 pub fn serve() -> io::Result<()> {
@@ -29,13 +30,21 @@ fn answer(pool: &Pool, host: &str, request: Request) -> Result<Reply> {
     let input = io::stdin();
     let prober = Prober { settings: &pool.settings.probe, host, caller: Some(input.as_fd()) };
     Ok(match request {
-        Request::Survey { probe, workdir } => {
+        Request::Survey { probe, workdir, newcomer } => {
             if let Some(Err(why)) = workdir.map(|workdir| workdir.check_here()) {
                 return Ok(Reply::NoWorkdir(why));
             }
             let view = if probe { survey::of_gpus(pool, &prober) } else { survey::of_cores(pool) };
-            view.map_or_else(|error| Reply::Fault(error.to_string()), Reply::View)
+            let mut view = match view {
+                Ok(view) => view,
+                Err(error) => return Ok(Reply::Fault(error.to_string())),
+            };
+            if let Some((id, ticket)) = newcomer.map(|boxed| *boxed) {
+                queue::admit(pool, host, &mut view, id, ticket)?;
+            }
+            Reply::View(view)
         }
+        Request::HandOver(attempts) => presence::hand_over(pool, host, &attempts).map(|()| Reply::Done)?,
         Request::Start(start) => Reply::Start(supervisor::start(pool, host, start)),
         Request::Cancel(attempts) => {
             // Side by side, since a job without its supervisor takes its whole grace period here.
@@ -46,7 +55,9 @@ fn answer(pool: &Pool, host: &str, request: Request) -> Result<Reply> {
             })?;
             Reply::Done
         }
-        Request::Settle(attempts) => Reply::Swept(sweep::settle_all(pool, &attempts, false)),
+        Request::Settle { attempts, revive } => {
+            Reply::Swept(sweep::settle_all(pool, host, &attempts, revive))
+        }
         Request::Sweep(request) => Reply::Swept(sweep::sweep(pool, &prober, &request)?),
         Request::Checkup => Reply::Checkup(checkup::checkup(pool, &prober)),
     })

@@ -1,22 +1,87 @@
-//! Bringing an attempt to its end when no supervisor will.
+//! The end of an attempt: what follows it, and bringing it about when no supervisor will.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, Claimant, End, Evidence, Run, Stop, index};
+use gpudibs_jobs::{
+    Attempt, AttemptId, Claimant, End, Evidence, Run, Spec, State, Status, Stop, Ticket, Tickets, index,
+};
 use gpudibs_locks::{Guard, Life, LockName, ProcessId};
 use gpudibs_pool::{Pool, Result, Timestamp};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::descendants;
+use crate::{descendants, on_end};
+
+const LONGEST_BRAKE: Duration = Duration::from_secs(600);
 
 /// The last steps of every attempt, whoever ended it. Safe to repeat.
 pub fn conclude(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
     if attempt.status_word() != Some(end.status) {
         attempt.set_status(end.status)?;
     }
+    let tickets = Tickets::mine(pool)?;
+    if end.retry {
+        retry(pool, attempt, end, &tickets)?;
+    } else if !end.withdrawn && attempt.spec().is_ok_and(|spec| spec.has_on_end) {
+        on_end::start(pool, attempt, end);
+    }
+    tickets.remove(&attempt.id)?;
     index::retire(pool, &attempt.id)
+}
+
+/// Publishes the next attempt, and gives it its ticket.
+fn retry(pool: &Pool, attempt: &Attempt, end: &End, tickets: &Tickets) -> Result<()> {
+    let old = tickets.read(&attempt.id).ok().flatten();
+    let next = match attempt.next_id(&pool.jobs()?)? {
+        (id, true) => Attempt::open_mine(pool, &id)?,
+        (id, false) => {
+            let spec = attempt.spec()?;
+            let delay = pool.settings.jobs.retry_delay;
+            let brake = (delay * (1 << spec.retries_used.min(16))).min(LONGEST_BRAKE.max(delay));
+            let spec = Spec {
+                retries_used: spec.retries_used + 1,
+                not_before: Some(end.finished_at + brake),
+                priority: old.as_ref().map_or(spec.priority, |ticket| ticket.priority),
+                after: Vec::new(),
+                ..spec.again(id.number)
+            };
+            Attempt::publish(pool, &spec, &attempt.environment()?)?
+        }
+    };
+    // A cancel writes its file and then looks for the next attempt, so one of us sees the other.
+    if attempt.is_cancel_requested() {
+        return cancel(pool, &next).map(drop);
+    }
+    if next.claim()?.is_none() {
+        let workdir_seen_by = old.map(|ticket| ticket.workdir_seen_by).unwrap_or_default();
+        tickets.issue(&next.id, &Ticket { workdir_seen_by, ..Ticket::of(&next.spec()?) })?;
+    }
+    Ok(())
+}
+
+/// Records a cancel, and ends the attempt unless it has started. If it has, returns that run.
+pub fn cancel(pool: &Pool, attempt: &Attempt) -> Result<Option<Run>> {
+    attempt.request_cancel()?;
+    match attempt.claim()?.map(|claim| claim.by) {
+        Some(Claimant::Run(run)) => Ok(Some(run)),
+        _ => forestall(pool, attempt, End::declared(Status::Cancelled, "cancelled by its user")),
+    }
+}
+
+/// Removes a ticket that has outlived its purpose, as one does when a process dies between two steps.
+pub fn audit_ticket(pool: &Pool, id: &AttemptId) -> Result<()> {
+    let Some(attempt) = Attempt::open(&pool.jobs()?, id)?.filter(Attempt::is_mine) else {
+        return Tickets::mine(pool)?.remove(id);
+    };
+    match attempt.state()? {
+        State::Queued if attempt.is_cancel_requested() => cancel(pool, &attempt).map(drop),
+        State::Starting(_) | State::Running(_) if !attempt.spec()?.may_retry() => {
+            Tickets::mine(pool)?.remove(id)
+        }
+        State::Ended(_, end) => conclude(pool, &attempt, &end),
+        _ => Ok(()),
+    }
 }
 
 /// Ends an attempt before it starts. If it has started after all, returns that run instead.

@@ -44,7 +44,9 @@ pub fn free_cores(locks: &Locks) -> u32 {
 
 pub fn hold(found: Found) -> Hold {
     match found {
-        Found::Lock(lock) => Hold::Job { job_id: lock.job_id, user: lock.user },
+        Found::Lock(lock) => {
+            Hold::Job { job_id: lock.job_id, user: lock.user, ends_by: lock.ends_by.map(Timestamp::micros) }
+        }
         Found::Unreadable(error) => Hold::Unreadable { why: error.to_string() },
     }
 }

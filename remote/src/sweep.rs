@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use gpudibs_jobs::{Attempt, AttemptId};
+use gpudibs_jobs::{Attempt, AttemptId, End};
 use gpudibs_locks::{Found, Guard, Life, LockName, Locks};
 use gpudibs_pool::{Pool, Result};
 
 use crate::probe::Prober;
 use crate::protocol::{Sweep, Swept, SweptLock};
+use crate::queue::presence;
 use crate::settle;
 
 pub fn sweep(pool: &Pool, prober: &Prober, request: &Sweep) -> Result<Swept> {
@@ -36,16 +37,27 @@ pub fn sweep(pool: &Pool, prober: &Prober, request: &Sweep) -> Result<Swept> {
             reports.push(report(&locks, name, found, stale));
         }
     }
-    Ok(Swept { locks: reports, ..settle_all(pool, &request.attempts, request.dry_run) })
+    let settled = if request.dry_run {
+        for_each(pool, &request.attempts, settle::verdict)
+    } else {
+        settle_all(pool, prober.host, &request.attempts, request.revive)
+    };
+    Ok(Swept { locks: reports, ..settled })
 }
 
-pub fn settle_all(pool: &Pool, attempts: &[AttemptId], dry_run: bool) -> Swept {
+/// Settling may make a retry due, which then needs a runner too.
+pub fn settle_all(pool: &Pool, host: &str, attempts: &[AttemptId], revive: bool) -> Swept {
+    let mut swept = for_each(pool, attempts, |attempt| settle::settle(pool, attempt));
+    if revive || swept.settled.iter().any(|(_, end)| end.retry) {
+        swept.errors.extend(presence::hand_over(pool, host, &[]).err().map(|error| error.to_string()));
+    }
+    swept
+}
+
+fn for_each(pool: &Pool, attempts: &[AttemptId], settle: impl Fn(&Attempt) -> Result<Option<End>>) -> Swept {
     let mut swept = Swept::default();
     for id in attempts {
-        let settle = |attempt: Attempt| {
-            if dry_run { settle::verdict(&attempt) } else { settle::settle(pool, &attempt) }
-        };
-        match Attempt::open_mine(pool, id).and_then(settle) {
+        match Attempt::open_mine(pool, id).and_then(|attempt| settle(&attempt)) {
             Ok(end) => swept.settled.extend(end.map(|end| (id.clone(), end))),
             Err(error) => swept.errors.push(error.to_string()),
         }

@@ -1,11 +1,11 @@
 //! `gpudibs cancel`
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{AttemptId, End, Status};
+use gpudibs_jobs::{AttemptId, Run, Status};
 use gpudibs_policy::count;
-use gpudibs_pool::duration;
+use gpudibs_pool::{Pool, duration};
 use gpudibs_remote::protocol::Request;
 use gpudibs_remote::settle;
 
@@ -47,34 +47,22 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
 /// Returns once the jobs have ended and their GPUs are free.
 pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
     let pool = &context.pool;
-    let mut by_host: BTreeMap<String, Vec<AttemptId>> = BTreeMap::new();
-    for job in jobs.iter_mut().filter(|job| !job.is_finished()) {
-        let requested = job.attempt.request_cancel();
-        let run = match job.state.run() {
-            Some(run) => Some(run.clone()),
-            None => settle::forestall(
-                pool,
-                &job.attempt,
-                End::declared(Status::Cancelled, "cancelled by its user"),
-            )?,
-        };
-        // On a full disk even the file may fail, and the host is then the only way.
-        if let Err(error) = requested {
-            output::warn(error.to_string());
-        }
-        if let Some(run) = run {
-            by_host.entry(run.host).or_default().push(job.attempt.id.clone());
-        }
-    }
-    let mut sessions = Sessions::new(context)?;
-    for (host, attempts) in by_host {
-        sessions.ask(&pool.settings.host(&host), Request::Cancel(attempts));
-    }
-
-    let (began, grace) = (Instant::now(), pool.settings.jobs.kill_grace);
+    let (mut sessions, mut cancelled) = (Sessions::new(context)?, HashSet::new());
+    let (mut first_round, grace) = (None, pool.settings.jobs.kill_grace);
     let (mut troubles, mut warned) = (Vec::new(), false);
     loop {
-        jobs.iter_mut().filter(|job| !job.is_finished()).try_for_each(Job::refresh)?;
+        // The newest first: a dependant would otherwise be skipped, or a waiting job take the freed card.
+        let mut by_host: BTreeMap<String, Vec<AttemptId>> = BTreeMap::new();
+        for job in jobs.iter_mut().rev().filter(|job| !job.is_finished()) {
+            if let Some(run) = advance(pool, job, &mut cancelled)? {
+                by_host.entry(run.host).or_default().push(job.attempt.id.clone());
+            }
+        }
+        by_host
+            .into_iter()
+            .for_each(|(host, attempts)| sessions.ask(&pool.settings.host(&host), Request::Cancel(attempts)));
+        // Thousands of waiting jobs take a while, which must not count against those that run.
+        let began = *first_round.get_or_insert_with(Instant::now);
         let left: Vec<&Job> = jobs.iter().filter(|job| !job.is_finished()).collect();
         if left.is_empty() {
             return Ok(());
@@ -105,4 +93,27 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
             troubles.push((host, trouble.to_string()));
         }
     }
+}
+
+/// Cancels the job's present attempt, if that has not been done. Returns its run if it has started.
+fn advance(pool: &Pool, job: &mut Job, cancelled: &mut HashSet<AttemptId>) -> Result<Option<Run>> {
+    let mut started = None;
+    if cancelled.insert(job.attempt.id.clone()) {
+        started = match (settle::cancel(pool, &job.attempt), job.state.run()) {
+            // On a full disk even the `cancel` file may fail, and the host is then the only way.
+            (Err(error), Some(run)) => {
+                output::warn(error.to_string());
+                Some(run.clone())
+            }
+            (outcome, _) => outcome?,
+        };
+    }
+    job.look()?;
+    // No automatic retry follows a cancel. Concluding publishes one that is due, and cancels it.
+    if let Some(end) = &job.retry_after {
+        settle::conclude(pool, &job.attempt, end)?;
+        job.refresh()?;
+        return Ok(None);
+    }
+    Ok(started)
 }

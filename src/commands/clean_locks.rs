@@ -6,14 +6,15 @@ use gpudibs_jobs::{Attempt, AttemptId, End, Status, index};
 use gpudibs_locks::{LockName, Locks};
 use gpudibs_pool::{Hints, account};
 use gpudibs_remote::protocol::{Reply, Request, Sweep, SweptLock};
+use gpudibs_remote::queue::Book;
 use gpudibs_remote::settle;
 use serde::Serialize;
 
-use super::tend::triage;
+use super::tend::{triage, unmanned_hosts};
 use crate::context::Context;
 use crate::failure::{Failure, Result};
-use crate::output;
 use crate::ssh::{self, Trouble};
+use crate::{output, runners};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,6 +33,8 @@ struct Report {
     /// Locks in doubt, which only `--force` removes.
     kept: Vec<LockReport>,
     settled: Vec<JobReport>,
+    /// The hosts on which a runner was started.
+    revived: Vec<String>,
     errors: Vec<HostError>,
 }
 
@@ -69,6 +72,13 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let hosts: BTreeSet<&String> =
         context.hosts()?.iter().map(|host| &host.name).chain(mine.by_host.keys()).collect();
 
+    let tickets = Book::read(pool, &account::my_name());
+    tickets.damaged.values().for_each(|(_, error)| output::warn(error.to_string()));
+    let unmanned = if args.dry_run {
+        runners::missing(pool, tickets.entries.iter().map(|entry| &entry.ticket))
+    } else {
+        unmanned_hosts(pool)?
+    };
     let locks = locks_by_host(context)?;
     let locks_of = |host: &String| {
         locks
@@ -82,6 +92,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         names: locks_of(host),
         attempts: attempts_on(host),
         force: forced.contains(host),
+        revive: unmanned.contains(host),
         dry_run: args.dry_run,
     };
     let answers = ssh::ask_all(
@@ -98,6 +109,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         }) {
             Ok(swept) => {
                 answered = true;
+                report.revived.extend(unmanned.get(&host.name).filter(|_| swept.errors.is_empty()).cloned());
                 swept.locks.into_iter().for_each(|lock| report.add_lock(&host.name, lock));
                 report.add_settled(swept.settled);
                 report.errors.extend(
@@ -201,11 +213,18 @@ impl Report {
             let reason = job.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
             output::line(format!("{settled} job {} as {}{reason}", job.job_id, job.status))?;
         }
+        for host in &self.revived {
+            output::line(format!(
+                "{host}: {} a runner, since your jobs wait and it had none",
+                if self.dry_run { "would start" } else { "started" }
+            ))?;
+        }
         self.errors.iter().for_each(|HostError { host, error }| output::warn(format!("{host}: {error}")));
         // cron mails whatever is printed.
         if self.removed.is_empty()
             && self.kept.is_empty()
             && self.settled.is_empty()
+            && self.revived.is_empty()
             && std::io::IsTerminal::is_terminal(&std::io::stderr())
         {
             output::say("nothing to clean");

@@ -69,8 +69,10 @@ type Views = Vec<(Host, Result<HostView, Trouble>)>;
 
 /// Probes the hosts, and brings the hints up to date.
 pub fn survey(context: &Context, hosts: Vec<Host>) -> Result<(Views, Hints)> {
-    let questions =
-        hosts.into_iter().map(|host| (host, Request::Survey { probe: true, workdir: None })).collect();
+    let questions = hosts
+        .into_iter()
+        .map(|host| (host, Request::Survey { probe: true, workdir: None, newcomer: None }))
+        .collect();
     let mut hints = Hints::load(&context.pool);
     let mut views = Vec::new();
     for (host, answer) in ssh::ask_all(context, questions)? {
@@ -102,7 +104,7 @@ fn judge(host: &Host, card: &Card, criteria: Criteria) -> GpuReport {
         .map(|obstacle| obstacle.to_string())
         .or_else(|| (!host.enabled).then(|| host.disabled_reason()));
     let (job_id, user) = match &card.hold {
-        Some(Hold::Job { job_id, user }) => (Some(job_id.clone()), Some(user.clone())),
+        Some(Hold::Job { job_id, user, .. }) => (Some(job_id.clone()), Some(user.clone())),
         _ => (None, None),
     };
     GpuReport { gpu: card.gpu.clone(), free: reason.is_none(), reason, job_id, user, style }

@@ -4,16 +4,15 @@ use gpudibs_jobs::{Attempt, State};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
-use crate::follow::Logs;
+use crate::follow::{Follower, Logs};
 use crate::job::Job;
-use crate::tend::Vigil;
-use crate::{output, select};
+use crate::{notes, output, select};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// An id, a start of its hex part, a name, or `last`
     job: String,
-    /// Keep printing until the job ends
+    /// Keep printing until the job ends, through its wait and its retries
     #[arg(short, long)]
     follow: bool,
     /// Only the last N lines of each stream
@@ -42,17 +41,17 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         };
         job = Job::of(attempt.ok_or_else(missing)?)?;
     }
-    if matches!(job.state, State::Queued | State::Ended(None, _)) {
-        output::say(format!("no output: {}", job.summary()));
+    if matches!(job.state, State::Queued | State::Ended(None, _)) && job.retry_after.is_none() {
+        notes::add_to(&context.pool, std::slice::from_mut(&mut job));
+        output::say(format!("no output{}: {}", if job.is_queued() { " yet" } else { "" }, job.summary()));
     }
-    let (mut logs, mut vigil) = (Logs::open(&job.attempt, args.lines)?, Vigil::new());
-    loop {
-        let is_last_look = job.is_finished() || !args.follow;
-        logs.copy(&job.attempt, is_last_look)?;
-        if is_last_look {
-            return Ok(0);
-        }
-        vigil.pause(context, std::slice::from_ref(&job));
-        job.refresh()?;
+    if !args.follow {
+        return Logs::open(&job.attempt, args.lines)?.copy(&job.attempt, true).map(|()| 0);
     }
+    let catch_up = if args.attempt.is_some() { Follower::catch_up_with_attempt } else { Follower::catch_up };
+    let mut follower = Follower::new(job, args.lines, true)?;
+    while !catch_up(&mut follower)? {
+        follower.pause(context);
+    }
+    Ok(0)
 }

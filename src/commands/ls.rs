@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpudibs_jobs::{State, Status};
+use gpudibs_jobs::Status;
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{account, text};
 use serde::Serialize;
@@ -10,10 +10,9 @@ use serde::Serialize;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::{Job, JobList};
-use crate::notes::Notes;
 use crate::output::{self, style_of};
 use crate::table::{Table, cell, styled};
-use crate::{select, tend};
+use crate::{notes, select, tend};
 
 /// How many of a user's finished jobs are shown without `--all`.
 const RECENT: usize = 20;
@@ -56,7 +55,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     };
     tend::before_report(context, &mut jobs)?;
     jobs.retain(|job| args.status.is_empty() || args.status.contains(&job.status()));
-    Notes::new(context).add_to(&mut jobs);
+    notes::add_to(&context.pool, &mut jobs);
 
     let mut counts = BTreeMap::new();
     jobs.iter().for_each(|job| *counts.entry(job.status()).or_insert(0) += 1);
@@ -83,14 +82,15 @@ fn table(jobs: &[Job], with_user: bool) -> Table {
         let place = job.state.run().map(|run| {
             if run.gpus.is_empty() { run.host.clone() } else { format!("{}:{}", run.host, run.indices()) }
         });
-        let time =
-            if matches!(job.state, State::Queued) { Some(job.spec.created_at.age()) } else { job.run_time() };
+        let time = if job.is_queued() { Some(job.spec.created_at.age()) } else { job.run_time() };
+        let attempt = (job.attempt.id.number > 1).then(|| format!("attempt {}", job.attempt.id.number));
+        let why = attempt.into_iter().chain(job.reason()).collect::<Vec<_>>().join(": ");
         let rest = [
             cell(text::clipped(&job.spec.job_name, 28)),
             styled(style_of(job.status()), job.status().word()),
             cell(place.unwrap_or("-".into())),
             cell(time.map_or("-".into(), format_elapsed)),
-            cell(job.reason().unwrap_or_default()),
+            cell(why),
         ];
         table.row(
             [cell(job.id().short())]

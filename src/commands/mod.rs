@@ -8,6 +8,9 @@ pub mod init;
 pub mod locks;
 pub mod logs;
 pub mod ls;
+pub mod prune;
+pub mod reorder;
+pub mod retry;
 pub mod run;
 pub mod show;
 pub mod submit;
@@ -34,6 +37,12 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Logs(args) => in_pool(&|context| logs::run(context, args)),
         Command::Wait(args) => in_pool(&|context| wait::run(context, args)),
         Command::Cancel(args) => in_pool(&|context| cancel::run(context, args)),
+        Command::Retry(args) => in_pool(&|context| retry::run(context, args)),
+        Command::Hold(args) => in_pool(&|context| reorder::hold(context, args)),
+        Command::Release(args) => in_pool(&|context| reorder::release(context, args)),
+        Command::Priority(args) => in_pool(&|context| reorder::priority(context, args)),
+        Command::Prune(args) => in_pool(&|context| prune::run(context, args)),
+        Command::OnEnd => Ok(gpudibs_remote::on_end::main().is_err().into()),
         Command::Gpus(args) => in_pool(&|context| gpus::run(context, args)),
         Command::Doctor => in_pool(&doctor::run),
         Command::Locks => in_pool(&locks::run),

@@ -5,32 +5,23 @@ use gpudibs_jobs::Status;
 use super::{cancel, submit};
 use crate::context::Context;
 use crate::failure::{RUN_FAULT, Result};
-use crate::follow::Logs;
-use crate::tend::Vigil;
+use crate::follow::Follower;
 use crate::{interrupt, output};
 
 pub fn run(context: &Context, args: &submit::Args) -> Result<u8> {
     let Some(job) = submit::submit(context, args)? else { return Ok(0) };
-    let mut jobs = [job];
-    let (mut logs, mut vigil, mut cancelled) = (Logs::open(&jobs[0].attempt, None)?, Vigil::new(), false);
-    loop {
-        let [job] = &mut jobs;
-        job.refresh()?;
-        // With --json, standard output is for the one object.
-        if !context.json {
-            logs.copy(&job.attempt, job.is_finished())?;
-        }
-        if job.is_finished() {
-            break;
-        }
+    // With --json, standard output is for the one object.
+    let mut follower = Follower::new(job, None, !context.json)?;
+    let mut cancelled = false;
+    while !follower.catch_up()? {
         if interrupt::is_pressed() && !cancelled {
-            output::say(format!("cancelling {}; press Ctrl-C again to leave at once", job.label()));
-            cancel::cancel(context, &mut jobs)?;
+            output::say(format!("cancelling {}; press Ctrl-C again to leave at once", follower.job.label()));
+            cancel::cancel(context, &mut [follower.job.reopened()?])?;
             cancelled = true;
         }
-        vigil.pause(context, &jobs);
+        follower.pause(context);
     }
-    let [job] = jobs;
+    let job = follower.job;
     if context.json {
         output::json(&job.object())?;
     } else if job.status() != Status::Completed {

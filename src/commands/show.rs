@@ -7,10 +7,9 @@ use super::submit::place;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::job::Job;
-use crate::notes::Notes;
 use crate::output::{self, FAINT, style_of};
 use crate::table::{Table, cell, styled};
-use crate::{select, tend};
+use crate::{notes, select, tend};
 
 const LAST_LINES: usize = 10;
 
@@ -23,13 +22,17 @@ pub struct Args {
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let mut jobs = [select::one(context, &args.job)?];
     tend::before_report(context, &mut jobs)?;
-    Notes::new(context).add_to(&mut jobs);
+    notes::add_to(&context.pool, &mut jobs);
     let [job] = jobs;
     if context.json {
         output::json(&job.object())?;
         return Ok(0);
     }
     facts(&job).print()?;
+    if let Some(note) = job.note.as_ref().filter(|note| !note.hosts.is_empty()) {
+        output::styled(&format!("\n{FAINT}what each host lacks{FAINT:#}\n"))?;
+        output::by_host(note.hosts.clone()).iter().try_for_each(|line| output::line(format!("  {line}")))?;
+    }
     if job.status().is_failure() {
         last_lines(&job)?;
     }
@@ -44,7 +47,20 @@ fn facts(job: &Job) -> Table {
     table.row([styled(FAINT, "job"), cell(job.id().as_str())]);
     table.row([styled(FAINT, "state"), styled(style_of(job.status()), job.status().word())]);
     let facts = [
-        ("why", job.reason()),
+        ("why", job.note.as_ref().map(|note| note.why.clone()).or_else(|| job.reason())),
+        (
+            "attempt",
+            (spec.attempt > 1 || spec.retries > 0).then(|| {
+                format!(
+                    "{}, with {} of {} automatic retries used",
+                    spec.attempt, spec.retries_used, spec.retries
+                )
+            }),
+        ),
+        (
+            "priority",
+            Some(job.standing().0).filter(|&priority| priority != 0).map(|priority| priority.to_string()),
+        ),
         ("exit code", end.and_then(|end| end.exit_code).map(|code| code.to_string())),
         ("name", Some(spec.job_name.clone())),
         ("user", Some(job.attempt.user())),

@@ -1,14 +1,14 @@
 //! `gpudibs submit`
 
 use gpudibs_jobs::{Run, Spec};
-use gpudibs_policy::gigabytes;
+use gpudibs_policy::{Offer, gigabytes};
 use serde_json::json;
 
 use super::cancel;
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::Job;
-use crate::launch::{self, Options};
+use crate::launch::{self, Options, Patience};
 use crate::{interrupt, output};
 
 #[derive(clap::Args)]
@@ -16,6 +16,9 @@ pub struct Args {
     /// Never queue: exit with 75, and say for each host why not
     #[arg(long)]
     now: bool,
+    /// Queue it on hold, until `gpudibs release`
+    #[arg(long, conflicts_with = "now")]
+    hold: bool,
     /// Show the choice and the reasons, and start nothing
     #[arg(long)]
     dry_run: bool,
@@ -37,27 +40,42 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
 /// Launches the job and says where. `None` after a dry run.
 pub fn submit(context: &Context, args: &Args) -> Result<Option<Job>> {
     let (spec, environment) = args.options.resolve(context)?;
+    let patience = match (args.now, args.hold) {
+        (true, _) => Patience::Refuse,
+        (_, true) => Patience::Hold,
+        _ => Patience::Queue,
+    };
     if args.dry_run {
-        return dry_run(context, &spec).map(|()| None);
+        return dry_run(context, &spec, patience).map(|()| None);
     }
-    let mut job = launch::launch(context, &spec, &environment)?;
-    if interrupt::is_pressed() {
-        cancel::cancel(context, std::slice::from_mut(&mut job))?;
-        return Err(Failure::new(Kind::Interrupted, format!("interrupted; {}", job.summary())));
-    }
-    match job.state.run() {
-        Some(run) => output::say(format!("started on {}", place(run))),
-        None => output::say(job.summary()),
-    }
+    let mut job = launch::launch(context, &spec, &environment, patience)?;
+    announce(context, &mut job)?;
     Ok(Some(job))
 }
 
-fn dry_run(context: &Context, spec: &Spec) -> Result<()> {
-    let launch::Rehearsal { choice, reasons } = launch::rehearse(context, spec)?;
+/// Says what has become of a job that was just launched, or cancels it if Ctrl-C came meanwhile.
+pub fn announce(context: &Context, job: &mut Job) -> Result<()> {
+    if interrupt::is_pressed() {
+        cancel::cancel(context, std::slice::from_mut(job))?;
+        return Err(Failure::new(Kind::Interrupted, format!("interrupted; {}", job.summary())));
+    }
+    match (job.state.run(), &job.note) {
+        (Some(run), _) => output::say(format!("started on {}", place(run))),
+        (None, Some(note)) => output::say(format!("queued: {}", note.why)),
+        (None, None) => output::say(job.summary()),
+    }
+    Ok(())
+}
+
+fn dry_run(context: &Context, spec: &Spec, patience: Patience) -> Result<()> {
+    let launch::Rehearsal { choice, reasons } = launch::rehearse(context, spec, patience)?;
+    let would_queue =
+        patience != Patience::Refuse && choice.as_ref().is_err_and(|failure| failure.kind == Kind::NoGpuNow);
     if context.json {
         let (host, gpus) = choice.as_ref().ok().map(|(host, offer)| (host, &offer.gpus)).unzip();
         output::json(&json!({
             "dry_run": true,
+            "would_queue": would_queue,
             "job_name": spec.job_name,
             "host": host,
             "gpu_index": gpus.and_then(|gpus| gpus.first()).map(|gpu| gpu.index),
@@ -65,13 +83,16 @@ fn dry_run(context: &Context, spec: &Spec) -> Result<()> {
             "gpu_uuids": gpus.map(|gpus| gpus.iter().map(|gpu| &gpu.uuid).collect::<Vec<_>>()),
             "hosts": reasons.iter().map(|(host, reason)| json!({"host": host, "reason": reason})).collect::<Vec<_>>(),
         }))?;
-        return choice.map(drop);
+        return if would_queue { Ok(()) } else { choice.map(drop) };
     }
-    let (host, offer) = choice?;
-    output::line(format!(
-        "would start on {}",
-        describe(&host, offer.gpus.iter().map(|gpu| (gpu.index, gpu.model(), gpu.memory_free_mb)))
-    ))?;
+    output::line(match choice {
+        Ok((host, Offer { gpus, .. })) => format!(
+            "would start on {}",
+            describe(&host, gpus.iter().map(|gpu| (gpu.index, gpu.model(), gpu.memory_free_mb)))
+        ),
+        Err(failure) if would_queue => format!("would queue: {}", failure.message),
+        Err(failure) => return Err(failure),
+    })?;
     output::by_host(reasons).iter().try_for_each(|line| output::line(format!("  {line}")))
 }
 

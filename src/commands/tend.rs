@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, Status, index};
+use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, Status, Ticket, Tickets, index};
 use gpudibs_locks::Life;
 use gpudibs_pool::{Dir, Hints, Lapse, Pool, account, digest, scratch};
 use gpudibs_remote::protocol::Request;
+use gpudibs_remote::queue::{Book, presence};
 use gpudibs_remote::settle;
 
 use super::gpus;
 use crate::context::Context;
 use crate::failure::Result;
-use crate::{output, ssh};
+use crate::{output, runners, ssh};
 
 /// After this, a launcher that cannot be proved dead has had its chance.
 const LAUNCH_PATIENCE: Duration = Duration::from_secs(600);
@@ -38,15 +39,26 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         .iter()
         .filter_map(|name| AttemptId::parse(name))
         .chain(stale.map(|(sign, _)| sign.attempt));
-    let by_host = triage(pool, attempts.collect(), false).by_host;
+    let mut by_host = triage(pool, attempts.collect(), false).by_host;
+    let unmanned = unmanned_hosts(pool)?;
+    by_host.extend(
+        unmanned
+            .iter()
+            .filter(|host| !by_host.contains_key(*host))
+            .map(|host| (host.clone(), Vec::new()))
+            .collect::<Vec<_>>(),
+    );
 
     let (mut hints, mut turns) = (Hints::load(pool), Turns::new(pool));
     let refuses = |host: &str| {
         hints.lapse(host).is_some_and(|(lapse, at)| lapse == Lapse::LoginRefused && at.age() < LOGIN_PAUSE)
     };
     let askable = by_host.into_iter().filter(|(host, _)| !refuses(host) && turns.take("settle", host));
-    let questions =
-        askable.map(|(host, attempts)| (pool.settings.host(&host), Request::Settle(attempts))).collect();
+    let questions = askable
+        .map(|(host, attempts)| {
+            (pool.settings.host(&host), Request::Settle { attempts, revive: unmanned.contains(&host) })
+        })
+        .collect();
     for (host, answer) in ssh::ask_all(context, questions)? {
         match answer {
             Ok(_) => hints.note_answer(&host.name),
@@ -63,6 +75,17 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             .collect(),
     )?;
     Ok(0)
+}
+
+/// The hosts that need a runner started. Forgets the quiet runners that nothing needs.
+pub fn unmanned_hosts(pool: &Pool) -> Result<BTreeSet<String>> {
+    let me = account::my_name();
+    let _ = pool.my_home()?.touch(crate::tend::RUNNERS_CHECKED);
+    let book = Book::read(pool, &me);
+    let missing = runners::missing(pool, book.entries.iter().map(|entry| &entry.ticket));
+    let quiet = presence::runners(pool, &me, None).into_iter().filter(|runner| !runner.is_live());
+    quiet.filter(|runner| !missing.contains(&runner.host)).try_for_each(|runner| runner.forget(pool))?;
+    Ok(missing)
 }
 
 #[derive(Default)]
@@ -102,14 +125,28 @@ impl Triage {
             Some(Claimant::End(_)) => {}
             None => {
                 let spec = attempt.spec()?;
+                let is_abandoned =
+                    spec.launcher.life() == Life::Dead || spec.created_at.age() > LAUNCH_PATIENCE;
+                // Looked for only now: a launcher writes the ticket before it exits.
+                let tickets = Tickets::mine(pool)?;
                 let end = End::declared(
                     Status::Cancelled,
                     "not started: its submit died before it had found a host",
                 );
-                let is_stranded =
-                    spec.launcher.life() == Life::Dead || spec.created_at.age() > LAUNCH_PATIENCE;
-                if is_stranded && (dry_run || settle::forestall(pool, &attempt, end.clone())?.is_none()) {
-                    self.stranded.push((id.clone(), end));
+                match (tickets.has(id)?, spec.retries_used > 0) {
+                    (true, _) | (_, true) if dry_run => {}
+                    (true, _) => withdraw_signs(pool, id, |sign, age| {
+                        age > if sign.host.is_some() { LAUNCH_PATIENCE } else { index::STALE }
+                    })?,
+                    // Whoever published this automatic retry died before its ticket was written.
+                    (false, true) => tickets.issue(id, &Ticket::of(&spec))?,
+                    (false, false)
+                        if is_abandoned
+                            && (dry_run || settle::forestall(pool, &attempt, end.clone())?.is_none()) =>
+                    {
+                        self.stranded.push((id.clone(), end))
+                    }
+                    (false, false) => {}
                 }
             }
         }

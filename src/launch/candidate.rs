@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Instant;
 
 use gpudibs_locks::LockName;
-use gpudibs_policy::{Card, Criteria, Gpu, Grade, Hold, HostView, Offer, best_hope, best_offer, shortage};
+use gpudibs_policy::{Criteria, Grade, Hold, HostView, Offer, best_hope, best_offer, shortage};
 use gpudibs_pool::{Hints, Host, Lapse};
 
 use crate::ssh::Trouble;
@@ -33,18 +33,13 @@ pub enum Stage {
 
 impl Candidate {
     pub fn new(host: &Host, hints: &Hints, locked: &HashSet<LockName>) -> Candidate {
-        let card = |gpu: &Gpu| Card {
-            hold: LockName::gpu(&gpu.uuid)
-                .filter(|name| locked.contains(name))
-                .map(|_| Hold::Unreadable { why: "by a job".into() }),
-            excluded: host.exclude_gpus.contains(&gpu.index),
-            just_released: false,
-            gpu: gpu.clone(),
-        };
+        let mut hinted = hints.view(host);
+        for card in hinted.iter_mut().flat_map(|view| &mut view.cards) {
+            let lock = LockName::gpu(&card.gpu.uuid).filter(|name| locked.contains(name));
+            card.hold = lock.map(|_| Hold::Unreadable { why: "by a job".into() });
+        }
         Candidate {
-            hinted: hints
-                .gpus(&host.name)
-                .map(|gpus| HostView { cards: gpus.iter().map(card).collect(), free_cores: 1 }),
+            hinted,
             lapse: hints.lapse(&host.name).map(|(lapse, _)| lapse),
             host: host.clone(),
             stage: Stage::Unasked,
@@ -77,6 +72,10 @@ impl Candidate {
             Stage::Answered(view) => Some(view),
             _ => None,
         }
+    }
+
+    pub fn could_ever_fit(&self, criteria: Criteria) -> bool {
+        self.view().is_some_and(|view| view.could_ever_fit(criteria))
     }
 
     pub fn offer(&self, criteria: Criteria) -> Option<Offer> {

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, Spec, files};
+use gpudibs_jobs::{Attempt, Spec, Ticket, files};
 use gpudibs_locks::Locks;
 use gpudibs_policy::{Criteria, Grade, Hold, HostView, Offer, Rules};
 use gpudibs_pool::{Hints, Lapse, Timestamp, text};
@@ -27,10 +27,22 @@ const WIDEN_COLD: Duration = Duration::from_millis(700);
 const RECHECK_SILENT: Duration = Duration::from_secs(30);
 const RECHECK_LOGIN: Duration = Duration::from_secs(600);
 const MOST_SETBACKS: usize = 16;
+pub const CANNOT_START: &str = "the job cannot start now: ";
+
+pub enum Aim {
+    /// Every host is heard out before the answer is no.
+    StartNow,
+    /// The job can queue, so hosts that are unlikely to take it are left to the runners.
+    StartOrWait,
+    /// It may not start yet, for this reason. One host that could run it is all that is needed.
+    Wait(String),
+}
 
 pub struct Chooser<'a> {
     context: &'a Context,
     spec: &'a Spec,
+    ticket: &'a Ticket,
+    aim: Aim,
     sessions: Sessions<'a>,
     hints: Hints,
     rules: Rules,
@@ -43,7 +55,7 @@ pub struct Chooser<'a> {
 }
 
 impl<'a> Chooser<'a> {
-    pub fn new(context: &'a Context, spec: &'a Spec) -> Result<Chooser<'a>> {
+    pub fn new(context: &'a Context, spec: &'a Spec, ticket: &'a Ticket, aim: Aim) -> Result<Chooser<'a>> {
         let allowed =
             || Ok::<_, Failure>(context.hosts()?.iter().filter(|host| spec.needs.allows_host(&host.name)));
         let (hints, locked) = (Hints::load(&context.pool), Locks::open(&context.pool)?.names()?);
@@ -61,6 +73,8 @@ impl<'a> Chooser<'a> {
         let mut chooser = Chooser {
             context,
             spec,
+            ticket,
+            aim,
             sessions,
             hints,
             rules,
@@ -79,14 +93,15 @@ impl<'a> Chooser<'a> {
     pub fn place(&mut self, attempt: &Attempt) -> Result<()> {
         loop {
             if interrupt::is_pressed() {
-                return Err(Failure::new(Kind::Interrupted, "interrupted"));
+                return Err(interrupted());
             }
             if self.unsure && is_claimed(attempt) {
                 return Ok(());
             }
             let best = self.best();
             let rivals = self.rivals(best.as_ref().map(|(_, offer)| offer.grade));
-            let is_awaited = |&at: &usize| self.is_awaited(&self.candidates[at], best.is_some());
+            let has_fallback = best.is_some() || self.can_wait();
+            let is_awaited = |&at: &usize| self.is_awaited(&self.candidates[at], has_fallback);
             match (rivals.iter().any(is_awaited), best) {
                 (true, _) => {
                     self.widen(&rivals);
@@ -108,6 +123,33 @@ impl<'a> Chooser<'a> {
         }
         let (at, offer) = self.best().ok_or_else(|| self.refusal())?;
         Ok((self.candidates[at].host.name.clone(), offer))
+    }
+
+    /// Tells a runner of the attempt's ticket: on the host where it runs, or on any that could run it.
+    pub fn hand_over(&mut self, attempt: &Attempt) -> Result<()> {
+        let running_on = attempt.state()?.run().map(|run| self.context.pool.settings.host(&run.host));
+        let able = self.candidates.iter().filter(|candidate| candidate.could_ever_fit(self.criteria()));
+        let mut troubles = Vec::new();
+        for host in
+            running_on.into_iter().chain(able.map(|candidate| candidate.host.clone())).collect::<Vec<_>>()
+        {
+            self.sessions.ask(&host, Request::HandOver(vec![attempt.id.clone()]));
+            match self.answer_from(&host.name, interrupt::is_pressed) {
+                Some(Ok(_)) => return Ok(()),
+                Some(Err(trouble)) => troubles.push((host.name, trouble.to_string())),
+                None => return Err(interrupted()),
+            }
+        }
+        Err(Failure::failed("no host would start a runner for the queue").details(output::by_host(troubles)))
+    }
+
+    /// The hosts that have seen the workdir.
+    pub fn hosts_heard(&self) -> Vec<String> {
+        self.candidates
+            .iter()
+            .filter(|candidate| candidate.view().is_some())
+            .map(|candidate| candidate.host.name.clone())
+            .collect()
     }
 
     pub fn reasons(&self) -> Vec<(String, String)> {
@@ -161,7 +203,12 @@ impl<'a> Chooser<'a> {
     }
 
     fn refusal(&self) -> Failure {
-        refusal::explain(&self.candidates, self.criteria()).details(output::by_host(self.reasons()))
+        match (refusal::explain(&self.candidates, self.criteria()), &self.aim) {
+            (busy, Aim::Wait(why)) if busy.kind == Kind::NoGpuNow => {
+                busy.saying(format!("{CANNOT_START}{why}"))
+            }
+            (failure, _) => failure.details(output::by_host(self.reasons())),
+        }
     }
 
     fn best(&self) -> Option<(usize, Offer)> {
@@ -170,29 +217,39 @@ impl<'a> Chooser<'a> {
             .iter()
             .enumerate()
             .filter_map(|(at, candidate)| Some((at, candidate.offer(self.criteria())?)));
-        offers.min_by_key(|(_, offer)| (offer.grade, offer.usage))
+        offers
+            .filter(|_| !matches!(self.aim, Aim::Wait(_)))
+            .min_by_key(|(_, offer)| (offer.grade, offer.usage))
     }
 
-    /// The hosts not heard from that could beat an offer. With no offer that is all of them, since
-    /// hints can be wrong.
+    /// The hosts not heard from that could beat an offer. With no offer and no way to wait, that is
+    /// all of them, since hints can be wrong.
     fn rivals(&self, to_beat: Option<Grade>) -> Vec<usize> {
-        let could_win = |candidate: &Candidate| {
-            to_beat.is_none_or(|grade| candidate.hope.is_some_and(|hope| hope < grade))
+        let (can_wait, has_heard_any) = (self.can_wait(), self.has_heard_any());
+        let could_win = |candidate: &Candidate| match (to_beat, &self.aim) {
+            (Some(grade), _) => candidate.hope.is_some_and(|hope| hope < grade),
+            (None, Aim::Wait(_)) => !can_wait,
+            (None, _) => !can_wait || candidate.hope.is_some(),
         };
-        let refuses =
-            |candidate: &Candidate| candidate.lapse == Some(Lapse::LoginRefused) && self.has_heard_any();
+        let refuses = |candidate: &Candidate| candidate.lapse == Some(Lapse::LoginRefused) && has_heard_any;
         let is_rival =
             |candidate: &Candidate| candidate.is_open() && could_win(candidate) && !refuses(candidate);
         (0..self.candidates.len()).filter(|&at| is_rival(&self.candidates[at])).collect()
+    }
+
+    /// Whether the job may queue, and a host that could run it has answered.
+    fn can_wait(&self) -> bool {
+        !matches!(self.aim, Aim::StartNow)
+            && self.candidates.iter().any(|candidate| candidate.could_ever_fit(self.criteria()))
     }
 
     fn has_heard_any(&self) -> bool {
         self.candidates.iter().any(|candidate| candidate.view().is_some())
     }
 
-    fn is_awaited(&self, rival: &Candidate, has_offer: bool) -> bool {
+    fn is_awaited(&self, rival: &Candidate, has_fallback: bool) -> bool {
         let is_recent = !matches!(rival.stage, Stage::Asked(at) if at.elapsed() >= PATIENCE);
-        match (has_offer, rival.is_written_off()) {
+        match (has_fallback, rival.is_written_off()) {
             (true, true) => false,
             (true, false) => is_recent,
             (false, true) => is_recent || !self.has_heard_any(),
@@ -233,8 +290,13 @@ impl<'a> Chooser<'a> {
     }
 
     fn ask(&mut self, at: usize) {
-        let request =
-            Request::Survey { probe: self.spec.needs.gpus > 0, workdir: Some(self.spec.workdir.clone()) };
+        let newcomer =
+            (!matches!(self.aim, Aim::Wait(_))).then(|| Box::new((self.spec.id(), self.ticket.clone())));
+        let request = Request::Survey {
+            probe: self.spec.needs.gpus > 0,
+            workdir: Some(self.spec.workdir.clone()),
+            newcomer,
+        };
         self.sessions.ask(&self.candidates[at].host, request);
         self.candidates[at].stage = Stage::Asked(Instant::now());
     }
@@ -302,15 +364,9 @@ impl<'a> Chooser<'a> {
             Request::Start(Start { attempt: attempt.id.clone(), gpus, needs: self.criteria().spelled_out() });
         let name = self.candidates[at].host.name.clone();
         self.sessions.ask(&self.candidates[at].host, request);
-        let answer = loop {
-            match self.sessions.next(Duration::from_millis(500)) {
-                Some((host, answer)) if host == name => break answer,
-                Some((host, answer)) => self.take_survey(&host, answer),
-                // The answer may be stuck in a frozen connection.
-                None if is_claimed(attempt) => return true,
-                None if interrupt::is_pressed() => return false,
-                None => {}
-            }
+        // The answer may be stuck in a frozen connection.
+        let Some(answer) = self.answer_from(&name, || is_claimed(attempt) || interrupt::is_pressed()) else {
+            return is_claimed(attempt);
         };
         match answer {
             Ok(Reply::Start(outcome)) => return self.take_outcome(at, outcome),
@@ -321,6 +377,20 @@ impl<'a> Chooser<'a> {
             }
         }
         false
+    }
+
+    /// Waits for one host, unless there comes a reason to `give_up`.
+    fn answer_from(&mut self, name: &str, give_up: impl Fn() -> bool) -> Option<Answer> {
+        loop {
+            match self.sessions.next(Duration::from_millis(500)) {
+                Some((host, answer)) if host == name && !matches!(answer, Ok(Reply::View(_))) => {
+                    return Some(answer);
+                }
+                Some((host, answer)) => self.take_survey(&host, answer),
+                None if give_up() => return None,
+                None => {}
+            }
+        }
     }
 
     fn take_outcome(&mut self, at: usize, outcome: Outcome) -> bool {
@@ -343,6 +413,8 @@ impl<'a> Chooser<'a> {
                         .for_each(|card| card.hold = Some(hold.clone()));
                 }
             }
+            Outcome::OverLimit(why) => self.aim = Aim::Wait(why),
+            Outcome::Withheld => self.aim = Aim::Wait("it is on hold".into()),
             Outcome::NoFreeCore => self.candidates[at].stage = Stage::Answered(HostView::default()),
             Outcome::Changed(view) if self.candidates[at].setbacks < MOST_SETBACKS => {
                 self.note(at, "refused: a card was no longer free when probed again");
@@ -403,6 +475,10 @@ impl<'a> Chooser<'a> {
         self.journal +=
             &format!("{} {} {}\n", Timestamp::now(), self.candidates[at].host.name, text::printable(what));
     }
+}
+
+fn interrupted() -> Failure {
+    Failure::new(Kind::Interrupted, "interrupted")
 }
 
 fn is_claimed(attempt: &Attempt) -> bool {

@@ -7,17 +7,19 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use gpudibs_jobs::environment::{self, Environment};
-use gpudibs_jobs::{Activation, Command, JobId, Launcher, Spec, Workdir};
-use gpudibs_policy::{Needs, Strategy, count, megabytes_in};
-use gpudibs_pool::{OsText, Timestamp, account, duration};
+use gpudibs_jobs::{Activation, Command, Dependency, JobId, Launcher, Spec, Workdir};
+use gpudibs_policy::Needs;
+use gpudibs_pool::{OsText, Timestamp, account, duration, variables};
 use nix::sys::stat::{Mode, umask};
 
+use super::GpuOptions;
 use super::naming::default_name;
 use crate::context::{Context, absolute};
 use crate::failure::{Failure, Result};
-use crate::output;
+use crate::user_settings::UserSettings;
+use crate::{output, select};
 
-const WHERE: &str = "Where it may run";
+const QUEUE: &str = "When it may run, and what follows";
 const ENVIRONMENT: &str = "Its environment";
 
 #[derive(clap::Args)]
@@ -43,33 +45,24 @@ pub struct Options {
     #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
     time: Option<Duration>,
 
-    /// How many GPUs, all on one host; 0 takes none and sees none [default: 1]
-    #[arg(long, value_name = "N", help_heading = WHERE)]
-    gpus: Option<u32>,
-    /// Only these hosts
-    #[arg(long, value_name = "H[,H]", help_heading = WHERE)]
-    host: Vec<String>,
-    /// Not these hosts
-    #[arg(long, value_name = "H[,H]", help_heading = WHERE)]
-    exclude_host: Vec<String>,
-    /// Only models with this in their name, in any case
-    #[arg(long, value_name = "TEXT", help_heading = WHERE)]
-    gpu_model: Option<String>,
-    /// These very cards, by index; with a smaller --gpus, that many of them
-    #[arg(long, value_name = "0,1", value_delimiter = ',', help_heading = WHERE)]
-    gpu_ids: Vec<u32>,
-    /// The free memory that each card must have [default: the pool's, or 8]
-    #[arg(long, value_name = "GB", value_parser = gigabytes, help_heading = WHERE)]
-    min_free_mem_gb: Option<u64>,
-    /// The most load that a card may have [default: the pool's, or 10]
-    #[arg(long, value_name = "PCT", value_parser = clap::value_parser!(u64).range(0..=100), help_heading = WHERE)]
-    max_util: Option<u64>,
-    /// Also take a card that has processes on it from outside gpudibs
-    #[arg(long, help_heading = WHERE)]
-    allow_proc: bool,
-    /// Largest tier first, smallest GPU that fits, fullest host, or emptiest host
-    #[arg(long, value_name = "capacity|fit|pack|spread", help_heading = WHERE)]
-    strategy: Option<Strategy>,
+    /// Among your own waiting jobs, higher goes first
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true, help_heading = QUEUE)]
+    priority: i32,
+    /// Start only once that job has completed; if it does not, this one is skipped
+    #[arg(long, value_name = "JOB", help_heading = QUEUE)]
+    after_ok: Vec<String>,
+    /// Start only once that job has ended, in any way
+    #[arg(long, value_name = "JOB", help_heading = QUEUE)]
+    after_any: Vec<String>,
+    /// Try again up to N times if it fails, runs out of memory or time, or is lost
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(0..=1000), help_heading = QUEUE)]
+    retries: u32,
+    /// Shell text to run once when the job has ended [default: `on_end` in your config.toml]
+    #[arg(long, value_name = "SHELL TEXT", help_heading = QUEUE)]
+    on_end: Option<OsString>,
+
+    #[command(flatten)]
+    gpus: GpuOptions,
 
     /// Activate this conda, mamba or micromamba environment
     #[arg(long, value_name = "NAME|PREFIX", group = "activation", help_heading = ENVIRONMENT)]
@@ -91,10 +84,6 @@ pub struct Options {
     clean_env: bool,
 }
 
-fn gigabytes(text: &str) -> Result<u64, String> {
-    megabytes_in(text.parse().map_err(|_| "give a number of gigabytes, such as 20 or 1.5")?)
-}
-
 impl Options {
     pub fn resolve(&self, context: &Context) -> Result<(Spec, Environment)> {
         let command = self.command()?;
@@ -104,7 +93,10 @@ impl Options {
             .filter(|name| !name.trim().is_empty())
             .unwrap_or_else(|| default_name(&command));
         let (setup, activation) = self.activation()?;
-        let environment = self.environment(activation.is_some())?;
+        let mut environment = self.environment(activation.is_some())?;
+        let env_names = environment.keys().map(|name| name.to_string_lossy().into()).collect();
+        let on_end = self.on_end()?;
+        environment.extend(on_end.clone().map(|text| (variables::ON_END.into(), text)));
         let workdir = workdir(
             &absolute(self.workdir.as_deref().unwrap_or(Path::new(".")))?,
             &context.pool.settings.shared_roots,
@@ -117,14 +109,21 @@ impl Options {
             user: account::my_name(),
             created_at,
             command,
-            needs: self.needs(context)?,
+            needs: self.gpus.applied_to(&Needs::default(), context)?,
             git_commit: git_commit(workdir.path.as_path()),
             workdir,
             setup,
             activation,
-            time_limit_ms: self.time.map(|time| time.as_millis() as u64),
+            time_limit_ms: time_limit(context, self.time)?,
             clean_env: self.clean_env,
-            env_names: environment.keys().map(|name| name.to_string_lossy().into()).collect(),
+            env_names,
+            submitted_at: created_at,
+            priority: self.priority,
+            after: self.dependencies(context)?,
+            retries: self.retries,
+            retries_used: 0,
+            not_before: None,
+            has_on_end: on_end.is_some(),
             umask: current_umask(),
             launcher: Launcher::myself(),
         };
@@ -154,29 +153,29 @@ impl Options {
         })
     }
 
-    fn needs(&self, context: &Context) -> Result<Needs> {
-        let mut gpu_ids = self.gpu_ids.clone();
-        gpu_ids.sort();
-        gpu_ids.dedup();
-        let gpus = self.gpus.unwrap_or(gpu_ids.len().max(1) as u32);
-        if !gpu_ids.is_empty() && !(1..=gpu_ids.len()).contains(&(gpus as usize)) {
-            return Err(Failure::usage(format!(
-                "--gpus is {gpus}, but --gpu-ids names {}",
-                count(gpu_ids.len(), "card")
-            ))
-            .hint("leave out --gpus"));
-        }
-        Ok(Needs {
-            gpus,
-            hosts: context.hosts_named(&self.host)?,
-            exclude_hosts: context.hosts_named(&self.exclude_host)?,
-            gpu_model: self.gpu_model.as_deref().map(|model| model.trim().into()),
-            gpu_ids,
-            min_free_mem_mb: self.min_free_mem_gb,
-            max_util: self.max_util,
-            allow_proc: self.allow_proc,
-            strategy: self.strategy,
-        })
+    fn dependencies(&self, context: &Context) -> Result<Vec<Dependency>> {
+        let named = self
+            .after_ok
+            .iter()
+            .map(|word| (word, true))
+            .chain(self.after_any.iter().map(|word| (word, false)));
+        let resolve = |(word, must_complete): (&String, bool)| {
+            let job = select::one(context, word).map_err(|failure| {
+                let message = format!("the dependency is unknown: {}", failure.message);
+                failure.saying(message)
+            })?;
+            Ok(Dependency { job: job.id().clone(), must_complete })
+        };
+        named.map(resolve).collect()
+    }
+
+    /// An empty text turns the user's default off.
+    fn on_end(&self) -> Result<Option<OsString>> {
+        let text = match &self.on_end {
+            Some(text) => Some(text.clone()),
+            None => UserSettings::load()?.on_end.map(OsString::from),
+        };
+        Ok(text.filter(|text| !text.as_bytes().trim_ascii().is_empty()))
     }
 
     /// The setup text and the activation.
@@ -230,6 +229,17 @@ impl Options {
         }
         Ok(environment)
     }
+}
+
+/// The limit that a job gets in this pool, in milliseconds.
+pub fn time_limit(context: &Context, asked: Option<Duration>) -> Result<Option<u64>> {
+    let limits = &context.pool.settings.limits;
+    if let Some((asked, most)) = asked.zip(limits.max_time).filter(|(asked, most)| asked > most) {
+        let (asked, most) = (duration::format(asked), duration::format(most));
+        return Err(Failure::usage(format!("a time of {asked} is above the pool's limit of {most}"))
+            .hint(format!("ask for --time {most} or less")));
+    }
+    Ok(asked.or(limits.default_time).or(limits.max_time).map(|time| time.as_millis() as u64))
 }
 
 /// The environment that `--conda-activate` names, unless it is setup text.

@@ -7,8 +7,6 @@ use crate::failure::{Failure, Kind};
 
 pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
     let gpus = criteria.needs.gpus as usize;
-    let could_fit =
-        |candidate: &Candidate| candidate.view().is_some_and(|view| view.could_ever_fit(criteria));
     let (heard, unheard): (Vec<_>, Vec<_>) = candidates
         .iter()
         .partition(|candidate| matches!(candidate.stage, Stage::Answered(_) | Stage::NoWorkdir(_)));
@@ -16,14 +14,14 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
         |candidate: &&Candidate| candidate.hinted.as_ref().is_none_or(|view| view.could_ever_fit(criteria));
     let host = if unheard.is_empty() { "no host" } else { "no host that answered" };
 
-    if candidates.iter().any(could_fit) {
+    if candidates.iter().any(|candidate| candidate.could_ever_fit(criteria)) {
         let what = match gpus {
             0 => "a free core".into(),
             1 => "a free GPU".into(),
             _ => format!("{gpus} free GPUs"),
         };
         Failure::new(Kind::NoGpuNow, format!("{host} has {what}"))
-            .hint("try again later; `gpudibs gpus` shows who is where")
+            .hint("leave out --now to wait in the queue")
     } else if heard.is_empty() || unheard.iter().any(might_fit) {
         let message = if heard.is_empty() {
             "no host could be used"

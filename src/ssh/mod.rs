@@ -59,7 +59,7 @@ impl<'a> Sessions<'a> {
     pub fn ask(&mut self, host: &Host, request: Request) {
         let settings = &self.context.pool.settings;
         let patience = HOST_PATIENCE
-            + if matches!(request, Request::Cancel(_) | Request::Settle(_)) {
+            + if matches!(request, Request::Cancel(_) | Request::Settle { .. }) {
                 settings.jobs.kill_grace
             } else {
                 settings.probe.timeout

@@ -57,7 +57,9 @@ impl Lab {
             "cd {}/gpus; [ ! -e hook ] || . ./hook; exec cat $GPUDIBS_HOST.json",
             lab.root().display()
         );
-        lab.set(&format!("transport = 'local'\nprobe.command = '{probe}'\njobs.kill_grace = '2s'"));
+        lab.set(&format!(
+            "transport = 'local'\nprobe.command = '{probe}'\njobs.kill_grace = '2s'\njobs.retry_delay = '0s'"
+        ));
         lab
     }
 
@@ -215,6 +217,39 @@ impl Lab {
             entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
         names.sort();
         names
+    }
+
+    /// A job that appends its name to the file `ran`.
+    pub fn queue(&self, name: &str, options: &str) -> String {
+        self.submit(&format!("--name {name} {options}"), &format!("echo {name} >>$LAB/ran"))
+    }
+
+    /// The names in `ran`, once there are that many. No command helps the jobs along.
+    pub fn await_ran(&self, jobs: usize) -> String {
+        eventually(&format!("{jobs} jobs have run"), || self.read("ran").lines().count() >= jobs);
+        self.read("ran").split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    pub fn runners(&self) -> Vec<i32> {
+        self.processes()
+            .into_iter()
+            .filter(|(_, line)| line.ends_with(" runner "))
+            .map(|(pid, _)| pid)
+            .collect()
+    }
+
+    pub fn await_no_process(&self) {
+        // One look can miss a process that is detaching, or between two programs.
+        let mut empty_looks = 0;
+        eventually("no process is left", || {
+            empty_looks = if self.processes().is_empty() { empty_looks + 1 } else { 0 };
+            empty_looks == 4
+        });
+    }
+
+    /// A path in this user's own folder of the pool.
+    pub fn mine(&self, name: &str) -> String {
+        format!("pool/users/{}/{name}", gpudibs_pool::account::my_name())
     }
 
     pub fn locks(&self) -> Vec<String> {

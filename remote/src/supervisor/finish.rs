@@ -47,7 +47,7 @@ pub fn record(pool: &Pool, attempt: &Attempt, end: &End, held: Held) {
     let _ = held.release(pool);
     let mut pause = Duration::from_millis(100);
     while written.and_then(|end| settle::conclude(pool, attempt, &end)).is_err_and(|error| is_passing(&error))
-        && !attempt.is_removed()
+        && !attempt.dir.is_removed()
     {
         sleep(pause);
         pause = (pause * 2).min(Duration::from_secs(5));

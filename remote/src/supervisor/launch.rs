@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 
 use gpudibs_jobs::index::Sign;
-use gpudibs_jobs::{Attempt, Claim, Claimant, End, GivenGpu, Run, Spec, Status, Stream, files};
+use gpudibs_jobs::{Attempt, Claim, Claimant, End, GivenGpu, Run, Spec, Status, Stream, Tickets, files};
 use gpudibs_locks::{Guard, Held, Holder, Lock, LockName, Locks, Machine, ProcessId, Taken};
 use gpudibs_policy::{Criteria, Report};
 use gpudibs_pool::{OsText, Pool, Timestamp, account, random_hex};
@@ -15,8 +15,9 @@ use super::leader::{self, Leader};
 use super::{finish, watch};
 use crate::probe::Prober;
 use crate::protocol::{Outcome, Start};
+use crate::queue::{self, Holdings};
 use crate::script::Script;
-use crate::survey;
+use crate::{entry, survey};
 
 /// An attempt that this supervisor has claimed and started.
 pub struct Job {
@@ -43,6 +44,7 @@ impl<E: std::error::Error> From<E> for Refusal {
 struct Try<'a> {
     pool: &'a Pool,
     attempt: &'a Attempt,
+    spec: &'a Spec,
     host: &'a str,
     start: &'a Start,
     token: &'a str,
@@ -66,7 +68,7 @@ pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
         supervisor: ProcessId::myself(),
         group: ProcessId::of(leader.pid.as_raw()),
     };
-    let this = Try { pool: &pool, attempt: &attempt, host, start, token: &sign.token, holder };
+    let this = Try { pool: &pool, attempt: &attempt, spec: &spec, host, start, token: &sign.token, holder };
     let held = this.lock()?;
     let claimed =
         this.verify().and_then(|(run, report)| Ok((watch::listen()?, this.claim(run, &sign)?, report)));
@@ -84,7 +86,7 @@ pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
     let prepared = if attempt.is_cancel_requested() {
         Err(End::declared(Status::Cancelled, "cancelled by its user"))
     } else {
-        this.prepare(&spec, &run, by_uuid)
+        this.prepare(&run, by_uuid)
             .map_err(|error| End::declared(Status::Failed, format!("did not start: {error}")))
     };
     match prepared {
@@ -110,8 +112,12 @@ impl Try<'_> {
             token: self.token.into(),
             holder: self.holder.clone(),
             locked_at: Timestamp::now(),
+            ends_by: self.spec.time_limit().map(|limit| Timestamp::now() + limit),
         };
         let guard = Guard::take(self.pool)?;
+        if let Some(why) = Holdings::over_limit(self.pool, self.start.gpus.len() as u32)? {
+            return Err(Refusal(Outcome::OverLimit(why)));
+        }
         if self.start.gpus.is_empty() {
             let locks = Locks::open(self.pool)?;
             let core = LockName::cores()
@@ -163,7 +169,13 @@ impl Try<'_> {
             return Err(Refusal(Outcome::Changed(view)));
         }
         Ok((
-            Run { host: self.host.into(), gpus, holder: self.holder.clone(), started_at: Timestamp::now() },
+            Run {
+                host: self.host.into(),
+                gpus,
+                holder: self.holder.clone(),
+                helper: entry::helper_name(),
+                started_at: Timestamp::now(),
+            },
             report,
         ))
     }
@@ -172,23 +184,31 @@ impl Try<'_> {
     /// leads the next command to it.
     fn claim(&self, run: Run, sign: &Sign) -> Result<Run, Refusal> {
         sign.show(self.pool)?;
+        // `hold` writes the ticket and then looks for a sign, so one of us sees the other.
+        if Tickets::mine(self.pool)?.read(&self.attempt.id).ok().flatten().is_some_and(|ticket| ticket.held) {
+            let _ = sign.withdraw(self.pool);
+            return Err(Refusal(Outcome::Withheld));
+        }
         let stands =
             self.attempt.try_claim(&Claim { token: self.token.into(), by: Claimant::Run(run.clone()) })?;
         if stands.token != self.token {
             let _ = sign.withdraw(self.pool);
             return Err(Refusal(Outcome::Claimed));
         }
+        let _ = queue::note_start(self.pool);
         Ok(run)
     }
 
-    fn prepare(
-        &self,
-        spec: &Spec,
-        run: &Run,
-        by_uuid: bool,
-    ) -> Result<leader::Variables, Box<dyn std::error::Error>> {
+    fn prepare(&self, run: &Run, by_uuid: bool) -> Result<leader::Variables, Box<dyn std::error::Error>> {
         let (helper, conda) = (std::env::current_exe()?, self.pool.settings.jobs.conda.as_deref());
-        let script = Script { spec, run, job_dir: self.attempt.dir.path(), helper: &helper, conda, by_uuid };
+        let script = Script {
+            spec: self.spec,
+            run,
+            job_dir: self.attempt.dir.path(),
+            helper: &helper,
+            conda,
+            by_uuid,
+        };
         self.attempt.dir.replace_with_mode(files::SCRIPT, &script.render(), 0o755)?;
         self.attempt.set_status(Status::Starting)?;
         Ok(script.variables().map(|(name, value)| (name.into(), OsText(value))).into())

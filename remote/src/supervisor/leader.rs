@@ -41,6 +41,7 @@ impl Leader {
                 .arg(attempt.dir.join(files::SCRIPT))
                 .env_clear()
                 .envs(environment)
+                .env_remove(variables::ON_END)
                 .env(variables::SUPERVISED, "1");
             if let Err(error) = wait_then_run(waiting, script, spec.umask, logs) {
                 let _ = writeln!(io::stderr(), "gpudibs: cannot start bash: {error}");

@@ -10,14 +10,15 @@ mod launch;
 mod leader;
 mod watch;
 
-use std::io::{self, BufReader};
-use std::process::{Command, Stdio};
+use std::io;
 
 use gpudibs_pool::{OsText, Pool, text};
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{self, Outcome, Start};
-use crate::{entry, logind, sys};
+pub(crate) use self::leader::job_environment;
+use crate::detach::{self, answer};
+use crate::entry;
+use crate::protocol::{Outcome, Start};
 
 #[derive(Serialize, Deserialize)]
 struct Order {
@@ -29,38 +30,12 @@ struct Order {
 /// Starts a supervisor and waits for its answer. It goes on whether or not the caller does.
 pub fn start(pool: &Pool, host: &str, start: Start) -> Outcome {
     let order = Order { pool: OsText::new(pool.path()), host: host.into(), start };
-    let outcome = entry::again_as(entry::SUPERVISE).and_then(|plain| {
-        // A second supervisor is harmless: the claim decides.
-        logind::in_scope(&plain)
-            .and_then(|scoped| hand_over(scoped, &order).ok())
-            .map_or_else(|| hand_over(plain, &order), Ok)
-    });
+    let outcome = detach::start(entry::SUPERVISE, &order);
     outcome.unwrap_or_else(|error| Outcome::Failed(format!("the supervisor did not start: {error}")))
 }
 
-fn hand_over(mut command: Command, order: &Order) -> io::Result<Outcome> {
-    let (input, mut to_supervisor) = io::pipe()?;
-    let (from_supervisor, output) = io::pipe()?;
-    let mut child = command.stdin(input).stdout(output).stderr(Stdio::null()).spawn()?;
-    drop(command);
-    let sent = protocol::send(&mut to_supervisor, order);
-    // This is only the parent that the supervisor leaves behind as it detaches.
-    let status = child.wait()?;
-    sent?;
-    protocol::receive(&mut BufReader::new(from_supervisor))?
-        .ok_or_else(|| io::Error::other(format!("it died without an answer ({status})")))
-}
-
 pub fn main() -> io::Result<()> {
-    sys::detach()?;
-    let Some(order) = protocol::receive::<Order>(&mut io::stdin().lock())? else {
-        return Ok(());
-    };
-    let answer = |outcome: &Outcome| {
-        // Whoever asked may be gone. The job runs all the same.
-        let _ = protocol::send(&mut io::stdout(), outcome);
-        sys::hang_up();
-    };
+    let order: Order = detach::take_order()?;
     let launched = Pool::open(order.pool.as_path())
         .map_err(launch::Refusal::from)
         .and_then(|pool| launch::launch(pool, &order.host, &order.start));

@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Stop, files, index};
+use gpudibs_jobs::{Stop, Tickets, files, index};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal, kill};
@@ -139,6 +139,9 @@ impl Children<'_> {
 }
 
 fn tend_files(job: &Job, ended: Receiver<()>) {
+    if !job.spec.may_retry() {
+        let _ = Tickets::mine(&job.pool).and_then(|tickets| tickets.remove(&job.attempt.id));
+    }
     let mut shown = Instant::now();
     let mut told = false;
     while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {

@@ -1,0 +1,77 @@
+//! Jobs that wait for other jobs.
+
+use std::collections::HashMap;
+
+use gpudibs_pool::{Dir, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::{Attempt, End, JobId, Status};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Dependency {
+    pub job: JobId,
+    /// `--after-ok`, as against `--after-any`.
+    pub must_complete: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Fate {
+    Unfinished,
+    Ended(Status),
+    Missing,
+}
+
+/// One look at how jobs have ended. It remembers, and a job can be retried, so do not keep it.
+pub struct Fates<'a> {
+    jobs: &'a Dir,
+    known: HashMap<JobId, Fate>,
+}
+
+impl<'a> Fates<'a> {
+    pub fn new(jobs: &'a Dir) -> Fates<'a> {
+        Fates { jobs, known: HashMap::new() }
+    }
+
+    /// Spares the look at a job that the caller knows to be unfinished.
+    pub fn assume_unfinished(&mut self, job: &JobId) {
+        self.known.insert(job.clone(), Fate::Unfinished);
+    }
+
+    /// Removes the dependencies that are met. If one never can be, returns the end that follows.
+    pub fn strike_off(&mut self, after: &mut Vec<Dependency>) -> Option<End> {
+        let mut broken = None;
+        after.retain(|Dependency { job, must_complete }| {
+            let why = match self.fate(job) {
+                Fate::Unfinished => return true,
+                Fate::Ended(status) if status == Status::Completed || !must_complete => return false,
+                Fate::Ended(status) => format!("ended as {status}"),
+                Fate::Missing => "no longer exists".into(),
+            };
+            broken.get_or_insert_with(|| {
+                End::declared(
+                    Status::Skipped,
+                    format!("it waited for {} {}, which {why}", job.name(), job.short()),
+                )
+            });
+            true
+        });
+        broken
+    }
+
+    fn fate(&mut self, job: &JobId) -> Fate {
+        if let Some(&fate) = self.known.get(job) {
+            return fate;
+        }
+        let look = || -> Result<Fate> {
+            let Some(last) = Attempt::last_of(self.jobs, job)? else { return Ok(Fate::Missing) };
+            Ok(last
+                .outcome()?
+                .filter(|end| !end.retry)
+                .map_or(Fate::Unfinished, |end| Fate::Ended(end.status)))
+        };
+        // What cannot be read now proves nothing.
+        let fate = look().unwrap_or(Fate::Unfinished);
+        self.known.insert(job.clone(), fate);
+        fate
+    }
+}

@@ -1,0 +1,96 @@
+//! Tickets: `users/<user>/tickets/<attempt>` says that an attempt waits, and what for.
+//!
+//! A running attempt that may be retried has one too, and the next ticket is written before the last
+//! is removed. So while a job may still need starting, its user's runners have a reason to stay.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use gpudibs_policy::Needs;
+use gpudibs_pool::{Dir, Pool, Result, Timestamp, record};
+use serde::{Deserialize, Serialize};
+
+use crate::{AttemptId, Dependency, Spec};
+
+const FOLDER: &str = "tickets";
+
+/// All that anyone needs in order to place the attempt in the queue.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ticket {
+    pub submitted_at: Timestamp,
+    pub priority: i32,
+    pub held: bool,
+    pub needs: Needs,
+    pub time_limit_ms: Option<u64>,
+    /// The dependencies that were not met yet.
+    pub after: Vec<Dependency>,
+    pub not_before: Option<Timestamp>,
+    /// Hosts that have seen the workdir. If it goes, the job fails there instead of waiting for ever.
+    pub workdir_seen_by: Vec<String>,
+}
+
+impl Ticket {
+    pub fn of(spec: &Spec) -> Ticket {
+        Ticket {
+            submitted_at: spec.submitted_at,
+            priority: spec.priority,
+            held: false,
+            needs: spec.needs.clone(),
+            time_limit_ms: spec.time_limit_ms,
+            after: spec.after.clone(),
+            not_before: spec.not_before,
+            workdir_seen_by: Vec::new(),
+        }
+    }
+
+    pub fn time_limit(&self) -> Option<Duration> {
+        self.time_limit_ms.map(Duration::from_millis)
+    }
+
+    /// Among one user's tickets, less goes first.
+    pub fn rank(&self) -> (Reverse<i32>, Timestamp) {
+        (Reverse(self.priority), self.submitted_at)
+    }
+}
+
+/// One user's tickets.
+pub struct Tickets {
+    pub dir: Dir,
+}
+
+impl Tickets {
+    pub fn mine(pool: &Pool) -> Result<Tickets> {
+        Ok(Tickets { dir: pool.my_folder(FOLDER)? })
+    }
+
+    pub fn of(pool: &Pool, user: &str) -> Result<Option<Tickets>> {
+        Ok(pool.user_folder(user, FOLDER)?.map(|dir| Tickets { dir }))
+    }
+
+    pub fn ids(&self) -> Result<Vec<AttemptId>> {
+        Ok(self.dir.names()?.iter().filter_map(|name| AttemptId::parse(name)).collect())
+    }
+
+    pub fn has(&self, id: &AttemptId) -> Result<bool> {
+        self.dir.has(&id.to_string())
+    }
+
+    pub fn read(&self, id: &AttemptId) -> Result<Option<Ticket>> {
+        record::read(&self.dir, &id.to_string())
+    }
+
+    /// Writes a ticket unless the attempt has one. Once this returns, it outlives a power cut.
+    pub fn issue(&self, id: &AttemptId, ticket: &Ticket) -> Result<()> {
+        self.dir.publish_once(&id.to_string(), &record::encode(ticket), 0o644)?;
+        self.dir.sync()
+    }
+
+    pub fn replace(&self, id: &AttemptId, ticket: &Ticket) -> Result<()> {
+        self.dir.replace(&id.to_string(), &record::encode(ticket))?;
+        self.dir.sync()
+    }
+
+    pub fn remove(&self, id: &AttemptId) -> Result<()> {
+        self.dir.remove(&id.to_string())
+    }
+}

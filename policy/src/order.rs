@@ -1,0 +1,303 @@
+//! The order of the queue, and what one host should start next.
+//!
+//! The user who holds the fewest GPUs goes first, and on a tie the one whose last start is longest
+//! ago. Every runner on a host computes the same [`Plan`], and starts only its own user's part.
+//!
+//! The first job that needs several GPUs **keeps** the cards that come free on one host until it
+//! fits. Two kinds of job may use them all the same: one whose time limit is sure to end first, and
+//! one that is ahead of it in the order. Another user gets ahead only once for each keep, so a
+//! newcomer is next and yet no stream of small jobs starves the large one.
+
+use std::time::Duration;
+
+use crate::{Card, Criteria, Gpu, Hold, HostView, Needs, Obstacle, Rules, best_offer};
+
+/// A job that could start now, if there were room.
+#[derive(Clone, Copy, Debug)]
+pub struct Waiting<'a> {
+    /// The caller's name for it.
+    pub key: usize,
+    pub needs: &'a Needs,
+    pub time_limit: Option<Duration>,
+}
+
+/// A user with jobs that wait. Times are microseconds.
+#[derive(Clone, Debug)]
+pub struct Contender<'a> {
+    pub user: &'a str,
+    /// In the whole pool.
+    pub holds: u32,
+    pub last_start: i64,
+    /// By priority, then by age.
+    pub jobs: Vec<Waiting<'a>>,
+}
+
+/// One job of one contender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Turn {
+    pub user: usize,
+    pub key: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Keep {
+    pub turn: Turn,
+    /// The latest start of anyone when the keep began.
+    pub since: i64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Board<'a> {
+    pub host: &'a str,
+    pub view: &'a HostView,
+    pub rules: &'a Rules,
+    pub now: i64,
+    /// How long a job may outlast its time limit.
+    pub grace: Duration,
+    pub gpus_per_user: Option<u32>,
+    /// The keep from the last plan.
+    pub keep: Option<Keep>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Plan {
+    pub starts: Vec<(Turn, Vec<Gpu>)>,
+    pub keep: Option<Keep>,
+}
+
+/// `keeps_here` says whether this is the one host on which a job may keep cards.
+pub fn plan(
+    board: Board,
+    contenders: &[Contender],
+    mut keeps_here: impl FnMut(Turn, &Needs) -> bool,
+) -> Plan {
+    let mut host = Host { board, open: board.view.clone(), keeper: None };
+    let mut plan = Plan::default();
+    let mut walk = Walk::new(contenders, |needs| needs.gpus > 0 && needs.allows_host(board.host));
+    if let Some(keep) = board.keep {
+        let job = contenders
+            .get(keep.turn.user)
+            .and_then(|user| user.jobs.iter().find(|job| job.key == keep.turn.key));
+        let stands = |job: &&Waiting| {
+            !walk.exceeds(keep.turn, job, board)
+                && host.missing(job.needs).is_some()
+                && keeps_here(keep.turn, job.needs)
+        };
+        host.keeper = job.filter(stands).map(|job| Keeper { keep, needs: job.needs, is_reached: false });
+    }
+    let mut may_keep = host.keeper.is_none();
+    // Sweeps queue thousands of jobs that need the same.
+    let mut refused: Option<(usize, &Waiting)> = None;
+
+    while let Some((turn, job)) = walk.next() {
+        let is_keeper = host.keeper.as_ref().is_some_and(|keeper| keeper.keep.turn == turn);
+        let is_like_refused = refused.is_some_and(|(user, other)| {
+            (user, other.needs, other.time_limit) == (turn.user, job.needs, job.time_limit)
+        });
+        if !is_keeper && (is_like_refused || walk.exceeds(turn, job, board)) {
+            continue;
+        }
+        if let Some(gpus) = host
+            .offer(turn, job, walk.standing[turn.user].last_start)
+            .filter(|_| !walk.exceeds(turn, job, board))
+        {
+            host.give(&gpus, job, contenders[turn.user].user);
+            walk.start(turn, job);
+            plan.starts.push((turn, gpus));
+            refused = None;
+            if is_keeper {
+                (host.keeper, may_keep) = (None, true);
+            }
+            continue;
+        }
+        refused = Some((turn.user, job));
+        if let Some(keeper) = host.keeper.as_mut().filter(|_| is_keeper) {
+            keeper.is_reached = true;
+        } else if may_keep && host.missing(job.needs).is_some() {
+            if job.needs.gpus > 1 && keeps_here(turn, job.needs) {
+                let since = contenders.iter().map(|user| user.last_start).max().unwrap_or(0);
+                host.keeper = Some(Keeper { keep: Keep { turn, since }, needs: job.needs, is_reached: true });
+            }
+            may_keep = job.needs.gpus == 1 && host.has_unheld_card();
+        }
+        if !may_keep && !host.has_unheld_card() {
+            break;
+        }
+    }
+    plan.keep = host.keeper.map(|keeper| keeper.keep);
+
+    let mut walk = Walk::new(contenders, |needs| needs.gpus == 0 && needs.allows_host(board.host));
+    for _ in 0..board.view.free_cores {
+        let Some((turn, job)) = walk.next() else { break };
+        walk.start(turn, job);
+        plan.starts.push((turn, Vec::new()));
+    }
+    plan
+}
+
+/// The order in which the jobs would start, if each could and none ended. Jobs without a GPU wait for
+/// other things, and have a line of their own.
+pub fn line(contenders: &[Contender], with_gpus: bool) -> Vec<Turn> {
+    let mut walk = Walk::new(contenders, |needs| (needs.gpus > 0) == with_gpus);
+    std::iter::from_fn(|| {
+        let (turn, job) = walk.next()?;
+        walk.start(turn, job);
+        Some(turn)
+    })
+    .collect()
+}
+
+/// The host on which a job keeps cards: the one that does so already, or else the one that lacks
+/// fewest. Each comes with whether it keeps cards for this job.
+pub fn keeping_host<'a>(
+    hosts: impl IntoIterator<Item = (&'a str, &'a HostView, bool)>,
+    criteria: Criteria,
+) -> Option<&'a str> {
+    let allowed = hosts.into_iter().filter(|(name, ..)| criteria.needs.allows_host(name));
+    let ranked = allowed.filter_map(|(name, view, keeps)| Some((!keeps, missing(view, criteria)?, name)));
+    ranked.min().map(|(.., name)| name)
+}
+
+/// How many more cards the job needs here, if only gpudibs jobs are in its way.
+fn missing(view: &HostView, criteria: Criteria) -> Option<usize> {
+    let wanted = criteria.needs.gpus as usize;
+    let free = view.cards.iter().filter(|card| card.obstacle(criteria).is_none()).count();
+    (free + ends_of_jobs(view, criteria).len() >= wanted).then(|| wanted.saturating_sub(free))
+}
+
+/// For each card that only a job keeps from being free, when that job's time is up.
+fn ends_of_jobs(view: &HostView, criteria: Criteria) -> Vec<i64> {
+    let end = |card: &Card| match card.obstacle(criteria) {
+        Some(Obstacle::Held(Hold::Job { ends_by, .. })) => Some(ends_by.unwrap_or(i64::MAX)),
+        _ => None,
+    };
+    view.cards.iter().filter_map(end).collect()
+}
+
+struct Keeper<'a> {
+    keep: Keep,
+    needs: &'a Needs,
+    /// The walk has come to it, so all further jobs are behind it.
+    is_reached: bool,
+}
+
+/// The host as it would be after the starts planned so far.
+struct Host<'a> {
+    board: Board<'a>,
+    open: HostView,
+    keeper: Option<Keeper<'a>>,
+}
+
+impl<'a> Host<'a> {
+    fn criteria(&self, needs: &'a Needs) -> Criteria<'a> {
+        Criteria { needs, rules: self.board.rules }
+    }
+
+    fn missing(&self, needs: &'a Needs) -> Option<usize> {
+        missing(&self.open, self.criteria(needs))
+    }
+
+    fn has_unheld_card(&self) -> bool {
+        self.open.cards.iter().any(|card| card.hold.is_none() && card.gpu.fault.is_none() && !card.excluded)
+    }
+
+    fn offer(&self, turn: Turn, job: &Waiting<'a>, last_start: i64) -> Option<Vec<Gpu>> {
+        let criteria = self.criteria(job.needs);
+        let anywhere = best_offer(&self.open, criteria)?.gpus;
+        let Some(keeper) = self.keeper.as_ref().filter(|keeper| keeper.keep.turn != turn) else {
+            return Some(anywhere);
+        };
+        let kept = self.criteria(keeper.needs);
+        let exactly = best_offer(&self.open, kept).map(|offer| offer.gpus);
+        let is_kept = |card: &Card| {
+            exactly.as_ref().map_or_else(|| card.obstacle(kept).is_none(), |gpus| gpus.contains(&card.gpu))
+        };
+        let rest = HostView {
+            cards: self.open.cards.iter().filter(|card| !is_kept(card)).cloned().collect(),
+            free_cores: 0,
+        };
+
+        let is_ahead =
+            !keeper.is_reached && (turn.user == keeper.keep.turn.user || last_start <= keeper.keep.since);
+        let mut ends = ends_of_jobs(&self.open, kept);
+        ends.sort();
+        let fits_at = self
+            .missing(keeper.needs)
+            .and_then(|missing| ends.get(missing.checked_sub(1)?))
+            .filter(|&&end| end < i64::MAX);
+        let ends_first = job
+            .time_limit
+            .zip(fits_at)
+            .is_some_and(|(limit, &fits_at)| self.after(limit + self.board.grace) <= fits_at);
+        best_offer(&rest, criteria).map(|offer| offer.gpus).or((is_ahead || ends_first).then_some(anywhere))
+    }
+
+    fn give(&mut self, gpus: &[Gpu], job: &Waiting, user: &str) {
+        let hold = Hold::Job {
+            job_id: String::new(),
+            user: user.into(),
+            ends_by: job.time_limit.map(|limit| self.after(limit)),
+        };
+        for card in self.open.cards.iter_mut().filter(|card| gpus.contains(&card.gpu)) {
+            card.hold = Some(hold.clone());
+        }
+    }
+
+    fn after(&self, duration: Duration) -> i64 {
+        self.board.now.saturating_add(duration.as_micros().try_into().unwrap_or(i64::MAX))
+    }
+}
+
+struct Standing {
+    holds: u32,
+    last_start: i64,
+    /// How many of the user's jobs have had their turn.
+    passed: usize,
+}
+
+/// Goes through the jobs in order. The order changes as jobs start.
+struct Walk<'c, 'a, F> {
+    contenders: &'c [Contender<'a>],
+    standing: Vec<Standing>,
+    takes_part: F,
+    /// Later than every start so far.
+    clock: i64,
+}
+
+impl<'c, 'a, F: Fn(&Needs) -> bool> Walk<'c, 'a, F> {
+    fn new(contenders: &'c [Contender<'a>], takes_part: F) -> Self {
+        let standing = contenders
+            .iter()
+            .map(|user| Standing { holds: user.holds, last_start: user.last_start, passed: 0 })
+            .collect();
+        let clock = contenders.iter().map(|user| user.last_start).max().unwrap_or(0);
+        Walk { contenders, standing, takes_part, clock }
+    }
+
+    fn next(&mut self) -> Option<(Turn, &'c Waiting<'a>)> {
+        loop {
+            let has_jobs_left = |&user: &usize| self.standing[user].passed < self.contenders[user].jobs.len();
+            let rank = |&user: &usize| {
+                (self.standing[user].holds, self.standing[user].last_start, self.contenders[user].user)
+            };
+            let user = (0..self.contenders.len()).filter(has_jobs_left).min_by_key(rank)?;
+            let job = &self.contenders[user].jobs[self.standing[user].passed];
+            self.standing[user].passed += 1;
+            if (self.takes_part)(job.needs) {
+                return Some((Turn { user, key: job.key }, job));
+            }
+        }
+    }
+
+    fn exceeds(&self, turn: Turn, job: &Waiting, board: Board) -> bool {
+        board
+            .gpus_per_user
+            .is_some_and(|most| self.standing[turn.user].holds.saturating_add(job.needs.gpus) > most)
+    }
+
+    fn start(&mut self, turn: Turn, job: &Waiting) {
+        self.clock = self.clock.saturating_add(1);
+        let standing = &mut self.standing[turn.user];
+        (standing.holds, standing.last_start) = (standing.holds.saturating_add(job.needs.gpus), self.clock);
+    }
+}

@@ -1,0 +1,171 @@
+//! One user's tickets, kept in memory and in order, so that each is read only once.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use gpudibs_jobs::{AttemptId, End, Fates, Ticket, Tickets};
+use gpudibs_policy::Waiting;
+use gpudibs_pool::{Dir, Error, Pool, Timestamp};
+
+/// A listing that takes longer than this is not repeated at every chance.
+const CHEAP: Duration = Duration::from_millis(2);
+/// A replaced ticket is told by its inode number, which can be reused. Missing that for a held one
+/// would strand it, so those are read again now and then.
+const REREAD_HELD: Duration = Duration::from_secs(30);
+
+pub struct Entry {
+    pub id: AttemptId,
+    pub ticket: Ticket,
+    /// Not to be started here until then: it is starting, has started, or cannot start here.
+    pub(super) aside_until: Option<Instant>,
+    name: String,
+    inode: u64,
+}
+
+impl Entry {
+    /// Whether only room is missing.
+    pub fn is_ready(&self, now: Timestamp) -> bool {
+        let ticket = &self.ticket;
+        !ticket.held
+            && ticket.after.is_empty()
+            && ticket.not_before.is_none_or(|time| time <= now)
+            && self.aside_until.is_none()
+    }
+}
+
+pub struct Book {
+    pub user: String,
+    /// By priority, then by age.
+    pub entries: Vec<Entry>,
+    /// Tickets that cannot be read, by name, with their inode numbers.
+    pub damaged: HashMap<String, (u64, Error)>,
+    listed: Option<(Instant, Duration)>,
+    held_read_at: Instant,
+}
+
+impl Book {
+    pub fn new(user: &str) -> Book {
+        Book {
+            user: user.into(),
+            entries: Vec::new(),
+            damaged: HashMap::new(),
+            listed: None,
+            held_read_at: Instant::now(),
+        }
+    }
+
+    pub fn read(pool: &Pool, user: &str) -> Book {
+        let mut book = Book::new(user);
+        book.refresh(pool);
+        book
+    }
+
+    pub(super) fn is_cheap(&self) -> bool {
+        self.listed.is_none_or(|(_, cost)| cost < CHEAP)
+    }
+
+    /// As [`Book::refresh`], but a long list takes no more than a fiftieth of the time.
+    pub(super) fn refresh_if_due(&mut self, pool: &Pool) -> bool {
+        let is_due = self.is_cheap()
+            || self.listed.is_none_or(|(at, cost)| at.elapsed() > (cost * 50).min(Duration::from_secs(2)));
+        is_due && self.refresh(pool)
+    }
+
+    /// Catches up with the folder. Returns whether a ticket is new or has changed.
+    pub fn refresh(&mut self, pool: &Pool) -> bool {
+        let began = Instant::now();
+        let Ok(Some(tickets)) = Tickets::of(pool, &self.user) else { return false };
+        let Ok(listing) = tickets.dir.entries() else { return false };
+        let mut listed: HashMap<String, u64> =
+            listing.into_iter().map(|entry| (entry.name, entry.inode)).collect();
+        let rereads = self.held_read_at.elapsed() > REREAD_HELD;
+        if rereads {
+            self.held_read_at = began;
+            self.damaged.clear();
+        }
+        self.entries.retain(|entry| match listed.get(&entry.name) {
+            Some(&inode) if inode == entry.inode && !(rereads && entry.ticket.held) => {
+                listed.remove(&entry.name).is_some()
+            }
+            Some(_) => false,
+            // A listing can be stale, so only the name itself proves a ticket gone.
+            None => tickets.dir.has(&entry.name).unwrap_or(true),
+        });
+        self.damaged
+            .retain(|name, (inode, _)| listed.get(name) == Some(inode) && listed.remove(name).is_some());
+        self.listed = Some((Instant::now(), began.elapsed()));
+
+        let before = self.entries.len();
+        listed.into_iter().for_each(|(name, inode)| self.add(&tickets, name, inode));
+        self.sort();
+        self.entries.len() > before
+    }
+
+    /// Reads one ticket by its name, whatever a listing says.
+    pub(super) fn load(&mut self, tickets: &Tickets, id: &AttemptId) {
+        self.entries.retain(|entry| entry.id != *id);
+        self.add(tickets, id.to_string(), 0);
+        self.sort();
+    }
+
+    /// Adds a job that has no ticket yet, to see where it would stand.
+    pub(super) fn pencil_in(&mut self, id: AttemptId, ticket: Ticket) {
+        self.entries.push(Entry { name: id.to_string(), id, ticket, aside_until: None, inode: 0 });
+        self.sort();
+    }
+
+    pub(super) fn find(&mut self, id: &AttemptId) -> Option<&mut Entry> {
+        self.entries.iter_mut().find(|entry| entry.id == *id)
+    }
+
+    /// Strikes off the dependencies that are met, and returns the attempts that can never start.
+    pub fn check_dependencies(&mut self, jobs: &Dir) -> Vec<(AttemptId, End)> {
+        let mut fates = Fates::new(jobs);
+        let awaited: HashSet<_> = self
+            .entries
+            .iter()
+            .flat_map(|entry| &entry.ticket.after)
+            .map(|dependency| &dependency.job)
+            .collect();
+        if awaited.is_empty() {
+            return Vec::new();
+        }
+        // In a long chain, only the job at its head needs looking at.
+        let blocked = self
+            .entries
+            .iter()
+            .filter(|entry| !entry.ticket.after.is_empty() && awaited.contains(&entry.id.job));
+        blocked.for_each(|entry| fates.assume_unfinished(&entry.id.job));
+        self.entries
+            .iter_mut()
+            .filter_map(|entry| fates.strike_off(&mut entry.ticket.after).map(|end| (entry.id.clone(), end)))
+            .collect()
+    }
+
+    /// The jobs that lack only room, each keyed by its position in `entries`.
+    pub fn ready(&self, now: Timestamp) -> Vec<Waiting<'_>> {
+        let ready = self.entries.iter().enumerate().filter(|(_, entry)| entry.is_ready(now));
+        ready
+            .map(|(key, entry)| Waiting {
+                key,
+                needs: &entry.ticket.needs,
+                time_limit: entry.ticket.time_limit(),
+            })
+            .collect()
+    }
+
+    fn add(&mut self, tickets: &Tickets, name: String, inode: u64) {
+        let nameless =
+            || Error::Damaged { path: tickets.dir.join(&name), why: "it is not named after a job".into() };
+        match AttemptId::parse(&name).ok_or_else(nameless).and_then(|id| Ok((tickets.read(&id)?, id))) {
+            Ok((ticket, id)) => {
+                self.entries.extend(ticket.map(|ticket| Entry { id, ticket, aside_until: None, name, inode }))
+            }
+            Err(error) => drop(self.damaged.insert(name, (inode, error))),
+        }
+    }
+
+    fn sort(&mut self) {
+        self.entries.sort_by(|a, b| (a.ticket.rank(), &a.name).cmp(&(b.ticket.rank(), &b.name)));
+    }
+}

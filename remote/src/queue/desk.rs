@@ -1,0 +1,296 @@
+//! Working out whose turn it is on this host, from the files.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use gpudibs_jobs::{Attempt, AttemptId, Ticket, Tickets, files};
+use gpudibs_policy::{
+    Board, Contender, Criteria, Gpu, Hold, HostView, Keep, Needs, Plan, Rules, Turn, best_offer,
+    keeping_host, plan,
+};
+use gpudibs_pool::{Hints, Pool, Result, Timestamp, account};
+
+use super::presence::{self, Keeping, Runner};
+use super::{Book, Holdings, last_start};
+
+/// How long another user's runner gets to take its turn. It may have to wake a card first.
+const TURN: Duration = Duration::from_secs(5);
+/// How long a user who let a turn lapse is passed over, unless they start something.
+const PASSED_OVER: Duration = Duration::from_secs(60);
+/// How long before an attempt that was set aside is considered again.
+pub const ASIDE: Duration = Duration::from_secs(10);
+
+pub struct Desk {
+    host: String,
+    /// The caller's own comes first.
+    pub books: Vec<Book>,
+    /// For each other user whose turn it is: since when, and their last start at that time.
+    turns: HashMap<String, (Instant, i64)>,
+    /// What each user's runners on all hosts showed lately.
+    runners: HashMap<String, (Instant, Vec<Runner>)>,
+    pub keeps: Option<Keeping>,
+    /// Own attempts that cannot start here, with why.
+    pub refused: Vec<(AttemptId, String)>,
+}
+
+#[derive(Default)]
+pub struct Decision {
+    /// The caller's own, by position in their book.
+    pub starts: Vec<(usize, Vec<Gpu>)>,
+    /// Another user has a turn, which they may let lapse.
+    pub yields: bool,
+    /// The first job that is given cards or keeps them, with its user.
+    first: Option<(String, AttemptId)>,
+}
+
+/// What the caller knows of this host.
+#[derive(Clone, Copy)]
+pub struct Outlook<'a> {
+    pub view: &'a HostView,
+    pub rules: &'a Rules,
+    /// The UUIDs of cards that the caller is about to lock.
+    pub claimed: &'a [String],
+}
+
+impl Desk {
+    pub fn new(host: &str) -> Desk {
+        Desk {
+            host: host.into(),
+            books: vec![Book::new(&account::my_name())],
+            turns: HashMap::new(),
+            runners: HashMap::new(),
+            keeps: None,
+            refused: Vec::new(),
+        }
+    }
+
+    pub fn mine(&mut self) -> &mut Book {
+        &mut self.books[0]
+    }
+
+    pub fn decide(&mut self, pool: &Pool, outlook: Outlook) -> Result<Decision> {
+        let now = Instant::now();
+        let entries = self.books.iter_mut().flat_map(|book| &mut book.entries);
+        entries.for_each(|entry| entry.aside_until = entry.aside_until.filter(|&until| until > now));
+        let mut holdings = pool.settings.limits.gpus_per_user.map(|_| Holdings::look(pool)).transpose()?;
+
+        // Others only ever take away, so with nothing to gain alone there is no need to look at them.
+        let alone = self.plan(pool, outlook, &[0], &mut holdings, self.keeps.clone());
+        if alone.starts.is_empty() && alone.keep.is_none() {
+            self.keeps = None;
+            self.turns.retain(|_, (since, _)| since.elapsed() > TURN);
+            return Ok(Decision::default());
+        }
+        let (users, their_keep) = self.look_at_others(pool)?;
+        if users.len() > 1 && holdings.is_none() {
+            holdings = Some(Holdings::look(pool)?);
+        }
+        // Of two keeps on one host, all take the older.
+        let keep =
+            self.keeps.clone().into_iter().chain(their_keep).min_by_key(|(id, since)| (*since, id.clone()));
+        let plan = loop {
+            let plan = self.plan(pool, outlook, &users, &mut holdings, keep.clone());
+            let turns = plan.starts.iter().map(|(turn, _)| *turn).chain(plan.keep.map(|keep| keep.turn));
+            if turns
+                .collect::<Vec<_>>()
+                .into_iter()
+                .all(|turn| self.confirm(pool, users[turn.user], turn.key))
+            {
+                break plan;
+            }
+        };
+
+        let id_of = |turn: Turn| self.books[users[turn.user]].entries[turn.key].id.clone();
+        let user_of = |turn: Turn| self.books[users[turn.user]].user.clone();
+        self.keeps = plan.keep.filter(|keep| keep.turn.user == 0).map(|keep| (id_of(keep.turn), keep.since));
+        let first = plan
+            .starts
+            .first()
+            .map(|(turn, _)| *turn)
+            .or(plan.keep.map(|keep| keep.turn))
+            .map(|turn| (user_of(turn), id_of(turn)));
+        let (mine, theirs): (Vec<_>, Vec<_>) = plan.starts.into_iter().partition(|(turn, _)| turn.user == 0);
+        let theirs: Vec<String> = theirs.into_iter().map(|(turn, _)| user_of(turn)).collect();
+        self.turns.retain(|user, (since, _)| theirs.contains(user) || since.elapsed() > TURN);
+        for user in &theirs {
+            self.turns.entry(user.clone()).or_insert_with(|| (now, last_start(pool, user)));
+        }
+        Ok(Decision {
+            starts: mine.into_iter().map(|(turn, gpus)| (turn.key, gpus)).collect(),
+            yields: !theirs.is_empty(),
+            first,
+        })
+    }
+
+    pub fn set_aside(&mut self, id: &AttemptId, why: Option<String>) {
+        if let Some(entry) = self.mine().find(id) {
+            entry.aside_until = Some(Instant::now() + ASIDE);
+        }
+        self.refused.retain(|(other, _)| other != id);
+        self.refused.extend(why.map(|why| (id.clone(), why)));
+        // Enough to explain the first jobs of a sweep.
+        self.refused.truncate(20);
+    }
+
+    /// `users` are the positions of the books that take part.
+    fn plan(
+        &mut self,
+        pool: &Pool,
+        outlook: Outlook,
+        users: &[usize],
+        holdings: &mut Option<Holdings>,
+        keep: Option<Keeping>,
+    ) -> Plan {
+        let (now, books, host) = (Timestamp::now(), &self.books, self.host.as_str());
+        if let Some(holdings) = holdings {
+            outlook.claimed.iter().for_each(|uuid| holdings.add_mine(uuid));
+        }
+        let contender = |&at: &usize| Contender {
+            user: &books[at].user,
+            holds: holdings.as_ref().map_or(0, |holdings| holdings.of(&books[at].user)),
+            last_start: last_start(pool, &books[at].user),
+            jobs: books[at].ready(now),
+        };
+        let contenders: Vec<Contender> = users.iter().map(contender).collect();
+        let keep = keep.and_then(|(id, since)| {
+            let key_in = |at: usize| books[at].entries.iter().position(|entry| entry.id == id);
+            users
+                .iter()
+                .enumerate()
+                .find_map(|(user, &at)| Some(Keep { turn: Turn { user, key: key_in(at)? }, since }))
+        });
+        let settings = &pool.settings;
+        let board = Board {
+            host,
+            view: outlook.view,
+            rules: outlook.rules,
+            now: now.micros(),
+            grace: settings.jobs.kill_grace,
+            gpus_per_user: settings.limits.gpus_per_user,
+            keep,
+        };
+        plan(board, &contenders, |turn, needs: &Needs| {
+            let book = &books[users[turn.user]];
+            let look = || (Instant::now(), presence::runners(pool, &book.user, None));
+            let seen = self.runners.entry(book.user.clone()).or_insert_with(look);
+            if seen.0.elapsed() > Duration::from_secs(1) {
+                *seen = look();
+            }
+            let elsewhere =
+                seen.1.iter().filter(|runner| runner.host != host && runner.is_live()).filter_map(|runner| {
+                    let notice = runner.notice.as_ref().filter(|notice| notice.fault.is_none())?;
+                    Some((
+                        runner.host.as_str(),
+                        notice.view.as_ref()?,
+                        notice.keeps.as_ref().is_some_and(|(id, _)| *id == book.entries[turn.key].id),
+                    ))
+                });
+            let here = (host, outlook.view, keep.is_some_and(|keep| keep.turn == turn));
+            keeping_host(elsewhere.chain([here]), Criteria { needs, rules: outlook.rules }) == Some(host)
+        })
+    }
+
+    /// Brings up to date the books of the users who have a live runner here. Returns the positions of
+    /// those that take part, the caller's first, and any keep that their runners show.
+    fn look_at_others(&mut self, pool: &Pool) -> Result<(Vec<usize>, Vec<Keeping>)> {
+        let me = account::my_name();
+        let mut present = HashMap::new();
+        for user in pool.users()?.names()?.into_iter().filter(|user| *user != me) {
+            let live = presence::runners(pool, &user, Some(&self.host)).into_iter().filter(Runner::is_live);
+            let notices: Vec<_> =
+                live.filter_map(|runner| runner.notice).filter(|notice| notice.fault.is_none()).collect();
+            if !notices.is_empty() {
+                present.insert(user, notices);
+            }
+        }
+        self.books.retain(|book| book.user == me || present.contains_key(&book.user));
+        self.turns.retain(|user, (since, started)| {
+            since.elapsed() < PASSED_OVER && last_start(pool, user) == *started
+        });
+
+        let (jobs, mut users, mut keeps) = (pool.jobs()?, vec![0], Vec::new());
+        for (user, notices) in present
+            .iter()
+            .filter(|(user, _)| self.turns.get(*user).is_none_or(|(since, _)| since.elapsed() <= TURN))
+        {
+            let at = self.books.iter().position(|book| book.user == *user).unwrap_or_else(|| {
+                self.books.push(Book::new(user));
+                self.books.len() - 1
+            });
+            let book = &mut self.books[at];
+            book.refresh_if_due(pool);
+            book.check_dependencies(&jobs);
+            for (id, _) in notices.iter().flat_map(|notice| &notice.refused) {
+                book.find(id).into_iter().for_each(|entry| entry.aside_until = Some(Instant::now() + ASIDE));
+            }
+            keeps.extend(notices.iter().filter_map(|notice| notice.keeps.clone()));
+            users.push(at);
+        }
+        Ok((users, keeps))
+    }
+
+    /// Looks at the job itself before cards are set aside for it. If it is not really waiting, or
+    /// cannot run here, it is left out of the next plan.
+    fn confirm(&mut self, pool: &Pool, book: usize, key: usize) -> bool {
+        let (user, entry) = (&self.books[book].user, &self.books[book].entries[key]);
+        let check = || -> Result<Result<(), Option<String>>> {
+            let attempt = Attempt::open(&pool.jobs()?, &entry.id)?.filter(|attempt| attempt.user() == *user);
+            let is_held = Tickets::of(pool, user)?
+                .map(|tickets| tickets.read(&entry.id))
+                .transpose()?
+                .flatten()
+                .is_some_and(|ticket| ticket.held);
+            Ok(match attempt {
+                Some(attempt) if is_held || attempt.dir.has(files::CLAIM)? => Err(None),
+                Some(attempt) if book == 0 && !entry.ticket.workdir_seen_by.contains(&self.host) => {
+                    attempt.spec()?.workdir.check_here().map_err(Some)
+                }
+                Some(_) => Ok(()),
+                None => Err(None),
+            })
+        };
+        let Err(why) = check().unwrap_or_else(|error| Err(Some(error.to_string()))) else { return true };
+        let id = entry.id.clone();
+        self.books[book].entries[key].aside_until = Some(Instant::now() + ASIDE);
+        if book == 0 && why.is_some() {
+            self.set_aside(&id, why);
+        }
+        false
+    }
+}
+
+/// A fresh submit obeys the order too: of the host's free cards, it is shown only those that the
+/// queue would give it.
+pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket: Ticket) -> Result<()> {
+    let rules = Hints::load(pool).rules_with(&pool.settings, view);
+    if best_offer(view, Criteria { needs: &ticket.needs, rules: &rules }).is_none() {
+        return Ok(());
+    }
+    let (mut desk, me) = (Desk::new(host), account::my_name());
+    desk.mine().refresh(pool);
+    desk.mine().check_dependencies(&pool.jobs()?);
+    if desk.mine().entries.is_empty() && desk.look_at_others(pool)?.0.len() == 1 {
+        return Ok(());
+    }
+    desk.keeps = presence::runners(pool, &me, Some(host))
+        .into_iter()
+        .filter(Runner::is_live)
+        .find_map(|runner| runner.notice?.keeps);
+    desk.mine().pencil_in(id.clone(), Ticket { workdir_seen_by: vec![host.into()], ..ticket });
+    let decision = desk.decide(pool, Outlook { view, rules: &rules, claimed: &[] })?;
+
+    let given =
+        decision.starts.iter().find(|(key, _)| desk.books[0].entries[*key].id == id).map(|(_, gpus)| gpus);
+    let Some((user, ahead)) = decision.first.filter(|(_, ahead)| *ahead != id) else { return Ok(()) };
+    if given.is_none() {
+        view.free_cores = 0;
+    }
+    for card in view
+        .cards
+        .iter_mut()
+        .filter(|card| card.hold.is_none() && given.is_none_or(|gpus| !gpus.contains(&card.gpu)))
+    {
+        card.hold = card.is_idle().then(|| Hold::Kept { job_id: ahead.job.to_string(), user: user.clone() });
+    }
+    Ok(())
+}

@@ -1,0 +1,22 @@
+//! The queue, which has no server.
+//!
+//! A waiting attempt has a ticket. While a user has tickets, one **runner** of theirs lives on each
+//! host that could serve them. Runners read the shared disk and need no ssh, so the queue outlives
+//! the login node. All runners on a host compute the same order from the same files, and each starts
+//! only its own user's jobs, through a supervisor like any other start.
+//!
+//! The order is a courtesy, never a matter of safety: locks and claims see to that.
+
+mod book;
+mod cards;
+mod desk;
+pub mod presence;
+mod pulse;
+mod runner;
+mod share;
+
+pub use book::{Book, Entry};
+pub(crate) use desk::admit;
+pub(crate) use runner::main;
+pub(crate) use share::note_start;
+pub use share::{Holdings, last_start};

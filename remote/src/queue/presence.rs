@@ -1,0 +1,197 @@
+//! How a runner shows that it is there, and how it is handed a ticket.
+//!
+//! `users/<user>/runners/<host>+<helper>` is its sign of life, and says what it sees. Beside it,
+//! `inbox/<host>+<helper>/` holds the ids in its hand. An id is handed over under the guard, and a
+//! runner leaves only under the guard, with an empty inbox. So a ticket that arrives as a runner exits
+//! is either seen by it, or finds none and starts another.
+
+use std::io;
+
+use gpudibs_jobs::{AttemptId, Launcher, index};
+use gpudibs_locks::{Guard, Life};
+use gpudibs_policy::HostView;
+use gpudibs_pool::{Dir, OsText, Pool, Result, Timestamp, WithPath, account, hosts, record};
+use serde::{Deserialize, Serialize};
+
+use crate::{detach, entry};
+
+const RUNNERS: &str = "runners";
+const INBOX: &str = "inbox";
+
+/// The attempt for which cards are kept, and the latest start of anyone when that began.
+pub type Keeping = (AttemptId, i64);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Notice {
+    pub process: Launcher,
+    /// `None` until the host has been probed.
+    pub view: Option<HostView>,
+    /// What keeps the host from starting anything.
+    pub fault: Option<String>,
+    /// What keeps it from starting jobs that need a GPU.
+    pub probe_fault: Option<String>,
+    pub keeps: Option<Keeping>,
+    /// Some attempts that did not start here, with why.
+    pub refused: Vec<(AttemptId, String)>,
+}
+
+impl Notice {
+    pub(super) fn blank() -> Notice {
+        Notice {
+            process: Launcher::myself(),
+            view: None,
+            fault: None,
+            probe_fault: None,
+            keeps: None,
+            refused: Vec::new(),
+        }
+    }
+}
+
+/// A runner as its file shows it.
+pub struct Runner {
+    pub host: String,
+    pub helper: String,
+    pub seen_at: Timestamp,
+    pub notice: Option<Notice>,
+}
+
+impl Runner {
+    pub fn is_live(&self) -> bool {
+        self.seen_at.age() <= index::STALE
+            && self.notice.as_ref().is_some_and(|notice| notice.process.life() != Life::Dead)
+    }
+
+    /// Removes the file of a runner that is no longer wanted. Should it live, it writes another.
+    pub fn forget(&self, pool: &Pool) -> Result<()> {
+        pool.my_folder(RUNNERS)?.remove(&format!("{}+{}", self.host, self.helper))
+    }
+}
+
+/// A user's runners, live or not: on one host, or on all.
+pub fn runners(pool: &Pool, user: &str, only_on: Option<&str>) -> Vec<Runner> {
+    let Ok(Some(dir)) = pool.user_folder(user, RUNNERS) else { return Vec::new() };
+    let runner = |name: &String| {
+        let (host, helper) = name.split_once('+').filter(|(host, _)| {
+            hosts::check_name(host).is_ok() && only_on.is_none_or(|only| only == *host)
+        })?;
+        let seen_at = dir.touched_at(name).ok()??;
+        Some(Runner {
+            host: host.into(),
+            helper: helper.into(),
+            seen_at,
+            notice: record::read(&dir, name).ok().flatten(),
+        })
+    };
+    dir.names().unwrap_or_default().iter().filter_map(runner).collect()
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Order {
+    pub pool: OsText,
+    pub host: String,
+}
+
+/// Puts the ids into the hand of this host's runner, and starts one if there is none.
+pub(crate) fn hand_over(pool: &Pool, host: &str, attempts: &[AttemptId]) -> Result<()> {
+    let post = Post::of(host);
+    let guard = Guard::take(pool)?;
+    if !attempts.is_empty() {
+        let inbox = post.inbox(pool)?;
+        attempts.iter().try_for_each(|id| inbox.touch(&id.to_string()))?;
+    }
+    let is_manned = post.occupant(pool)?.is_some();
+    drop(guard);
+    if is_manned {
+        return Ok(());
+    }
+    let order = Order { pool: OsText::new(pool.path()), host: host.into() };
+    let started = detach::start::<Result<(), String>>(entry::RUNNER, &order)
+        .and_then(|answer| answer.map_err(io::Error::other));
+    started.with_path("start a runner for", pool.path())
+}
+
+/// The place of this release's runner on one host.
+#[derive(Clone)]
+pub(super) struct Post {
+    host: String,
+    name: String,
+}
+
+impl Post {
+    pub fn of(host: &str) -> Post {
+        Post { host: host.into(), name: format!("{host}+{}", entry::helper_name()) }
+    }
+
+    pub fn inbox(&self, pool: &Pool) -> Result<Dir> {
+        pool.my_folder(INBOX)?.ensure_child(&self.name, 0o755)
+    }
+
+    /// Returns false if another runner has the post.
+    pub fn take(&self, pool: &Pool) -> Result<bool> {
+        let _guard = Guard::take(pool)?;
+        if self.occupant(pool)?.is_some() {
+            return Ok(false);
+        }
+        let is_dead = |runner: &Runner| {
+            runner.notice.as_ref().is_some_and(|notice| notice.process.life() == Life::Dead)
+        };
+        runners(pool, &account::my_name(), Some(&self.host))
+            .iter()
+            .filter(|runner| is_dead(runner))
+            .try_for_each(|runner| runner.forget(pool))?;
+        pool.my_folder(RUNNERS)?.replace_unsynced(&self.name, &record::encode(&Notice::blank()))?;
+        Ok(true)
+    }
+
+    /// Shows a sign of life. Returns false if the file has come to be another runner's.
+    pub fn show(&self, pool: &Pool, notice: &Notice) -> Result<bool> {
+        let dir = pool.my_folder(RUNNERS)?;
+        match record::read::<Notice>(&dir, &self.name).ok().flatten() {
+            Some(shown) if shown == *notice => dir.touch(&self.name)?,
+            Some(shown) if shown.process != notice.process && shown.process.life() == Life::Alive => {
+                return Ok(false);
+            }
+            _ => dir.replace_unsynced(&self.name, &record::encode(notice))?,
+        }
+        Ok(true)
+    }
+
+    /// Returns false, and stays, if an id has been handed over.
+    pub fn leave(&self, pool: &Pool) -> Result<bool> {
+        let _guard = Guard::take(pool)?;
+        // Only an empty folder can be removed, so this does not rest on a listing.
+        match std::fs::remove_dir(pool.my_folder(INBOX)?.join(&self.name)) {
+            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(false),
+            _ => pool.my_folder(RUNNERS)?.remove(&self.name).map(|()| true),
+        }
+    }
+
+    /// A second runner does no harm, so one that cannot be proved alive does not count.
+    fn occupant(&self, pool: &Pool) -> Result<Option<Notice>> {
+        let notice = record::read::<Notice>(&pool.my_folder(RUNNERS)?, &self.name).ok().flatten();
+        Ok(notice.filter(|notice| notice.process.life() == Life::Alive))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gpudibs_jobs::JobId;
+
+    use super::*;
+
+    #[test]
+    fn a_runner_cannot_leave_with_an_id_in_its_hand() {
+        let temporary = tempfile::tempdir().unwrap();
+        Dir::open(temporary.path()).unwrap().replace("hosts.txt", b"a\n").unwrap();
+        let (pool, post) = (Pool::open(temporary.path()).unwrap(), Post::of("a"));
+        assert!(post.take(&pool).unwrap() && !post.take(&pool).unwrap());
+
+        let id = JobId::new("late", Timestamp::now()).attempt(1);
+        hand_over(&pool, "a", std::slice::from_ref(&id)).unwrap();
+        assert!(!post.leave(&pool).unwrap());
+        post.inbox(&pool).unwrap().remove(&id.to_string()).unwrap();
+        assert!(post.leave(&pool).unwrap());
+        assert!(runners(&pool, &account::my_name(), None).is_empty());
+    }
+}

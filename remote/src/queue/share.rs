@@ -1,0 +1,67 @@
+//! What fair share goes by: how many GPUs each user holds, and when each last had a start.
+
+use std::collections::HashMap;
+
+use gpudibs_locks::{LockName, Locks};
+use gpudibs_pool::{Pool, Result, account};
+
+const LAST_START: &str = "last-start";
+
+/// Who owns each GPU lock in the pool. No lock is opened, but for the caller's own under a limit.
+#[derive(Default)]
+pub struct Holdings(HashMap<LockName, String>);
+
+impl Holdings {
+    pub fn look(pool: &Pool) -> Result<Holdings> {
+        let locks = Locks::open(pool)?;
+        // A dead lock of one's own must not use up one's limit.
+        let counts = |name: &LockName, uid| {
+            uid != account::my_uid()
+                || pool.settings.limits.gpus_per_user.is_none()
+                || locks.read_live(name).is_some()
+        };
+        let owned = locks
+            .names()?
+            .into_iter()
+            .filter(|name| name.gpu_uuid().is_some())
+            .filter_map(|name| Some((locks.owner(&name)?, name)));
+        Ok(Holdings(
+            owned
+                .filter(|(uid, name)| counts(name, *uid))
+                .map(|(uid, name)| (name, account::name_of(uid)))
+                .collect(),
+        ))
+    }
+
+    /// Counts a card that the caller is about to lock.
+    pub(super) fn add_mine(&mut self, uuid: &str) {
+        self.0.extend(LockName::gpu(uuid).map(|name| (name, account::my_name())));
+    }
+
+    pub fn of(&self, user: &str) -> u32 {
+        self.0.values().filter(|owner| *owner == user).count() as u32
+    }
+
+    /// Why the caller may not take that many more GPUs now, if the pool's limit forbids it.
+    pub fn over_limit(pool: &Pool, gpus: u32) -> Result<Option<String>> {
+        let Some(most) = pool.settings.limits.gpus_per_user.filter(|_| gpus > 0) else { return Ok(None) };
+        Ok(Holdings::look(pool)?.exceeds(&account::my_name(), gpus, most))
+    }
+
+    pub fn exceeds(&self, user: &str, gpus: u32, most: u32) -> Option<String> {
+        let holds = self.of(user);
+        let limit = gpudibs_policy::count(most as usize, "GPU");
+        (gpus > 0 && holds.saturating_add(gpus) > most)
+            .then(|| format!("the pool allows {limit} per user, and {user} holds {holds}"))
+    }
+}
+
+/// In microseconds by the file server's clock, which all hosts share. Zero if there was none.
+pub fn last_start(pool: &Pool, user: &str) -> i64 {
+    let touched = || pool.users().ok()?.child(user).ok()??.touched_at(LAST_START).ok()?;
+    touched().map_or(0, |time| time.micros())
+}
+
+pub(crate) fn note_start(pool: &Pool) -> Result<()> {
+    pool.my_home()?.touch(LAST_START)
+}

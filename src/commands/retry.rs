@@ -1,0 +1,89 @@
+//! `gpudibs retry`
+
+use std::time::Duration;
+
+use gpudibs_jobs::Spec;
+use gpudibs_pool::duration;
+
+use super::submit;
+use crate::context::Context;
+use crate::failure::{Failure, Kind, Result};
+use crate::job::{Job, JobList};
+use crate::launch::{self, GpuOptions, Patience};
+use crate::output;
+use crate::select::Selection;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    selection: Selection,
+    /// A new time limit
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
+    time: Option<Duration>,
+    #[command(flatten)]
+    gpus: GpuOptions,
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<u8> {
+    let mut jobs = args.selection.resolve_mine(context)?;
+    if let Some(job) = jobs.iter().find(|job| !job.is_finished()) {
+        return Err(Failure::failed(format!(
+            "{} is {}, and only a job that has ended can be retried",
+            job.label(),
+            job.status()
+        )));
+    }
+    if jobs.is_empty() {
+        output::say("no job to retry");
+    }
+    // A job depends only on older ones, which must be waiting again before it looks at them.
+    jobs.sort_by_key(|job| job.spec.submitted_at);
+    let (mut retried, mut code) = (Vec::new(), 0);
+    for job in &jobs {
+        match retry(context, args, job) {
+            Ok(job) => {
+                if !context.json {
+                    output::line(job.id().as_str())?;
+                }
+                retried.push(job);
+            }
+            Err(failure) if jobs.len() == 1 || failure.kind == Kind::Interrupted => return Err(failure),
+            Err(failure) => {
+                output::say(format!("{} was not retried:", job.label()));
+                failure.report();
+                code = failure.exit_code();
+            }
+        }
+    }
+    if context.json {
+        output::json(&JobList::of(&retried))?;
+    }
+    Ok(code)
+}
+
+fn retry(context: &Context, args: &Args, job: &Job) -> Result<Job> {
+    let folder = context.pool.jobs()?;
+    let mut spec = Spec {
+        needs: args.gpus.applied_to(&job.spec.needs, context)?,
+        time_limit_ms: launch::time_limit(context, args.time.or(job.spec.time_limit()))?,
+        ..job.spec.again(job.attempt.next_id(&folder)?.0.number)
+    };
+    if job.state.run().is_some() {
+        spec.after.retain(|dependency| folder.has(dependency.job.as_str()).unwrap_or(true));
+    }
+    // The folder may have been cloned anew since.
+    spec.workdir = spec
+        .workdir
+        .renewed()
+        .map_err(|error| Failure::usage(format!("the workdir is unusable: {error}")))?;
+    // A slip in the new needs must not turn a failed job into a cancelled one.
+    if spec.needs != job.spec.needs
+        && let Err(failure) = launch::rehearse(context, &spec, Patience::Queue)?.choice
+        && failure.kind != Kind::NoGpuNow
+    {
+        return Err(failure);
+    }
+    let mut job = launch::launch(context, &spec, &job.attempt.environment()?, Patience::Queue)?;
+    submit::announce(context, &mut job)?;
+    Ok(job)
+}

@@ -1,0 +1,87 @@
+//! The options that say where a job may run, for `submit`, `run` and `retry`.
+
+use gpudibs_policy::{Needs, Strategy, count, megabytes_in};
+
+use crate::context::Context;
+use crate::failure::{Failure, Result};
+
+const WHERE: &str = "Where it may run";
+
+#[derive(clap::Args)]
+pub struct GpuOptions {
+    /// How many GPUs, all on one host; 0 takes none and sees none [default for a new job: 1]
+    #[arg(long, value_name = "N", help_heading = WHERE)]
+    gpus: Option<u32>,
+    /// Only these hosts
+    #[arg(long, value_name = "H[,H]", help_heading = WHERE)]
+    host: Vec<String>,
+    /// Not these hosts
+    #[arg(long, value_name = "H[,H]", help_heading = WHERE)]
+    exclude_host: Vec<String>,
+    /// Only models with this in their name, in any case
+    #[arg(long, value_name = "TEXT", help_heading = WHERE)]
+    gpu_model: Option<String>,
+    /// These very cards, by index; with a smaller --gpus, that many of them
+    #[arg(long, value_name = "0,1", value_delimiter = ',', help_heading = WHERE)]
+    gpu_ids: Vec<u32>,
+    /// The free memory that each card must have [default: the pool's, or 8]
+    #[arg(long, value_name = "GB", value_parser = gigabytes, help_heading = WHERE)]
+    min_free_mem_gb: Option<u64>,
+    /// The most load that a card may have [default: the pool's, or 10]
+    #[arg(long, value_name = "PCT", value_parser = clap::value_parser!(u64).range(0..=100), help_heading = WHERE)]
+    max_util: Option<u64>,
+    /// Also take a card that has processes on it from outside gpudibs
+    #[arg(long, help_heading = WHERE)]
+    allow_proc: bool,
+    /// Largest tier first, smallest GPU that fits, fullest host, or emptiest host
+    #[arg(long, value_name = "capacity|fit|pack|spread", help_heading = WHERE)]
+    strategy: Option<Strategy>,
+}
+
+fn gigabytes(text: &str) -> Result<u64, String> {
+    megabytes_in(text.parse().map_err(|_| "give a number of gigabytes, such as 20 or 1.5")?)
+}
+
+impl GpuOptions {
+    /// What is not given stays as it is in `old`.
+    pub fn applied_to(&self, old: &Needs, context: &Context) -> Result<Needs> {
+        let mut gpu_ids = self.gpu_ids.clone();
+        gpu_ids.sort();
+        gpu_ids.dedup();
+        let gpus = self.gpus.unwrap_or(if gpu_ids.is_empty() { old.gpus } else { gpu_ids.len() as u32 });
+        if gpu_ids.is_empty() {
+            gpu_ids = old.gpu_ids.clone();
+        }
+        if !gpu_ids.is_empty() && !(1..=gpu_ids.len()).contains(&(gpus as usize)) {
+            return Err(Failure::usage(format!(
+                "--gpus is {gpus}, but --gpu-ids names {}",
+                count(gpu_ids.len(), "card")
+            ))
+            .hint("leave out --gpus"));
+        }
+        if let Some(most) = context.pool.settings.limits.gpus_per_user.filter(|&most| gpus > most) {
+            return Err(Failure::usage(format!(
+                "the job needs {gpus} GPUs, and the pool allows {most} per user"
+            ))
+            .hint("ask for less, or ask the pool's owner to raise limits.gpus_per_user"));
+        }
+        let hosts = |given: &[String], old: &[String]| {
+            if given.is_empty() { Ok(old.to_vec()) } else { context.hosts_named(given) }
+        };
+        Ok(Needs {
+            gpus,
+            hosts: hosts(&self.host, &old.hosts)?,
+            exclude_hosts: hosts(&self.exclude_host, &old.exclude_hosts)?,
+            gpu_model: self
+                .gpu_model
+                .as_deref()
+                .or(old.gpu_model.as_deref())
+                .map(|model| model.trim().into()),
+            gpu_ids,
+            min_free_mem_mb: self.min_free_mem_gb.or(old.min_free_mem_mb),
+            max_util: self.max_util.or(old.max_util),
+            allow_proc: self.allow_proc || old.allow_proc,
+            strategy: self.strategy.or(old.strategy),
+        })
+    }
+}
