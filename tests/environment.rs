@@ -98,6 +98,19 @@ fn setup_text_that_fails_anywhere_fails_the_job_before_its_command() {
 }
 
 #[test]
+fn a_job_is_starting_until_its_setup_is_through() {
+    let lab = Lab::with_one_gpu();
+    let id = lab.submit(&format!("--setup '{AWAIT_GATE}'"), "cat $GPUDIBS_JOB_DIR/{status,pid}");
+    assert_eq!(
+        (lab.file(&id, "status"), &lab.show(&id)["status"]),
+        ("starting\n".into(), &"starting".into())
+    );
+    lab.open_gate();
+    let pid = lab.wait(&id)["remote_pid"].take();
+    assert_eq!(lab.file(&id, "stdout.log"), format!("running\n{pid}\n"));
+}
+
+#[test]
 fn module_is_found_although_no_login_defined_it() {
     let lab = Lab::with_one_gpu();
     lab.write("modules/init/bash", "module() { export LOADED=$2; }\n");

@@ -212,5 +212,5 @@ fn the_demo_runs() {
         .ok()
         .prints("SIMULATED")
         .prints("training on sim02, CUDA_VISIBLE_DEVICES=1")
-        .prints("1 completed, 1 oom");
+        .prints("2 completed, 1 oom");
 }

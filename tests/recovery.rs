@@ -34,6 +34,18 @@ fn with_the_supervisor_killed_a_cancel_still_ends_every_descendant() {
 }
 
 #[test]
+fn an_exit_code_outlives_a_supervisor_that_dies_before_publishing_it() {
+    let lab = Lab::with_one_gpu();
+    let id = lab.submit("", &format!("{AWAIT_GATE}; exit 7"));
+    signal(lab.supervisor(&id), Signal::SIGSTOP);
+    lab.open_gate();
+    lab.await_file(&format!("pool/jobs/{id}/.exit_code"));
+    end_process(lab.supervisor(&id));
+    assert_eq!(lab.wait(&id)["exit_code"], 7);
+    assert_eq!(lab.file(&id, "exit_code"), "7\n");
+}
+
+#[test]
 fn with_the_script_killed_the_supervisor_writes_the_exit_code() {
     let lab = Lab::with_one_gpu();
     let id = lab.hold("");

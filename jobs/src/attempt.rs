@@ -17,6 +17,8 @@ pub mod files {
     pub const STATUS: &str = "status";
     pub const PID: &str = "pid";
     pub const EXIT_CODE: &str = "exit_code";
+    /// As `launch.sh` leaves it for its supervisor to publish.
+    pub const DRAFT_EXIT_CODE: &str = ".exit_code";
     pub const SCRIPT: &str = "launch.sh";
     pub const ON_END_MARK: &str = "on_end.started";
     pub const ON_END_LOG: &str = "on_end.log";
@@ -217,8 +219,9 @@ impl Attempt {
         record::read(&self.dir, files::END)
     }
 
-    /// Returns the end that stands.
+    /// Publishes the exit code first. Returns the end that stands.
     pub fn publish_end(&self, end: &End) -> Result<End> {
+        end.exit_code.map_or(Ok(()), |code| self.publish_exit_code(code))?;
         record::publish_once(&self.dir, files::END, end)
     }
 
@@ -239,17 +242,33 @@ impl Attempt {
         self.dir.replace_unsynced(files::STATUS, format!("{status}\n").as_bytes())
     }
 
-    pub fn exit_code(&self) -> Option<i32> {
-        self.word(files::EXIT_CODE)?.trim().parse().ok()
+    pub fn set_running(&self, pid: i32) -> Result<()> {
+        self.dir.replace_unsynced(files::PID, format!("{pid}\n").as_bytes())?;
+        self.set_status(Status::Running)
     }
 
-    pub fn set_exit_code(&self, code: i32) -> Result<()> {
-        self.dir.replace(files::EXIT_CODE, format!("{code}\n").as_bytes())
+    /// What `launch.sh` recorded, whether or not it has been published.
+    pub fn exit_code(&self) -> Option<i32> {
+        self.number(files::EXIT_CODE).or_else(|| self.number(files::DRAFT_EXIT_CODE))
+    }
+
+    /// Sees to it that `exit_code` exists. The end, which is synced, has the code too.
+    pub fn publish_exit_code(&self, code: i32) -> Result<()> {
+        if self.number(files::EXIT_CODE).is_some() {
+            return Ok(());
+        }
+        if self.number(files::DRAFT_EXIT_CODE) == Some(code) {
+            return self.dir.rename(files::DRAFT_EXIT_CODE, &self.dir, files::EXIT_CODE);
+        }
+        self.dir.remove(files::DRAFT_EXIT_CODE)?;
+        self.dir.replace_unsynced(files::EXIT_CODE, format!("{code}\n").as_bytes())
     }
 
     /// When `launch.sh` recorded the exit code.
     pub fn exited_at(&self) -> Option<Timestamp> {
-        Some(self.dir.stat(files::EXIT_CODE).ok()??.modified)
+        [files::EXIT_CODE, files::DRAFT_EXIT_CODE]
+            .into_iter()
+            .find_map(|name| Some(self.dir.stat(name).ok()??.modified))
     }
 
     /// What the folder itself tells about how the attempt went.
@@ -281,6 +300,11 @@ impl Attempt {
             Some(tail)
         };
         read().unwrap_or_default()
+    }
+
+    /// Without its newline, a number may be only half written.
+    fn number(&self, name: &str) -> Option<i32> {
+        self.word(name)?.strip_suffix('\n')?.parse().ok()
     }
 
     fn word(&self, name: &str) -> Option<String> {

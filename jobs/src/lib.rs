@@ -5,8 +5,8 @@
 //! | the attempt exists, `queued` | renaming its whole folder into `jobs/` | the launcher |
 //! | it waits | linking its ticket | the same |
 //! | it is someone's | linking `claim.json` | a supervisor, or a cancel |
-//! | the command runs | `pid` | `launch.sh` |
-//! | the command has returned | `exit_code` | `launch.sh`, else the supervisor |
+//! | the command runs | `pid` | `launch.sh` after a set-up, else the supervisor |
+//! | the command has returned | `.exit_code`, renamed to `exit_code` | `launch.sh`, else the supervisor |
 //! | it has ended | linking `end.json` | the supervisor, else whoever settles it |
 //! | its GPUs are free | the final `status` | the same |
 //!

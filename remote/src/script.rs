@@ -40,6 +40,18 @@ const WATCH_SETUP: &str = r#"trap 'gpudibs_code=$?; [ ${#BASH_SOURCE[@]} -gt 1 ]
 /// such as "Terminated", stay out of the job's log.
 const BEFORE_COMMAND: &str = "trap : HUP INT TERM USR1 USR2\nexec 3>&2 2>/dev/null\n";
 
+/// Starting `mv` would cost a good part of a hand-off, so a live supervisor is left to do the renaming.
+const AFTER_COMMAND: &str = r#"gpudibs_code=$?
+umask 022
+read -r _ _ _ gpudibs_parent _ </proc/$$/stat
+if [ -n "$gpudibs_supervised" ] && [ "$gpudibs_parent" = "$PPID" ]; then
+    echo $gpudibs_code >|"$gpudibs_dir/.exit_code"
+else
+    gpudibs_record exit_code $gpudibs_code
+fi
+exit $gpudibs_code
+"#;
+
 pub(crate) struct Script<'a> {
     pub spec: &'a Spec,
     pub run: &'a Run,
@@ -64,6 +76,12 @@ impl Script<'_> {
         ]
     }
 
+    /// Whether anything runs before the command. If nothing does, the job is never `starting`, and the
+    /// supervisor writes `pid` and `running` itself, which is far cheaper than for a shell.
+    pub fn has_start_up(&self) -> bool {
+        self.spec.setup.is_some() || self.spec.activation.is_some()
+    }
+
     pub fn render(&self) -> Vec<u8> {
         let mut text = Text(Vec::new());
         text.code(&format!(
@@ -84,10 +102,12 @@ impl Script<'_> {
             text.code(&format!("export {name}=")).word(value).code("\n");
         }
         text.code("export PYTHONUNBUFFERED=${PYTHONUNBUFFERED-1}\n\n");
-        text.code("gpudibs_record pid $$ && gpudibs_record status running")
-            .or_fail("cannot write to the job's folder");
+        if self.has_start_up() {
+            text.code("gpudibs_record pid $$ && gpudibs_record status running")
+                .or_fail("cannot write to the job's folder");
+        }
         self.command(&mut text);
-        text.code("gpudibs_code=$?\ngpudibs_record exit_code $gpudibs_code\nexit $gpudibs_code\n");
+        text.code(AFTER_COMMAND);
         text.0
     }
 

@@ -119,7 +119,7 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
         return Ok(None);
     }
     if stop.is_some() && attempt.exit_code().is_none() {
-        attempt.set_exit_code(128 + Signal::SIGKILL as i32)?;
+        attempt.publish_exit_code(128 + Signal::SIGKILL as i32)?;
     }
     let end = attempt.publish_end(&judge(attempt, &run, stop))?;
     let guard = Guard::take(pool)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpudibs_jobs::{Attempt, End, Evidence, Stop};
 use gpudibs_locks::Held;
-use gpudibs_pool::{Pool, Result, Timestamp};
+use gpudibs_pool::{Pool, Timestamp};
 
 use super::launch::Job;
 use super::watch::Exit;
@@ -36,13 +36,7 @@ pub fn finish(job: Job, exit: Exit) {
 
 /// If the disk is full, the GPUs are released anyway, and the writing is tried until it works.
 pub fn record(pool: &Pool, attempt: &Attempt, end: &End, held: Held) {
-    let write_end = || -> Result<End> {
-        if let Some(code) = end.exit_code.filter(|_| attempt.exit_code().is_none()) {
-            attempt.set_exit_code(code)?;
-        }
-        attempt.publish_end(end)
-    };
-    let mut written = write_end();
+    let mut written = attempt.publish_end(end);
     // Should this fail, the locks die with this process.
     let _ = held.release(pool);
     let mut pause = Duration::from_millis(100);
@@ -51,7 +45,7 @@ pub fn record(pool: &Pool, attempt: &Attempt, end: &End, held: Held) {
     {
         sleep(pause);
         pause = (pause * 2).min(Duration::from_secs(5));
-        written = write_end();
+        written = attempt.publish_end(end);
     }
 }
 

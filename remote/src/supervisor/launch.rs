@@ -210,7 +210,11 @@ impl Try<'_> {
             by_uuid,
         };
         self.attempt.dir.replace_with_mode(files::SCRIPT, &script.render(), 0o755)?;
-        self.attempt.set_status(Status::Starting)?;
+        if script.has_start_up() {
+            self.attempt.set_status(Status::Starting)?;
+        } else {
+            self.attempt.set_running(run.holder.group.pid)?;
+        }
         Ok(script.variables().map(|(name, value)| (name.into(), OsText(value))).into())
     }
 }
