@@ -12,7 +12,9 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
         .partition(|candidate| matches!(candidate.stage, Stage::Answered(_) | Stage::NoWorkdir(_)));
     let might_fit =
         |candidate: &&Candidate| candidate.hinted.as_ref().is_none_or(|view| view.could_ever_fit(criteria));
-    let host = if unheard.is_empty() { "no host" } else { "no host that answered" };
+    let is_unasked =
+        |candidate: &&Candidate| matches!(candidate.stage, Stage::Unasked) && !candidate.is_written_off();
+    let host = if unheard.iter().all(is_unasked) { "no host" } else { "no host that answered" };
 
     if candidates.iter().any(|candidate| candidate.could_ever_fit(criteria)) {
         let what = match gpus {

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::sync::Arc;
 
 use gpudibs_jobs::index::Sign;
 use gpudibs_jobs::{Attempt, Claim, Claimant, End, GivenGpu, Run, Spec, Status, Stream, Tickets, files};
@@ -21,7 +22,7 @@ use crate::{entry, survey};
 
 /// An attempt that this supervisor has claimed and started.
 pub struct Job {
-    pub pool: Pool,
+    pub pool: Arc<Pool>,
     pub attempt: Attempt,
     pub spec: Spec,
     pub sign: Sign,
@@ -90,9 +91,16 @@ pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
             .map_err(|error| End::declared(Status::Failed, format!("did not start: {error}")))
     };
     match prepared {
-        Ok(variables) => {
-            Ok(Job { leader: leader.release(&variables), pool, attempt, spec, sign, held, logs, signals })
-        }
+        Ok(variables) => Ok(Job {
+            leader: leader.release(&variables),
+            pool: Arc::new(pool),
+            attempt,
+            spec,
+            sign,
+            held,
+            logs,
+            signals,
+        }),
         Err(end) => {
             drop(leader);
             finish::record(&pool, &attempt, &end, held);

@@ -38,6 +38,11 @@ pub fn listen() -> io::Result<SignalFd> {
 }
 
 pub fn watch(job: &Job) -> Exit {
+    // Nothing waits for this: on NFS 4 it blocks for a lease if a machine that read the ticket has crashed.
+    if !job.spec.may_retry() {
+        let (pool, id) = (job.pool.clone(), job.attempt.id.clone());
+        let _ = std::thread::Builder::new().spawn(move || Tickets::mine(&pool)?.remove(&id));
+    }
     let (running, ended) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         // Without this thread the job still runs, and a cancel still arrives over ssh.
@@ -139,9 +144,6 @@ impl Children<'_> {
 }
 
 fn tend_files(job: &Job, ended: Receiver<()>) {
-    if !job.spec.may_retry() {
-        let _ = Tickets::mine(&job.pool).and_then(|tickets| tickets.remove(&job.attempt.id));
-    }
     let mut shown = Instant::now();
     let mut told = false;
     while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
