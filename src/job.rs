@@ -106,6 +106,11 @@ impl Job {
         Dir::open(path.parent().unwrap_or(path))
     }
 
+    /// It was never accepted, so no name or state should select it.
+    pub fn is_withdrawn(&self) -> bool {
+        self.attempt.id.number == 1 && self.state.end().is_some_and(|end| end.withdrawn)
+    }
+
     pub fn is_queued(&self) -> bool {
         matches!(self.state, State::Queued)
     }

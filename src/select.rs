@@ -25,6 +25,9 @@ impl Selection {
     pub fn resolve(&self, context: &Context) -> Result<Vec<Job>> {
         let mut jobs = if self.jobs.is_empty() {
             in_states(context, Some(&account::my_name()), &self.status)?
+                .into_iter()
+                .filter(|job| !job.is_withdrawn())
+                .collect()
         } else {
             self.jobs.iter().map(|word| one(context, word)).collect::<Result<_>>()?
         };
@@ -106,7 +109,7 @@ fn newest<'a>(
         let found = is_owned_by(folder, id, account::my_uid())
             .then(|| Job::load(folder, id).ok().flatten())
             .flatten()
-            .filter(&wanted);
+            .filter(|job| !job.is_withdrawn() && wanted(job));
         best = best.into_iter().chain(found).max_by_key(|job| job.spec.submitted_at);
     }
     best

@@ -1,7 +1,6 @@
 //! With no server, it falls to each command to notice that a supervisor or a runner has gone quiet, and to ask
 //! its host. The asking happens in a process of its own, so a silent host holds up no answer.
 
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -149,7 +148,12 @@ fn spawn(context: &Context, due: &[Due], hosts: &[String]) -> Option<Child> {
         .arg(context.pool.path())
         .args(hosts.iter().map(|host| format!("--learn={host}")));
     command.args(due.iter().filter_map(|due| due.attempt.as_ref()).take(1000).map(ToString::to_string));
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0).spawn().ok()
+    gpudibs_remote::sys::in_new_session(&mut command)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .ok()
 }
 
 fn is_running(child: &mut Option<Child>) -> bool {

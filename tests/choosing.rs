@@ -87,7 +87,11 @@ fn now_exits_with_75_and_a_reason_for_each_host() {
         .says("  d  disabled: fan broken\n")
         .says("  e  1 of 2 free: GPU 0 excluded in pool.toml\n");
     assert_eq!((ran.stdout.as_str(), lab.locks().len()), ("", 2));
-    assert_eq!(lab.show("last")["status"], "cancelled");
+    assert_eq!(
+        (&lab.json("ls")["counts"]["cancelled"], &lab.show("last")["job_id"]),
+        (&json!(1), &json!(holder))
+    );
+    lab.run("retry --status cancelled").ok().says("no job to retry");
 }
 
 #[test]

@@ -76,3 +76,20 @@ fn cancelling_a_whole_chain_cancels_each_job() {
     lab.run("cancel --status queued,running").ok();
     assert_eq!(lab.json("ls")["counts"], json!({"cancelled": 4}));
 }
+
+#[test]
+fn a_dependency_that_is_retried_before_the_dependant_starts_is_waited_for_again() {
+    let lab = Lab::new(&[("a", &[24]), ("b", &[24])]);
+    let plug = lab.submit("--host b", "sleep 600");
+    let first =
+        lab.submit("--host a", "until [ -e go$GPUDIBS_ATTEMPT ]; do sleep 0.02; done; echo first >>$LAB/ran");
+    let second = lab.queue("second", &format!("--host b --after-ok {first}"));
+    lab.write("work/go1", "");
+    lab.wait(&first);
+    lab.run(&format!("retry {first}")).ok();
+    lab.run(&format!("cancel {plug}")).ok();
+    lab.run("run --host b -- true").ok();
+    assert_has(&lab.show(&second)["reason"], "waits for");
+    lab.write("work/go2", "");
+    assert_eq!(lab.await_ran(3), "first first second");
+}

@@ -18,6 +18,7 @@ fn a_users_jobs_go_by_priority_then_by_age_and_both_can_be_changed() {
     ] {
         lab.queue(name, options);
     }
+    lab.run("priority -9 raised").ok();
     assert_eq!(lab.json("priority 7 raised")["jobs"][0]["priority"], 7);
     assert_eq!(lab.json("hold held")["jobs"][0]["held"], true);
     lab.run(&format!("hold {running}")).exits(1).says("is running, not waiting");
@@ -36,6 +37,7 @@ fn a_users_jobs_go_by_priority_then_by_age_and_both_can_be_changed() {
 #[test]
 fn a_large_job_keeps_cards_from_small_ones_and_from_a_fresh_submit_but_lends_them_to_a_short_one() {
     let lab = Lab::new(&[("a", &[24; 4])]);
+    lab.change_gpu("a", 3, json!({"utilization_gpu": 3}));
     lab.hold("--time 1h");
     let large = lab.queue("large", "--gpus 4");
     (0..3).for_each(|_| drop(lab.queue("small", "")));
@@ -100,4 +102,19 @@ fn the_pool_sets_a_default_and_a_longest_time() {
     let id = lab.submit("", "sleep 600");
     assert_eq!(lab.wait(&id)["status"], "timeout");
     lab.run(&format!("retry {id} --time 3h")).exits(2).says("above the pool's limit");
+}
+
+#[test]
+fn the_lock_of_a_job_that_was_given_up_does_not_count_against_the_limit() {
+    let mut lab = Lab::new(&[("a", &[24]), ("gone", &[24])]);
+    lab.set("limits.gpus_per_user = 1");
+    let id = lab.hold("--host gone");
+    lab.crash(&id);
+    for file in ["pool/locks/GPU-gone-0.lock".into(), format!("pool/jobs/{id}/claim.json")] {
+        lab.write(&file, lab.read(&file).replace("pid:[", "pid:[9"));
+    }
+    lab.set("ssh.command = ['false']\n[[hosts]]\nname = 'gone'\ntransport = 'ssh'");
+    lab.run("submit --now --host a -- true").exits(75).says("1 GPU per user");
+    lab.run("clean-locks --force gone").ok();
+    lab.run("run --now --host a -- true").ok();
 }

@@ -248,3 +248,42 @@ fn run_wait_and_logs_follow_a_job_that_has_not_started() {
     assert_eq!(logs.run().ok().stdout, "hello\n");
     wait.run().ok();
 }
+
+#[test]
+fn a_job_queued_as_another_jobs_last_act_gets_a_runner_on_every_host() {
+    let lab = Lab::new(&[("a", &[24]), ("b", &[24]), ("c", &[24])]);
+    ["a", "b", "c"].into_iter().for_each(|host| lab.occupy(host, 0));
+    lab.await_status(
+        &lab.submit("--gpus 0", &format!("{GPUDIBS} submit --cmd 'echo child >>$LAB/ran'")),
+        "completed",
+    );
+    eventually("each host has a runner", || lab.runners().len() == 3);
+    lab.change_gpu("c", 0, json!({"process_count": 0, "processes": []}));
+    assert_eq!(lab.await_ran(1), "child");
+}
+
+#[test]
+fn a_runner_stays_through_a_probe_that_shows_no_card() {
+    let lab = Lab::with_one_gpu();
+    let idle = lab.read("gpus/a.json");
+    lab.occupy("a", 0);
+    let id = lab.queue("job", "");
+    let await_reason = |part: &str| eventually(part, || lab.show(&id)["reason"].to_string().contains(part));
+    await_reason("by outsider");
+    let runners = lab.runners();
+    lab.write("gpus/a.json", r#"{"gpus": []}"#);
+    await_reason("has no GPU");
+    assert_eq!(lab.runners(), runners);
+    lab.write("gpus/a.json", idle);
+    lab.await_ran(1);
+}
+
+#[test]
+fn a_waiting_job_whose_files_are_gone_fails_and_says_so() {
+    let lab = Lab::with_one_gpu();
+    lab.hold("");
+    let id = lab.queue("job", "");
+    std::fs::remove_file(lab.path(&format!("pool/jobs/{id}/env"))).unwrap();
+    lab.open_gate();
+    assert_has(&lab.wait(&id)["reason"], "/env: No such file");
+}

@@ -275,3 +275,19 @@ fn a_workdir_that_is_another_folder_on_the_host_is_refused() {
         .says("is another folder");
     assert!(lab.locks().is_empty());
 }
+
+#[test]
+fn a_hung_host_does_not_keep_runners_from_the_others() {
+    let mut lab = Lab::new(&[("a", &[24]), ("b", &[24]), ("hung", &[24])]).over_ssh("");
+    ["a", "b", "hung"].into_iter().for_each(|host| lab.occupy(host, 0));
+    lab.run("gpus --host a,b").ok();
+    let mute = TcpListener::bind("127.0.0.1:0").unwrap();
+    lab.configure_ssh(&format!("Host hung\nPort {}", mute.local_addr().unwrap().port()));
+    lab.set("ssh.connect_timeout = '1h'");
+    for _ in 0..2 {
+        let id = lab.queue("job", "");
+        eventually("both hosts have a runner", || lab.runners().len() == 2);
+        lab.run(&format!("cancel {id}")).ok();
+        eventually("they have left", || lab.runners().is_empty());
+    }
+}

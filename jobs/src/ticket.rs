@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::{AttemptId, Dependency, Spec};
 
 const FOLDER: &str = "tickets";
+const CHANGED: &str = ".changed";
 
 /// All that anyone needs in order to place the attempt in the queue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -87,7 +88,13 @@ impl Tickets {
 
     pub fn replace(&self, id: &AttemptId, ticket: &Ticket) -> Result<()> {
         self.dir.replace(&id.to_string(), &record::encode(ticket))?;
+        self.dir.touch(CHANGED)?;
         self.dir.sync()
+    }
+
+    /// When a ticket was last replaced, which a listing does not show.
+    pub fn changed_at(&self) -> Option<Timestamp> {
+        self.dir.touched_at(CHANGED).ok()?
     }
 
     pub fn remove(&self, id: &AttemptId) -> Result<()> {

@@ -94,13 +94,18 @@ pub fn plan(
         let is_like_refused = refused.is_some_and(|(user, other)| {
             (user, other.needs, other.time_limit) == (turn.user, job.needs, job.time_limit)
         });
-        if !is_keeper && (is_like_refused || walk.exceeds(turn, job, board)) {
+        if is_like_refused && !is_keeper {
             continue;
         }
-        if let Some(gpus) = host
-            .offer(turn, job, walk.standing[turn.user].last_start)
-            .filter(|_| !walk.exceeds(turn, job, board))
-        {
+        if walk.exceeds(turn, job, board) {
+            refused = Some((turn.user, job));
+            // As it would keep cards, so it keeps its user's share from that user's smaller jobs.
+            if board.gpus_per_user >= Some(job.needs.gpus) && host.missing(job.needs).is_some() {
+                walk.standing[turn.user].passed = usize::MAX;
+            }
+            continue;
+        }
+        if let Some(gpus) = host.offer(turn, job, walk.standing[turn.user].last_start) {
             host.give(&gpus, job, contenders[turn.user].user);
             walk.start(turn, job);
             plan.starts.push((turn, gpus));

@@ -122,6 +122,17 @@ fn a_job_that_cannot_run_blocks_no_other() {
 }
 
 #[test]
+fn under_a_limit_a_large_job_keeps_its_users_share_from_smaller_ones() {
+    let limited = |picture, holds| {
+        started(&plan_of(&host(picture), &contenders(&[user(holds, 0, &[2, 1])]), Some(2), None))
+    };
+    assert_eq!(
+        (limited("j...", 1), limited("....", 0), limited(".", 1)),
+        ("".into(), "a0".into(), "a1".into())
+    );
+}
+
+#[test]
 fn kept_cards_go_only_to_a_job_that_is_sure_to_end_first() {
     let with_limit = |minutes: u64| {
         let mut user = user(0, 0, &[3, 1]);

@@ -3,6 +3,8 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use nix::libc;
 use nix::sys::signal::SigSet;
@@ -25,6 +27,13 @@ pub(crate) fn detach() -> io::Result<()> {
     }
     unistd::setsid()?;
     std::env::set_current_dir("/")
+}
+
+/// Has the command start in a session of its own. A job's supervisor spares such a gpudibs process
+/// when it ends what the job has left behind.
+pub fn in_new_session(command: &mut Command) -> &mut Command {
+    // SAFETY: `setsid` is one system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(|| Ok(unistd::setsid().map(drop)?)) }
 }
 
 /// Closes every descriptor but the standard three, so that a process which stays behind keeps no

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, Status, Ticket, Tickets, index};
 use gpudibs_locks::Life;
@@ -14,10 +14,12 @@ use gpudibs_remote::settle;
 use super::gpus;
 use crate::context::Context;
 use crate::failure::Result;
-use crate::{output, runners, ssh};
+use crate::ssh::Sessions;
+use crate::{output, runners};
 
 /// After this, a launcher that cannot be proved dead has had its chance.
 const LAUNCH_PATIENCE: Duration = Duration::from_secs(600);
+const TURN_PATIENCE: Duration = Duration::from_secs(5);
 const LOGIN_PAUSE: Duration = Duration::from_secs(600);
 
 #[derive(clap::Args)]
@@ -53,18 +55,24 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let refuses = |host: &str| {
         hints.lapse(host).is_some_and(|(lapse, at)| lapse == Lapse::LoginRefused && at.age() < LOGIN_PAUSE)
     };
-    let askable = by_host.into_iter().filter(|(host, _)| !refuses(host) && turns.take("settle", host));
-    let questions = askable
-        .map(|(host, attempts)| {
-            (pool.settings.host(&host), Request::Settle { attempts, revive: unmanned.contains(&host) })
-        })
-        .collect();
-    for (host, answer) in ssh::ask_all(context, questions)? {
+    by_host.retain(|host, _| !refuses(host));
+    let (mut sessions, began) = (Sessions::new(context)?, Instant::now());
+    while sessions.is_waiting() || (!by_host.is_empty() && began.elapsed() < TURN_PATIENCE) {
+        // What another `tend` is asking a host may not be what this one has to ask.
+        for (host, attempts) in by_host.extract_if(.., |host, _| turns.take("settle", host)) {
+            sessions.ask(
+                &pool.settings.host(&host),
+                Request::Settle { attempts, revive: unmanned.contains(&host) },
+            );
+        }
+        let Some((host, answer)) = sessions.next(Duration::from_millis(50)) else { continue };
+        turns.give_back("settle", &host);
         match answer {
-            Ok(_) => hints.note_answer(&host.name),
-            Err(trouble) => hints.note_lapse(&host.name, trouble.lapse()),
+            Ok(_) => hints.note_answer(&host),
+            Err(trouble) => hints.note_lapse(&host, trouble.lapse()),
         }
     }
+    drop(sessions);
     hints.save(pool);
     gpus::survey(
         context,
@@ -170,21 +178,29 @@ fn withdraw_signs(
 struct Turns {
     scratch: Option<Dir>,
     pool: String,
-    held: Vec<File>,
+    held: BTreeMap<String, File>,
 }
 
 impl Turns {
     fn new(pool: &Pool) -> Turns {
-        Turns { scratch: scratch::open(), pool: pool.path().display().to_string(), held: Vec::new() }
+        Turns { scratch: scratch::open(), pool: pool.path().display().to_string(), held: BTreeMap::new() }
     }
 
     fn take(&mut self, purpose: &str, host: &str) -> bool {
-        let name = format!("{purpose}-{}", digest(format!("{} {host}", self.pool).as_bytes()));
+        let name = self.name(purpose, host);
         let Some(file) = self.scratch.as_ref().and_then(|scratch| scratch.append(&name).ok()) else {
             return true;
         };
         let is_mine = file.try_lock().is_ok();
-        self.held.push(file);
+        self.held.extend(is_mine.then_some((name, file)));
         is_mine
+    }
+
+    fn give_back(&mut self, purpose: &str, host: &str) {
+        self.held.remove(&self.name(purpose, host));
+    }
+
+    fn name(&self, purpose: &str, host: &str) -> String {
+        format!("{purpose}-{}", digest(format!("{} {host}", self.pool).as_bytes()))
     }
 }

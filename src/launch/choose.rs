@@ -416,10 +416,11 @@ impl<'a> Chooser<'a> {
             Outcome::OverLimit(why) => self.aim = Aim::Wait(why),
             Outcome::Withheld => self.aim = Aim::Wait("it is on hold".into()),
             Outcome::NoFreeCore => self.candidates[at].stage = Stage::Answered(HostView::default()),
-            Outcome::Changed(view) if self.candidates[at].setbacks < MOST_SETBACKS => {
+            Outcome::Changed(_) if self.candidates[at].setbacks < MOST_SETBACKS => {
                 self.note(at, "refused: a card was no longer free when probed again");
                 self.candidates[at].setbacks += 1;
-                self.take_view(at, view);
+                // Asked anew, so that the queue has its say on the other cards.
+                self.candidates[at].stage = Stage::Unasked;
             }
             Outcome::Changed(_) => {
                 self.take_trouble(at, Trouble::Fault("its cards keep turning busy between two probes".into()))

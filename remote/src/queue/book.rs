@@ -9,9 +9,8 @@ use gpudibs_pool::{Dir, Error, Pool, Timestamp};
 
 /// A listing that takes longer than this is not repeated at every chance.
 const CHEAP: Duration = Duration::from_millis(2);
-/// A replaced ticket is told by its inode number, which can be reused. Missing that for a held one
-/// would strand it, so those are read again now and then.
-const REREAD_HELD: Duration = Duration::from_secs(30);
+/// A ticket that could not be read may have met a passing fault.
+const REREAD_DAMAGED: Duration = Duration::from_secs(30);
 
 pub struct Entry {
     pub id: AttemptId,
@@ -39,8 +38,9 @@ pub struct Book {
     pub entries: Vec<Entry>,
     /// Tickets that cannot be read, by name, with their inode numbers.
     pub damaged: HashMap<String, (u64, Error)>,
+    changed_at: Option<Timestamp>,
     listed: Option<(Instant, Duration)>,
-    held_read_at: Instant,
+    damaged_read_at: Instant,
 }
 
 impl Book {
@@ -49,8 +49,9 @@ impl Book {
             user: user.into(),
             entries: Vec::new(),
             damaged: HashMap::new(),
+            changed_at: None,
             listed: None,
-            held_read_at: Instant::now(),
+            damaged_read_at: Instant::now(),
         }
     }
 
@@ -78,15 +79,14 @@ impl Book {
         let Ok(listing) = tickets.dir.entries() else { return false };
         let mut listed: HashMap<String, u64> =
             listing.into_iter().map(|entry| (entry.name, entry.inode)).collect();
-        let rereads = self.held_read_at.elapsed() > REREAD_HELD;
-        if rereads {
-            self.held_read_at = began;
+        let changed_at = tickets.changed_at();
+        let rereads = std::mem::replace(&mut self.changed_at, changed_at) != changed_at;
+        if rereads || self.damaged_read_at.elapsed() > REREAD_DAMAGED {
+            self.damaged_read_at = began;
             self.damaged.clear();
         }
         self.entries.retain(|entry| match listed.get(&entry.name) {
-            Some(&inode) if inode == entry.inode && !(rereads && entry.ticket.held) => {
-                listed.remove(&entry.name).is_some()
-            }
+            Some(&inode) if inode == entry.inode && !rereads => listed.remove(&entry.name).is_some(),
             Some(_) => false,
             // A listing can be stale, so only the name itself proves a ticket gone.
             None => tickets.dir.has(&entry.name).unwrap_or(true),
@@ -130,11 +130,11 @@ impl Book {
         if awaited.is_empty() {
             return Vec::new();
         }
-        // In a long chain, only the job at its head needs looking at.
+        // A job that still waits has not ended, so of thousands only a few need looking at.
         let blocked = self
             .entries
             .iter()
-            .filter(|entry| !entry.ticket.after.is_empty() && awaited.contains(&entry.id.job));
+            .filter(|entry| entry.aside_until.is_none() && awaited.contains(&entry.id.job));
         blocked.for_each(|entry| fates.assume_unfinished(&entry.id.job));
         self.entries
             .iter_mut()

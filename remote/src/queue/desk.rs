@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, AttemptId, Ticket, Tickets, files};
+use gpudibs_jobs::{Attempt, AttemptId, Fates, Ticket, Tickets, files};
 use gpudibs_policy::{
-    Board, Contender, Criteria, Gpu, Hold, HostView, Keep, Needs, Plan, Rules, Turn, best_offer,
+    Board, Card, Contender, Criteria, Gpu, Hold, HostView, Keep, Needs, Plan, Rules, Turn, best_offer,
     keeping_host, plan,
 };
 use gpudibs_pool::{Hints, Pool, Result, Timestamp, account};
 
-use super::presence::{self, Keeping, Runner};
+use super::presence::{self, Keeping, Notice, Runner};
 use super::{Book, Holdings, last_start};
 
 /// How long another user's runner gets to take its turn. It may have to wake a card first.
@@ -19,6 +19,11 @@ const TURN: Duration = Duration::from_secs(5);
 const PASSED_OVER: Duration = Duration::from_secs(60);
 /// How long before an attempt that was set aside is considered again.
 pub const ASIDE: Duration = Duration::from_secs(10);
+
+/// The same for one that cannot run here.
+const REFUSED: Duration = Duration::from_secs(60);
+/// How many jobs may turn out not to be waiting before the runner sees to other things.
+const MOST_TRIES: usize = 50;
 
 pub struct Desk {
     host: String,
@@ -37,7 +42,7 @@ pub struct Desk {
 pub struct Decision {
     /// The caller's own, by position in their book.
     pub starts: Vec<(usize, Vec<Gpu>)>,
-    /// Another user has a turn, which they may let lapse.
+    /// Another look is due soon, as when another user has a turn that they may let lapse.
     pub yields: bool,
     /// The first job that is given cards or keeps them, with its user.
     first: Option<(String, AttemptId)>,
@@ -88,7 +93,11 @@ impl Desk {
         // Of two keeps on one host, all take the older.
         let keep =
             self.keeps.clone().into_iter().chain(their_keep).min_by_key(|(id, since)| (*since, id.clone()));
+        let mut tries = 0..MOST_TRIES;
         let plan = loop {
+            if tries.next().is_none() {
+                return Ok(Decision { yields: true, ..Decision::default() });
+            }
             let plan = self.plan(pool, outlook, &users, &mut holdings, keep.clone());
             let turns = plan.starts.iter().map(|(turn, _)| *turn).chain(plan.keep.map(|keep| keep.turn));
             if turns
@@ -178,7 +187,11 @@ impl Desk {
             }
             let elsewhere =
                 seen.1.iter().filter(|runner| runner.host != host && runner.is_live()).filter_map(|runner| {
-                    let notice = runner.notice.as_ref().filter(|notice| notice.fault.is_none())?;
+                    let refuses = |notice: &Notice| {
+                        notice.refused.iter().any(|(id, _)| *id == book.entries[turn.key].id)
+                    };
+                    let notice =
+                        runner.notice.as_ref().filter(|notice| notice.fault.is_none() && !refuses(notice))?;
                     Some((
                         runner.host.as_str(),
                         notice.view.as_ref()?,
@@ -233,15 +246,17 @@ impl Desk {
     /// cannot run here, it is left out of the next plan.
     fn confirm(&mut self, pool: &Pool, book: usize, key: usize) -> bool {
         let (user, entry) = (&self.books[book].user, &self.books[book].entries[key]);
-        let check = || -> Result<Result<(), Option<String>>> {
+        let mut changed = None;
+        let check = |changed: &mut Option<Ticket>| -> Result<Result<(), Option<String>>> {
             let attempt = Attempt::open(&pool.jobs()?, &entry.id)?.filter(|attempt| attempt.user() == *user);
-            let is_held = Tickets::of(pool, user)?
-                .map(|tickets| tickets.read(&entry.id))
-                .transpose()?
-                .flatten()
-                .is_some_and(|ticket| ticket.held);
+            // Since it was read, it may have been put on hold, or a job that it depends on retried.
+            let mut fresh =
+                Tickets::of(pool, user)?.map(|tickets| tickets.read(&entry.id)).transpose()?.flatten();
+            let jobs = pool.jobs()?;
+            fresh.iter_mut().for_each(|ticket| drop(Fates::new(&jobs).strike_off(&mut ticket.after)));
+            *changed = fresh.filter(|ticket| ticket.held || !ticket.after.is_empty());
             Ok(match attempt {
-                Some(attempt) if is_held || attempt.dir.has(files::CLAIM)? => Err(None),
+                Some(attempt) if changed.is_some() || attempt.dir.has(files::CLAIM)? => Err(None),
                 Some(attempt) if book == 0 && !entry.ticket.workdir_seen_by.contains(&self.host) => {
                     attempt.spec()?.workdir.check_here().map_err(Some)
                 }
@@ -249,11 +264,18 @@ impl Desk {
                 None => Err(None),
             })
         };
-        let Err(why) = check().unwrap_or_else(|error| Err(Some(error.to_string()))) else { return true };
+        let Err(why) = check(&mut changed).unwrap_or_else(|error| Err(Some(error.to_string()))) else {
+            return true;
+        };
         let id = entry.id.clone();
-        self.books[book].entries[key].aside_until = Some(Instant::now() + ASIDE);
+        let pause = if why.is_some() { REFUSED } else { ASIDE };
         if book == 0 && why.is_some() {
             self.set_aside(&id, why);
+        }
+        let entry = &mut self.books[book].entries[key];
+        match changed {
+            Some(ticket) => entry.ticket = ticket,
+            None => entry.aside_until = Some(Instant::now() + pause),
         }
         false
     }
@@ -262,7 +284,7 @@ impl Desk {
 /// A fresh submit obeys the order too: of the host's free cards, it is shown only those that the
 /// queue would give it.
 pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket: Ticket) -> Result<()> {
-    let rules = Hints::load(pool).rules_with(&pool.settings, view);
+    let (rules, needs) = (Hints::load(pool).rules_with(&pool.settings, view), ticket.needs.clone());
     if best_offer(view, Criteria { needs: &ticket.needs, rules: &rules }).is_none() {
         return Ok(());
     }
@@ -281,16 +303,26 @@ pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket
 
     let given =
         decision.starts.iter().find(|(key, _)| desk.books[0].entries[*key].id == id).map(|(_, gpus)| gpus);
-    let Some((user, ahead)) = decision.first.filter(|(_, ahead)| *ahead != id) else { return Ok(()) };
+    let first_of_mine =
+        desk.books[0].entries.iter().find(|entry| entry.id != id).map(|entry| (me, entry.id.clone()));
+    let Some((user, ahead)) = decision
+        .first
+        .clone()
+        .filter(|(_, ahead)| *ahead != id)
+        .or(first_of_mine.filter(|_| given.is_none()))
+    else {
+        return Ok(());
+    };
     if given.is_none() {
         view.free_cores = 0;
     }
+    let is_free = |card: &Card| card.obstacle(Criteria { needs: &needs, rules: &rules }).is_none();
     for card in view
         .cards
         .iter_mut()
-        .filter(|card| card.hold.is_none() && given.is_none_or(|gpus| !gpus.contains(&card.gpu)))
+        .filter(|card| is_free(card) && given.is_none_or(|gpus| !gpus.contains(&card.gpu)))
     {
-        card.hold = card.is_idle().then(|| Hold::Kept { job_id: ahead.job.to_string(), user: user.clone() });
+        card.hold = Some(Hold::Kept { job_id: ahead.job.to_string(), user: user.clone() });
     }
     Ok(())
 }

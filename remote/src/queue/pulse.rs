@@ -40,10 +40,7 @@ impl Alarm {
     }
 
     pub fn on_change_in(&self, folder: PathBuf) {
-        self.watch(
-            folder,
-            AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVED_FROM,
-        );
+        self.watch(folder, AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVE);
     }
 
     fn watch(&self, folder: PathBuf, flags: AddWatchFlags) {

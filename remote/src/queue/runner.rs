@@ -50,6 +50,8 @@ struct Runner {
     rest_until: Instant,
     /// What is wrong with the settings as they are now.
     settings_fault: Option<String>,
+    /// A job has been seen to suit this host, so one odd probe or setting must not make it leave.
+    has_suited: std::cell::Cell<bool>,
 }
 
 pub fn main() -> io::Result<()> {
@@ -72,6 +74,7 @@ pub fn main() -> io::Result<()> {
         audit: 0,
         rest_until: now,
         settings_fault: None,
+        has_suited: false.into(),
         host,
         post,
     };
@@ -234,8 +237,10 @@ impl Runner {
         tickets.any(|ticket| {
             let could_fit = !self.cards.is_known()
                 || view.could_ever_fit(Criteria { needs: &ticket.needs, rules: &rules });
-            (is_listed && ticket.needs.allows_host(&self.host) && could_fit)
-                || (!ticket.after.is_empty() && *runs_a_job)
+            let suits =
+                ticket.needs.allows_host(&self.host) && ((is_listed && could_fit) || self.has_suited.get());
+            self.has_suited.set(self.has_suited.get() || (suits && self.cards.is_known()));
+            suits || (!ticket.after.is_empty() && *runs_a_job)
         })
     }
 

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use gpudibs_locks::{LockName, Locks};
+use gpudibs_jobs::{Attempt, JobId};
+use gpudibs_locks::{Found, Life, LockName, Locks};
 use gpudibs_pool::{Pool, Result, account};
 
 const LAST_START: &str = "last-start";
@@ -18,7 +19,7 @@ impl Holdings {
         let counts = |name: &LockName, uid| {
             uid != account::my_uid()
                 || pool.settings.limits.gpus_per_user.is_none()
-                || locks.read_live(name).is_some()
+                || locks.read_live(name).is_some_and(|found| !is_given_up(pool, &found))
         };
         let owned = locks
             .names()?
@@ -54,6 +55,21 @@ impl Holdings {
         (gpus > 0 && holds.saturating_add(gpus) > most)
             .then(|| format!("the pool allows {limit} per user, and {user} holds {holds}"))
     }
+}
+
+/// `clean-locks --force` ends the jobs of a host that is gone, and must leave their locks.
+fn is_given_up(pool: &Pool, found: &Found) -> bool {
+    let (Found::Lock(lock), Life::InDoubt) = (found, found.life()) else { return false };
+    let has_ended = || {
+        let jobs = pool.jobs().ok()?;
+        let first = Attempt::open(&jobs, &JobId::parse(&lock.job_id)?.attempt(1)).ok()?;
+        let mut attempts = std::iter::successors(first, |attempt| attempt.successor(&jobs).ok()?);
+        attempts
+            .find(|attempt| attempt.claim().ok().flatten().is_some_and(|claim| claim.token == lock.token))?
+            .end()
+            .ok()?
+    };
+    has_ended().is_some()
 }
 
 /// In microseconds by the file server's clock, which all hosts share. Zero if there was none.

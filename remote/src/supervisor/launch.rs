@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
+use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::index::Sign;
 use gpudibs_jobs::{Attempt, Claim, Claimant, End, GivenGpu, Run, Spec, Status, Stream, Tickets, files};
 use gpudibs_locks::{Guard, Held, Holder, Lock, LockName, Locks, Machine, ProcessId, Taken};
 use gpudibs_policy::{Criteria, Report};
-use gpudibs_pool::{OsText, Pool, Timestamp, account, random_hex};
+use gpudibs_pool::{Error, OsText, Pool, Timestamp, account, random_hex};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
@@ -18,7 +19,7 @@ use crate::probe::Prober;
 use crate::protocol::{Outcome, Start};
 use crate::queue::{self, Holdings};
 use crate::script::Script;
-use crate::{entry, survey};
+use crate::{entry, settle, survey};
 
 /// An attempt that this supervisor has claimed and started.
 pub struct Job {
@@ -57,9 +58,8 @@ pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
     if attempt.dir.has(files::CLAIM)? {
         return Err(Refusal(Outcome::Claimed));
     }
-    let spec = attempt.spec()?;
-    let environment =
-        leader::job_environment(&spec, attempt.environment()?, pool.settings.host(host).transport);
+    let (spec, sent) = read_job(&pool, &attempt)?;
+    let environment = leader::job_environment(&spec, sent, pool.settings.host(host).transport);
     let logs = [attempt.dir.append(Stream::Stdout.file())?, attempt.dir.append(Stream::Stderr.file())?];
     let leader = Leader::fork(&attempt, &spec, &environment, &logs)?;
 
@@ -106,6 +106,23 @@ pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
             finish::record(&pool, &attempt, &end, held);
             Err(Refusal(Outcome::Claimed))
         }
+    }
+}
+
+/// No other host would do better with a job whose own files are gone or damaged, so that ends it.
+fn read_job(pool: &Pool, attempt: &Attempt) -> Result<(Spec, Environment), Refusal> {
+    match attempt.spec().and_then(|spec| Ok((spec, attempt.environment()?))) {
+        Err(error)
+            if matches!(error, Error::Damaged { .. }) || error.io_kind() == Some(io::ErrorKind::NotFound) =>
+        {
+            settle::forestall(
+                pool,
+                attempt,
+                End::declared(Status::Failed, format!("did not start: {error}")),
+            )?;
+            Err(Refusal(Outcome::Claimed))
+        }
+        read => Ok(read?),
     }
 }
 
