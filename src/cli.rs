@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    cancel, clean_locks, gpus, init, logs, ls, prune, reorder, retry, show, submit, tend, wait,
+    batch, cancel, clean_locks, gpus, harvest, init, logs, ls, prune, reorder, retry, show, submit, tend,
+    wait,
 };
 use crate::failure::RUN_FAULT;
 
@@ -34,7 +35,7 @@ pub struct Cli {
 pub enum Command {
     /// Start a job on the best idle GPU, or queue it, and print its id
     #[command(
-        after_help = "Examples:\n  gpudibs submit -- python train.py --lr 3e-4\n  gpudibs submit --gpus 2 --conda torch --time 8h --cmd 'make data && torchrun train.py'"
+        after_help = "Examples:\n  gpudibs submit -- python train.py --lr 3e-4\n  gpudibs submit --gpus 2 --conda torch --time 8h --cmd 'make data && torchrun train.py'\n  gpudibs submit --snapshot --sweep lr=0.1,0.01 --sweep seed=1..3 -- python train.py {lr} {seed}"
     )]
     Submit(submit::Args),
     /// Start a job, stream its output, and exit as it does
@@ -42,6 +43,11 @@ pub enum Command {
         after_help = "Ctrl-C cancels the job; a hang-up leaves it running. Exit status 125 is a fault of gpudibs.\n\nExample:\n  gpudibs run -- python eval.py"
     )]
     Run(submit::Args),
+    /// Submit a file of jobs; run again, only what is new
+    #[command(
+        after_help = "Examples:\n  gpudibs batch jobs.toml\n  gpudibs batch jobs.toml --watch --max-running 4"
+    )]
+    Batch(batch::Args),
     /// List your unfinished and recent jobs
     #[command(after_help = "Example:\n  gpudibs ls --status failed,oom")]
     Ls(ls::Args),
@@ -73,6 +79,9 @@ pub enum Command {
     /// Change the priority of waiting jobs
     #[command(after_help = "Example:\n  gpudibs priority 10 9f3c")]
     Priority(reorder::PriorityArgs),
+    /// Gather logs, records and results into a folder for each job
+    #[command(after_help = "Example:\n  gpudibs harvest --batch train --to results")]
+    Harvest(harvest::Args),
     /// Show every GPU, who is on it, and whether it is free
     #[command(after_help = "Example:\n  gpudibs gpus --host 'gpu[01-04]'")]
     Gpus(gpus::Args),

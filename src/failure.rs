@@ -58,6 +58,15 @@ impl Failure {
         Failure { kind: Kind::Usage, ..error.into() }
     }
 
+    /// As one entry in a list of faults.
+    pub fn lines(&self) -> Vec<String> {
+        let hint = self.hint.iter().map(|hint| format!("hint: {hint}"));
+        [self.message.clone()]
+            .into_iter()
+            .chain(self.details.iter().cloned().chain(hint).map(|line| format!("  {line}")))
+            .collect()
+    }
+
     pub fn report(&self) {
         if self.kind == Kind::ClosedPipe {
             return;

@@ -1,7 +1,7 @@
 //! Ctrl-C, for commands that have something to tidy. A second one exits at once.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Once};
 
 use signal_hook::consts::SIGINT;
 use signal_hook::flag;
@@ -10,8 +10,12 @@ static PRESSED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 /// If this fails, Ctrl-C just ends the process, and the next command tidies up.
 pub fn catch() {
-    let _ = flag::register_conditional_shutdown(SIGINT, 130, PRESSED.clone())
-        .and_then(|_| flag::register(SIGINT, PRESSED.clone()));
+    // A second pair of handlers would take the first Ctrl-C for the second.
+    static CAUGHT: Once = Once::new();
+    CAUGHT.call_once(|| {
+        let _ = flag::register_conditional_shutdown(SIGINT, 130, PRESSED.clone())
+            .and_then(|_| flag::register(SIGINT, PRESSED.clone()));
+    });
 }
 
 pub fn is_pressed() -> bool {

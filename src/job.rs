@@ -1,5 +1,6 @@
 //! A job as users see it: its last attempt, and the JSON object that describes it.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpudibs_jobs::{Attempt, Command, End, JobId, Spec, State, Status, Stream};
@@ -8,6 +9,7 @@ use gpudibs_remote::script::quote;
 use serde::Serialize;
 
 use crate::failure::{Failure, Result};
+use crate::output;
 
 pub struct Job {
     pub attempt: Attempt,
@@ -35,6 +37,7 @@ pub struct JobObject {
     job_name: String,
     job_dir: String,
     batch: Option<String>,
+    params: BTreeMap<String, String>,
     user: String,
     status: Status,
     finished: bool,
@@ -62,6 +65,7 @@ impl Job {
         let mut job =
             Job { spec: attempt.spec()?, state: State::Queued, retry_after: None, note: None, attempt };
         job.look()?;
+        job.attempt.dir.park();
         Ok(job)
     }
 
@@ -147,7 +151,12 @@ impl Job {
 
     /// `train 9f3c1a2b`
     pub fn label(&self) -> String {
-        format!("{} {}", self.spec.job_name, self.id().short())
+        let label = format!("{} {}", self.spec.job_name, self.id().short());
+        if self.spec.params.is_empty() {
+            label
+        } else {
+            format!("{label} ({})", crate::bulk::describe(&self.spec.params))
+        }
     }
 
     /// `train 9f3c1a2b failed: exit code 1`
@@ -165,22 +174,14 @@ impl Job {
         Some(until.since(self.state.run()?.started_at))
     }
 
-    /// The command as one could type it.
-    pub fn command_line(&self) -> String {
-        let quoted = |word: &OsText| String::from_utf8_lossy(&quote(&word.0)).into_owned();
-        match &self.spec.command {
-            Command::Argv(words) => words.iter().map(quoted).collect::<Vec<_>>().join(" "),
-            Command::Shell(text) => text.to_string(),
-        }
-    }
-
     pub fn object(&self) -> JobObject {
         let (run, end, dir) = (self.state.run(), self.state.end(), &self.attempt.dir);
         JobObject {
             job_id: self.id().clone(),
             job_name: self.spec.job_name.clone(),
             job_dir: dir.path().display().to_string(),
-            batch: None,
+            batch: self.spec.batch.as_ref().map(|batch| batch.name.clone()),
+            params: self.spec.params.iter().cloned().collect(),
             user: self.attempt.user(),
             status: self.status(),
             finished: self.is_finished(),
@@ -197,8 +198,8 @@ impl Job {
             finished_at: end.map(|end| end.finished_at),
             stdout_log: dir.join(Stream::Stdout.file()).display().to_string(),
             stderr_log: dir.join(Stream::Stderr.file()).display().to_string(),
-            command: self.command_line(),
-            workdir: self.spec.workdir.path.to_string(),
+            command: command_line(&self.spec),
+            workdir: self.spec.run_dir().to_string(),
             priority: self.standing().0,
             held: self.standing().1,
         }
@@ -215,4 +216,55 @@ impl JobList {
     pub fn of<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> JobList {
         JobList { jobs: jobs.into_iter().map(Job::object).collect() }
     }
+}
+
+/// Prints ids, or the same object as [`JobList`], a job at a time.
+pub struct JobStream {
+    /// What goes before the next job object.
+    separator: Option<&'static str>,
+}
+
+impl JobStream {
+    pub fn open(json: bool) -> Result<JobStream> {
+        if json {
+            output::styled("{\"jobs\": [")?;
+        }
+        Ok(JobStream { separator: json.then_some("") })
+    }
+
+    pub fn push(&mut self, job: &Job) -> Result<()> {
+        match &mut self.separator {
+            Some(separator) => output::json_between(std::mem::replace(separator, ",\n"), &job.object(), ""),
+            None => output::line(job.id().as_str()),
+        }
+    }
+
+    pub fn close(self) -> Result<()> {
+        self.separator.map_or(Ok(()), |_| output::line("]}"))
+    }
+}
+
+/// The command as one could type it.
+pub fn command_line(spec: &Spec) -> String {
+    let quoted = |word: &OsText| {
+        Some(word.to_string())
+            .filter(|word| crate::bulk::placeholders::is_inert(word))
+            .unwrap_or_else(|| String::from_utf8_lossy(&quote(&word.0)).into())
+    };
+    match &spec.command {
+        Command::Argv(words) => words.iter().map(quoted).collect::<Vec<_>>().join(" "),
+        Command::Shell(text) => text.to_string(),
+    }
+}
+
+/// `gpu03:0,1`
+pub fn short_place(host: &str, indices: impl IntoIterator<Item = u32>) -> String {
+    let indices: Vec<String> = indices.into_iter().map(|index| index.to_string()).collect();
+    if indices.is_empty() { host.into() } else { format!("{host}:{}", indices.join(",")) }
+}
+
+pub fn count_by_status<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> BTreeMap<Status, usize> {
+    let mut counts = BTreeMap::new();
+    jobs.into_iter().for_each(|job| *counts.entry(job.status()).or_insert(0) += 1);
+    counts
 }

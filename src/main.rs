@@ -1,5 +1,6 @@
 //! The launcher, `gpudibs`: runs where the user types.
 
+mod bulk;
 mod cli;
 mod commands;
 mod context;
@@ -13,6 +14,7 @@ mod notes;
 mod output;
 mod runners;
 mod select;
+mod snapshot;
 mod ssh;
 mod table;
 mod tend;

@@ -4,12 +4,12 @@ use std::cell::{LazyCell, OnceCell};
 use std::collections::{BTreeMap, HashMap};
 
 use gpudibs_jobs::index::{self, Sign};
-use gpudibs_jobs::{AttemptId, Dependency, Ticket};
+use gpudibs_jobs::{AttemptId, Dependency};
 use gpudibs_policy::{Contender, Criteria, Needs, line, shortage};
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Hints, Pool, Timestamp, account};
 use gpudibs_remote::queue::presence::{self, Runner};
-use gpudibs_remote::queue::{Book, Holdings, last_start};
+use gpudibs_remote::queue::{Book, Entry, Holdings, last_start};
 
 use crate::job::{Job, Note};
 use crate::output;
@@ -76,7 +76,7 @@ impl<'a> Queue<'a> {
         let mut books: Vec<Book> = users.iter().map(|user| Book::read(pool, user)).collect();
         let (holdings, now) = (Holdings::look(pool).unwrap_or_default(), Timestamp::now());
         for book in &mut books {
-            pool.jobs().iter().for_each(|jobs| drop(book.check_dependencies(jobs)));
+            let _ = book.check_conditions(pool);
             // A running job keeps its ticket if it may be retried.
             let running = index::signs(pool, &book.user)
                 .unwrap_or_default()
@@ -129,16 +129,18 @@ impl<'a> Queue<'a> {
             };
             return (Note { why, ..Note::default() }, false);
         };
-        let ticket = &self.books[book].entries[key].ticket;
+        let entry = &self.books[book].entries[key];
+        let ticket = &entry.ticket;
         let note = |why| Note { why, hosts: Vec::new(), ticket: Some((ticket.priority, ticket.held)) };
-        match (self.obstacle(ticket, &user, short), self.places.get(&(book, key))) {
+        match (self.obstacle(entry, &user, short), self.places.get(&(book, key))) {
             (Some(why), _) => (note(why), false),
             (None, Some(1) | None) => (note("next in line".into()), true),
             (None, Some(&place)) => (note(format!("{} in line", ordinal(place))), true),
         }
     }
 
-    fn obstacle(&self, ticket: &Ticket, user: &str, short: &str) -> Option<String> {
+    fn obstacle(&self, entry: &Entry, user: &str, short: &str) -> Option<String> {
+        let ticket = &entry.ticket;
         if ticket.held {
             return Some(format!("on hold, until `gpudibs release {short}`"));
         }
@@ -156,6 +158,9 @@ impl<'a> Queue<'a> {
                 "its last attempt failed; the next may start in {}",
                 format_elapsed(time.since(Timestamp::now()))
             ));
+        }
+        if let Some((_, most)) = ticket.throttle.as_ref().filter(|_| entry.is_throttled) {
+            return Some(throttled(*most));
         }
         self.holdings.exceeds(user, ticket.needs.gpus, self.pool.settings.limits.gpus_per_user?)
     }
@@ -209,6 +214,10 @@ impl<'a> Queue<'a> {
             .map(|host| (host.name.clone(), lack(host)))
             .collect()
     }
+}
+
+pub fn throttled(most: u32) -> String {
+    format!("its batch runs at most {most} at once")
 }
 
 fn ordinal(number: usize) -> String {

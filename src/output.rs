@@ -1,11 +1,14 @@
 //! Data goes to standard output and talk to standard error. Colour appears only on a terminal, and
 //! other people's text loses its control characters on the way.
 
-use std::io::{self, Write};
+use std::collections::BTreeSet;
+use std::io::{self, IsTerminal, Write};
+use std::sync::Mutex;
 
 use anstyle::{AnsiColor, Style};
 use gpudibs_jobs::Status;
 use gpudibs_pool::text;
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::failure::{Failure, Kind, Result};
@@ -38,24 +41,44 @@ pub fn styled(text: &str) -> Result<()> {
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {
+    json_between("", value, "\n")
+}
+
+pub fn json_between(before: &str, value: &impl Serialize, after: &str) -> Result<()> {
     let json = serde_json::to_string_pretty(value).map_err(|error| Failure::failed(error.to_string()))?;
     // JSON allows the upper control characters unescaped, and terminals obey them.
-    let mut escaped = String::with_capacity(json.len() + 1);
-    for c in json.chars().chain(['\n']) {
+    let mut escaped = String::from(before);
+    for c in json.chars() {
         match c {
             '\u{7f}'..='\u{9f}' => escaped += &format!("\\u{:04x}", u32::from(c)),
             _ => escaped.push(c),
         }
     }
-    written(io::stdout().write_all(escaped.as_bytes()))
+    written(io::stdout().write_all((escaped + after).as_bytes()))
+}
+
+/// Shown only if standard error is a terminal.
+pub fn progress(doing: &'static str, steps: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix} [{bar:30}] {pos}/{len} {msg}")
+        .unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(steps as u64).with_style(style.progress_chars("=> ")).with_prefix(doing)
+}
+
+/// Prints to standard output without tearing the bar.
+pub fn above<T>(progress: &ProgressBar, print: impl FnOnce() -> T) -> T {
+    if io::stdout().is_terminal() { progress.suspend(print) } else { print() }
 }
 
 pub fn say(line: impl AsRef<str>) {
     let _ = io::stderr().write_all(format!("{}\n", text::printable(line.as_ref())).as_bytes());
 }
 
+/// Once, however many jobs of a sweep give cause.
 pub fn warn(message: impl AsRef<str>) {
-    labelled(CAUTION, "warning", message.as_ref());
+    static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if GIVEN.lock().map_or(true, |mut given| given.insert(message.as_ref().into())) {
+        labelled(CAUTION, "warning", message.as_ref());
+    }
 }
 
 pub fn labelled(style: Style, label: &str, message: &str) {

@@ -1,11 +1,18 @@
-//! Which hosts should have one of this user's runners.
+//! Which hosts should have one of this user's runners, and seeing that they do.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
-use gpudibs_jobs::{Ticket, index};
+use gpudibs_jobs::{AttemptId, Ticket, index};
 use gpudibs_policy::{Criteria, Needs};
 use gpudibs_pool::{Hints, Host, Pool, account};
+use gpudibs_remote::protocol::Request;
 use gpudibs_remote::queue::presence;
+
+use crate::context::Context;
+use crate::failure::Result;
+use crate::ssh::Sessions;
+use crate::{output, tend};
 
 /// The hosts that could serve one of these tickets, or that may run a job they wait for.
 pub fn wanted<'a>(pool: &Pool, tickets: impl IntoIterator<Item = &'a Ticket>) -> BTreeSet<String> {
@@ -48,4 +55,40 @@ pub fn missing<'a>(pool: &Pool, tickets: impl IntoIterator<Item = &'a Ticket>) -
         hosts.remove(&runner.host);
     }
     hosts
+}
+
+/// Has the runners that these tickets lack started in the background.
+pub fn start_missing<'a>(context: &Context, tickets: impl IntoIterator<Item = &'a Ticket>) {
+    if !missing(&context.pool, tickets).is_empty() {
+        tend::in_background(context);
+    }
+}
+
+/// As after a submit: one runner is told, and the others find out or are started in the background.
+pub fn tell(context: &Context, tickets: &[Ticket], ids: Vec<AttemptId>) -> Result<()> {
+    let (hosts, request) = (wanted(&context.pool, tickets), Request::HandOver(ids));
+    let pool = &context.pool;
+    let live: Vec<String> = presence::runners(pool, &account::my_name(), None)
+        .into_iter()
+        .filter(|runner| runner.is_live())
+        .map(|runner| runner.host)
+        .collect();
+    let mut hosts: Vec<String> = hosts.into_iter().collect();
+    hosts.sort_by_key(|host| !live.contains(host));
+    let (mut sessions, mut hosts) = (Sessions::new(context)?, hosts.iter());
+    let is_told = loop {
+        match hosts.next() {
+            Some(host) => sessions.ask(&pool.settings.host(host), request.clone()),
+            None if !sessions.is_waiting() => break false,
+            None => {}
+        }
+        if let Some((_, Ok(_))) = sessions.next(Duration::from_secs(1)) {
+            break true;
+        }
+    };
+    if !is_told {
+        output::warn("no host that could run it has answered; your next command tries again");
+    }
+    tend::in_background(context);
+    Ok(())
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use gpudibs_jobs::{AttemptId, JobId, Status, Tickets, index};
-use gpudibs_pool::{Dir, account};
+use gpudibs_jobs::{AttemptId, Batch, JobId, Status, Tickets, index};
+use gpudibs_pool::{Dir, account, text};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
@@ -14,16 +14,29 @@ use crate::output;
 #[derive(clap::Args)]
 pub struct Selection {
     /// An id, a start of its hex part, a name, or `last`
-    #[arg(value_name = "JOB", required_unless_present = "status")]
+    #[arg(value_name = "JOB", required_unless_present_any = ["status", "batch"])]
     jobs: Vec<String>,
     /// All your jobs in these states; with JOB, only those of them
     #[arg(long, value_name = "S[,S]", value_delimiter = ',')]
     status: Vec<Status>,
+    /// The jobs of your newest batch of this name; with --status, only those of them
+    #[arg(long, value_name = "B", conflicts_with = "jobs")]
+    pub batch: Option<String>,
 }
 
 impl Selection {
+    pub fn has_states(&self) -> bool {
+        !self.status.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty() && self.status.is_empty() && self.batch.is_none()
+    }
+
     pub fn resolve(&self, context: &Context) -> Result<Vec<Job>> {
-        let mut jobs = if self.jobs.is_empty() {
+        let mut jobs = if let Some(name) = &self.batch {
+            batch_named(context, &account::my_name(), name)?
+        } else if self.jobs.is_empty() {
             in_states(context, Some(&account::my_name()), &self.status)?
                 .into_iter()
                 .filter(|job| !job.is_withdrawn())
@@ -142,6 +155,30 @@ pub fn current(context: &Context, user: Option<&str>, recent: usize) -> Result<V
     }
     let mut jobs = load(&context.pool.jobs()?, &ids);
     jobs.retain(|job| user.is_none_or(|user| job.attempt.user() == user));
+    Ok(jobs)
+}
+
+/// The jobs of the user's newest batch of that name.
+pub fn batch_named(context: &Context, user: &str, name: &str) -> Result<Vec<Job>> {
+    let batches = Batch::all(&context.pool, user)?;
+    let Some(batch) = batches.iter().find(|batch| batch.about.name == name) else {
+        let nearest = text::nearest(name, batches.iter().map(|batch| batch.about.name.as_str()));
+        return Err(Failure::usage(format!("there is no batch `{name}`")).hint(
+            nearest.map_or("a sweep or `gpudibs batch` makes one".into(), |nearest| {
+                format!("the nearest is {nearest}")
+            }),
+        ));
+    };
+    members(context, batch, user)
+}
+
+/// Less those that were replaced before they started.
+pub fn members(context: &Context, batch: &Batch, user: &str) -> Result<Vec<Job>> {
+    let mut jobs = load(&context.pool.jobs()?, &batch.jobs()?);
+    jobs.retain(|job| {
+        job.attempt.user() == user
+            && job.state.end().is_none_or(|end| !end.withdrawn || job.attempt.id.number > 1)
+    });
     Ok(jobs)
 }
 

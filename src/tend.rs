@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{AttemptId, State, Ticket, Tickets, index};
+use gpudibs_jobs::{AttemptId, State, Tickets, index};
 use gpudibs_locks::Life;
 use gpudibs_pool::{Hints, Lapse, account};
 use gpudibs_remote::queue::presence::{self, Runner};
@@ -13,7 +13,6 @@ use gpudibs_remote::queue::presence::{self, Runner};
 use crate::context::Context;
 use crate::failure::Result;
 use crate::job::Job;
-use crate::runners;
 
 /// How long a report waits for the hosts, so as to show what they settled.
 const GLANCE: Duration = Duration::from_secs(1);
@@ -30,13 +29,6 @@ pub fn afterwards(context: &Context) {
 
 pub fn in_background(context: &Context) {
     spawn(context, &[], &[]);
-}
-
-/// Has the runners that a new ticket lacks started in the background.
-pub fn see_to_runners(context: &Context, ticket: &Ticket) {
-    if !runners::missing(&context.pool, [ticket]).is_empty() {
-        in_background(context);
-    }
 }
 
 /// Has hosts that are unknown or were silent asked again, in the background.

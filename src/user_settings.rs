@@ -22,7 +22,7 @@ impl UserSettings {
         Some(variables::path("XDG_CONFIG_HOME").or_else(|| in_home(".config"))?.join("gpudibs/config.toml"))
     }
 
-    /// Read once, so that each warning is given once.
+    /// Read once, however many jobs ask.
     pub fn load() -> Result<UserSettings> {
         static LOADED: OnceLock<UserSettings> = OnceLock::new();
         let settings = LOADED.get().cloned().map_or_else(Self::read, Ok)?;

@@ -108,6 +108,9 @@ fn retry_keeps_the_id_and_the_environment_and_may_change_the_needs() {
         "echo $KEPT $GPUDIBS_HOST; [ $GPUDIBS_HOST = big ] || { echo CUDA out of memory >&2; exit 1; }",
     );
     assert_eq!(lab.wait(&id)["status"], "oom");
+    lab.on_probe("exit 1");
+    lab.run("retry last").exits(1);
+    lab.on_probe("");
     lab.run("retry last --gpus 9").exits(2).says("no host could ever");
     assert_eq!(lab.run("retry --status oom --min-free-mem-gb 40").ok().stdout.trim(), id);
     let job = lab.wait(&id);

@@ -35,9 +35,7 @@ pub fn gaps() {
             "| {backlog} | {samples} | {shell} | {:.1} | {memory:.1} MB |",
             samples.median() / shell.median()
         );
-        // Cancelling them one by one would take longer than all the rest.
-        lab.runners().into_iter().for_each(crate::harness::end_process);
-        std::fs::remove_dir_all(lab.path(&lab.mine("tickets"))).unwrap();
+        lab.drop_queue();
     }
 }
 

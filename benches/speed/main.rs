@@ -8,11 +8,16 @@ mod handoff;
 mod harness;
 mod launch;
 mod measure;
+mod sweep;
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(&str, fn()); 3] =
-        [("handoff", handoff::gaps), ("launch", launch::latency), ("memory", launch::memory)];
+    let parts: [(&str, fn()); 4] = [
+        ("handoff", handoff::gaps),
+        ("launch", launch::latency),
+        ("memory", launch::memory),
+        ("sweep", sweep::submitting),
+    ];
     for (_, part) in
         parts.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
     {

@@ -40,3 +40,10 @@ pub fn private_mb(pid: i32) -> f64 {
         .map(|line| line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap());
     sizes.sum::<f64>() / 1024.0
 }
+
+impl crate::harness::Lab {
+    /// Cancelling thousands of jobs one by one would take longer than all the rest.
+    pub fn drop_queue(&self) {
+        std::fs::rename(self.path(&self.mine("tickets")), self.path("dropped")).unwrap();
+    }
+}

@@ -25,8 +25,6 @@ pub mod files {
     pub const CHOICE: &str = "launcher.out";
 }
 
-/// Above the most that Linux passes to a program.
-const ENVIRONMENT_CAP: u64 = 16 << 20;
 /// How long a supervisor gets to release its GPUs after it has written the end.
 const ENDING: Duration = Duration::from_secs(30);
 
@@ -167,7 +165,7 @@ impl Attempt {
     }
 
     pub fn environment(&self) -> Result<Environment> {
-        let bytes = self.dir.read(files::ENVIRONMENT, ENVIRONMENT_CAP)?;
+        let bytes = self.dir.read(files::ENVIRONMENT, environment::CAP)?;
         Ok(environment::decode(&bytes.ok_or_else(|| no_such(&self.dir, files::ENVIRONMENT))?))
     }
 

@@ -1,5 +1,6 @@
 //! `end.json`: how an attempt ended, and how that is judged from what it left behind.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
@@ -52,6 +53,11 @@ impl Status {
             Status::Lost => "lost",
             Status::Skipped => "skipped",
         }
+    }
+
+    /// `22 completed, 2 oom`
+    pub fn tally(counts: &BTreeMap<Status, usize>) -> String {
+        counts.iter().map(|(status, count)| format!("{count} {status}")).collect::<Vec<_>>().join(", ")
     }
 
     pub fn is_final(self) -> bool {

@@ -8,8 +8,11 @@ use gpudibs_pool::variables;
 
 pub type Environment = BTreeMap<OsString, OsString>;
 
+/// Above the most that Linux passes to a program.
+pub(crate) const CAP: u64 = 16 << 20;
+
 /// What gpudibs sets for a job, whatever the submitter had.
-pub const SET_BY_GPUDIBS: [&str; 13] = [
+pub const SET_BY_GPUDIBS: [&str; 14] = [
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
     variables::JOB_ID,
@@ -23,6 +26,7 @@ pub const SET_BY_GPUDIBS: [&str; 13] = [
     variables::EXIT_CODE,
     variables::REASON,
     variables::ON_END,
+    variables::BATCH,
 ];
 
 /// What describes one machine, login or terminal, and would be wrong in a job elsewhere.
@@ -52,7 +56,8 @@ const BOUND: [&str; 24] = [
     "XDG_SEAT",
     "XDG_VTNR",
 ];
-const BOUND_PREFIXES: [&str; 5] = ["SSH_", "TMUX", "VSCODE_", "XDG_SESSION_", "CUDA_MPS_"];
+const BOUND_PREFIXES: [&str; 6] =
+    ["SSH_", "TMUX", "VSCODE_", "XDG_SESSION_", "CUDA_MPS_", variables::PARAMETER_PREFIX];
 
 /// This process's environment, less what is bound to this machine or login.
 pub fn portable() -> Environment {

@@ -22,6 +22,7 @@
 //!   state is that of its last attempt, or `queued` while an automatic retry is due.
 
 mod attempt;
+mod batch;
 mod claim;
 mod dependency;
 mod end;
@@ -34,10 +35,11 @@ mod ticket;
 mod workdir;
 
 pub use attempt::{Attempt, State, Stream, files};
+pub use batch::{Batch, Front, Membership, Named, Seal};
 pub use claim::{Claim, Claimant, GivenGpu, Run};
 pub use dependency::{Dependency, Fates};
 pub use end::{End, Evidence, Status, Stop};
 pub use id::{AttemptId, JobId};
-pub use spec::{Activation, Command, Launcher, Spec};
+pub use spec::{Activation, Command, Launcher, Snapshot, Spec};
 pub use ticket::{Ticket, Tickets};
 pub use workdir::Workdir;

@@ -8,7 +8,7 @@ use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, Dependency, JobId, Workdir};
+use crate::{AttemptId, Dependency, JobId, Membership, Workdir};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
@@ -40,10 +40,30 @@ pub struct Spec {
     pub not_before: Option<Timestamp>,
     /// The text is in the private file `env`.
     pub has_on_end: bool,
+    pub batch: Option<Membership>,
+    /// A sweep's keys, with this job's values.
+    pub params: Vec<(String, String)>,
+    /// Patterns, relative to the workdir, for the job's results.
+    pub artifacts: Vec<String>,
+    pub snapshot: Option<Snapshot>,
     pub launcher: Launcher,
 }
 
+/// A copy of the code, in which the job runs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub original: OsText,
+    pub copy: OsText,
+    /// The workdir's counterpart in the copy.
+    pub workdir: OsText,
+}
+
 impl Spec {
+    /// The folder in which the command runs.
+    pub fn run_dir(&self) -> &OsText {
+        self.snapshot.as_ref().map_or(&self.workdir.path, |snapshot| &snapshot.workdir)
+    }
+
     pub fn id(&self) -> AttemptId {
         self.job_id.attempt(self.attempt)
     }

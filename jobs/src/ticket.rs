@@ -26,6 +26,8 @@ pub struct Ticket {
     /// The dependencies that were not met yet.
     pub after: Vec<Dependency>,
     pub not_before: Option<Timestamp>,
+    /// The id of its batch, and how many of that may run at once, if that is limited.
+    pub throttle: Option<(String, u32)>,
     /// Hosts that have seen the workdir. If it goes, the job fails there instead of waiting for ever.
     pub workdir_seen_by: Vec<String>,
 }
@@ -40,6 +42,7 @@ impl Ticket {
             time_limit_ms: spec.time_limit_ms,
             after: spec.after.clone(),
             not_before: spec.not_before,
+            throttle: spec.batch.as_ref().and_then(|batch| Some((batch.id.clone(), batch.max_running?))),
             workdir_seen_by: Vec::new(),
         }
     }

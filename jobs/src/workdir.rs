@@ -29,7 +29,7 @@ impl Identity {
     fn of(path: &Path) -> Result<Identity> {
         let dir = Dir::open(path)?;
         let metadata = dir.metadata()?;
-        let is_local = nix::sys::statfs::fstatfs(&dir)
+        let is_local = nix::sys::statfs::fstatfs(dir.to_file()?)
             .is_ok_and(|about| LOCAL_FILE_SYSTEMS.contains(&(about.filesystem_type().0 as u32)));
         Ok(Identity {
             inode: metadata.ino(),

@@ -1,5 +1,6 @@
 //! Taking turns among the processes of one machine.
 
+use std::fs::File;
 use std::io;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -12,17 +13,19 @@ const PATIENCE: Duration = Duration::from_secs(15);
 /// The turn lasts until this is dropped, or its process dies.
 pub struct Guard {
     pub(crate) dir: Dir,
+    file: File,
 }
 
 impl Guard {
     /// Waits for the turn, but not for ever: its holder may be stopped, or stuck on the disk.
     pub fn take(pool: &Pool) -> Result<Guard> {
         let dir = pool.locks()?;
+        let file = dir.to_file()?;
         let deadline = Instant::now() + PATIENCE;
         let mut pause = Duration::from_micros(200);
         loop {
-            let error = match FileExt::try_lock(dir.as_file()) {
-                Ok(()) => return Ok(Guard { dir }),
+            let error = match FileExt::try_lock(&file) {
+                Ok(()) => return Ok(Guard { dir, file }),
                 Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
                     sleep(pause);
                     pause = (pause * 2).min(Duration::from_millis(10));
@@ -41,6 +44,6 @@ impl Guard {
 impl Drop for Guard {
     /// Closing is not enough while a child that another thread has forked shares the descriptor.
     fn drop(&mut self) {
-        let _ = FileExt::unlock(self.dir.as_file());
+        let _ = FileExt::unlock(&self.file);
     }
 }

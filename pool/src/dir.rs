@@ -24,7 +24,8 @@ const CAREFUL: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::O
 
 #[derive(Debug)]
 pub struct Dir {
-    file: File,
+    /// `None` once it is parked.
+    file: Option<File>,
     path: PathBuf,
 }
 
@@ -45,7 +46,7 @@ impl Dir {
     /// Opens a path that the user gave, so links in it are followed.
     pub fn open(path: &Path) -> Result<Dir> {
         let fd = fcntl::open(path, FOLDER, Mode::empty()).with_path("open", path)?;
-        Ok(Dir { file: fd.into(), path: path.into() })
+        Ok(Dir { file: Some(fd.into()), path: path.into() })
     }
 
     pub fn path(&self) -> &Path {
@@ -56,20 +57,25 @@ impl Dir {
         self.path.join(name)
     }
 
-    pub fn as_file(&self) -> &File {
-        &self.file
+    /// Closes the folder, which each operation then opens for itself. A listing can so hold more jobs
+    /// than a process may have open files.
+    pub fn park(&mut self) {
+        self.file = None;
+    }
+
+    /// Another handle on the same open folder.
+    pub fn to_file(&self) -> Result<File> {
+        self.at(|fd| unistd::dup(fd)).map(File::from).with_path("open", &self.path)
     }
 
     pub fn metadata(&self) -> Result<Metadata> {
-        self.file.metadata().with_path("inspect", &self.path)
+        self.to_file()?.metadata().with_path("inspect", &self.path)
     }
 
     /// Whether the folder has been deleted since it was opened.
     pub fn is_removed(&self) -> bool {
-        self.file.metadata().map_or_else(
-            |error| error.kind() == io::ErrorKind::StaleNetworkFileHandle,
-            |about| about.nlink() == 0,
-        )
+        self.at(|fd| stat::fstat(fd))
+            .map_or_else(|errno| matches!(errno, Errno::ESTALE | Errno::ENOENT), |about| about.st_nlink == 0)
     }
 
     pub fn owner(&self) -> Result<u32> {
@@ -84,13 +90,13 @@ impl Dir {
 
     /// Opens a subfolder, which also refreshes it.
     pub fn child(&self, name: &str) -> Result<Option<Dir>> {
-        let open = || fcntl::openat(self, name, FOLDER | OFlag::O_NOFOLLOW, Mode::empty());
+        let open = || self.at(|fd| fcntl::openat(fd, name, FOLDER | OFlag::O_NOFOLLOW, Mode::empty()));
         let opened = open().or_else(|_| {
             self.refresh();
             open()
         });
         let fd = found(opened).with_path("open", self.join(name))?;
-        Ok(fd.map(|fd| Dir { file: fd.into(), path: self.join(name) }))
+        Ok(fd.map(|fd| Dir { file: Some(fd.into()), path: self.join(name) }))
     }
 
     /// Opens a subfolder that must exist.
@@ -107,7 +113,7 @@ impl Dir {
     }
 
     pub fn make_child(&self, name: &str, mode: u32) -> Result<Dir> {
-        match stat::mkdirat(self, name, Mode::from_bits_truncate(mode)) {
+        match self.at(|fd| stat::mkdirat(fd, name, Mode::from_bits_truncate(mode))) {
             Ok(()) | Err(Errno::EEXIST) => {}
             Err(errno) => Err(errno).with_path("create", self.join(name))?,
         }
@@ -119,14 +125,14 @@ impl Dir {
     }
 
     pub fn set_mode(&self, mode: u32) -> Result<()> {
-        self.file.set_permissions(Permissions::from_mode(mode)).with_path("set the mode of", &self.path)
+        self.to_file()?.set_permissions(Permissions::from_mode(mode)).with_path("set the mode of", &self.path)
     }
 
     /// The folder's entries, less hidden ones, such as temporary and `.nfs*` files.
     pub fn entries(&self) -> Result<Vec<Entry>> {
         let list = || -> nix::Result<Vec<Entry>> {
             let mut entries = Vec::new();
-            for entry in nix::dir::Dir::openat(self, ".", FOLDER, Mode::empty())?.iter() {
+            for entry in self.at(|fd| nix::dir::Dir::openat(fd, ".", FOLDER, Mode::empty()))?.iter() {
                 let entry = entry?;
                 match entry.file_name().to_str() {
                     Ok(name) if !name.starts_with('.') => {
@@ -147,7 +153,7 @@ impl Dir {
     /// Looks at a name without opening it. On NFS 4 an open file is a lease: if this machine then
     /// crashes, whoever replaces the file is blocked until the lease runs out.
     pub fn stat(&self, name: &str) -> Result<Option<Stat>> {
-        let stat = found(stat::fstatat(self, name, AtFlags::AT_SYMLINK_NOFOLLOW));
+        let stat = found(self.at(|fd| stat::fstatat(fd, name, AtFlags::AT_SYMLINK_NOFOLLOW)));
         Ok(stat.with_path("inspect", self.join(name))?.map(|stat| Stat {
             uid: stat.st_uid,
             len: stat.st_size as u64,
@@ -159,7 +165,10 @@ impl Dir {
     /// for up to a minute.
     pub fn touched_at(&self, name: &str) -> Result<Option<Timestamp>> {
         use rustix::fs::{AtFlags, StatxFlags, statx};
-        match statx(self, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC, StatxFlags::MTIME) {
+        match self.at(|fd| {
+            statx(fd, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC, StatxFlags::MTIME)
+                .map_err(|errno| Errno::from_raw(errno.raw_os_error()))
+        }) {
             Ok(stat) => Ok(Some(file_time(stat.stx_mtime.tv_sec, stat.stx_mtime.tv_nsec.into()))),
             // Linux before 4.11 has no statx.
             Err(_) => Ok(self.stat(name)?.map(|stat| stat.modified)),
@@ -173,7 +182,7 @@ impl Dir {
     /// Opens a regular file for reading.
     pub fn open_file(&self, name: &str) -> Result<Option<File>> {
         let not_regular = || Error::Damaged { path: self.join(name), why: "it is not a regular file".into() };
-        let file = match found(fcntl::openat(self, name, CAREFUL, Mode::empty())) {
+        let file = match found(self.at(|fd| fcntl::openat(fd, name, CAREFUL, Mode::empty()))) {
             Ok(Some(fd)) => File::from(fd),
             Ok(None) => return Ok(None),
             Err(Errno::ELOOP | Errno::ENXIO) => return Err(not_regular()),
@@ -213,7 +222,7 @@ impl Dir {
     /// Publishes a file unless the name is taken. Only reading it back tells who won.
     pub fn publish_once(&self, name: &str, bytes: &[u8], mode: u32) -> Result<()> {
         self.via_temporary(name, bytes, mode, true, |temporary| {
-            let linked = unistd::linkat(self, temporary, self, name, AtFlags::empty());
+            let linked = self.at(|fd| unistd::linkat(fd, temporary, fd, name, AtFlags::empty()));
             let _ = self.remove(temporary);
             if linked.is_err() {
                 self.refresh();
@@ -240,7 +249,7 @@ impl Dir {
     /// Sets a file's time to the file server's now, and makes it, empty, if it is missing.
     pub fn touch(&self, name: &str) -> Result<()> {
         let now = TimeSpec::UTIME_NOW;
-        match stat::utimensat(self, name, &now, &now, UtimensatFlags::NoFollowSymlink) {
+        match self.at(|fd| stat::utimensat(fd, name, &now, &now, UtimensatFlags::NoFollowSymlink)) {
             Err(Errno::ENOENT | Errno::ESTALE) => {
                 self.open_for_writing(name, CAREFUL | OFlag::O_CREAT, PUBLIC).map(drop)
             }
@@ -252,7 +261,7 @@ impl Dir {
     /// Sets a file's time by this machine's clock, for this machine to read back.
     pub fn set_time(&self, name: &str, time: Timestamp) -> Result<()> {
         let time = TimeSpec::new(time.micros() / 1_000_000, time.micros() % 1_000_000 * 1000);
-        stat::utimensat(self, name, &time, &time, UtimensatFlags::NoFollowSymlink)
+        self.at(|fd| stat::utimensat(fd, name, &time, &time, UtimensatFlags::NoFollowSymlink))
             .with_path("write", self.join(name))
     }
 
@@ -262,21 +271,28 @@ impl Dir {
 
     /// Removes a file. One that is gone already is no error.
     pub fn remove(&self, name: &str) -> Result<()> {
-        found(unistd::unlinkat(self, name, UnlinkatFlags::NoRemoveDir))
+        found(self.at(|fd| unistd::unlinkat(fd, name, UnlinkatFlags::NoRemoveDir)))
             .map(drop)
             .with_path("remove", self.join(name))
     }
 
     /// Makes the folder's names outlive a power cut. NFS has done so already.
     pub fn sync(&self) -> Result<()> {
-        match unistd::fsync(self) {
+        match self.at(|fd| unistd::fsync(fd)) {
             Err(Errno::EINVAL) => Ok(()),
             synced => synced.with_path("write", &self.path),
         }
     }
 
+    fn at<T>(&self, call: impl FnOnce(BorrowedFd) -> nix::Result<T>) -> nix::Result<T> {
+        match &self.file {
+            Some(file) => call(file.as_fd()),
+            None => call(fcntl::open(&self.path, FOLDER | OFlag::O_NOFOLLOW, Mode::empty())?.as_fd()),
+        }
+    }
+
     fn rename_raw(&self, name: &str, into: &Dir, new_name: &str) -> nix::Result<()> {
-        match fcntl::renameat(self, name, into, new_name) {
+        match self.at(|from| into.at(|to| fcntl::renameat(from, name, to, new_name))) {
             // A resent NFS call finds its own work done.
             Err(Errno::ENOENT) if into.has(new_name).unwrap_or(false) => Ok(()),
             renamed => renamed,
@@ -310,18 +326,13 @@ impl Dir {
     }
 
     fn open_for_writing(&self, name: &str, flags: OFlag, mode: u32) -> io::Result<File> {
-        let file =
-            File::from(fcntl::openat(self, name, flags | OFlag::O_WRONLY, Mode::from_bits_truncate(mode))?);
+        let file = File::from(
+            self.at(|fd| fcntl::openat(fd, name, flags | OFlag::O_WRONLY, Mode::from_bits_truncate(mode)))?,
+        );
         if file.metadata()?.mode() & 0o7777 != mode {
             file.set_permissions(Permissions::from_mode(mode))?;
         }
         Ok(file)
-    }
-}
-
-impl AsFd for Dir {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
     }
 }
 

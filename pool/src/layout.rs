@@ -73,7 +73,8 @@ impl Pool {
     /// Gives a folder and its top folders the right modes: for `group` alone, or for everyone.
     pub fn lay_out(root: &Dir, group: Option<u32>) -> Result<()> {
         let set_group = |dir: &Dir| match group {
-            Some(_) => std::os::unix::fs::fchown(dir, None, group).with_path("set the group of", dir.path()),
+            Some(_) => std::os::unix::fs::fchown(dir.to_file()?, None, group)
+                .with_path("set the group of", dir.path()),
             None => Ok(()),
         };
         let root_mode = match group {

@@ -36,6 +36,7 @@ const KEYS: &[&str] = &[
     "limits.gpus_per_user",
     "limits.default_time",
     "limits.max_time",
+    "limits.snapshot_mb",
     "hosts",
     "hosts.name",
     "hosts.ssh_alias",
@@ -137,6 +138,13 @@ pub struct Limits {
     pub default_time: Option<Duration>,
     #[serde(deserialize_with = "some_limit")]
     pub max_time: Option<Duration>,
+    snapshot_mb: Option<u64>,
+}
+
+impl Limits {
+    pub fn snapshot_mb(&self) -> u64 {
+        self.snapshot_mb.unwrap_or(500)
+    }
 }
 
 #[derive(Default, Deserialize)]

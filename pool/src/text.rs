@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::Path;
 
 use crate::dir::read_capped;
-use crate::{Result, WithPath};
+use crate::{Error, Result, WithPath};
 
 /// The most that a hand-written file may hold.
 pub(crate) const CAP: u64 = 4 << 20;
@@ -12,6 +12,29 @@ pub(crate) const CAP: u64 = 4 << 20;
 /// Decodes UTF-8, or what a byte order mark announces.
 pub fn decode(bytes: &[u8]) -> String {
     encoding_rs::UTF_8.decode(bytes).0.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// The most that a file of jobs may hold.
+pub const JOBS_CAP: u64 = 64 << 20;
+
+/// For files whose values reach jobs, where a guess at a byte would change one.
+pub fn decode_exactly(bytes: &[u8], path: &Path) -> Result<String> {
+    let fault = |line, why: &str| Err(Error::Settings { path: path.into(), line, why: why.into() });
+    if bytes.len() as u64 > JOBS_CAP {
+        return fault(None, "it is larger than 64 MB");
+    }
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    match text.find(|c| c == '\0' || (is_malformed && c == char::REPLACEMENT_CHARACTER)) {
+        Some(at) => fault(
+            Some(text[..at].matches('\n').count() + 1),
+            "this is not UTF-8 text; save the file as UTF-8",
+        ),
+        None => Ok(decode(bytes)),
+    }
+}
+
+pub fn read_exactly(path: &Path) -> Result<String> {
+    decode_exactly(&read_capped(File::open(path).with_path("read", path)?, JOBS_CAP, path)?, path)
 }
 
 /// Reads a file that the user named.

@@ -19,6 +19,15 @@ pub const HOST: &str = "GPUDIBS_HOST";
 pub const GPU_COUNT: &str = "GPUDIBS_GPU_COUNT";
 pub const ATTEMPT: &str = "GPUDIBS_ATTEMPT";
 
+/// Also for the `--on-batch-end` text.
+pub const BATCH: &str = "GPUDIBS_BATCH";
+pub const PARAMETER_PREFIX: &str = "GPUDIBS_PARAM_";
+
+/// The variable that holds a sweep's value for this key.
+pub fn parameter(key: &str) -> String {
+    format!("{PARAMETER_PREFIX}{}", key.to_ascii_uppercase().replace(['-', '.'], "_"))
+}
+
 // Set for the `--on-end` text, beside `JOB_ID`, `JOB_DIR`, `HOST` and `ATTEMPT`.
 
 pub const JOB_NAME: &str = "GPUDIBS_JOB_NAME";

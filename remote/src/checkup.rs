@@ -32,7 +32,7 @@ pub fn try_files(pool: &Pool) -> Result<()> {
             .with_path("rely on links in", locks.path());
     }
     let _guard = Guard::take(pool)?;
-    if locks.as_file().try_lock().is_ok() {
+    if locks.to_file()?.try_lock().is_ok() {
         return Err(io::Error::other("two processes can hold it at once"))
             .with_path("rely on flock on", locks.path());
     }

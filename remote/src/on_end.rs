@@ -1,13 +1,15 @@
-//! `--on-end`: shell text that runs once when a job has ended, in a process of its own.
+//! `--on-end` and `--on-batch-end`: shell text that runs once, in a process of its own.
 
-use std::ffi::OsStr;
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, files};
-use gpudibs_pool::{OsText, Pool, Result, WithPath, duration, random_hex, variables};
+use gpudibs_jobs::environment::Environment;
+use gpudibs_jobs::{Attempt, AttemptId, Batch, Claimant, End, Status, files};
+use gpudibs_pool::{Dir, OsText, Pool, Result, WithPath, account, duration, random_hex, variables};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
@@ -16,78 +18,120 @@ use crate::supervisor::job_environment;
 use crate::{detach, entry, script, sys};
 
 #[derive(Serialize, Deserialize)]
-struct Order {
-    pool: OsText,
-    attempt: AttemptId,
-    end: End,
+enum Occasion {
+    Job(AttemptId, End),
+    Batch(String),
 }
 
 /// Returns once the text has been given its one chance to run. Nothing that it does is an error.
-pub(crate) fn start(pool: &Pool, attempt: &Attempt, end: &End) {
+pub(crate) fn after_job(pool: &Pool, attempt: &Attempt, end: &End) {
     if !attempt.dir.has(files::ON_END_MARK).unwrap_or(false) {
-        let _ = detach::start::<()>(
-            entry::ON_END,
-            &Order { pool: OsText::new(pool.path()), attempt: attempt.id.clone(), end: end.clone() },
-        );
+        start(pool, Occasion::Job(attempt.id.clone(), end.clone()));
     }
+}
+
+/// The same for a batch, if all of it has ended. Each job writes its end before it looks at the
+/// others, so of two last ones at least one sees both.
+pub fn after_batch(pool: &Pool, id: &str) {
+    let is_due = |batch: Batch| Ok(batch.seal()?.is_some() && batch.has_ended(&pool.jobs()?)?);
+    if Batch::open(pool, &account::my_name(), id)
+        .and_then(|batch| batch.map_or(Ok(false), is_due))
+        .unwrap_or(false)
+    {
+        start(pool, Occasion::Batch(id.into()));
+    }
+}
+
+fn start(pool: &Pool, occasion: Occasion) {
+    let _ = detach::start::<()>(entry::ON_END, &(OsText::new(pool.path()), occasion));
 }
 
 pub fn main() -> io::Result<()> {
-    let order: Order = detach::take_order()?;
+    let (pool, occasion): (OsText, Occasion) = detach::take_order()?;
     sys::allow_waiting();
-    let _ = run(&order);
+    let _ = Pool::open(pool.as_path()).and_then(|pool| match occasion {
+        Occasion::Job(id, end) => for_job(&pool, &Attempt::open_mine(&pool, &id)?, &end),
+        Occasion::Batch(id) => {
+            Batch::open(&pool, &account::my_name(), &id)?.map_or(Ok(()), |batch| for_batch(&pool, batch))
+        }
+    });
     Ok(())
 }
 
-fn run(Order { pool, attempt, end }: &Order) -> Result<()> {
-    let pool = Pool::open(pool.as_path())?;
-    let attempt = Attempt::open_mine(&pool, attempt)?;
-    // Several processes may conclude one attempt. As with a claim, the link decides.
-    let token = random_hex();
-    attempt.dir.publish_once(files::ON_END_MARK, token.as_bytes(), 0o644)?;
-    let is_mine = attempt.dir.read(files::ON_END_MARK, 64)?.is_some_and(|stands| stands == token.as_bytes());
-    let _ = attempt.dir.sync();
-    detach::answer(&());
-    sys::restore_signals();
-    if !is_mine {
-        return Ok(());
-    }
-    let (path, mut log) = (attempt.dir.join(files::ON_END_LOG), attempt.dir.append(files::ON_END_LOG)?);
-    let mut command = command(&pool, &attempt, end)?;
-    let outcome = log.try_clone().and_then(|output| {
-        command.stdin(Stdio::null()).stderr(output.try_clone()?).stdout(output);
-        run_within(command, pool.settings.jobs.on_end_timeout)
-    });
-    outcome.or_else(|error| writeln!(log, "gpudibs: {error}")).with_path("write", path)
-}
-
-fn command(pool: &Pool, attempt: &Attempt, end: &End) -> Result<Command> {
+fn for_job(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
     let spec = attempt.spec()?;
     let host = match attempt.claim()?.map(|claim| claim.by) {
         Some(Claimant::Run(run)) => run.host,
         _ => String::new(),
     };
-    let mut command = Command::new(script::find_bash().unwrap_or_else(|| "bash".into()));
-    // The text may hold a secret, such as a webhook's address, and argument lists are public.
-    command.args(["-c", &format!("eval \"${}\"", variables::ON_END)]).process_group(0);
-    command.env_clear().envs(job_environment(
-        &spec,
-        attempt.environment()?,
-        pool.settings.host(&host).transport,
-    ));
+    let environment = job_environment(&spec, attempt.environment()?, pool.settings.host(&host).transport);
+    let mut command = shell(environment, spec.run_dir().as_path());
     command.env(variables::JOB_DIR, attempt.dir.path()).envs([
-        ("CUDA_VISIBLE_DEVICES", String::new()),
         (variables::JOB_ID, spec.job_id.to_string()),
-        (variables::JOB_NAME, spec.job_name.replace('\0', "")),
+        (variables::JOB_NAME, spec.job_name),
         (variables::ATTEMPT, spec.attempt.to_string()),
         (variables::HOST, host),
         (variables::STATUS, end.status.to_string()),
         (variables::EXIT_CODE, end.exit_code.map(|code| code.to_string()).unwrap_or_default()),
         (variables::REASON, end.reason.clone().unwrap_or_default()),
     ]);
-    let workdir = spec.workdir.path.as_path();
-    command.current_dir(if workdir.is_dir() { workdir.as_os_str() } else { OsStr::new("/") });
-    Ok(command)
+    run_once(pool, &attempt.dir, [files::ON_END_MARK, files::ON_END_LOG], command)
+}
+
+/// A batch that has grown since it last ended is told of again.
+fn for_batch(pool: &Pool, batch: Batch) -> Result<()> {
+    let Some(seal) = batch.seal()? else { return Ok(()) };
+    let mut counts = BTreeMap::new();
+    batch
+        .outcomes(&pool.jobs()?)?
+        .into_iter()
+        .for_each(|status| *counts.entry(status.unwrap_or(Status::Queued)).or_insert(0) += 1);
+    let status = if counts.keys().all(|&status| status == Status::Completed) {
+        Status::Completed
+    } else {
+        Status::Failed
+    };
+    let mut command = shell(batch.sealed_environment(&seal)?, seal.workdir.as_path());
+    command.envs([
+        (variables::BATCH, batch.about.name.clone()),
+        (variables::STATUS, status.to_string()),
+        (variables::REASON, Status::tally(&counts)),
+    ]);
+    let size = batch.jobs()?.len();
+    run_once(
+        pool,
+        &batch.dir.mine_alone()?,
+        [&format!("on_end.{size}.started"), &format!("on_end.{size}.log")],
+        command,
+    )
+}
+
+fn shell(environment: Environment, workdir: &Path) -> Command {
+    let mut command = Command::new(script::find_bash().unwrap_or_else(|| "bash".into()));
+    // The text may hold a secret, such as a webhook's address, and argument lists are public.
+    command.args(["-c", &format!("eval \"${}\"", variables::ON_END)]).process_group(0);
+    command.env_clear().envs(environment).env("CUDA_VISIBLE_DEVICES", "");
+    command.current_dir(if workdir.is_dir() { workdir } else { Path::new("/") });
+    command
+}
+
+/// Several processes may find the same end. As with a claim, the link decides.
+fn run_once(pool: &Pool, dir: &Dir, [mark, log_name]: [&str; 2], mut command: Command) -> Result<()> {
+    let token = random_hex();
+    dir.publish_once(mark, token.as_bytes(), 0o644)?;
+    let is_mine = dir.read(mark, 64)?.is_some_and(|stands| stands == token.as_bytes());
+    let _ = dir.sync();
+    detach::answer(&());
+    sys::restore_signals();
+    if !is_mine {
+        return Ok(());
+    }
+    let mut log = dir.append(log_name)?;
+    let outcome = log.try_clone().and_then(|output| {
+        command.stdin(Stdio::null()).stderr(output.try_clone()?).stdout(output);
+        run_within(command, pool.settings.jobs.on_end_timeout)
+    });
+    outcome.or_else(|error| writeln!(log, "gpudibs: {error}")).with_path("write", dir.join(log_name))
 }
 
 fn run_within(mut command: Command, limit: Duration) -> io::Result<()> {

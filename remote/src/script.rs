@@ -93,7 +93,7 @@ impl Script<'_> {
             .word(self.job_dir);
         text.code("\n").code(PREAMBLE);
 
-        let workdir = &self.spec.workdir.path;
+        let workdir = self.spec.run_dir();
         text.code("\ncd ").word(&workdir.0).or_fail(&format!("cannot enter the workdir {workdir}"));
         self.activate(&mut text);
 

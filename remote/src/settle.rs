@@ -23,8 +23,11 @@ pub fn conclude(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
     let tickets = Tickets::mine(pool)?;
     if end.retry {
         retry(pool, attempt, end, &tickets)?;
-    } else if !end.withdrawn && attempt.spec().is_ok_and(|spec| spec.has_on_end) {
-        on_end::start(pool, attempt, end);
+    } else if let Ok(spec) = attempt.spec() {
+        if spec.has_on_end && !end.withdrawn {
+            on_end::after_job(pool, attempt, end);
+        }
+        spec.batch.iter().for_each(|batch| on_end::after_batch(pool, &batch.id));
     }
     tickets.remove(&attempt.id)?;
     index::retire(pool, &attempt.id)

@@ -1,19 +1,22 @@
 //! `gpudibs ls`
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use gpudibs_jobs::Status;
+use gpudibs_jobs::{Batch, Status};
+use gpudibs_policy::count;
 use gpudibs_pool::duration::format_elapsed;
-use gpudibs_pool::{account, text};
+use gpudibs_pool::{Timestamp, account, text};
 use serde::Serialize;
 
+use crate::bulk::describe;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
-use crate::job::{Job, JobList};
-use crate::output::{self, style_of};
-use crate::table::{Table, cell, styled};
+use crate::job::{Job, JobList, count_by_status, short_place};
+use crate::output::{self, FAINT, style_of};
+use crate::table::{Cell, Table, cell, styled};
 use crate::{notes, select, tend};
 
+const LONGEST_NAME: usize = 28;
 /// How many of a user's finished jobs are shown without `--all`.
 const RECENT: usize = 20;
 
@@ -25,6 +28,9 @@ pub struct Args {
     /// Only jobs in these states, from the whole history
     #[arg(long, value_name = "S[,S]", value_delimiter = ',')]
     status: Vec<Status>,
+    /// Each job of the newest batch of this name, with its parameters
+    #[arg(long, value_name = "B", conflicts_with = "everyone")]
+    batch: Option<String>,
     /// Another user's jobs
     #[arg(long, value_name = "U")]
     user: Option<String>,
@@ -47,57 +53,97 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         ),
         None => account::my_name(),
     };
-    let user = Some(user.as_str()).filter(|_| !args.everyone);
-    let mut jobs = match (args.all, &args.status[..]) {
-        (true, _) => select::history(context, user)?,
-        (false, []) => select::current(context, user, RECENT)?,
-        (false, states) => select::in_states(context, user, states)?,
+    let only = Some(user.as_str()).filter(|_| !args.everyone);
+    let mut jobs = match (&args.batch, args.all, &args.status[..]) {
+        (Some(name), ..) => select::batch_named(context, &user, name)?,
+        (None, true, _) => select::history(context, only)?,
+        (None, false, []) => select::current(context, only, RECENT)?,
+        (None, false, states) => select::in_states(context, only, states)?,
     };
     tend::before_report(context, &mut jobs)?;
     jobs.retain(|job| args.status.is_empty() || args.status.contains(&job.status()));
+    let folds = args.batch.is_none() && args.status.is_empty() && !context.json;
+    let batches = if folds { fold(context, &mut jobs)? } else { Vec::new() };
     notes::add_to(&context.pool, &mut jobs);
 
-    let mut counts = BTreeMap::new();
-    jobs.iter().for_each(|job| *counts.entry(job.status()).or_insert(0) += 1);
+    let counts = count_by_status(jobs.iter().chain(batches.iter().flatten()));
     if context.json {
         output::json(&Listing { jobs: JobList::of(&jobs), counts })?;
-    } else if jobs.is_empty() {
+    } else if counts.is_empty() {
         output::say("no jobs");
     } else {
-        table(&jobs, args.everyone).print()?;
-        output::line(
-            counts.iter().map(|(status, count)| format!("{count} {status}")).collect::<Vec<_>>().join(", "),
-        )?;
+        table(&jobs, &batches, args.everyone).print()?;
+        output::line(Status::tally(&counts))?;
     }
     Ok(0)
 }
 
-fn table(jobs: &[Job], with_user: bool) -> Table {
-    let header: Vec<&str> = ["JOB", "USER", "NAME", "STATE", "WHERE", "TIME", "WHY"]
-        .into_iter()
-        .filter(|title| with_user || *title != "USER")
-        .collect();
-    let mut table = Table::new(&header);
-    for job in jobs {
-        let place = job.state.run().map(|run| {
-            if run.gpus.is_empty() { run.host.clone() } else { format!("{}:{}", run.host, run.indices()) }
-        });
-        let time = if job.is_queued() { Some(job.spec.created_at.age()) } else { job.run_time() };
-        let attempt = (job.attempt.id.number > 1).then(|| format!("attempt {}", job.attempt.id.number));
-        let why = attempt.into_iter().chain(job.reason()).collect::<Vec<_>>().join(": ");
-        let rest = [
-            cell(text::clipped(&job.spec.job_name, 28)),
-            styled(style_of(job.status()), job.status().word()),
-            cell(place.unwrap_or("-".into())),
-            cell(time.map_or("-".into(), format_elapsed)),
-            cell(why),
-        ];
-        table.row(
-            [cell(job.id().short())]
-                .into_iter()
-                .chain(with_user.then(|| cell(job.attempt.user())))
-                .chain(rest),
-        );
+/// Takes out the jobs that are in batches, and returns each of those batches whole.
+fn fold(context: &Context, jobs: &mut Vec<Job>) -> Result<Vec<Vec<Job>>> {
+    let batch_of = |job: &Job| Some((job.attempt.user(), job.spec.batch.as_ref()?.id.clone()));
+    let mut batches = Vec::new();
+    for key in jobs.iter().filter_map(batch_of).collect::<BTreeSet<_>>() {
+        let Ok(Some(batch)) = Batch::open(&context.pool, &key.0, &key.1) else { continue };
+        jobs.retain(|job| batch_of(job).as_ref() != Some(&key));
+        batches.push(select::members(context, &batch, &key.0)?);
     }
+    batches.retain(|members| !members.is_empty());
+    Ok(batches)
+}
+
+fn table(jobs: &[Job], batches: &[Vec<Job>], with_user: bool) -> Table {
+    let with_params = jobs.iter().any(|job| !job.spec.params.is_empty());
+    let shown = [true, with_user, true, with_params, true, true, true, true];
+    fn pick<T>(cells: [T; 8], shown: [bool; 8]) -> Vec<T> {
+        cells.into_iter().zip(shown).filter(|(_, is_shown)| *is_shown).map(|(cell, _)| cell).collect()
+    }
+    let mut rows: Vec<_> = jobs.iter().map(|job| (job.spec.submitted_at, job_row(job))).collect();
+    rows.extend(batches.iter().map(|members| (members[0].spec.submitted_at, batch_row(members))));
+    rows.sort_by_key(|(submitted_at, _)| *submitted_at);
+    let mut table =
+        Table::new(&pick(["JOB", "USER", "NAME", "PARAMETERS", "STATE", "WHERE", "TIME", "WHY"], shown));
+    rows.into_iter().for_each(|(_, cells)| table.row(pick(cells, shown)));
     table
+}
+
+fn job_row(job: &Job) -> [Cell; 8] {
+    let place = job.state.run().map(|run| short_place(&run.host, run.gpus.iter().map(|gpu| gpu.index)));
+    let time = if job.is_queued() { Some(job.spec.created_at.age()) } else { job.run_time() };
+    let attempt = (job.attempt.id.number > 1).then(|| format!("attempt {}", job.attempt.id.number));
+    [
+        cell(job.id().short()),
+        cell(job.attempt.user()),
+        cell(text::clipped(&job.spec.job_name, LONGEST_NAME)),
+        cell(describe(&job.spec.params)),
+        styled(style_of(job.status()), job.status().word()),
+        cell(place.unwrap_or("-".into())),
+        cell(time.map_or("-".into(), format_elapsed)),
+        cell(attempt.into_iter().chain(job.reason()).collect::<Vec<_>>().join(": ")),
+    ]
+}
+
+/// A batch is running or queued while any job is, and has failed if any has.
+fn batch_row(members: &[Job]) -> [Cell; 8] {
+    let (counts, first) = (count_by_status(members), &members[0]);
+    let status = match () {
+        () if members.iter().any(|job| !job.is_finished() && !job.is_queued()) => Status::Running,
+        () if counts.contains_key(&Status::Queued) => Status::Queued,
+        () if counts.keys().any(|status| status.is_failure()) => Status::Failed,
+        () => counts.keys().next_back().copied().unwrap_or(Status::Completed),
+    };
+    let ended_at = members
+        .iter()
+        .map(|job| job.state.end().map_or_else(Timestamp::now, |end| end.finished_at))
+        .max()
+        .unwrap_or_default();
+    [
+        styled(FAINT, "batch"),
+        cell(first.attempt.user()),
+        cell(text::clipped(first.spec.batch.as_ref().map_or("", |batch| &batch.name), LONGEST_NAME)),
+        cell(""),
+        styled(style_of(status), status.word()),
+        cell(count(members.len(), "job")),
+        cell(format_elapsed(ended_at.since(first.spec.submitted_at))),
+        cell(Status::tally(&counts)),
+    ]
 }

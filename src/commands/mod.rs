@@ -1,9 +1,11 @@
 //! One file for each verb. A command returns its exit code.
 
+pub mod batch;
 pub mod cancel;
 pub mod clean_locks;
 pub mod doctor;
 pub mod gpus;
+pub mod harvest;
 pub mod init;
 pub mod locks;
 pub mod logs;
@@ -32,6 +34,8 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Init(args) => init::run(args, json),
         Command::Submit(args) => in_pool(&|context| submit::run(context, args)),
         Command::Run(args) => in_pool(&|context| run::run(context, args)),
+        Command::Batch(args) => in_pool(&|context| batch::run(context, args)),
+        Command::Harvest(args) => in_pool(&|context| harvest::run(context, args)),
         Command::Ls(args) => in_pool(&|context| ls::run(context, args)),
         Command::Show(args) => in_pool(&|context| show::run(context, args)),
         Command::Logs(args) => in_pool(&|context| logs::run(context, args)),

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use gpudibs_jobs::{AttemptId, JobId, Tickets, index};
+use gpudibs_jobs::{AttemptId, Batch, JobId, Tickets, index};
 use gpudibs_policy::count;
 use gpudibs_pool::{Dir, Pool, WithPath, account, duration, random_hex};
 use gpudibs_remote::queue::{Book, presence};
@@ -14,7 +14,7 @@ use serde::Serialize;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::job::Job;
-use crate::{output, select};
+use crate::{output, select, snapshot};
 
 /// A draft of a job's folder that is older than this was left by a crash.
 const OLDEST_DRAFT: Duration = Duration::from_secs(86_400);
@@ -55,6 +55,9 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     }
     if !args.dry_run {
         remove_leftovers(&folder, &attempts)?;
+        let removed: BTreeSet<&JobId> = report.removed.iter().collect();
+        let (gone, left): (Vec<&Job>, Vec<&Job>) = jobs.iter().partition(|job| removed.contains(job.id()));
+        remove_shared(pool, &gone, &left)?;
     }
     report.helpers = unused_helpers(context)?;
     if !args.dry_run {
@@ -97,6 +100,17 @@ fn remove(pool: &Pool, folder: &Dir, job: &Job, later_attempts: &[AttemptId]) ->
     if is_in_use()? {
         return Ok(false);
     }
+    // Or its job file would submit it again.
+    if let Some(batch) = job
+        .spec
+        .batch
+        .as_ref()
+        .map(|batch| Batch::open(pool, &account::my_name(), &batch.id))
+        .transpose()?
+        .flatten()
+    {
+        batch.note_pruned(job.id())?;
+    }
     let doomed = format!(".old-{}", random_hex());
     folder.rename(job.id().as_str(), folder, &doomed)?;
     if is_in_use()? {
@@ -110,6 +124,35 @@ fn remove(pool: &Pool, folder: &Dir, job: &Job, later_attempts: &[AttemptId]) ->
         .chain([doomed])
         .try_for_each(|name| remove_tree(folder, &name))?;
     Ok(true)
+}
+
+/// Snapshots and sweeps' batches go with the last of their jobs, unless more may be on their way.
+fn remove_shared(pool: &Pool, gone: &[&Job], left: &[&Job]) -> Result<()> {
+    let me = account::my_name();
+    if index::signs(pool, &me)?.iter().any(|(sign, _)| sign.host.is_none()) {
+        return Ok(());
+    }
+    let copies = |jobs: &[&Job]| {
+        jobs.iter()
+            .filter_map(|job| {
+                Some(job.spec.snapshot.as_ref()?.copy.as_path().file_name()?.to_str()?.to_owned())
+            })
+            .collect::<BTreeSet<_>>()
+    };
+    let (snapshots, freed, used) = (pool.my_folder(snapshot::FOLDER)?, copies(gone), copies(left));
+    freed
+        .difference(&used)
+        .filter(|name| snapshots.has(name).unwrap_or(false))
+        .try_for_each(|name| remove_tree(&snapshots, name))?;
+    let batches = |jobs: &[&Job]| {
+        jobs.iter().filter_map(|job| Some(job.spec.batch.as_ref()?.id.clone())).collect::<BTreeSet<_>>()
+    };
+    for id in batches(gone).difference(&batches(left)) {
+        if let Some(batch) = Batch::open(pool, &me, id)?.filter(|batch| !batch.is_known_by_source()) {
+            fs::remove_dir_all(batch.dir.path()).with_path("remove", batch.dir.path())?;
+        }
+    }
+    Ok(())
 }
 
 /// What a submit or a prune left when it died half-way.

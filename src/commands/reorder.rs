@@ -1,20 +1,16 @@
 //! `gpudibs hold`, `release` and `priority`: changing a waiting job's ticket.
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Ticket, Tickets, index};
 use gpudibs_pool::{Error, account};
-use gpudibs_remote::protocol::Request;
-use gpudibs_remote::queue::presence;
 use gpudibs_remote::settle;
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::{Job, JobList};
 use crate::select::Selection;
-use crate::ssh::Sessions;
-use crate::{notes, output, runners, tend};
+use crate::{notes, output, runners};
 
 /// How long a job's own submit, or a supervisor that is about to claim it, is waited for.
 const MOMENT: Duration = Duration::from_secs(3);
@@ -76,8 +72,8 @@ fn run(context: &Context, selection: &Selection, change: Change) -> Result<u8> {
         output::say("no such job is waiting");
     }
     if change == Change::Release && !changed.is_empty() {
-        let hosts = runners::wanted(&context.pool, changed.iter().map(|(_, ticket)| ticket));
-        hand_over(context, hosts, Request::HandOver(changed.into_iter().map(|(id, _)| id).collect()))?;
+        let (ids, tickets): (Vec<_>, Vec<_>) = changed.into_iter().unzip();
+        runners::tell(context, &tickets, ids)?;
     }
     if context.json {
         notes::add_to(&context.pool, &mut jobs);
@@ -138,32 +134,4 @@ fn apply(context: &Context, job: &mut Job, change: Change) -> Result<Ticket> {
         }
     }
     Ok(ticket)
-}
-
-/// As after a submit: one runner is told, and the others find out or are started in the background.
-fn hand_over(context: &Context, hosts: BTreeSet<String>, request: Request) -> Result<()> {
-    let pool = &context.pool;
-    let live: Vec<String> = presence::runners(pool, &account::my_name(), None)
-        .into_iter()
-        .filter(|runner| runner.is_live())
-        .map(|runner| runner.host)
-        .collect();
-    let mut hosts: Vec<String> = hosts.into_iter().collect();
-    hosts.sort_by_key(|host| !live.contains(host));
-    let (mut sessions, mut hosts) = (Sessions::new(context)?, hosts.iter());
-    let is_told = loop {
-        match hosts.next() {
-            Some(host) => sessions.ask(&pool.settings.host(host), request.clone()),
-            None if !sessions.is_waiting() => break false,
-            None => {}
-        }
-        if let Some((_, Ok(_))) = sessions.next(Duration::from_secs(1)) {
-            break true;
-        }
-    };
-    if !is_told {
-        output::warn("no host that could run it has answered; your next command tries again");
-    }
-    tend::in_background(context);
-    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpudibs_jobs::Spec;
+use gpudibs_jobs::{Spec, Status};
 use gpudibs_pool::duration;
 
 use super::submit;
@@ -26,6 +26,9 @@ pub struct Args {
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let mut jobs = args.selection.resolve_mine(context)?;
+    if args.selection.batch.is_some() && !args.selection.has_states() {
+        jobs.retain(|job| job.is_finished() && job.status() != Status::Completed);
+    }
     if let Some(job) = jobs.iter().find(|job| !job.is_finished()) {
         return Err(Failure::failed(format!(
             "{} is {}, and only a job that has ended can be retried",
@@ -76,13 +79,8 @@ fn retry(context: &Context, args: &Args, job: &Job) -> Result<Job> {
         .workdir
         .renewed()
         .map_err(|error| Failure::usage(format!("the workdir is unusable: {error}")))?;
-    // A slip in the new needs must not turn a failed job into a cancelled one.
-    if spec.needs != job.spec.needs
-        && let Err(failure) = launch::rehearse(context, &spec, Patience::Queue)?.choice
-        && failure.kind != Kind::NoGpuNow
-    {
-        return Err(failure);
-    }
+    // A slip in the new needs, or hosts that are down, must not turn a failed job into a cancelled one.
+    launch::vet(context, &spec)?;
     let mut job = launch::launch(context, &spec, &job.attempt.environment()?, Patience::Queue)?;
     submit::announce(context, &mut job)?;
     Ok(job)

@@ -6,7 +6,7 @@ use gpudibs_pool::{Timestamp, duration};
 use super::submit::place;
 use crate::context::Context;
 use crate::failure::Result;
-use crate::job::Job;
+use crate::job::{Job, command_line};
 use crate::output::{self, FAINT, style_of};
 use crate::table::{Table, cell, styled};
 use crate::{notes, select, tend};
@@ -64,8 +64,12 @@ fn facts(job: &Job) -> Table {
         ("exit code", end.and_then(|end| end.exit_code).map(|code| code.to_string())),
         ("name", Some(spec.job_name.clone())),
         ("user", Some(job.attempt.user())),
-        ("command", Some(job.command_line())),
-        ("workdir", Some(spec.workdir.path.to_string())),
+        ("command", Some(command_line(spec))),
+        ("batch", spec.batch.as_ref().map(|batch| batch.name.clone())),
+        ("parameters", (!spec.params.is_empty()).then(|| crate::bulk::describe(&spec.params))),
+        ("workdir", Some(spec.run_dir().to_string())),
+        ("snapshot of", spec.snapshot.as_ref().map(|snapshot| snapshot.original.to_string())),
+        ("artifacts", (!spec.artifacts.is_empty()).then(|| spec.artifacts.join(" "))),
         ("commit", spec.git_commit.clone()),
         ("setup", spec.setup.as_ref().map(ToString::to_string)),
         ("activates", spec.activation.as_ref().map(ToString::to_string)),

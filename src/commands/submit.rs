@@ -1,24 +1,24 @@
 //! `gpudibs submit`
 
-use gpudibs_jobs::{Run, Spec};
+use gpudibs_jobs::{Batch, Run, Spec};
 use gpudibs_policy::{Offer, gigabytes};
 use serde_json::json;
 
 use super::cancel;
+use crate::bulk::{self, BatchOptions, BatchPlan, Faults, Submitter};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::Job;
-use crate::launch::{self, Options, Patience};
+use crate::launch::{self, Options, Patience, Resolver};
+use crate::snapshot::Snapshots;
 use crate::{interrupt, output};
+use gpudibs_pool::account;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Never queue: exit with 75, and say for each host why not
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["hold", "sweep", "each", "table"])]
     now: bool,
-    /// Queue it on hold, until `gpudibs release`
-    #[arg(long, conflicts_with = "now")]
-    hold: bool,
     /// Show the choice and the reasons, and start nothing
     #[arg(long)]
     dry_run: bool,
@@ -27,6 +27,9 @@ pub struct Args {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
+    if !args.options.sweep.is_empty() {
+        return sweep(context, args).map(|()| 0);
+    }
     let Some(job) = submit(context, args)? else { return Ok(0) };
     if context.json {
         output::json(&job.object())?;
@@ -37,10 +40,42 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     Ok(0)
 }
 
+fn sweep(context: &Context, args: &Args) -> Result<()> {
+    let (drafts, options) = (bulk::drafts_of(&args.options)?, args.options.batch.clone());
+    let name = options.batch.clone().map_or_else(|| args.options.sweep_name(), Ok)?;
+    let submitter = Submitter::check(
+        context,
+        &drafts,
+        BatchPlan { id: Batch::new_id(), name, options },
+        Faults::default(),
+    )?;
+    if args.dry_run { submitter.dry_run(usize::MAX) } else { submitter.submit(usize::MAX).map(drop) }
+}
+
+/// The newest batch of the name that the options give, or a new one.
+fn batch_to_join(context: &Context, options: &BatchOptions) -> Result<Option<Batch>> {
+    let Some(name) = &options.batch else { return Ok(None) };
+    let newest =
+        Batch::all(&context.pool, &account::my_name())?.into_iter().find(|batch| batch.about.name == *name);
+    // Known by its name, so that submits which race to make it make the same.
+    let id = newest.map_or_else(|| Batch::id_for_name(name), |batch| batch.id);
+    Ok(Some(Batch::ensure(&context.pool, &id, name, options.max_running)?))
+}
+
 /// Launches the job and says where. `None` after a dry run.
 pub fn submit(context: &Context, args: &Args) -> Result<Option<Job>> {
-    let (spec, environment) = args.options.resolve(context)?;
-    let patience = match (args.now, args.hold) {
+    let (options, of_batch) = (&args.options, &args.options.batch);
+    if !options.sweep.is_empty() {
+        return Err(Failure::usage("`run` follows one job, and a sweep is many")
+            .hint("use `gpudibs submit`, then `gpudibs wait --batch NAME`"));
+    }
+    if of_batch.batch.is_none() && (of_batch.max_running.is_some() || of_batch.on_batch_end.is_some()) {
+        return Err(Failure::usage("--max-running and --on-batch-end need a batch").hint("add --batch NAME"));
+    }
+    let (mut spec, environment) = options.resolve(&mut Resolver::new(context), &Vec::new())?;
+    let mut snapshots = Snapshots::default();
+    snapshots.check(context, options, &spec)?;
+    let patience = match (args.now, options.hold) {
         (true, _) => Patience::Refuse,
         (_, true) => Patience::Hold,
         _ => Patience::Queue,
@@ -48,7 +83,11 @@ pub fn submit(context: &Context, args: &Args) -> Result<Option<Job>> {
     if args.dry_run {
         return dry_run(context, &spec, patience).map(|()| None);
     }
+    let batch = batch_to_join(context, of_batch)?;
+    spec.batch = batch.as_ref().map(|batch| batch.membership(of_batch.max_running));
+    spec.snapshot = snapshots.take(context, options, &spec)?;
     let mut job = launch::launch(context, &spec, &environment, patience)?;
+    batch.iter().try_for_each(|batch| of_batch.seal(&context.pool, batch))?;
     announce(context, &mut job)?;
     Ok(Some(job))
 }

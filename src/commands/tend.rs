@@ -148,6 +148,11 @@ impl Triage {
                     })?,
                     // Whoever published this automatic retry died before its ticket was written.
                     (false, true) => tickets.issue(id, &Ticket::of(&spec))?,
+                    // A batch that was cut short goes on where it was.
+                    (false, false) if is_abandoned && spec.batch.is_some() && !dry_run => {
+                        crate::launch::enrol(pool, &spec)?;
+                        tickets.issue(id, &Ticket::of(&spec))?;
+                    }
                     (false, false)
                         if is_abandoned
                             && (dry_run || settle::forestall(pool, &attempt, end.clone())?.is_none()) =>

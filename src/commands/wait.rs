@@ -1,17 +1,22 @@
 //! `gpudibs wait`
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::Status;
 use gpudibs_policy::count;
 use gpudibs_pool::duration;
+use indicatif::ProgressBar;
 
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
-use crate::job::JobList;
+use crate::job::{JobList, count_by_status};
 use crate::output;
 use crate::select::Selection;
 use crate::tend::Vigil;
+
+/// How many jobs are polled at a time. The rest makes no difference to when all have ended.
+const WATCHED: usize = 32;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,22 +29,45 @@ pub struct Args {
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let mut jobs = args.selection.resolve(context)?;
+    let order: HashMap<_, _> = jobs.iter().map(|job| job.id().clone()).zip(0..).collect();
     let (began, mut vigil) = (Instant::now(), Vigil::new());
-    // The order makes no difference to when all have ended, so one job at a time is enough to watch.
-    let mut done = 0;
-    while let Some(job) = jobs.get_mut(done) {
-        job.refresh()?;
-        if job.is_finished() {
-            if !context.json {
-                output::say(job.summary());
+    let is_batch = args.selection.batch.is_some();
+    let progress = if is_batch { output::progress("waiting", jobs.len()) } else { ProgressBar::hidden() };
+    // The finished ones are moved to the front.
+    let (mut done, mut failures) = (0, 0);
+    while done < jobs.len() {
+        let before = done;
+        for at in before..jobs.len().min(before + WATCHED) {
+            let job = &mut jobs[at];
+            job.refresh()?;
+            if !job.is_finished() {
+                continue;
             }
+            let is_bad = job.status() != Status::Completed;
+            if !context.json && (is_bad || !is_batch) {
+                progress.suspend(|| output::say(job.summary()));
+            }
+            failures += usize::from(is_bad);
+            jobs[done..=at].rotate_right(1);
             done += 1;
-        } else if args.timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
+        }
+        progress.set_position(done as u64);
+        progress.set_message(if failures > 0 {
+            format!("{failures} did not complete")
+        } else {
+            String::new()
+        });
+        if done == before && args.timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
             jobs[done..].iter_mut().try_for_each(|job| job.refresh())?;
             break;
-        } else {
-            vigil.pause(context, &jobs[done..=done]);
+        } else if done == before {
+            vigil.pause(context, &jobs[done..jobs.len().min(done + WATCHED)]);
         }
+    }
+    progress.finish_and_clear();
+    jobs.sort_by_key(|job| order.get(job.id()).copied());
+    if is_batch && !context.json {
+        output::line(Status::tally(&count_by_status(&jobs)))?;
     }
     if context.json {
         output::json(&JobList::of(&jobs))?;

@@ -114,6 +114,22 @@ impl<'a> Chooser<'a> {
         }
     }
 
+    pub fn must_wait(&mut self, why: String) {
+        self.aim = Aim::Wait(why);
+    }
+
+    /// For a job that must wait: asks until a host could run it, or none can.
+    pub fn hear_enough(&mut self) -> Failure {
+        loop {
+            let rivals = self.rivals(None);
+            if !rivals.iter().any(|&at| self.is_awaited(&self.candidates[at], false)) {
+                return self.refusal();
+            }
+            self.widen(&rivals);
+            self.listen();
+        }
+    }
+
     /// Asks every host, and says which would get the job.
     pub fn hear_everyone(&mut self) -> Result<(String, Offer)> {
         (0..self.candidates.len()).for_each(|at| self.ask(at));

@@ -1,5 +1,7 @@
 //! The options that say where a job may run, for `submit`, `run` and `retry`.
 
+use std::ffi::OsString;
+
 use gpudibs_policy::{Needs, Strategy, count, megabytes_in};
 
 use crate::context::Context;
@@ -7,11 +9,11 @@ use crate::failure::{Failure, Result};
 
 const WHERE: &str = "Where it may run";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct GpuOptions {
     /// How many GPUs, all on one host; 0 takes none and sees none [default for a new job: 1]
     #[arg(long, value_name = "N", help_heading = WHERE)]
-    gpus: Option<u32>,
+    pub(super) gpus: Option<OsString>,
     /// Only these hosts
     #[arg(long, value_name = "H[,H]", help_heading = WHERE)]
     host: Vec<String>,
@@ -48,7 +50,17 @@ impl GpuOptions {
         let mut gpu_ids = self.gpu_ids.clone();
         gpu_ids.sort();
         gpu_ids.dedup();
-        let gpus = self.gpus.unwrap_or(if gpu_ids.is_empty() { old.gpus } else { gpu_ids.len() as u32 });
+        // It is text until now, since it may have been a sweep's placeholder.
+        let number = |text: &OsString| {
+            text.to_string_lossy()
+                .parse()
+                .map_err(|_| Failure::usage(format!("`{}` is not a number of GPUs", text.display())))
+        };
+        let gpus: u32 = self.gpus.as_ref().map(number).transpose()?.unwrap_or(if gpu_ids.is_empty() {
+            old.gpus
+        } else {
+            gpu_ids.len() as u32
+        });
         if gpu_ids.is_empty() {
             gpu_ids = old.gpu_ids.clone();
         }

@@ -2,26 +2,30 @@
 
 mod candidate;
 mod choose;
+mod forecast;
 mod gpu_options;
 mod naming;
 mod options;
 mod refusal;
+mod resolver;
 
+pub use forecast::Forecast;
 pub use gpu_options::GpuOptions;
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::index::Sign;
-use gpudibs_jobs::{Attempt, Claimant, End, Fates, Spec, Status, Ticket, Tickets, files};
+use gpudibs_jobs::{Attempt, Batch, Claimant, End, Fates, Front, Spec, Status, Ticket, Tickets, files};
 use gpudibs_policy::Offer;
-use gpudibs_pool::{Pool, random_hex};
+use gpudibs_pool::{Pool, random_hex, variables};
 use gpudibs_remote::queue::Holdings;
 use gpudibs_remote::settle;
 pub use options::{Options, time_limit};
+pub use resolver::Resolver;
 
 use self::choose::{Aim, Chooser};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::{Job, Note};
-use crate::{interrupt, output, tend};
+use crate::{interrupt, notes, output, runners};
 
 /// What to do with a job that cannot start at once.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,9 +58,10 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
     let (ticket, doom) = first_ticket(pool, spec, patience)?;
     let mut chooser = Chooser::new(context, spec, &ticket, aim(pool, &ticket, patience)?)?;
     interrupt::catch();
-    let sign = Sign { attempt: spec.id(), host: None, token: random_hex() };
-    sign.show(pool)?;
-    let attempt = publish(pool, spec, environment).inspect_err(|_| drop(sign.withdraw(pool)))?;
+    let (sign, attempt) = publish_under_sign(pool, spec, environment)?;
+    if let Some(why) = enrol(pool, spec)? {
+        chooser.must_wait(why);
+    }
 
     let mut why_queued = None;
     let placed = match doom {
@@ -100,6 +105,57 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
     Ok(job)
 }
 
+/// Whether any host could ever run the job. Returns the hosts that were heard, and see its workdir.
+pub fn vet(context: &Context, spec: &Spec) -> Result<Vec<String>> {
+    let ticket = Ticket::of(spec);
+    let mut chooser = Chooser::new(context, spec, &ticket, Aim::Wait(String::new()))?;
+    let failure = chooser.hear_enough();
+    chooser.remember();
+    if failure.kind == Kind::NoGpuNow { Ok(chooser.hosts_heard()) } else { Err(failure) }
+}
+
+/// Puts a vetted job of a batch into the queue, without telling any runner.
+pub fn deposit(
+    pool: &Pool,
+    batch: &Batch,
+    spec: &Spec,
+    environment: &Environment,
+    patience: Patience,
+    workdir_seen_by: Vec<String>,
+) -> Result<(Job, Ticket)> {
+    let (sign, attempt) = publish_under_sign(pool, spec, environment)?;
+    batch.enrol(&attempt.id)?;
+    let ticket = Ticket { held: patience == Patience::Hold, workdir_seen_by, ..Ticket::of(spec) };
+    Tickets::mine(pool)?.issue(&attempt.id, &ticket)?;
+    let _ = sign.withdraw(pool);
+    Ok((Job::of(attempt)?, ticket))
+}
+
+/// Whether the attempt has a ticket or a claim. In that order, since it goes from one to the other.
+pub fn is_seen_to(pool: &Pool, attempt: &Attempt) -> bool {
+    Tickets::mine(pool)
+        .and_then(|tickets| Ok(tickets.has(&attempt.id)? || attempt.claim()?.is_some()))
+        .unwrap_or(false)
+}
+
+/// Gives the attempt its number in its batch. Returns why it must wait, if the batch is throttled.
+pub fn enrol(pool: &Pool, spec: &Spec) -> gpudibs_pool::Result<Option<String>> {
+    let Some(member) = &spec.batch else { return Ok(None) };
+    let batch = Batch::ensure(pool, &member.id, &member.name, member.max_running)?;
+    batch.enrol(&spec.id())?;
+    let Some(most) = member.max_running else { return Ok(None) };
+    let mut front = Front::default();
+    front.advance(&batch, &pool.jobs()?, most)?;
+    Ok((!front.admits(&spec.job_id, most)).then(|| notes::throttled(most)))
+}
+
+fn publish_under_sign(pool: &Pool, spec: &Spec, environment: &Environment) -> Result<(Sign, Attempt)> {
+    let sign = Sign { attempt: spec.id(), host: None, token: random_hex() };
+    sign.show(pool)?;
+    let attempt = publish(pool, spec, environment).inspect_err(|_| drop(sign.withdraw(pool)))?;
+    Ok((sign, attempt))
+}
+
 /// With the end that the job comes to if a dependency has failed already.
 fn first_ticket(pool: &Pool, spec: &Spec, patience: Patience) -> Result<(Ticket, Option<End>)> {
     let mut ticket = Ticket { held: patience == Patience::Hold, ..Ticket::of(spec) };
@@ -127,7 +183,9 @@ fn publish(pool: &Pool, spec: &Spec, environment: &Environment) -> Result<Attemp
     if spec.attempt > 1 && !pool.jobs()?.has(spec.job_id.as_str())? {
         return Err(Failure::failed(format!("job {} has just been pruned", spec.job_id)));
     }
-    let attempt = Attempt::publish(pool, spec, environment)?;
+    let mut environment = environment.clone();
+    environment.extend(spec.batch.iter().map(|batch| (variables::BATCH.into(), batch.name.as_str().into())));
+    let attempt = Attempt::publish(pool, spec, &environment)?;
     if spec.attempt > 1 && attempt.spec()?.launcher != spec.launcher {
         return Err(Failure::failed(format!(
             "{} {} has just been retried by another command",
@@ -143,7 +201,7 @@ fn enqueue(context: &Context, chooser: &mut Chooser, attempt: &Attempt, ticket: 
     Tickets::mine(&context.pool)?.issue(&attempt.id, &ticket)?;
     if !ticket.held {
         chooser.hand_over(attempt)?;
-        tend::see_to_runners(context, &ticket);
+        runners::start_missing(context, [&ticket]);
     }
     Ok(())
 }

@@ -2,8 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use gpudibs_jobs::environment::{self, Environment};
@@ -12,17 +11,20 @@ use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Timestamp, account, duration, variables};
 use nix::sys::stat::{Mode, umask};
 
-use super::GpuOptions;
 use super::naming::default_name;
+use super::{GpuOptions, Resolver};
+use crate::bulk::grid::SweepOptions;
+use crate::bulk::placeholders::{Medium, fill};
+use crate::bulk::{BatchOptions, Point};
 use crate::context::{Context, absolute};
 use crate::failure::{Failure, Result};
+use crate::output;
 use crate::user_settings::UserSettings;
-use crate::{output, select};
 
 const QUEUE: &str = "When it may run, and what follows";
 const ENVIRONMENT: &str = "Its environment";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Options {
     /// The program and its arguments, which arrive byte for byte
     #[arg(
@@ -37,14 +39,23 @@ pub struct Options {
     cmd: Option<OsString>,
     /// The job's name [default: from the command]
     #[arg(long)]
-    name: Option<String>,
+    name: Option<OsString>,
     /// The folder to run in [default: the current one]
     #[arg(long, value_name = "DIR")]
-    workdir: Option<PathBuf>,
+    workdir: Option<OsString>,
     /// End the job after this long, such as 90m, 2h30m or 1-12:00:00
     #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
     time: Option<Duration>,
+    /// Run from a copy of the code as it is now
+    #[arg(long)]
+    pub snapshot: bool,
+    /// A result of the job, for `gpudibs harvest`; relative to the workdir
+    #[arg(long, value_name = "GLOB")]
+    artifact: Vec<OsString>,
 
+    /// Queue it on hold, until `gpudibs release`
+    #[arg(long, help_heading = QUEUE)]
+    pub hold: bool,
     /// Among your own waiting jobs, higher goes first
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true, help_heading = QUEUE)]
     priority: i32,
@@ -63,6 +74,10 @@ pub struct Options {
 
     #[command(flatten)]
     gpus: GpuOptions,
+    #[command(flatten)]
+    pub sweep: SweepOptions,
+    #[command(flatten)]
+    pub batch: BatchOptions,
 
     /// Activate this conda, mamba or micromamba environment
     #[arg(long, value_name = "NAME|PREFIX", group = "activation", help_heading = ENVIRONMENT)]
@@ -85,20 +100,60 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn resolve(&self, context: &Context) -> Result<(Spec, Environment)> {
-        let command = self.command()?;
-        let name = self
-            .name
-            .clone()
-            .filter(|name| !name.trim().is_empty())
-            .unwrap_or_else(|| default_name(&command));
+    /// The texts that may hold placeholders. Without `only_filled`, also those that may only mention
+    /// a variable.
+    pub fn templates(&mut self, only_filled: bool) -> impl Iterator<Item = (&mut OsString, Medium)> {
+        let texts = self
+            .argv
+            .iter_mut()
+            .chain(&mut self.name)
+            .chain(&mut self.env)
+            .chain(&mut self.workdir)
+            .chain(&mut self.gpus.gpus);
+        let others = self.setup.iter_mut().chain(&mut self.on_end).filter(move |_| !only_filled);
+        let shell = self.cmd.iter_mut().chain(others).map(|text| (text, Medium::Shell));
+        texts
+            .map(|text| (text, Medium::Text))
+            .chain(shell)
+            .chain(self.artifact.iter_mut().map(|text| (text, Medium::Pattern)))
+    }
+
+    /// The options of one job of a sweep.
+    pub fn filled(&self, point: &Point) -> Result<Options> {
+        let mut options = self.clone();
+        let script = shell_script_in(&self.argv);
+        // The arguments come first.
+        for (at, (text, medium)) in options.templates(true).enumerate() {
+            *text = fill(text, point, if script == Some(at) { Medium::Shell } else { medium })?;
+        }
+        Ok(options)
+    }
+
+    /// What a sweep of these options is called: the name, up to its first placeholder.
+    pub fn sweep_name(&self) -> Result<String> {
+        let name = self.name.as_ref().map(|name| name.to_string_lossy().into_owned());
+        let stem = |name: &str| {
+            Some(name.split('{').next()?.trim_end_matches(['-', '_', '=', '.', ' ']).to_owned())
+                .filter(|stem| !stem.is_empty())
+        };
+        Ok(name.as_deref().and_then(stem).or(stem(&default_name(&self.command()?))).unwrap_or("sweep".into()))
+    }
+
+    /// The job, as yet without its batch and its snapshot.
+    pub fn resolve(&self, resolver: &mut Resolver, point: &Point) -> Result<(Spec, Environment)> {
+        let (context, command) = (resolver.context, self.command()?);
+        let name = self.name.as_ref().map(|name| name.to_string_lossy().into_owned());
+        let name = name.filter(|name| !name.trim().is_empty()).unwrap_or_else(|| default_name(&command));
         let (setup, activation) = self.activation()?;
         let mut environment = self.environment(activation.is_some())?;
+        environment.extend(
+            point.iter().map(|(key, value)| (variables::parameter(key).into(), value.as_ref().into())),
+        );
         let env_names = environment.keys().map(|name| name.to_string_lossy().into()).collect();
         let on_end = self.on_end()?;
         environment.extend(on_end.clone().map(|text| (variables::ON_END.into(), text)));
         let workdir = workdir(
-            &absolute(self.workdir.as_deref().unwrap_or(Path::new(".")))?,
+            &absolute(self.workdir.as_deref().map_or(Path::new("."), Path::new))?,
             &context.pool.settings.shared_roots,
         )?;
         let created_at = Timestamp::now();
@@ -110,7 +165,7 @@ impl Options {
             created_at,
             command,
             needs: self.gpus.applied_to(&Needs::default(), context)?,
-            git_commit: git_commit(workdir.path.as_path()),
+            git_commit: resolver.commit(workdir.path.as_path()),
             workdir,
             setup,
             activation,
@@ -119,11 +174,15 @@ impl Options {
             env_names,
             submitted_at: created_at,
             priority: self.priority,
-            after: self.dependencies(context)?,
+            after: self.dependencies(resolver)?,
             retries: self.retries,
             retries_used: 0,
             not_before: None,
             has_on_end: on_end.is_some(),
+            batch: None,
+            params: point.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
+            artifacts: self.artifact.iter().map(|pattern| artifact(pattern)).collect::<Result<_>>()?,
+            snapshot: None,
             umask: current_umask(),
             launcher: Launcher::myself(),
         };
@@ -153,20 +212,15 @@ impl Options {
         })
     }
 
-    fn dependencies(&self, context: &Context) -> Result<Vec<Dependency>> {
+    fn dependencies(&self, resolver: &mut Resolver) -> Result<Vec<Dependency>> {
         let named = self
             .after_ok
             .iter()
             .map(|word| (word, true))
             .chain(self.after_any.iter().map(|word| (word, false)));
-        let resolve = |(word, must_complete): (&String, bool)| {
-            let job = select::one(context, word).map_err(|failure| {
-                let message = format!("the dependency is unknown: {}", failure.message);
-                failure.saying(message)
-            })?;
-            Ok(Dependency { job: job.id().clone(), must_complete })
-        };
-        named.map(resolve).collect()
+        named
+            .map(|(word, must_complete)| Ok(Dependency { job: resolver.dependency(word)?, must_complete }))
+            .collect()
     }
 
     /// An empty text turns the user's default off.
@@ -231,6 +285,33 @@ impl Options {
     }
 }
 
+/// In `bash -c TEXT`, the position of the text.
+fn shell_script_in(argv: &[OsString]) -> Option<usize> {
+    let is_shell =
+        |word: &OsString| ["sh", "bash", "dash", "zsh"].iter().any(|shell| Path::new(word).ends_with(shell));
+    let is_flag = |word: &OsString| word.as_bytes().starts_with(b"-");
+    let after_shell = argv.iter().position(is_shell)? + 1;
+    let flags: Vec<_> = argv[after_shell..].iter().take_while(|word| is_flag(word)).collect();
+    let has_c =
+        flags.iter().any(|flag| !flag.as_bytes().starts_with(b"--") && flag.as_bytes().contains(&b'c'));
+    Some(after_shell + flags.len()).filter(|&at| has_c && at < argv.len())
+}
+
+fn artifact(pattern: &OsStr) -> Result<String> {
+    let (text, path) = (pattern.to_string_lossy(), Path::new(pattern));
+    if text.is_empty()
+        || text.starts_with('~')
+        || path.is_absolute()
+        || path.components().any(|part| part == Component::ParentDir)
+    {
+        return Err(Failure::usage(format!("the artifact `{text}` must lie inside the workdir"))
+            .hint("give it relative to the workdir, without .."));
+    }
+    glob::Pattern::new(&text)
+        .map_err(|error| Failure::usage(format!("`{text}` is not a pattern: {}", error.msg)))?;
+    Ok(text.into())
+}
+
 /// The limit that a job gets in this pool, in milliseconds.
 pub fn time_limit(context: &Context, asked: Option<Duration>) -> Result<Option<u64>> {
     let limits = &context.pool.settings.limits;
@@ -291,17 +372,6 @@ fn workdir(path: &Path, shared_roots: &[PathBuf]) -> Result<Workdir> {
             .hint(format!("work under {roots}, or name a folder there with --workdir")))
         }
     }
-}
-
-fn git_commit(workdir: &Path) -> Option<String> {
-    workdir.ancestors().find(|folder| folder.join(".git").exists())?;
-    let output = std::process::Command::new("git")
-        .args(["rev-parse", "--verify", "HEAD"])
-        .current_dir(workdir)
-        .stdin(Stdio::null())
-        .output()
-        .ok()?;
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().into())
 }
 
 fn current_umask() -> u32 {

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use gpudibs_pool::{Host, OsText};
 use gpudibs_remote::protocol::{self, Envelope, Reply, Request};
 use nix::poll::{PollTimeout, poll};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use trouble::Trouble;
 
 use self::command::Dialler;
@@ -38,6 +39,11 @@ pub struct Sessions<'a> {
 
 impl<'a> Sessions<'a> {
     pub fn new(context: &'a Context) -> Result<Sessions<'a>> {
+        // Each open session takes three files, and many logins allow only 1024 unless asked.
+        let needed = 4 * context.pool.settings.hosts.len() as u64 + 100;
+        if let Some((_, most)) = getrlimit(Resource::RLIMIT_NOFILE).ok().filter(|(now, _)| *now < needed) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, needed.min(most), most);
+        }
         Ok(Sessions {
             context,
             dialler: Dialler::new(&context.pool, context.helper()?),

@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{AttemptId, End, Fates, Ticket, Tickets};
+use gpudibs_jobs::{AttemptId, Batch, End, Fates, Front, Ticket, Tickets};
 use gpudibs_policy::Waiting;
-use gpudibs_pool::{Dir, Error, Pool, Timestamp};
+use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp};
 
 /// A listing that takes longer than this is not repeated at every chance.
 const CHEAP: Duration = Duration::from_millis(2);
@@ -17,6 +17,8 @@ pub struct Entry {
     pub ticket: Ticket,
     /// Not to be started here until then: it is starting, has started, or cannot start here.
     pub(super) aside_until: Option<Instant>,
+    /// Enough earlier jobs of its batch are unfinished.
+    pub is_throttled: bool,
     name: String,
     inode: u64,
 }
@@ -29,6 +31,7 @@ impl Entry {
             && ticket.after.is_empty()
             && ticket.not_before.is_none_or(|time| time <= now)
             && self.aside_until.is_none()
+            && !self.is_throttled
     }
 }
 
@@ -41,6 +44,7 @@ pub struct Book {
     changed_at: Option<Timestamp>,
     listed: Option<(Instant, Duration)>,
     damaged_read_at: Instant,
+    fronts: HashMap<String, Front>,
 }
 
 impl Book {
@@ -52,6 +56,7 @@ impl Book {
             changed_at: None,
             listed: None,
             damaged_read_at: Instant::now(),
+            fronts: HashMap::new(),
         }
     }
 
@@ -110,7 +115,14 @@ impl Book {
 
     /// Adds a job that has no ticket yet, to see where it would stand.
     pub(super) fn pencil_in(&mut self, id: AttemptId, ticket: Ticket) {
-        self.entries.push(Entry { name: id.to_string(), id, ticket, aside_until: None, inode: 0 });
+        self.entries.push(Entry {
+            name: id.to_string(),
+            id,
+            ticket,
+            aside_until: None,
+            is_throttled: false,
+            inode: 0,
+        });
         self.sort();
     }
 
@@ -118,8 +130,38 @@ impl Book {
         self.entries.iter_mut().find(|entry| entry.id == *id)
     }
 
-    /// Strikes off the dependencies that are met, and returns the attempts that can never start.
-    pub fn check_dependencies(&mut self, jobs: &Dir) -> Vec<(AttemptId, End)> {
+    /// Looks at the other jobs that these wait for. Returns the attempts that can never start.
+    pub fn check_conditions(&mut self, pool: &Pool) -> Result<Vec<(AttemptId, End)>> {
+        let jobs = pool.jobs()?;
+        self.check_batches(pool, &jobs);
+        Ok(self.check_dependencies(&jobs))
+    }
+
+    fn check_batches(&mut self, pool: &Pool, jobs: &Dir) {
+        let mut limits: HashMap<&String, u32> = HashMap::new();
+        for (id, most) in self.entries.iter().filter_map(|entry| entry.ticket.throttle.as_ref()) {
+            limits.entry(id).and_modify(|known| *known = (*known).max(*most)).or_insert(*most);
+        }
+        self.fronts.retain(|id, _| limits.contains_key(id));
+        for (id, most) in limits {
+            match Batch::open(pool, &self.user, id) {
+                Ok(Some(batch)) => {
+                    drop(self.fronts.entry(id.clone()).or_default().advance(&batch, jobs, most))
+                }
+                // With its folder deleted, a batch holds nothing back.
+                Ok(None) => drop(self.fronts.remove(id)),
+                Err(_) => drop(self.fronts.insert(id.clone(), Front::default())),
+            }
+        }
+        for entry in &mut self.entries {
+            let throttle =
+                entry.ticket.throttle.as_ref().and_then(|(id, most)| Some((self.fronts.get(id)?, *most)));
+            entry.is_throttled = throttle.is_some_and(|(front, most)| !front.admits(&entry.id.job, most));
+        }
+    }
+
+    /// Strikes off the dependencies that are met.
+    fn check_dependencies(&mut self, jobs: &Dir) -> Vec<(AttemptId, End)> {
         let mut fates = Fates::new(jobs);
         let awaited: HashSet<_> = self
             .entries
@@ -158,9 +200,14 @@ impl Book {
         let nameless =
             || Error::Damaged { path: tickets.dir.join(&name), why: "it is not named after a job".into() };
         match AttemptId::parse(&name).ok_or_else(nameless).and_then(|id| Ok((tickets.read(&id)?, id))) {
-            Ok((ticket, id)) => {
-                self.entries.extend(ticket.map(|ticket| Entry { id, ticket, aside_until: None, name, inode }))
-            }
+            Ok((ticket, id)) => self.entries.extend(ticket.map(|ticket| Entry {
+                id,
+                ticket,
+                aside_until: None,
+                is_throttled: false,
+                name,
+                inode,
+            })),
             Err(error) => drop(self.damaged.insert(name, (inode, error))),
         }
     }

@@ -61,7 +61,7 @@ impl Cards {
     /// How long until a probe is due. None is while every card is locked.
     pub fn next_probe(&self, view: &HostView) -> Option<Duration> {
         let is_useful =
-            !self.is_known() || view.cards.iter().any(|card| card.hold.is_none() && !card.excluded);
+            view.cards.is_empty() || view.cards.iter().any(|card| card.hold.is_none() && !card.excluded);
         (is_useful && !self.is_probing).then(|| self.pause.saturating_sub(self.probed_at.elapsed()))
     }
 

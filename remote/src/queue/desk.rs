@@ -27,6 +27,8 @@ const MOST_TRIES: usize = 50;
 
 pub struct Desk {
     host: String,
+    /// A job that is only asking, and in a dry run does not even exist.
+    newcomer: Option<AttemptId>,
     /// The caller's own comes first.
     pub books: Vec<Book>,
     /// For each other user whose turn it is: since when, and their last start at that time.
@@ -61,6 +63,7 @@ impl Desk {
     pub fn new(host: &str) -> Desk {
         Desk {
             host: host.into(),
+            newcomer: None,
             books: vec![Book::new(&account::my_name())],
             turns: HashMap::new(),
             runners: HashMap::new(),
@@ -221,7 +224,7 @@ impl Desk {
             since.elapsed() < PASSED_OVER && last_start(pool, user) == *started
         });
 
-        let (jobs, mut users, mut keeps) = (pool.jobs()?, vec![0], Vec::new());
+        let (mut users, mut keeps) = (vec![0], Vec::new());
         for (user, notices) in present
             .iter()
             .filter(|(user, _)| self.turns.get(*user).is_none_or(|(since, _)| since.elapsed() <= TURN))
@@ -232,7 +235,7 @@ impl Desk {
             });
             let book = &mut self.books[at];
             book.refresh_if_due(pool);
-            book.check_dependencies(&jobs);
+            book.check_conditions(pool)?;
             for (id, _) in notices.iter().flat_map(|notice| &notice.refused) {
                 book.find(id).into_iter().for_each(|entry| entry.aside_until = Some(Instant::now() + ASIDE));
             }
@@ -246,6 +249,9 @@ impl Desk {
     /// cannot run here, it is left out of the next plan.
     fn confirm(&mut self, pool: &Pool, book: usize, key: usize) -> bool {
         let (user, entry) = (&self.books[book].user, &self.books[book].entries[key]);
+        if self.newcomer.as_ref() == Some(&entry.id) {
+            return true;
+        }
         let mut changed = None;
         let check = |changed: &mut Option<Ticket>| -> Result<Result<(), Option<String>>> {
             let attempt = Attempt::open(&pool.jobs()?, &entry.id)?.filter(|attempt| attempt.user() == *user);
@@ -290,7 +296,7 @@ pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket
     }
     let (mut desk, me) = (Desk::new(host), account::my_name());
     desk.mine().refresh(pool);
-    desk.mine().check_dependencies(&pool.jobs()?);
+    desk.mine().check_conditions(pool)?;
     if desk.mine().entries.is_empty() && desk.look_at_others(pool)?.0.len() == 1 {
         return Ok(());
     }
@@ -298,7 +304,8 @@ pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket
         .into_iter()
         .filter(Runner::is_live)
         .find_map(|runner| runner.notice?.keeps);
-    desk.mine().pencil_in(id.clone(), Ticket { workdir_seen_by: vec![host.into()], ..ticket });
+    desk.newcomer = Some(id.clone());
+    desk.mine().pencil_in(id.clone(), ticket);
     let decision = desk.decide(pool, Outlook { view, rules: &rules, claimed: &[] })?;
 
     let given =

@@ -260,7 +260,7 @@ impl Runner {
     /// Ends the jobs whose dependencies can no longer be met. Returns whether there were any.
     fn skip_doomed(&mut self) -> Result<bool> {
         let mut skipped = false;
-        for (id, end) in self.desk.books[0].check_dependencies(&self.pool.jobs()?) {
+        for (id, end) in self.desk.books[0].check_conditions(&self.pool)? {
             if Attempt::open_mine(&self.pool, &id)
                 .and_then(|attempt| settle::forestall(&self.pool, &attempt, end))
                 .is_ok_and(|run| run.is_none())

@@ -1,0 +1,293 @@
+//! Batches: `users/<user>/batches/<batch>/`.
+//!
+//! | file | says |
+//! |---|---|
+//! | `batch.json` | its name, and when it was made |
+//! | `members/<n>` | the attempt that joined as number n. A manual retry joins again |
+//! | `names/<name>.<n>` | for a job file: the nth job that was submitted under a name |
+//! | `seal.json` | that no more jobs are being added, and who is to hear of the end |
+//!
+//! Numbers and names are taken by `link`, so submits on several machines agree. `--max-running N` lets
+//! a job start only when fewer than N earlier members are unfinished. A member never becomes
+//! unfinished again, so a stale read only delays.
+
+use std::collections::HashSet;
+
+use gpudibs_pool::{Dir, Pool, Result, Timestamp, digest, random_hex, record};
+use serde::{Deserialize, Serialize};
+
+use crate::environment::{self, Environment};
+use crate::{Attempt, AttemptId, JobId, Status};
+
+const FOLDER: &str = "batches";
+const ABOUT: &str = "batch.json";
+const SEAL: &str = "seal.json";
+
+/// A job's place in a batch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    pub id: String,
+    pub name: String,
+    pub max_running: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct About {
+    pub name: String,
+    pub created_at: Timestamp,
+    pub max_running: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Member {
+    attempt: AttemptId,
+}
+
+/// What a job file's name stands for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Named {
+    pub job: JobId,
+    /// Of all that the file said about the job.
+    pub fingerprint: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seal {
+    /// Names the private file of the `--on-batch-end` text, and the mark that it has run.
+    pub token: String,
+    pub workdir: gpudibs_pool::OsText,
+}
+
+pub struct Batch {
+    pub id: String,
+    pub about: About,
+    pub dir: Dir,
+    /// No number below this is free.
+    next: std::cell::Cell<u32>,
+}
+
+impl Batch {
+    /// The id of a batch that is known by something, such as its file's path.
+    pub fn id_for(source: &[u8]) -> String {
+        format!("file-{}", digest(source))
+    }
+
+    pub fn id_for_name(name: &str) -> String {
+        Batch::id_for(format!("name {name}").as_bytes())
+    }
+
+    /// Whether a job file may come back to it.
+    pub fn is_known_by_source(&self) -> bool {
+        self.id.starts_with("file-")
+    }
+
+    pub fn membership(&self, max_running: Option<u32>) -> Membership {
+        Membership {
+            id: self.id.clone(),
+            name: self.about.name.clone(),
+            max_running: max_running.or(self.about.max_running),
+        }
+    }
+
+    pub fn new_id() -> String {
+        random_hex()
+    }
+
+    /// Opens one of the caller's batches, and makes it if it is missing.
+    pub fn ensure(pool: &Pool, id: &str, name: &str, max_running: Option<u32>) -> Result<Batch> {
+        let dir = pool.my_folder(FOLDER)?.ensure_child(id, 0o755)?;
+        for part in ["members", "names"] {
+            dir.ensure_child(part, 0o755)?;
+        }
+        let about = record::publish_once(
+            &dir,
+            ABOUT,
+            &About { name: name.into(), created_at: Timestamp::now(), max_running },
+        )?;
+        Ok(Batch { id: id.into(), about, dir, next: 0.into() })
+    }
+
+    pub fn open(pool: &Pool, user: &str, id: &str) -> Result<Option<Batch>> {
+        // The id may come from another user's ticket.
+        let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+        let Some(dir) = pool
+            .user_folder(user, FOLDER)?
+            .filter(|_| is_plain)
+            .map(|folder| folder.child(id))
+            .transpose()?
+            .flatten()
+        else {
+            return Ok(None);
+        };
+        Ok(record::read(&dir, ABOUT)?.map(|about| Batch { id: id.into(), about, dir, next: 0.into() }))
+    }
+
+    /// A user's batches, the newest first.
+    pub fn all(pool: &Pool, user: &str) -> Result<Vec<Batch>> {
+        let ids =
+            pool.user_folder(user, FOLDER)?.map(|folder| folder.names()).transpose()?.unwrap_or_default();
+        let mut batches: Vec<Batch> =
+            ids.iter().filter_map(|id| Batch::open(pool, user, id).ok().flatten()).collect();
+        batches.sort_by_key(|batch| std::cmp::Reverse(batch.about.created_at));
+        Ok(batches)
+    }
+
+    /// Gives a published attempt the next number. Joining twice does no harm.
+    pub fn enrol(&self, attempt: &AttemptId) -> Result<()> {
+        let (members, member) = (self.members()?, Member { attempt: attempt.clone() });
+        if self.next.get() == 0 {
+            self.next.set(members.names()?.len() as u32);
+        }
+        loop {
+            let number = self.next.replace(self.next.get() + 1).to_string();
+            if !members.has(&number)? && record::publish_once(&members, &number, &member)? == member {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Each job once, in the order in which they joined.
+    pub fn jobs(&self) -> Result<Vec<JobId>> {
+        let (members, mut seen, mut jobs) = (self.members()?, HashSet::new(), Vec::new());
+        for number in 0.. {
+            let Some(attempt) = member(&members, number)? else { break };
+            if seen.insert(attempt.job.clone()) {
+                jobs.push(attempt.job);
+            }
+        }
+        Ok(jobs)
+    }
+
+    /// Looks from both ends at once, since jobs end in about the order of their numbers, or are
+    /// cancelled in the reverse.
+    pub fn has_ended(&self, jobs: &Dir) -> Result<bool> {
+        let members = self.members()?;
+        let mut count = members.names()?.len() as u32;
+        while members.has(&count.to_string())? {
+            count += 1;
+        }
+        for step in 0..count {
+            let number = if step % 2 == 0 { count - 1 - step / 2 } else { step / 2 };
+            if member(&members, number)?.is_some_and(|attempt| !is_over(jobs, &attempt)) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The last job submitted under a name, with how many there have been.
+    pub fn named(&self, name: &str) -> Result<(Option<Named>, u32)> {
+        let (names, mut last) = (self.dir.existing_child("names")?, None);
+        for count in 0.. {
+            match record::read(&names, &name_file(name, count))? {
+                Some(named) => last = Some(named),
+                None => return Ok((last, count)),
+            }
+        }
+        Ok((last, u32::MAX))
+    }
+
+    /// Returns the job that has the name now, which is another's if they were quicker.
+    pub fn take_name(&self, name: &str, count: u32, named: &Named) -> Result<Named> {
+        record::publish_once(&self.dir.existing_child("names")?, &name_file(name, count), named)
+    }
+
+    /// Tells a job that was deleted from one that was never published.
+    pub fn note_pruned(&self, job: &JobId) -> Result<()> {
+        self.dir.ensure_child("pruned", 0o755)?.touch(job.as_str())
+    }
+
+    pub fn was_pruned(&self, job: &JobId) -> Result<bool> {
+        self.dir.child("pruned")?.map_or(Ok(false), |pruned| pruned.has(job.as_str()))
+    }
+
+    pub fn unseal(&self) -> Result<()> {
+        self.dir.remove(SEAL)
+    }
+
+    /// `environment` holds the text to run at the end.
+    pub fn set_seal(&self, workdir: gpudibs_pool::OsText, environment: &Environment) -> Result<()> {
+        let seal = Seal { token: random_hex(), workdir };
+        self.dir.publish_once(&format!("env.{}", seal.token), &environment::encode(environment), 0o600)?;
+        self.dir.replace(SEAL, &record::encode(&seal))
+    }
+
+    pub fn seal(&self) -> Result<Option<Seal>> {
+        record::read(&self.dir, SEAL)
+    }
+
+    pub fn sealed_environment(&self, seal: &Seal) -> Result<Environment> {
+        Ok(environment::decode(
+            &self.dir.read(&format!("env.{}", seal.token), environment::CAP)?.unwrap_or_default(),
+        ))
+    }
+
+    /// How each job that still exists has ended, if it has.
+    pub fn outcomes(&self, jobs: &Dir) -> Result<Vec<Option<Status>>> {
+        let mut outcomes = Vec::new();
+        for job in self.jobs()? {
+            match Attempt::last_of(jobs, &job)?.map(|last| last.outcome()).transpose()? {
+                Some(Some(end)) if end.withdrawn => {}
+                Some(end) => outcomes.push(end.map(|end| end.status)),
+                None => {}
+            }
+        }
+        Ok(outcomes)
+    }
+
+    fn members(&self) -> Result<Dir> {
+        self.dir.existing_child("members")
+    }
+}
+
+/// The first unfinished members of a batch. Each look goes on from the last.
+#[derive(Default)]
+pub struct Front {
+    open: Vec<AttemptId>,
+    next: u32,
+}
+
+impl Front {
+    /// Finds up to `length` of them.
+    pub fn advance(&mut self, batch: &Batch, jobs: &Dir, length: u32) -> Result<()> {
+        self.open.retain(|attempt| !is_over(jobs, attempt));
+        let members = batch.members()?;
+        while self.open.len() < length as usize {
+            let Some(attempt) = member(&members, self.next)? else { break };
+            self.next += 1;
+            if self.open.iter().all(|other| other.job != attempt.job) && !is_over(jobs, &attempt) {
+                self.open.push(attempt);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn admits(&self, job: &JobId, max_running: u32) -> bool {
+        self.open.iter().take(max_running as usize).any(|attempt| attempt.job == *job)
+    }
+}
+
+fn member(members: &Dir, number: u32) -> Result<Option<AttemptId>> {
+    Ok(record::read::<Member>(members, &number.to_string())?.map(|member| member.attempt))
+}
+
+fn name_file(name: &str, count: u32) -> String {
+    format!("{}-{}.{count}", JobId::safe_name(name), digest(name.as_bytes()))
+}
+
+/// Whether the attempt and its automatic retries have ended. What cannot be read has not.
+fn is_over(jobs: &Dir, id: &AttemptId) -> bool {
+    let look = || -> Result<bool> {
+        let Some(mut attempt) = Attempt::open(jobs, id)? else { return Ok(true) };
+        loop {
+            match attempt.outcome()? {
+                Some(end) if end.retry => {}
+                outcome => return Ok(outcome.is_some()),
+            }
+            jobs.refresh();
+            let Some(next) = attempt.successor(jobs)? else { return Ok(false) };
+            attempt = next;
+        }
+    };
+    look().unwrap_or(false)
+}

@@ -1,0 +1,54 @@
+//! Where a list of jobs would start, if nothing changed meanwhile.
+
+use gpudibs_policy::{Criteria, Hold, HostView, Needs, Rules, best_offer};
+use gpudibs_remote::queue::Holdings;
+
+use crate::commands::gpus;
+use crate::context::Context;
+use crate::failure::Result;
+
+pub struct Forecast {
+    hosts: Vec<(String, HostView)>,
+    rules: Rules,
+    /// How many more jobs may start, and how many more GPUs they may have.
+    jobs_left: u32,
+    gpus_left: u32,
+}
+
+/// A host, and the indices of cards on it.
+type Place = (String, Vec<u32>);
+
+impl Forecast {
+    pub fn new(context: &Context, max_running: Option<u32>) -> Result<Forecast> {
+        let (views, hints) =
+            gpus::survey(context, context.hosts()?.iter().filter(|host| host.enabled).cloned().collect())?;
+        let holds = Holdings::look(&context.pool)?.of(&gpudibs_pool::account::my_name());
+        Ok(Forecast {
+            hosts: views.into_iter().filter_map(|(host, view)| Some((host.name, view.ok()?))).collect(),
+            rules: hints.rules(&context.pool.settings),
+            jobs_left: max_running.unwrap_or(u32::MAX),
+            gpus_left: context.pool.settings.limits.gpus_per_user.unwrap_or(u32::MAX).saturating_sub(holds),
+        })
+    }
+
+    pub fn place(&self, needs: &Needs) -> Option<Place> {
+        let criteria = Criteria { needs, rules: &self.rules };
+        let hosts = self.hosts.iter().filter(|(host, _)| {
+            needs.allows_host(host) && self.jobs_left > 0 && needs.gpus <= self.gpus_left
+        });
+        let (host, offer) = hosts
+            .filter_map(|(host, view)| Some((host, best_offer(view, criteria)?)))
+            .min_by_key(|(_, offer)| (offer.grade, offer.usage))?;
+        Some((host.clone(), offer.gpus.iter().map(|gpu| gpu.index).collect()))
+    }
+
+    pub fn take(&mut self, (host, indices): &Place) {
+        (self.jobs_left, self.gpus_left) = (self.jobs_left - 1, self.gpus_left - indices.len() as u32);
+        for (_, view) in self.hosts.iter_mut().filter(|(name, _)| name == host) {
+            view.free_cores = view.free_cores.saturating_sub(indices.is_empty().into());
+            let taken = view.cards.iter_mut().filter(|card| indices.contains(&card.gpu.index));
+            taken
+                .for_each(|card| card.hold = Some(Hold::Kept { job_id: String::new(), user: String::new() }));
+        }
+    }
+}

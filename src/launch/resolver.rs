@@ -1,0 +1,51 @@
+//! Look-ups that turn options into a job.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use gpudibs_jobs::JobId;
+
+use crate::context::Context;
+use crate::failure::Result;
+use crate::select;
+
+/// Remembers the look-ups that the jobs of a sweep would each repeat. That also keeps `last` from
+/// coming to mean one of them.
+pub struct Resolver<'a> {
+    pub context: &'a Context,
+    commits: HashMap<PathBuf, Option<String>>,
+    jobs: HashMap<String, JobId>,
+}
+
+impl<'a> Resolver<'a> {
+    pub fn new(context: &'a Context) -> Resolver<'a> {
+        Resolver { context, commits: HashMap::new(), jobs: HashMap::new() }
+    }
+
+    pub fn commit(&mut self, workdir: &Path) -> Option<String> {
+        let checkout = workdir.ancestors().find(|folder| folder.join(".git").exists())?;
+        self.commits.entry(checkout.into()).or_insert_with(|| git_commit(checkout)).clone()
+    }
+
+    pub fn dependency(&mut self, word: &str) -> Result<JobId> {
+        if let Some(job) = self.jobs.get(word) {
+            return Ok(job.clone());
+        }
+        let job = select::one(self.context, word).map_err(|failure| {
+            let message = format!("the dependency is unknown: {}", failure.message);
+            failure.saying(message)
+        })?;
+        Ok(self.jobs.entry(word.into()).or_insert(job.id().clone()).clone())
+    }
+}
+
+fn git_commit(workdir: &Path) -> Option<String> {
+    let output = std::process::Command::new("git")
+        .args(["rev-parse", "--verify", "HEAD"])
+        .current_dir(workdir)
+        .stdin(Stdio::null())
+        .output()
+        .ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().into())
+}
