@@ -449,13 +449,13 @@ impl<'a> Chooser<'a> {
         false
     }
 
+    /// Whether the lock is from a start of ours whose answer was lost, and not from a rival's retry.
     fn is_ours(&self, hold: Option<&Hold>) -> bool {
-        matches!(hold, Some(Hold::Job { job_id, .. }) if job_id == self.spec.job_id.as_str())
+        self.unsure && matches!(hold, Some(Hold::Job { job_id, .. }) if job_id == self.spec.job_id.as_str())
     }
 
     /// The supervisor from a dropped connection has locked cards and is on its way to the claim.
     fn await_earlier_try(&mut self, at: usize) {
-        self.unsure = true;
         let settings = &self.context.pool.settings;
         if self.spec.created_at.age() < 2 * (settings.ssh.connect_timeout + settings.probe.timeout) {
             std::thread::sleep(Duration::from_millis(100));
