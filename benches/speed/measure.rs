@@ -45,5 +45,6 @@ impl crate::harness::Lab {
     /// Cancelling thousands of jobs one by one would take longer than all the rest.
     pub fn drop_queue(&self) {
         std::fs::rename(self.path(&self.mine("tickets")), self.path("dropped")).unwrap();
+        self.runners().into_iter().for_each(crate::harness::end_process);
     }
 }

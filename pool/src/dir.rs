@@ -69,7 +69,10 @@ impl Dir {
     }
 
     pub fn metadata(&self) -> Result<Metadata> {
-        self.to_file()?.metadata().with_path("inspect", &self.path)
+        self.file
+            .as_ref()
+            .map_or_else(|| self.path.symlink_metadata(), File::metadata)
+            .with_path("inspect", &self.path)
     }
 
     /// Whether the folder has been deleted since it was opened.

@@ -102,8 +102,11 @@ impl Book {
 
         let before = self.entries.len();
         listed.into_iter().for_each(|(name, inode)| self.add(&tickets, name, inode));
-        self.sort();
-        self.entries.len() > before
+        let has_news = self.entries.len() > before;
+        if has_news {
+            self.sort();
+        }
+        has_news
     }
 
     /// Reads one ticket by its name, whatever a listing says.
@@ -132,6 +135,10 @@ impl Book {
 
     /// Looks at the other jobs that these wait for. Returns the attempts that can never start.
     pub fn check_conditions(&mut self, pool: &Pool) -> Result<Vec<(AttemptId, End)>> {
+        if self.entries.iter().all(|entry| entry.ticket.after.is_empty() && entry.ticket.throttle.is_none()) {
+            self.fronts.clear();
+            return Ok(Vec::new());
+        }
         let jobs = pool.jobs()?;
         self.check_batches(pool, &jobs);
         Ok(self.check_dependencies(&jobs))

@@ -96,12 +96,13 @@ impl Desk {
         // Of two keeps on one host, all take the older.
         let keep =
             self.keeps.clone().into_iter().chain(their_keep).min_by_key(|(id, since)| (*since, id.clone()));
-        let mut tries = 0..MOST_TRIES;
+        let (mut tries, mut alone) = (0..MOST_TRIES, Some(alone).filter(|_| users.len() == 1));
         let plan = loop {
             if tries.next().is_none() {
                 return Ok(Decision { yields: true, ..Decision::default() });
             }
-            let plan = self.plan(pool, outlook, &users, &mut holdings, keep.clone());
+            let plan =
+                alone.take().unwrap_or_else(|| self.plan(pool, outlook, &users, &mut holdings, keep.clone()));
             let turns = plan.starts.iter().map(|(turn, _)| *turn).chain(plan.keep.map(|keep| keep.turn));
             if turns
                 .collect::<Vec<_>>()
