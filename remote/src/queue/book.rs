@@ -7,8 +7,9 @@ use gpudibs_jobs::{AttemptId, Batch, End, Fates, Front, Ticket, Tickets};
 use gpudibs_policy::Waiting;
 use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp};
 
-/// A listing that takes longer than this is not repeated at every chance.
-const CHEAP: Duration = Duration::from_millis(2);
+/// A longer list is not read at every chance. Its length decides, and not the time that a listing
+/// took, which on a busy machine would upset the order of a short one.
+const SHORT: usize = 500;
 /// A ticket that could not be read may have met a passing fault.
 const REREAD_DAMAGED: Duration = Duration::from_secs(30);
 
@@ -66,8 +67,16 @@ impl Book {
         book
     }
 
+    /// Whether a ticket has been replaced, as by a change of priority.
+    pub(super) fn has_changed(&self, pool: &Pool) -> bool {
+        Tickets::of(pool, &self.user)
+            .ok()
+            .flatten()
+            .is_some_and(|tickets| tickets.changed_at() != self.changed_at)
+    }
+
     pub(super) fn is_cheap(&self) -> bool {
-        self.listed.is_none_or(|(_, cost)| cost < CHEAP)
+        self.entries.len() <= SHORT
     }
 
     /// As [`Book::refresh`], but a long list takes no more than a fiftieth of the time.

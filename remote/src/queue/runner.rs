@@ -133,7 +133,7 @@ impl Runner {
         self.empty_inbox()?;
         // A long list is read after the starts, so that a free card does not wait for it.
         let is_short = self.desk.mine().is_cheap();
-        if is_short {
+        if is_short || self.desk.mine().has_changed(&pool) {
             self.desk.mine().refresh(&pool);
         }
         let mut has_news = self.skip_doomed()?;
