@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 
 use gpudibs_jobs::{Attempt, Stream};
-use gpudibs_pool::WithPath;
+use gpudibs_pool::{WithPath, text};
 
 use crate::commands::submit::place;
 use crate::context::Context;
@@ -122,8 +122,8 @@ impl Cursor {
         let tamed;
         let mut bytes = bytes;
         if !is_mine {
-            tamed =
-                String::from_utf8_lossy(bytes).replace(|c: char| c.is_control() && !"\n\r\t".contains(c), "");
+            tamed = String::from_utf8_lossy(bytes)
+                .replace(|c: char| text::steers(c) && !"\n\r\t".contains(c), "");
             bytes = tamed.as_bytes();
         }
         output::written(match self.stream {

@@ -50,7 +50,7 @@ pub fn json_between(before: &str, value: &impl Serialize, after: &str) -> Result
     let mut escaped = String::from(before);
     for c in json.chars() {
         match c {
-            '\u{7f}'..='\u{9f}' => escaped += &format!("\\u{:04x}", u32::from(c)),
+            '\u{7f}'.. if text::steers(c) => escaped += &format!("\\u{:04x}", u32::from(c)),
             _ => escaped.push(c),
         }
     }

@@ -120,7 +120,12 @@ fn overdue(context: &Context, jobs: &[Job]) -> Vec<Due> {
 
     let (live, quiet): (Vec<Runner>, Vec<Runner>) =
         presence::runners(pool, &me, None).into_iter().partition(Runner::is_live);
-    due.extend(quiet.into_iter().map(|runner| Due { attempt: None, host: Some(runner.host) }));
+    due.extend(
+        quiet
+            .into_iter()
+            .filter(Runner::is_quiet)
+            .map(|runner| Due { attempt: None, host: Some(runner.host) }),
+    );
     // A host that was down when the jobs were submitted has no runner whose silence could show.
     let checked_at = || pool.my_home().ok()?.touched_at(RUNNERS_CHECKED).ok()?;
     let has_tickets =

@@ -3,9 +3,11 @@
 #![allow(clippy::unwrap_used)]
 
 mod bad_input;
+mod chaos;
 mod choosing;
 mod commands;
 mod conda;
+mod crashes;
 mod dependencies;
 mod environment;
 mod harness;
@@ -26,4 +28,5 @@ mod smi;
 mod snapshots;
 mod ssh;
 mod sweeps;
+mod users;
 mod venv;

@@ -1,57 +1,25 @@
 //! What takes root to set up: other users, mounts and cgroups.
 
 use std::fs;
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use serde_json::json;
 
 use crate::harness::*;
 
-/// Accounts that have no entry in the machine's own files, and so go by their numbers.
-pub const FIRST: u32 = 60_001;
-pub const SECOND: u32 = 60_002;
-
-/// Puts the programs where other users can run them, and makes the pool's folders.
-pub fn open_to_others(lab: &Lab) {
-    lab.make_folder("bin", 0o755);
-    lab.program("cp").args([GPUDIBS, HELPER, "../bin"]).run().ok();
-    lab.make_folder("work", 0o1777);
-    lab.run("ls").ok();
-}
-
-pub fn as_user(lab: &Lab, uid: u32, arguments: &str) -> Command {
-    let mut command = lab.program(lab.path("bin/gpudibs"));
-    command.args(shlex::split(arguments).unwrap()).uid(uid).gid(uid);
-    command
-}
-
-#[test]
-fn one_user_sees_anothers_job_cannot_touch_it_and_clears_its_lock_only_when_dead() {
-    let lab = Lab::with_one_gpu();
-    open_to_others(&lab);
-    let id = as_user(&lab, FIRST, "submit --cmd").arg(AWAIT_GATE).run().ok().stdout.trim().to_owned();
-    lab.await_status(&id, "running");
-    let second = |arguments: &str| as_user(&lab, SECOND, arguments).run();
-    second("ls --everyone").ok().prints("60001");
-    second(&format!("cancel {id}")).exits(1).says("is 60001's");
-    second("clean-locks --force a").ok();
-    second("submit --now -- true").exits(75).says("running 60001's job");
-    lab.crash(&id);
-    second("run --now -- true").ok();
-    assert_eq!(as_user(&lab, FIRST, "--json wait last").run().exits(1).json()["jobs"][0]["status"], "lost");
-}
+/// Without entries in the machine's own files, these go by their numbers.
+const FIRST: u32 = USERS[0];
+const SECOND: u32 = USERS[1];
 
 #[test]
 fn what_belongs_to_a_stranger_is_refused_before_anything_runs() {
     for name in ["pool.toml", "hosts.txt", "jobs", "locks", "users/60001"] {
         let lab = Lab::with_one_gpu();
-        open_to_others(&lab);
-        as_user(&lab, FIRST, "gpus").run().ok();
+        lab.open_to_others();
+        lab.command_as(FIRST, "gpus").run().ok();
         std::os::unix::fs::chown(lab.path("pool").join(name), Some(SECOND), None).unwrap();
-        as_user(&lab, FIRST, "submit -- true")
+        lab.command_as(FIRST, "submit -- true")
             .run()
             .exits(2)
             .says(&format!("{name} cannot be trusted: it belongs to 60002"));
@@ -59,7 +27,7 @@ fn what_belongs_to_a_stranger_is_refused_before_anything_runs() {
 }
 
 fn queue_as(lab: &Lab, uid: u32, name: &str) -> String {
-    let mut submit = as_user(lab, uid, &format!("submit --name {name} --cmd 'echo {name} >>ran'"));
+    let mut submit = lab.command_as(uid, &format!("submit --name {name} --cmd 'echo {name} >>ran'"));
     submit.run().ok().says("queued").stdout.trim().into()
 }
 
@@ -71,7 +39,7 @@ fn ran(lab: &Lab, jobs: usize) -> Vec<String> {
 /// With a file that both users' jobs can append to.
 fn shared_lab(sizes: &[u64]) -> Lab {
     let lab = Lab::new(&[("a", sizes)]);
-    open_to_others(&lab);
+    lab.open_to_others();
     fs::set_permissions(lab.write("work/ran", ""), std::os::unix::fs::PermissionsExt::from_mode(0o666))
         .unwrap();
     lab
@@ -80,7 +48,7 @@ fn shared_lab(sizes: &[u64]) -> Lab {
 #[test]
 fn after_one_user_has_queued_200_jobs_another_users_one_is_next() {
     let lab = shared_lab(&[24]);
-    as_user(&lab, FIRST, "submit --cmd").arg(AWAIT_GATE).run().ok();
+    lab.command_as(FIRST, "submit --cmd").arg(AWAIT_GATE).run().ok();
     (0..200).for_each(|_| drop(queue_as(&lab, FIRST, "many")));
     let one = queue_as(&lab, SECOND, "one");
     assert_has(&lab.show(&one)["reason"], "next in line");
@@ -104,14 +72,14 @@ fn users_who_hold_alike_take_turns() {
 fn another_users_stream_of_small_jobs_does_not_starve_a_large_one() {
     let lab = shared_lab(&[24; 4]);
     let hold = |gate: &str| {
-        as_user(&lab, FIRST, &format!("submit --cmd 'until [ -e {gate} ]; do sleep 0.02; done'"))
+        lab.command_as(FIRST, &format!("submit --cmd 'until [ -e {gate} ]; do sleep 0.02; done'"))
             .run()
             .ok()
             .stdout
     };
     let holders = ["g0", "g1", "g2", "g3"].map(hold);
     (0..10).for_each(|_| drop(queue_as(&lab, FIRST, "small")));
-    as_user(&lab, SECOND, "submit --gpus 4 --cmd 'echo large >>ran'").run().ok();
+    lab.command_as(SECOND, "submit --gpus 4 --cmd 'echo large >>ran'").run().ok();
     eventually("its runner keeps cards", || {
         lab.program("grep").args(["-rq", r#""keeps": \["#, "../pool/users/60002/runners"]).run().code
             == Some(0)
@@ -126,7 +94,7 @@ fn another_users_stream_of_small_jobs_does_not_starve_a_large_one() {
 #[test]
 fn a_turn_that_is_not_taken_lapses() {
     let lab = shared_lab(&[24]);
-    as_user(&lab, FIRST, "submit --cmd").arg(AWAIT_GATE).run().ok();
+    lab.command_as(FIRST, "submit --cmd").arg(AWAIT_GATE).run().ok();
     let stuck = queue_as(&lab, SECOND, "stuck");
     let runner = lab.runners()[0];
     queue_as(&lab, FIRST, "next");

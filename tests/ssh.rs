@@ -57,6 +57,22 @@ fn every_login_shell_passes_odd_paths_and_arguments() {
         std::os::unix::fs::symlink("pool", lab.path(odd)).unwrap();
         let ran = lab.command("run --pool").arg(lab.path(odd)).args(["--", "printf", "%s", odd]).run().ok();
         assert_eq!(ran.stdout, odd, "{shell}");
+
+        // The line by which a cancel does without the disk spares a later process of the same number.
+        let id = lab.hold("");
+        let claim: serde_json::Value = serde_json::from_str(&lab.file(&id, "claim.json")).unwrap();
+        let holder: gpudibs_locks::Holder = serde_json::from_value(claim["holder"].clone()).unwrap();
+        let mut bystander = lab.program("sleep").arg("600").spawn().unwrap();
+        let mut earlier = holder.clone();
+        earlier.supervisor = gpudibs_locks::ProcessId { pid: bystander.id() as i32, start_time: Some(1) };
+        lab.program(shell)
+            .args(["-c", &gpudibs_remote::protocol::terminate_line(&[earlier, holder])])
+            .run()
+            .ok();
+        lab.await_status(&id, "lost");
+        assert!(bystander.try_wait().unwrap().is_none());
+        bystander.kill().unwrap();
+        bystander.wait().unwrap();
     }
 }
 

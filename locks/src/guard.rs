@@ -6,7 +6,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use fs4::{FileExt, TryLockError};
-use gpudibs_pool::{Dir, Pool, Result, WithPath};
+use gpudibs_pool::{Dir, Pool, Result, WithPath, fault};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -21,6 +21,9 @@ impl Guard {
     pub fn take(pool: &Pool) -> Result<Guard> {
         let dir = pool.locks()?;
         let file = dir.to_file()?;
+        if !fault::point("guard", dir.path()) {
+            return Ok(Guard { dir, file });
+        }
         let deadline = Instant::now() + PATIENCE;
         let mut pause = Duration::from_micros(200);
         loop {

@@ -10,15 +10,17 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::fcntl::{self, AtFlags, OFlag};
+use nix::fcntl::{self, AtFlags, FcntlArg, OFlag};
 use nix::sys::stat::{self, Mode, UtimensatFlags};
+use nix::sys::statfs::{NFS_SUPER_MAGIC, fstatfs};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{self, UnlinkatFlags};
 
-use crate::{Error, Result, Timestamp, WithPath, random_hex};
+use crate::{Error, Result, Timestamp, WithPath, fault, random_hex};
 
 /// Everyone who can enter the pool may read the file.
 pub(crate) const PUBLIC: u32 = 0o644;
+const STALE_TRIES: u32 = 4;
 const FOLDER: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
 const CAREFUL: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::O_CLOEXEC);
 
@@ -27,6 +29,7 @@ pub struct Dir {
     /// `None` once it is parked.
     file: Option<File>,
     path: PathBuf,
+    is_nfs: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +49,8 @@ impl Dir {
     /// Opens a path that the user gave, so links in it are followed.
     pub fn open(path: &Path) -> Result<Dir> {
         let fd = fcntl::open(path, FOLDER, Mode::empty()).with_path("open", path)?;
-        Ok(Dir { file: Some(fd.into()), path: path.into() })
+        let is_nfs = fstatfs(&fd).is_ok_and(|about| about.filesystem_type() == NFS_SUPER_MAGIC);
+        Ok(Dir { file: Some(fd.into()), path: path.into(), is_nfs })
     }
 
     pub fn path(&self) -> &Path {
@@ -93,13 +97,15 @@ impl Dir {
 
     /// Opens a subfolder, which also refreshes it.
     pub fn child(&self, name: &str) -> Result<Option<Dir>> {
-        let open = || self.at(|fd| fcntl::openat(fd, name, FOLDER | OFlag::O_NOFOLLOW, Mode::empty()));
+        let open = || {
+            self.step("open", name, |fd| fcntl::openat(fd, name, FOLDER | OFlag::O_NOFOLLOW, Mode::empty()))
+        };
         let opened = open().or_else(|_| {
             self.refresh();
             open()
         });
         let fd = found(opened).with_path("open", self.join(name))?;
-        Ok(fd.map(|fd| Dir { file: Some(fd.into()), path: self.join(name) }))
+        Ok(fd.map(|fd| Dir { file: Some(fd.into()), path: self.join(name), is_nfs: self.is_nfs }))
     }
 
     /// Opens a subfolder that must exist.
@@ -116,7 +122,7 @@ impl Dir {
     }
 
     pub fn make_child(&self, name: &str, mode: u32) -> Result<Dir> {
-        match self.at(|fd| stat::mkdirat(fd, name, Mode::from_bits_truncate(mode))) {
+        match self.step("mkdir", name, |fd| stat::mkdirat(fd, name, Mode::from_bits_truncate(mode))) {
             Ok(()) | Err(Errno::EEXIST) => {}
             Err(errno) => Err(errno).with_path("create", self.join(name))?,
         }
@@ -135,7 +141,9 @@ impl Dir {
     pub fn entries(&self) -> Result<Vec<Entry>> {
         let list = || -> nix::Result<Vec<Entry>> {
             let mut entries = Vec::new();
-            for entry in self.at(|fd| nix::dir::Dir::openat(fd, ".", FOLDER, Mode::empty()))?.iter() {
+            for entry in
+                self.step("list", "", |fd| nix::dir::Dir::openat(fd, ".", FOLDER, Mode::empty()))?.iter()
+            {
                 let entry = entry?;
                 match entry.file_name().to_str() {
                     Ok(name) if !name.starts_with('.') => {
@@ -153,10 +161,9 @@ impl Dir {
         Ok(self.entries()?.into_iter().map(|entry| entry.name).collect())
     }
 
-    /// Looks at a name without opening it. On NFS 4 an open file is a lease: if this machine then
-    /// crashes, whoever replaces the file is blocked until the lease runs out.
+    /// Looks at a name without opening it, which NFS may answer from its cache.
     pub fn stat(&self, name: &str) -> Result<Option<Stat>> {
-        let stat = found(self.at(|fd| stat::fstatat(fd, name, AtFlags::AT_SYMLINK_NOFOLLOW)));
+        let stat = found(self.step("stat", name, |fd| stat::fstatat(fd, name, AtFlags::AT_SYMLINK_NOFOLLOW)));
         Ok(stat.with_path("inspect", self.join(name))?.map(|stat| Stat {
             uid: stat.st_uid,
             len: stat.st_size as u64,
@@ -185,10 +192,10 @@ impl Dir {
     /// Opens a regular file for reading.
     pub fn open_file(&self, name: &str) -> Result<Option<File>> {
         let not_regular = || Error::Damaged { path: self.join(name), why: "it is not a regular file".into() };
-        let file = match found(self.at(|fd| fcntl::openat(fd, name, CAREFUL, Mode::empty()))) {
-            Ok(Some(fd)) => File::from(fd),
+        let file = match found(self.open_undelegated("open", name, CAREFUL, 0)) {
+            Ok(Some(file)) => file,
             Ok(None) => return Ok(None),
-            Err(Errno::ELOOP | Errno::ENXIO) => return Err(not_regular()),
+            Err(Errno::ELOOP | Errno::ENXIO | Errno::EINVAL) => return Err(not_regular()),
             Err(errno) => Err(errno).with_path("open", self.join(name))?,
         };
         if !file.metadata().with_path("inspect", self.join(name))?.is_file() {
@@ -201,7 +208,7 @@ impl Dir {
     pub fn read(&self, name: &str, cap: u64) -> Result<Option<Vec<u8>>> {
         let read = || self.open_file(name)?.map(|file| read_capped(file, cap, &self.join(name))).transpose();
         let mut result = read();
-        for _ in 0..3 {
+        for _ in 1..STALE_TRIES {
             // Another machine replaced the file under us.
             if result.as_ref().err().and_then(Error::io_kind) == Some(io::ErrorKind::StaleNetworkFileHandle) {
                 self.refresh();
@@ -225,7 +232,8 @@ impl Dir {
     /// Publishes a file unless the name is taken. Only reading it back tells who won.
     pub fn publish_once(&self, name: &str, bytes: &[u8], mode: u32) -> Result<()> {
         self.via_temporary(name, bytes, mode, true, |temporary| {
-            let linked = self.at(|fd| unistd::linkat(fd, temporary, fd, name, AtFlags::empty()));
+            let linked =
+                self.step("link", name, |fd| unistd::linkat(fd, temporary, fd, name, AtFlags::empty()));
             let _ = self.remove(temporary);
             if linked.is_err() {
                 self.refresh();
@@ -252,7 +260,9 @@ impl Dir {
     /// Sets a file's time to the file server's now, and makes it, empty, if it is missing.
     pub fn touch(&self, name: &str) -> Result<()> {
         let now = TimeSpec::UTIME_NOW;
-        match self.at(|fd| stat::utimensat(fd, name, &now, &now, UtimensatFlags::NoFollowSymlink)) {
+        match self
+            .step("touch", name, |fd| stat::utimensat(fd, name, &now, &now, UtimensatFlags::NoFollowSymlink))
+        {
             Err(Errno::ENOENT | Errno::ESTALE) => {
                 self.open_for_writing(name, CAREFUL | OFlag::O_CREAT, PUBLIC).map(drop)
             }
@@ -274,17 +284,42 @@ impl Dir {
 
     /// Removes a file. One that is gone already is no error.
     pub fn remove(&self, name: &str) -> Result<()> {
-        found(self.at(|fd| unistd::unlinkat(fd, name, UnlinkatFlags::NoRemoveDir)))
+        found(self.step("remove", name, |fd| unistd::unlinkat(fd, name, UnlinkatFlags::NoRemoveDir)))
             .map(drop)
             .with_path("remove", self.join(name))
     }
 
     /// Makes the folder's names outlive a power cut. NFS has done so already.
     pub fn sync(&self) -> Result<()> {
-        match self.at(|fd| unistd::fsync(fd)) {
+        match self.step("sync", "", |fd| unistd::fsync(fd)) {
             Err(Errno::EINVAL) => Ok(()),
             synced => synced.with_path("write", &self.path),
         }
+    }
+
+    /// A call on a name. A handle goes stale when another machine replaces what it stood for.
+    fn step<T>(&self, step: &str, name: &str, call: impl Fn(BorrowedFd) -> nix::Result<T>) -> nix::Result<T> {
+        let mut tries = 1..STALE_TRIES;
+        loop {
+            match fault::around(step, &self.path, name, || self.at(&call)) {
+                Err(Errno::ESTALE) if tries.next().is_some() => self.refresh(),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// An NFS 4 server delegates a file to the machine that opens it. Should that machine crash, nobody
+    /// can replace or remove the file until its lease has run out. Opening with `O_DIRECT` declines
+    /// the delegation, and the flag is not needed afterwards.
+    fn open_undelegated(&self, step: &str, name: &str, flags: OFlag, mode: u32) -> nix::Result<File> {
+        let direct =
+            if self.is_nfs && !flags.contains(OFlag::O_APPEND) { OFlag::O_DIRECT } else { OFlag::empty() };
+        let mode = Mode::from_bits_truncate(mode);
+        let file = self.step(step, name, |fd| fcntl::openat(fd, name, flags | direct, mode))?;
+        if !direct.is_empty() {
+            fcntl::fcntl(&file, FcntlArg::F_SETFL(flags))?;
+        }
+        Ok(file.into())
     }
 
     fn at<T>(&self, call: impl FnOnce(BorrowedFd) -> nix::Result<T>) -> nix::Result<T> {
@@ -295,7 +330,7 @@ impl Dir {
     }
 
     fn rename_raw(&self, name: &str, into: &Dir, new_name: &str) -> nix::Result<()> {
-        match self.at(|from| into.at(|to| fcntl::renameat(from, name, to, new_name))) {
+        match into.step("rename", new_name, |to| self.at(|from| fcntl::renameat(from, name, to, new_name))) {
             // A resent NFS call finds its own work done.
             Err(Errno::ENOENT) if into.has(new_name).unwrap_or(false) => Ok(()),
             renamed => renamed,
@@ -322,16 +357,14 @@ impl Dir {
         let mut file = self.open_for_writing(name, CAREFUL | OFlag::O_CREAT | OFlag::O_EXCL, mode)?;
         file.write_all(bytes)?;
         if sync {
-            file.sync_data()?;
+            fault::around("sync", &self.path, name, || unistd::fdatasync(&file))?;
         }
         // A full disk may show only now, and dropping the file would hide it.
         Ok(unistd::close(file)?)
     }
 
     fn open_for_writing(&self, name: &str, flags: OFlag, mode: u32) -> io::Result<File> {
-        let file = File::from(
-            self.at(|fd| fcntl::openat(fd, name, flags | OFlag::O_WRONLY, Mode::from_bits_truncate(mode)))?,
-        );
+        let file = self.open_undelegated("create", name, flags | OFlag::O_WRONLY, mode)?;
         if file.metadata()?.mode() & 0o7777 != mode {
             file.set_permissions(Permissions::from_mode(mode))?;
         }
@@ -340,12 +373,15 @@ impl Dir {
 }
 
 pub(crate) fn read_capped(file: File, cap: u64, path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    file.take(cap + 1).read_to_end(&mut bytes).with_path("read", path)?;
-    if bytes.len() as u64 > cap {
-        return Err(Error::Damaged { path: path.into(), why: format!("it is larger than {cap} bytes") });
+    let too_large = || Error::Damaged { path: path.into(), why: format!("it is larger than {cap} bytes") };
+    let length = file.metadata().with_path("read", path)?.len();
+    if length > cap {
+        return Err(too_large());
     }
-    Ok(bytes)
+    // It may be a pipe, or still growing.
+    let mut bytes = Vec::with_capacity(length as usize + 1);
+    file.take(cap + 1).read_to_end(&mut bytes).with_path("read", path)?;
+    if bytes.len() as u64 > cap { Err(too_large()) } else { Ok(bytes) }
 }
 
 fn file_time(seconds: i64, nanos: i64) -> Timestamp {

@@ -76,9 +76,10 @@ impl Hints {
         settings.select.for_cards(hinted.chain(own.cards.iter().map(|card| &card.gpu)))
     }
 
-    /// The last lapse, and when it was.
+    /// The last lapse, and when it was. One that is dated ahead would never grow old, and so does not count.
     pub fn lapse(&self, host: &str) -> Option<(Lapse, Timestamp)> {
-        self.get(host)?.lapses.get(&account::my_name()).copied()
+        let lapse = self.get(host)?.lapses.get(&account::my_name()).copied();
+        lapse.filter(|(_, at)| at.since(Timestamp::now()).as_secs() < 60)
     }
 
     pub fn note_view(&mut self, host: &str, view: &HostView) {

@@ -5,6 +5,7 @@ pub mod account;
 mod dir;
 pub mod duration;
 mod error;
+pub mod fault;
 mod hints;
 pub mod hosts;
 mod layout;

@@ -45,9 +45,13 @@ pub fn read(path: &Path) -> Result<String> {
 
 /// One line that cannot steer a terminal.
 pub fn printable(text: &str) -> String {
-    let reorders = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let spaced = text.chars().map(|c| if matches!(c, '\n' | '\r' | '\t') { ' ' } else { c });
-    spaced.filter(|&c| !c.is_control() && !reorders(c)).collect()
+    spaced.filter(|&c| !steers(c)).collect()
+}
+
+/// Whether a terminal would act on it, or change the order of what follows.
+pub fn steers(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// At most `most` characters, ending in `…` if some were cut.

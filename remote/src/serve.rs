@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::AsFd;
 
 use gpudibs_jobs::Attempt;
-use gpudibs_pool::{Pool, Result};
+use gpudibs_pool::{Pool, Result, fault};
 
 use crate::probe::Prober;
 use crate::protocol::{self, Envelope, Reply, Request};
@@ -21,6 +21,7 @@ pub fn serve() -> io::Result<()> {
                 .unwrap_or_else(|error| Reply::Fault(error.to_string())),
             Err(error) => Reply::Fault(error.to_string()),
         };
+        fault::point("reply", envelope.pool.as_path());
         protocol::send(&mut io::stdout(), &reply)?;
     }
     Ok(())

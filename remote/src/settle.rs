@@ -82,6 +82,7 @@ pub fn audit_ticket(pool: &Pool, id: &AttemptId) -> Result<()> {
         State::Starting(_) | State::Running(_) if !attempt.spec()?.may_retry() => {
             Tickets::mine(pool)?.remove(id)
         }
+        State::Ended(None, end) => declare(pool, &attempt, &end).map(drop),
         State::Ended(_, end) => conclude(pool, &attempt, &end),
         _ => Ok(()),
     }

@@ -52,6 +52,22 @@ pub fn close_inherited() {
     }
 }
 
+/// Keeps this program's code in memory, if the limit on locked memory allows. It lies on the shared
+/// disk, and a page that the kernel had dropped would have to wait for that.
+pub(crate) fn pin_program() {
+    let (Ok(maps), Ok(program)) = (fs::read_to_string("/proc/self/maps"), std::env::current_exe()) else {
+        return;
+    };
+    for line in maps.lines().filter(|line| line.as_bytes().ends_with(program.as_os_str().as_encoded_bytes()))
+    {
+        let mut addresses = line.split([' ', '-']).map(|hex| usize::from_str_radix(hex, 16));
+        if let (Some(Ok(start)), Some(Ok(end))) = (addresses.next(), addresses.next()) {
+            // SAFETY: locking pages neither reads nor changes them, and a bad range only gives an error.
+            unsafe { libc::mlock(start as *const libc::c_void, end - start) };
+        }
+    }
+}
+
 /// Lets go of the pipes to whoever started this process.
 pub(crate) fn hang_up() {
     if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{AttemptId, Run, Status};
+use gpudibs_locks::Holder;
 use gpudibs_policy::count;
 use gpudibs_pool::{Pool, duration};
-use gpudibs_remote::protocol::Request;
+use gpudibs_remote::protocol::{self, Request};
 use gpudibs_remote::settle;
 
 use crate::context::Context;
@@ -86,12 +87,24 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
                 duration::format(grace)
             ));
             warned = true;
+            signal_supervisors(&mut sessions, pool, &left);
         }
         if let Some((host, Err(trouble))) =
             sessions.next((began.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(200)))
         {
             troubles.push((host, trouble.to_string()));
         }
+    }
+}
+
+/// A host whose shared disk hangs can neither start the helper nor find the `cancel` file.
+fn signal_supervisors(sessions: &mut Sessions, pool: &Pool, jobs: &[&Job]) {
+    let mut by_host: BTreeMap<&str, Vec<Holder>> = BTreeMap::new();
+    for run in jobs.iter().filter_map(|job| job.state.run()) {
+        by_host.entry(&run.host).or_default().push(run.holder.clone());
+    }
+    for (host, holders) in by_host {
+        sessions.tell_shell(&pool.settings.host(host), &protocol::terminate_line(&holders));
     }
 }
 

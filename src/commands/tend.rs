@@ -91,7 +91,7 @@ pub fn unmanned_hosts(pool: &Pool) -> Result<BTreeSet<String>> {
     let _ = pool.my_home()?.touch(crate::tend::RUNNERS_CHECKED);
     let book = Book::read(pool, &me);
     let missing = runners::missing(pool, book.entries.iter().map(|entry| &entry.ticket));
-    let quiet = presence::runners(pool, &me, None).into_iter().filter(|runner| !runner.is_live());
+    let quiet = presence::runners(pool, &me, None).into_iter().filter(presence::Runner::is_quiet);
     quiet.filter(|runner| !missing.contains(&runner.host)).try_for_each(|runner| runner.forget(pool))?;
     Ok(missing)
 }

@@ -56,11 +56,21 @@ impl<'a> Dialler<'a> {
 
     /// Through `socket`, which it opens if need be, or else over a connection of its own.
     pub fn command(&self, host: &Host, socket: Option<&Path>) -> Command {
+        if host.transport == Transport::Ssh {
+            return self.shell(host, socket, BOOTSTRAP);
+        }
+        let mut helper = Command::new(self.helper);
+        helper.arg("serve");
+        helper
+    }
+
+    /// Has the host's login shell run one of the protocol's lines.
+    pub fn shell(&self, host: &Host, socket: Option<&Path>, line: &str) -> Command {
         let (Transport::Ssh, [program, first_arguments @ ..]) = (host.transport, &self.settings.command[..])
         else {
-            let mut helper = Command::new(self.helper);
-            helper.arg("serve");
-            return helper;
+            let mut shell = Command::new("sh");
+            shell.args(["-c", line]);
+            return shell;
         };
         let host_keys = match self.settings.host_keys {
             HostKeys::AcceptNew => "accept-new",
@@ -78,7 +88,7 @@ impl<'a> Dialler<'a> {
         }
         let mut ssh = Command::new(program);
         ssh.args(first_arguments).args(options.iter().flat_map(|option| ["-o", option]));
-        ssh.arg("-S").arg(socket.unwrap_or(Path::new("none"))).args(["--", &host.destination, BOOTSTRAP]);
+        ssh.arg("-S").arg(socket.unwrap_or(Path::new("none"))).args(["--", &host.destination, line]);
         ssh
     }
 }

@@ -18,6 +18,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use trouble::Trouble;
 
 use self::command::Dialler;
+use self::link::{Link, Route};
 use self::session::Session;
 use crate::context::Context;
 use crate::failure::Result;
@@ -35,6 +36,7 @@ pub struct Sessions<'a> {
     context: &'a Context,
     dialler: Dialler<'a>,
     sessions: Vec<Session>,
+    errands: Vec<Link>,
 }
 
 impl<'a> Sessions<'a> {
@@ -48,6 +50,7 @@ impl<'a> Sessions<'a> {
             context,
             dialler: Dialler::new(&context.pool, context.helper()?),
             sessions: Vec::new(),
+            errands: Vec::new(),
         })
     }
 
@@ -84,6 +87,12 @@ impl<'a> Sessions<'a> {
                 self.sessions.len() - 1
             });
         self.sessions[at].ask(frame, patience);
+    }
+
+    /// Has the host run a line beside its helper, which may hang on the shared disk. Nothing is heard of it.
+    pub fn tell_shell(&mut self, host: &Host, line: &str) {
+        let command = self.dialler.shell(host, self.dialler.socket(host).as_deref(), line);
+        self.errands.extend(Link::open(command, Route::Cold));
     }
 
     pub fn is_waiting(&self) -> bool {

@@ -1,7 +1,11 @@
 //! A throwaway pool with simulated GPUs, and the means to drive and watch it.
 
+mod accounts;
+pub mod checker;
+pub mod faults;
 mod ran;
 mod sshd;
+mod witness;
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
@@ -10,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+pub use accounts::USERS;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 pub use ran::{Ran, Run};
@@ -132,6 +137,7 @@ impl Lab {
         let mut command = Command::new(program);
         command.env_clear().env("PATH", SYSTEM_PATH).env("LAB", self.root()).env("HOME", self.path("home"));
         command.env("GPUDIBS_POOL", self.path("pool")).env("GPUDIBS_SCRATCH", self.path("scratch"));
+        command.env("GPUDIBS_FAULTS", self.path("faults"));
         command
             .current_dir(self.path("work"))
             .stdin(Stdio::null())
@@ -247,6 +253,13 @@ impl Lab {
         });
     }
 
+    pub fn end_all(&self) {
+        within(Duration::from_secs(20), || {
+            self.processes().into_iter().for_each(|(pid, _)| end_process(pid));
+            self.processes().is_empty()
+        });
+    }
+
     /// A path in this user's own folder of the pool.
     pub fn mine(&self, name: &str) -> String {
         format!("pool/users/{}/{name}", gpudibs_pool::account::my_name())
@@ -287,10 +300,7 @@ impl Drop for Lab {
                 self.processes().is_empty()
             });
         let left = self.processes();
-        within(Duration::from_secs(5), || {
-            self.processes().into_iter().for_each(|(pid, _)| end_process(pid));
-            self.processes().is_empty()
-        });
+        self.end_all();
         assert!(is_clean || std::thread::panicking(), "left behind: {left:#?}");
     }
 }

@@ -83,7 +83,7 @@ impl Lab {
             format!(
                 "{settings}\nListenAddress 127.0.0.1:{port}\nHostKey {root}/ssh/host\nAuthorizedKeysFile {root}/ssh/user.pub\n\
                  PidFile none\nStrictModes no\nUsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\nPermitUserRC no\n\
-                 SetEnv HOME={root}/home LAB={root} GPUDIBS_SCRATCH={root}/scratch FROM_THE_HOST=yes\n"
+                 SetEnv HOME={root}/home LAB={root} GPUDIBS_SCRATCH={root}/scratch GPUDIBS_FAULTS={root}/faults FROM_THE_HOST=yes\n"
             ),
         );
         let log = File::create(self.path("ssh/log")).unwrap();

@@ -18,6 +18,8 @@ pub struct Entry {
     pub ticket: Ticket,
     /// Not to be started here until then: it is starting, has started, or cannot start here.
     pub(super) aside_until: Option<Instant>,
+    /// How often it could not be started here.
+    failures: u32,
     /// Enough earlier jobs of its batch are unfinished.
     pub is_throttled: bool,
     name: String,
@@ -25,6 +27,12 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// A fault may well pass, so the first pause is short. It doubles up to a minute.
+    pub(super) fn back_off(&mut self) {
+        self.aside_until = Some(Instant::now() + Duration::from_millis(500 << self.failures.min(7)));
+        self.failures += 1;
+    }
+
     /// Whether only room is missing.
     pub fn is_ready(&self, now: Timestamp) -> bool {
         let ticket = &self.ticket;
@@ -132,6 +140,7 @@ impl Book {
             id,
             ticket,
             aside_until: None,
+            failures: 0,
             is_throttled: false,
             inode: 0,
         });
@@ -220,6 +229,7 @@ impl Book {
                 id,
                 ticket,
                 aside_until: None,
+                failures: 0,
                 is_throttled: false,
                 name,
                 inode,

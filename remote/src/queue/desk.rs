@@ -20,8 +20,6 @@ const PASSED_OVER: Duration = Duration::from_secs(60);
 /// How long before an attempt that was set aside is considered again.
 pub const ASIDE: Duration = Duration::from_secs(10);
 
-/// The same for one that cannot run here.
-const REFUSED: Duration = Duration::from_secs(60);
 /// How many jobs may turn out not to be waiting before the runner sees to other things.
 const MOST_TRIES: usize = 50;
 
@@ -135,9 +133,12 @@ impl Desk {
         })
     }
 
+    /// With why, if it could not be started.
     pub fn set_aside(&mut self, id: &AttemptId, why: Option<String>) {
-        if let Some(entry) = self.mine().find(id) {
-            entry.aside_until = Some(Instant::now() + ASIDE);
+        match (self.mine().find(id), &why) {
+            (Some(entry), Some(_)) => entry.back_off(),
+            (Some(entry), None) => entry.aside_until = Some(Instant::now() + ASIDE),
+            (None, _) => {}
         }
         self.refused.retain(|(other, _)| other != id);
         self.refused.extend(why.map(|why| (id.clone(), why)));
@@ -253,38 +254,48 @@ impl Desk {
         if self.newcomer.as_ref() == Some(&entry.id) {
             return true;
         }
-        let mut changed = None;
-        let check = |changed: &mut Option<Ticket>| -> Result<Result<(), Option<String>>> {
-            let attempt = Attempt::open(&pool.jobs()?, &entry.id)?.filter(|attempt| attempt.user() == *user);
-            // Since it was read, it may have been put on hold, or a job that it depends on retried.
-            let mut fresh =
-                Tickets::of(pool, user)?.map(|tickets| tickets.read(&entry.id)).transpose()?.flatten();
-            let jobs = pool.jobs()?;
-            fresh.iter_mut().for_each(|ticket| drop(Fates::new(&jobs).strike_off(&mut ticket.after)));
-            *changed = fresh.filter(|ticket| ticket.held || !ticket.after.is_empty());
-            Ok(match attempt {
-                Some(attempt) if changed.is_some() || attempt.dir.has(files::CLAIM)? => Err(None),
-                Some(attempt) if book == 0 && !entry.ticket.workdir_seen_by.contains(&self.host) => {
-                    attempt.spec()?.workdir.check_here().map_err(Some)
-                }
-                Some(_) => Ok(()),
-                None => Err(None),
-            })
-        };
-        let Err(why) = check(&mut changed).unwrap_or_else(|error| Err(Some(error.to_string()))) else {
-            return true;
-        };
-        let id = entry.id.clone();
-        let pause = if why.is_some() { REFUSED } else { ASIDE };
-        if book == 0 && why.is_some() {
-            self.set_aside(&id, why);
-        }
+        let checks_workdir = book == 0 && !entry.ticket.workdir_seen_by.contains(&self.host);
+        let (id, standing) = (entry.id.clone(), Standing::of(pool, user, &entry.id, checks_workdir));
         let entry = &mut self.books[book].entries[key];
-        match changed {
-            Some(ticket) => entry.ticket = ticket,
-            None => entry.aside_until = Some(Instant::now() + pause),
+        match standing.unwrap_or_else(|error| Standing::Unfit(error.to_string())) {
+            Standing::Ready => return true,
+            Standing::NotYet(ticket) => entry.ticket = *ticket,
+            Standing::Unfit(why) if book == 0 => self.set_aside(&id, Some(why)),
+            Standing::Unfit(_) => entry.back_off(),
+            Standing::Gone => entry.aside_until = Some(Instant::now() + ASIDE),
         }
         false
+    }
+}
+
+/// What a fresh look says of an attempt that its book has as ready.
+enum Standing {
+    Ready,
+    /// It has been put on hold, or a job that it depends on has been retried.
+    NotYet(Box<Ticket>),
+    Unfit(String),
+    Gone,
+}
+
+impl Standing {
+    fn of(pool: &Pool, user: &str, id: &AttemptId, checks_workdir: bool) -> Result<Standing> {
+        let jobs = pool.jobs()?;
+        let Some(attempt) = Attempt::open(&jobs, id)?.filter(|attempt| attempt.user() == user) else {
+            return Ok(Standing::Gone);
+        };
+        if let Some(mut ticket) =
+            Tickets::of(pool, user)?.map(|tickets| tickets.read(id)).transpose()?.flatten()
+        {
+            Fates::new(&jobs).strike_off(&mut ticket.after);
+            if ticket.held || !ticket.after.is_empty() {
+                return Ok(Standing::NotYet(ticket.into()));
+            }
+        }
+        if attempt.dir.has(files::CLAIM)? {
+            return Ok(Standing::Gone);
+        }
+        let seen = if checks_workdir { attempt.spec()?.workdir.check_here() } else { Ok(()) };
+        Ok(seen.map_or_else(Standing::Unfit, |()| Standing::Ready))
     }
 }
 

@@ -62,6 +62,12 @@ impl Runner {
             && self.notice.as_ref().is_some_and(|notice| notice.process.life() != Life::Dead)
     }
 
+    /// Not the same as not live: a later release's notice cannot be read.
+    pub fn is_quiet(&self) -> bool {
+        self.seen_at.age() > index::STALE
+            || self.notice.as_ref().is_some_and(|notice| notice.process.life() == Life::Dead)
+    }
+
     /// Removes the file of a runner that is no longer wanted. Should it live, it writes another.
     pub fn forget(&self, pool: &Pool) -> Result<()> {
         pool.my_folder(RUNNERS)?.remove(&format!("{}+{}", self.host, self.helper))

@@ -9,7 +9,7 @@ use gpudibs_jobs::index::Sign;
 use gpudibs_jobs::{Attempt, Claim, Claimant, End, GivenGpu, Run, Spec, Status, Stream, Tickets, files};
 use gpudibs_locks::{Guard, Held, Holder, Lock, LockName, Locks, Machine, ProcessId, Taken};
 use gpudibs_policy::{Criteria, Report};
-use gpudibs_pool::{Error, OsText, Pool, Timestamp, account, random_hex};
+use gpudibs_pool::{Error, OsText, Pool, Timestamp, account, fault, random_hex};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
@@ -63,6 +63,7 @@ pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
     let logs = [attempt.dir.append(Stream::Stdout.file())?, attempt.dir.append(Stream::Stderr.file())?];
     let leader = Leader::fork(&attempt, &spec, &environment, &logs)?;
 
+    fault::point("fork", attempt.dir.path());
     let sign = Sign { attempt: attempt.id.clone(), host: Some(host.into()), token: random_hex() };
     let holder = Holder {
         machine: Machine::this().clone(),
@@ -210,7 +211,11 @@ impl Try<'_> {
     fn claim(&self, run: Run, sign: &Sign) -> Result<Run, Refusal> {
         sign.show(self.pool)?;
         // `hold` writes the ticket and then looks for a sign, so one of us sees the other.
-        if Tickets::mine(self.pool)?.read(&self.attempt.id).ok().flatten().is_some_and(|ticket| ticket.held) {
+        let is_withheld = match Tickets::mine(self.pool)?.read(&self.attempt.id) {
+            Ok(ticket) => ticket.is_some_and(|ticket| ticket.held),
+            Err(error) => matches!(error, Error::LaterFormat { .. }),
+        };
+        if is_withheld {
             let _ = sign.withdraw(self.pool);
             return Err(Refusal(Outcome::Withheld));
         }

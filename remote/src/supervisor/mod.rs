@@ -12,7 +12,7 @@ mod watch;
 
 use std::io;
 
-use gpudibs_pool::{OsText, Pool, text};
+use gpudibs_pool::{OsText, Pool, fault, text};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::leader::job_environment;
@@ -41,8 +41,10 @@ pub fn main() -> io::Result<()> {
         .and_then(|pool| launch::launch(pool, &order.host, &order.start));
     match launched {
         Ok(job) => {
+            fault::point("go", job.attempt.dir.path());
             answer(&Outcome::Started { pid: job.leader.as_raw() });
             let exit = watch::watch(&job);
+            fault::point("reap", job.attempt.dir.path());
             finish::finish(job, exit);
         }
         Err(launch::Refusal(Outcome::Failed(why))) => answer(&Outcome::Failed(text::printable(&why))),

@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 
 use super::host_memory::OomKills;
 use super::launch::Job;
-use crate::descendants;
+use crate::{descendants, sys};
 
 const TICK: Duration = Duration::from_millis(500);
 
@@ -58,6 +58,7 @@ fn tend_processes(job: &Job) -> Exit {
     let began = Instant::now();
     let mut children = Children { job, leader_code: None };
     let mut oom_kills = OomKills::watch();
+    sys::pin_program();
     let stop = loop {
         children.reap();
         if children.leader_code.is_some() {

@@ -1,0 +1,222 @@
+//! Four users work over ssh while processes are killed, connections dropped and file calls failed.
+//! The seed fixes what is tried, though not how the processes interleave. Needs root.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::thread::sleep;
+use std::time::Duration;
+
+use fastrand::Rng;
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::harness::checker::{DOUBLE_BOOKED, RAN_TWICE};
+use crate::harness::faults::{Fate, Faults, Step, role_of};
+use crate::harness::*;
+
+const HOSTS: [&str; 3] = ["a", "b", "c"];
+const JOBS_PER_FAULT: usize = 3;
+/// A user with more jobs waiting only looks at them.
+const BACKLOG: usize = 12;
+
+/// `GPUDIBS_TEST_JOBS` and `GPUDIBS_TEST_SEED` make it longer, or another.
+#[test]
+fn the_promises_hold() {
+    let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
+    let (jobs, seed) = (number("GPUDIBS_TEST_JOBS", 300), number("GPUDIBS_TEST_SEED", 1));
+    let chaos = Chaos::new(seed as u64, |_| None);
+    chaos.rage(|| chaos.accepted.lock().unwrap().len() >= jobs);
+    let (lab, accepted) = (&chaos.lab, chaos.accepted.lock().unwrap());
+    let users = USERS.map(|uid| move |arguments: &str| lab.command_as(uid, arguments));
+    let is_at_rest = lab.recover(&users.each_ref().map(|user| user as &dyn Fn(&str) -> Command));
+    assert!(is_at_rest, "{:#?}", (lab.judge(&accepted), lab.processes()));
+    users[0]("clean-locks").run().ok();
+
+    let (verdict, faults) = (lab.judge(&accepted).assert_clean(), &chaos.dice.lock().unwrap().faults);
+    let total: usize = faults.values().sum();
+    println!(
+        "{} jobs, {} runs, {:?}\n{total} faults: {faults:?}",
+        accepted.len(),
+        verdict.runs,
+        verdict.ends
+    );
+    assert!(total >= jobs / 5 && verdict.ends["completed"] >= jobs / 3);
+}
+
+#[test]
+fn without_the_guard_the_checker_finds_a_card_with_two_jobs() {
+    finds(DOUBLE_BOOKED, |step| step.is("guard").then_some(Fate::Skip));
+}
+
+/// What is left is to look for a claim and then to write one.
+#[test]
+fn without_the_claim_the_checker_finds_an_attempt_that_ran_twice() {
+    finds(RAN_TWICE, |step| {
+        let _ = (step.name == "link jobs/*/claim.json").then(|| std::fs::remove_file(&step.path));
+        None
+    });
+}
+
+fn finds(breach: &str, sabotage: fn(&Step) -> Option<Fate>) {
+    let chaos = Chaos::new(1, sabotage);
+    let is_found = || chaos.lab.judge(&[]).breaches.iter().any(|found| found.starts_with(breach));
+    chaos.rage(|| is_found() || chaos.accepted.lock().unwrap().len() > 3000);
+    chaos.lab.end_all();
+    println!("after {} jobs", chaos.accepted.lock().unwrap().len());
+    assert!(is_found());
+}
+
+struct Chaos {
+    _faults: Faults,
+    lab: Lab,
+    dice: Arc<Mutex<Dice>>,
+    accepted: Mutex<Vec<String>>,
+}
+
+struct Dice {
+    rng: Rng,
+    /// What awaits some process at one of its next steps.
+    armed: Option<(&'static str, Fate)>,
+    /// How many of each kind have struck.
+    faults: BTreeMap<String, usize>,
+}
+
+impl Dice {
+    fn count(&mut self, kind: &str) {
+        *self.faults.entry(kind.into()).or_default() += 1;
+    }
+
+    fn decide(&mut self, step: &Step) -> Fate {
+        let fits = |fate: Fate| match fate {
+            Fate::Lie(_) => step.is("link"),
+            Fate::Fail(Errno::EDQUOT) => step.is("sync"),
+            _ => step.commits() && step.name.contains('/'),
+        };
+        if let Some((kind, fate)) = self.armed.take_if(|(_, fate)| fits(*fate) && self.rng.u8(..8) == 0) {
+            self.count(kind);
+            return fate;
+        }
+        // Machines stall, and races need the room: most of all between a look and the act that rests on it.
+        match step.name.as_str() {
+            "remove locks/*" => Fate::Delay(Duration::from_millis(self.rng.u64(..400))),
+            _ if step.commits() && self.rng.u8(..40) == 0 => {
+                Fate::Delay(Duration::from_millis(self.rng.u64(..60)))
+            }
+            _ => Fate::Go,
+        }
+    }
+}
+
+impl Chaos {
+    fn new(seed: u64, sabotage: fn(&Step) -> Option<Fate>) -> Chaos {
+        let lab = Lab::new(&HOSTS.map(|host| (host, &[24, 24][..]))).with_witness().with_accounts();
+        let lab = lab.over_ssh("KexAlgorithms curve25519-sha256\nMaxStartups 100");
+        lab.share_keys();
+        let dice =
+            Arc::new(Mutex::new(Dice { rng: Rng::with_seed(seed), armed: None, faults: BTreeMap::new() }));
+        let shared = dice.clone();
+        let faults = Faults::serve(&lab, move |step| {
+            sabotage(step).unwrap_or_else(|| shared.lock().unwrap().decide(step))
+        });
+        Chaos { _faults: faults, lab, dice, accepted: Mutex::default() }
+    }
+
+    fn rage(&self, is_enough: impl Fn() -> bool) {
+        let fork = || self.dice.lock().unwrap().rng.fork();
+        let (stop, mut rng) = (AtomicBool::new(false), fork());
+        std::thread::scope(|scope| {
+            let stop = &stop;
+            let users = USERS
+                .map(|uid| (uid, fork()))
+                .map(|(uid, rng)| scope.spawn(move || self.work(uid, rng, stop)));
+            while !is_enough() && !users.iter().any(|user| user.is_finished()) {
+                let struck: usize = self.dice.lock().unwrap().faults.values().sum();
+                if struck * JOBS_PER_FAULT < self.accepted.lock().unwrap().len() {
+                    self.strike(&mut rng);
+                }
+                sleep(Duration::from_millis(rng.u64(..100)));
+            }
+            stop.store(true, Relaxed);
+        });
+        self.dice.lock().unwrap().armed = None;
+    }
+
+    fn work(&self, uid: u32, mut rng: Rng, stop: &AtomicBool) {
+        let mut mine: Vec<String> = Vec::new();
+        let mut last_news = std::time::Instant::now();
+        while !stop.load(Relaxed) {
+            let recent = rng.choice(&mine[mine.len().saturating_sub(BACKLOG)..]).cloned();
+            let is_busy = self.lab.names_in(&format!("pool/users/user{}/tickets", uid % 10)).len() > BACKLOG;
+            let arguments = match (rng.u8(..20), recent) {
+                (0..2, Some(id)) if !is_busy => format!("cancel {id}"),
+                (2..4, Some(id)) if !is_busy => format!("retry {id}"),
+                (4, _) => "clean-locks".into(),
+                (_, recent) if !is_busy => submission(&mut rng, recent),
+                _ => "ls --status running".into(),
+            };
+            let ran = self.lab.command_as(uid, &arguments).run();
+            assert_ne!(ran.code, Some(101), "{ran:?}");
+            if arguments.starts_with("submit") {
+                mine.extend(ran.stdout.lines().map(Into::into));
+                self.accepted.lock().unwrap().extend(ran.stdout.lines().map(Into::into));
+                last_news = std::time::Instant::now();
+            }
+            assert!(
+                last_news.elapsed().as_secs() < 120,
+                "the queue stands still: {}",
+                self.lab.command_as(uid, "ls --status queued").run().stdout
+            );
+            sleep(Duration::from_millis(if is_busy { 400 } else { 0 }));
+        }
+    }
+
+    fn strike(&self, rng: &mut Rng) {
+        let kill_one = |is_target: &dyn Fn(&str) -> bool, rng: &mut Rng| {
+            let targets: Vec<_> =
+                self.lab.processes().into_iter().filter(|(_, line)| is_target(line)).collect();
+            let (pid, line) = rng.choice(targets)?;
+            let stat = gpudibs_locks::processes::stat(pid)?;
+            kill(Pid::from_raw(pid), Signal::SIGKILL).ok().map(|()| (stat, line))
+        };
+        let is_script = |line: &str| line.ends_with("/launch.sh ");
+        let arm = |kind, fate| {
+            self.dice.lock().unwrap().armed.get_or_insert((kind, fate));
+            None
+        };
+        let kind = match rng.u8(..12) {
+            0..3 => arm("death at a step", Fate::Die),
+            3 => arm("a lying link", Fate::Lie(Errno::EIO)),
+            4 => arm("an error at a step", Fate::Fail(Errno::EIO)),
+            5 => arm("quota", Fate::Fail(Errno::EDQUOT)),
+            6..8 => kill_one(&|line| role_of(line).is_some(), rng).and_then(|(_, line)| role_of(&line)),
+            8 => kill_one(&is_script, rng).map(|_| "script"),
+            9 => kill_one(&|line| line.contains("[mux]") || line.starts_with("ssh -F"), rng)
+                .map(|_| "connection"),
+            // The script's session is its supervisor's.
+            _ => kill_one(&is_script, rng).map(|(script, _)| {
+                let _ = [script.session, -script.pgrp].map(|pid| kill(Pid::from_raw(pid), Signal::SIGKILL));
+                "a job with its supervisor"
+            }),
+        };
+        kind.into_iter().for_each(|kind| self.dice.lock().unwrap().count(kind));
+    }
+}
+
+fn submission(rng: &mut Rng, recent: Option<String>) -> String {
+    let mut options = match (rng.u8(..12), recent) {
+        (0..3, _) => "--now".into(),
+        (3, _) => format!("--host {}", HOSTS[rng.usize(..HOSTS.len())]),
+        (4, Some(id)) => format!("--after-{} {id}", ["ok", "any"][rng.usize(..2)]),
+        (5, _) => format!("--sweep n=1..{} --max-running 2", rng.u8(2..6)),
+        (6..9, _) => format!("--sweep n=1..{}", rng.u8(2..10)),
+        _ => String::new(),
+    };
+    for option in [" --gpus 2", " --retries 1", " --time 150ms", " --setup :"] {
+        options += if rng.u8(..6) == 0 { option } else { "" };
+    }
+    let code = if rng.u8(..8) == 0 { 3 } else { 0 };
+    format!("submit {options} -- ../witness 'sleep 0.{:03}; exit {code}'", rng.u16(..300))
+}

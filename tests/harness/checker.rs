@@ -1,0 +1,114 @@
+//! Judges a pool at rest by what its jobs recorded as `fixtures/witness`. It shares no code with gpudibs.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use serde_json::Value;
+
+#[derive(Debug, Default)]
+pub struct Verdict {
+    /// Each starts with the promise that it breaks.
+    pub breaches: Vec<String>,
+    pub runs: usize,
+    /// How many attempts ended in each state.
+    pub ends: BTreeMap<String, usize>,
+}
+
+pub const DOUBLE_BOOKED: &str = "one GPU, one job";
+pub const RAN_TWICE: &str = "one attempt, one run";
+const LOST: &str = "no job is lost";
+const UNTRUE: &str = "the files are the truth";
+
+/// `accepted` are the ids that a command has printed.
+pub fn judge(pool: &Path, records: &Path, accepted: &[String]) -> Verdict {
+    let mut verdict = Verdict::default();
+    let mut runs: BTreeMap<String, Vec<(String, String)>> = BTreeMap::new();
+    for name in names(records) {
+        let [attempt, host, _] = name.split('+').collect::<Vec<_>>()[..] else { panic!("{name}") };
+        runs.entry(attempt.into()).or_default().push((host.into(), text(&records.join(&name))));
+        verdict.runs += 1;
+    }
+    for attempt in names(&pool.join("jobs")) {
+        let runs = runs.remove(&attempt).unwrap_or_default();
+        let job = attempt.split('.').next().unwrap();
+        verdict.judge_attempt(&pool.join("jobs").join(&attempt), &runs, accepted.iter().any(|id| id == job));
+    }
+    let gone = accepted.iter().filter(|id| !pool.join("jobs").join(id).exists());
+    verdict.breaches.extend(gone.chain(runs.keys()).map(|id| format!("{LOST}: {id} has no folder")));
+    verdict.breaches.extend(leftovers(pool).iter().map(|path| format!("{UNTRUE}: {path} is left")));
+    verdict
+}
+
+/// The locks, tickets and signs of life, of which a pool at rest has none.
+pub fn leftovers(pool: &Path) -> Vec<String> {
+    let of_users = names(&pool.join("users"))
+        .into_iter()
+        .flat_map(|user| ["tickets", "active"].map(|folder| format!("users/{user}/{folder}")));
+    let folders = of_users.chain(["locks".into()]);
+    folders
+        .flat_map(|folder| names(&pool.join(&folder)).into_iter().map(move |name| format!("{folder}/{name}")))
+        .collect()
+}
+
+impl Verdict {
+    fn judge_attempt(&mut self, folder: &Path, runs: &[(String, String)], is_accepted: bool) {
+        let name = folder.file_name().unwrap().to_str().unwrap();
+        let json = |file| serde_json::from_str(&text(&folder.join(file))).unwrap_or(Value::Null);
+        let word = |file| text(&folder.join(file)).trim().to_owned();
+        let (claim, end) = (json("claim.json"), json("end.json"));
+        let status = end["status"].as_str().unwrap_or("unfinished");
+        *self.ends.entry(status.into()).or_default() += 1;
+        let mut require = |holds: bool, promise: &str, what: &str| {
+            self.breaches.extend((!holds).then(|| format!("{promise}: {name} {what}: {end}, {runs:?}")));
+        };
+        let saw = |words: &str| runs.iter().any(|(_, record)| record.contains(words));
+        let (job, number) = name.split_once('.').map_or((name, 1), |(job, n)| (job, n.parse().unwrap()));
+        let attempt = |number: u32| match number {
+            1 => folder.with_file_name(job),
+            _ => folder.with_file_name(format!("{job}.{number}")),
+        };
+
+        require(!saw("in use"), DOUBLE_BOOKED, "shared a card");
+        require(runs.len() <= 1, RAN_TWICE, "ran again");
+
+        require(!end.is_null(), LOST, "has no end");
+        require(status == "completed" || end["reason"].is_string(), LOST, "does not say why it ended");
+        require(end["retry"] != true || attempt(number + 1).exists(), LOST, "was not retried");
+        let is_unasked = status == "cancelled" && !folder.join("cancel").exists();
+        require(!(is_accepted && number == 1 && is_unasked), LOST, "was cancelled unasked");
+        require(!saw("was called dead"), LOST, "was called dead while it ran");
+
+        require(word("status") == status, UNTRUE, &format!("has the status `{}`", word("status")));
+        require(status != "completed" || saw("exited with 0"), UNTRUE, "did not complete");
+        require(runs.iter().all(|(host, _)| claim["host"] == **host), UNTRUE, "ran elsewhere");
+        if !runs.is_empty() && status != "lost" {
+            let code = word("exit_code");
+            require(
+                code.parse().ok() == end["exit_code"].as_i64() && !code.is_empty(),
+                UNTRUE,
+                "has no such exit_code",
+            );
+            let was_signalled = end["exit_code"].as_i64() > Some(128);
+            require(was_signalled || saw(&format!("exited with {code}\n")), UNTRUE, "exited otherwise");
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_clean(self) -> Verdict {
+        assert!(self.breaches.is_empty(), "{:#?}", self.breaches);
+        self
+    }
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .map(|entry| entry.file_name().into_string().unwrap())
+        .filter(|name| !name.starts_with('.'))
+        .collect()
+}
+
+fn text(path: &Path) -> String {
+    fs::read_to_string(path).unwrap_or_default()
+}

@@ -1,0 +1,119 @@
+//! The other end of `pool/src/fault.rs`: hears of each step that gpudibs is about to take, and decides its fate.
+
+use std::fs::{self, Permissions};
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+
+use super::Lab;
+
+pub struct Step {
+    pub pid: i32,
+    /// `launcher`, `tend`, `helper`, `supervisor`, `runner` or `on-end`.
+    pub role: &'static str,
+    /// The same in every run, such as `link jobs/*/claim.json`.
+    pub name: String,
+    pub path: PathBuf,
+}
+
+impl Step {
+    pub fn is(&self, verb: &str) -> bool {
+        self.name.split(' ').next() == Some(verb)
+    }
+
+    /// Whether another process could see a difference afterwards.
+    pub fn commits(&self) -> bool {
+        let is_private = self.name.contains(".new") && !self.is("mkdir");
+        !is_private && !["open", "stat", "list", "sync", "guard"].iter().any(|verb| self.is(verb))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    Go,
+    Delay(Duration),
+    Die,
+    /// It succeeds, and reports this.
+    Lie(Errno),
+    Fail(Errno),
+    Skip,
+}
+
+/// Serves until it is dropped.
+pub struct Faults {
+    socket: PathBuf,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Faults {
+    pub fn serve(lab: &Lab, mut decide: impl FnMut(&Step) -> Fate + Send + 'static) -> Faults {
+        let (socket, pool) = (lab.path("faults"), lab.path("pool"));
+        let listener = UnixListener::bind(&socket).unwrap();
+        fs::set_permissions(&socket, Permissions::from_mode(0o777)).unwrap();
+        let serve = move || {
+            for mut caller in listener.incoming().flatten() {
+                let pid = getsockopt(&caller, PeerCredentials).unwrap().pid();
+                if pid == std::process::id() as i32 {
+                    return;
+                }
+                let answer = match hear(&caller, pid, &pool).map_or(Fate::Go, |step| decide(&step)) {
+                    Fate::Go => continue,
+                    Fate::Delay(delay) => {
+                        thread::spawn(move || (thread::sleep(delay), drop(caller)));
+                        continue;
+                    }
+                    Fate::Die => "die".into(),
+                    Fate::Lie(errno) => format!("lie {}", errno as i32),
+                    Fate::Fail(errno) => format!("fail {}", errno as i32),
+                    Fate::Skip => "skip".into(),
+                };
+                let _ = caller.write_all(answer.as_bytes());
+            }
+        };
+        Faults { socket, thread: Some(thread::spawn(serve)) }
+    }
+}
+
+impl Drop for Faults {
+    fn drop(&mut self) {
+        let _ = UnixStream::connect(&self.socket);
+        self.thread.take().map(JoinHandle::join);
+        let _ = fs::remove_file(&self.socket);
+    }
+}
+
+/// `None` for a step outside the pool, or of a process that has died meanwhile.
+fn hear(caller: &UnixStream, pid: i32, pool: &Path) -> Option<Step> {
+    let line = BufReader::new(caller).lines().next()?.ok()?;
+    let (verb, path) = line.split_once(' ')?;
+    let mut parts: Vec<&str> =
+        Path::new(path).strip_prefix(pool).ok()?.iter().flat_map(|part| part.to_str()).collect();
+    for at in 1..parts.len() {
+        parts[at] = match parts[at] {
+            part if part.starts_with(".new") => ".new",
+            part if part.contains(|c: char| c.is_ascii_digit()) || (at, parts[0]) == (1, "users") => "*",
+            part => part,
+        };
+    }
+    let role = role_of(&fs::read_to_string(format!("/proc/{pid}/cmdline")).ok()?.replace('\0', " "))?;
+    Some(Step { pid, role, name: format!("{verb} {}", parts.join("/")).trim().into(), path: path.into() })
+}
+
+/// Of a gpudibs process, by its command line.
+pub fn role_of(line: &str) -> Option<&'static str> {
+    let mut words = line.split(' ');
+    words.next()?.rsplit('/').next()?.starts_with("gpudibs").then(|| match words.next() {
+        Some("serve") => "helper",
+        Some("supervise") => "supervisor",
+        Some("runner") => "runner",
+        Some("on-end") => "on-end",
+        Some("tend") => "tend",
+        _ => "launcher",
+    })
+}

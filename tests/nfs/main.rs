@@ -1,0 +1,75 @@
+//! The promises on real NFS: a Linux server and three clients, each a virtual machine with its own kernel.
+//! Only the GPUs are simulated. `scripts/test-nfs --help` lists the arguments.
+#![allow(clippy::unwrap_used)]
+
+mod cluster;
+#[allow(dead_code, unused_imports)]
+#[path = "../harness/mod.rs"]
+mod harness;
+mod mounts;
+mod news;
+mod outages;
+mod races;
+
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use cluster::Cluster;
+
+const MOUNTS: [(&str, &str); 3] =
+    [("4.2", "--vers 4.2"), ("3", "--vers 3"), ("3-nolock", "--vers 3 --options nolock")];
+
+/// With whether it is part of the short pass. Each returns what it measured.
+type Scenario = (&'static str, fn(&Cluster) -> String, bool);
+
+macro_rules! scenarios {
+    ($($scenario:path: $is_short:expr,)*) => { [$((stringify!($scenario), $scenario, $is_short)),*] };
+}
+
+const SCENARIOS: &[Scenario] = &scenarios![
+    races::submits_from_three_machines_and_two_users_never_collide: true,
+    races::one_user_clears_anothers_dead_lock_and_never_a_live_one: false,
+    news::starts_output_and_ends_show_on_other_machines_at_once: true,
+    outages::the_queue_drains_after_the_login_node_loses_power: true,
+    outages::a_host_loses_power_and_comes_back: true,
+    outages::a_host_that_is_cut_off_keeps_its_jobs_and_obeys_limits_and_cancels: true,
+    outages::the_server_restarts: false,
+    mounts::a_pool_that_one_host_mounts_otherwise_works_or_is_explained: false,
+];
+
+/// Runs scenarios on virtual machines that share a real NFS export. Needs root, on Debian 12.
+#[derive(Parser)]
+#[command(name = "scripts/test-nfs", bin_name = "scripts/test-nfs")]
+struct Args {
+    /// Only scenarios whose names contain one of these
+    names: Vec<String>,
+    /// Only this kind of mount
+    #[arg(long, value_parser = MOUNTS.map(|(name, _)| name))]
+    mount: Option<String>,
+    /// Only the scenarios of the short pass
+    #[arg(long)]
+    short: bool,
+    /// The server's lease and grace period in seconds. Linux's own is 90
+    #[arg(long, default_value_t = 20)]
+    lease: u64,
+}
+
+fn main() {
+    let args = Args::parse();
+    let is_wanted = |(name, _, is_short): &&Scenario| {
+        (*is_short || !args.short)
+            && (args.names.is_empty() || args.names.iter().any(|part| name.contains(part)))
+    };
+    assert!(SCENARIOS.iter().any(|scenario| is_wanted(&scenario)), "no scenario has such a name");
+    for (mount, options) in
+        MOUNTS.iter().filter(|(name, _)| args.mount.as_ref().is_none_or(|only| only == name))
+    {
+        let cluster = Cluster::boot(options, Duration::from_secs(args.lease));
+        for (name, scenario, _) in SCENARIOS.iter().filter(is_wanted) {
+            println!("NFS {mount}: {name}");
+            let began = Instant::now();
+            let figures = scenario(&cluster);
+            println!("    ok, in {} s. {figures}", began.elapsed().as_secs());
+        }
+    }
+}
