@@ -30,7 +30,9 @@ pub mod environment;
 mod id;
 pub mod index;
 mod last_words;
+pub mod placeholders;
 mod spec;
+pub mod sweep_values;
 mod ticket;
 mod workdir;
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use gpudibs_jobs::sweep_values::{self, Fault};
 use gpudibs_pool::variables;
 
 use super::{Faults, MOST_JOBS, Point, table};
@@ -86,52 +87,11 @@ fn axis(text: &str, option: &str, expand: fn(&str) -> Result<Vec<String>>) -> Re
     Ok(expand(rest)?.into_iter().map(|value| vec![(key.clone(), value.into())]).collect())
 }
 
-/// Values stay as typed. An escaped dot keeps one from being read as a range.
 fn values(list: &str) -> Result<Vec<String>> {
-    if list.is_empty() {
-        return Err(Failure::usage("a sweep has no values"));
-    }
-    let (mut values, mut value, mut is_literal) = (Vec::new(), String::new(), false);
-    let mut chars = list.chars().map(Some).chain([None]).peekable();
-    while let Some(next) = chars.next() {
-        match (next, chars.peek()) {
-            (Some('\\'), Some(&Some(escaped @ (',' | '\\' | '.')))) => {
-                value.push(escaped);
-                is_literal = true;
-                chars.next();
-            }
-            (Some(',') | None, _) => {
-                let (value, is_literal) = (std::mem::take(&mut value), std::mem::take(&mut is_literal));
-                values.extend(if is_literal { None } else { range(&value)? }.unwrap_or_else(|| vec![value]));
-                if values.len() > MOST_JOBS {
-                    return Err(too_many());
-                }
-            }
-            (Some(c), _) => value.push(c),
-        }
-    }
-    Ok(values)
-}
-
-/// The inverse of [`values`], for one value.
-pub fn escape(value: &str) -> String {
-    value.replace('\\', r"\\").replace(',', r"\,").replace("..", r"\.\.")
-}
-
-/// `1..5`, with both ends. `01..10` keeps its width.
-fn range(text: &str) -> Result<Option<Vec<String>>> {
-    let ends = text
-        .split_once("..")
-        .and_then(|(first, last)| Some((first, first.parse::<i128>().ok()?, last.parse::<i128>().ok()?)));
-    let Some((first, low, high)) = ends else { return Ok(None) };
-    if low > high {
-        return Err(Failure::usage(format!("the range {text} runs backwards")));
-    }
-    if high.abs_diff(low) >= MOST_JOBS as u128 {
-        return Err(too_many());
-    }
-    let width = if first.starts_with('0') { first.len().min(64) } else { 0 };
-    Ok(Some((low..=high).map(|number| format!("{number:0width$}")).collect()))
+    sweep_values::parse(list, MOST_JOBS).map_err(|fault| match fault {
+        Fault::TooMany => too_many(),
+        fault => Failure::usage(fault.to_string()),
+    })
 }
 
 fn matches(pattern: &str) -> Result<Vec<String>> {
@@ -159,31 +119,4 @@ pub fn find(pattern: &str) -> Result<impl Iterator<Item = PathBuf> + use<>> {
     Ok(glob::glob_with(&whole, options)
         .map_err(|error| Failure::usage(format!("`{pattern}` is not a pattern: {}", error.msg)))?
         .flatten())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn values_stay_as_typed_and_ranges_include_both_ends() {
-        assert_eq!(
-            values(r"0.10,1e-3, x,a\,b,C:\dir,").unwrap(),
-            ["0.10", "1e-3", " x", "a,b", r"C:\dir", ""]
-        );
-        assert_eq!(
-            values(r"-1..1,08..10,../x,1\.\.2").unwrap(),
-            ["-1", "0", "1", "08", "09", "10", "../x", "1..2"]
-        );
-        for wrong in ["", "5..1", "1..999999999999"] {
-            assert!(values(wrong).is_err(), "{wrong}");
-        }
-    }
-
-    #[test]
-    fn an_escaped_value_reads_back_as_itself() {
-        for value in [r"a,b\", "1..3", r"\,", "...", r"\."] {
-            assert_eq!(values(&escape(value)).unwrap(), [value]);
-        }
-    }
 }

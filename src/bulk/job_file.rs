@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use clap::{Args as _, FromArgMatches};
+use gpudibs_jobs::sweep_values;
 use gpudibs_pool::{digest, text};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -214,7 +215,11 @@ impl Reader<'_> {
                     list @ DeValue::Array(_) if option == "sweep" => Ok(format!(
                         "{}={}",
                         name.get_ref(),
-                        scalars(list)?.iter().map(|value| grid::escape(value)).collect::<Vec<_>>().join(",")
+                        scalars(list)?
+                            .iter()
+                            .map(|value| sweep_values::escape(value))
+                            .collect::<Vec<_>>()
+                            .join(",")
                     )),
                     single => Ok(format!("{}={}", name.get_ref(), scalar(single).ok_or_else(wrong)?)),
                 };

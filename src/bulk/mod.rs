@@ -14,6 +14,7 @@ mod table;
 use std::rc::Rc;
 
 pub use batch_options::BatchOptions;
+pub use gpudibs_jobs::placeholders::Point;
 pub use ledger::{Ledger, Standing};
 pub use submitter::{BatchPlan, Submitter};
 
@@ -24,9 +25,6 @@ use crate::output;
 pub const MOST_JOBS: usize = 100_000;
 /// How many faults are listed.
 const MOST_FAULTS: usize = 50;
-
-/// The value of each key, in the order of the keys.
-pub type Point = Vec<(Rc<str>, Rc<str>)>;
 
 /// One job that is yet to be submitted.
 pub struct Draft {

@@ -1,56 +1,21 @@
-//! Filling in `{KEY}`. Only declared keys are touched, so `${HOME}` and JSON pass as they are.
+//! What the user is told about their `{KEY}`s.
 
-use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::ffi::OsStr;
 
+use gpudibs_jobs::placeholders::NotInert;
+pub use gpudibs_jobs::placeholders::{Medium, fill, is_inert};
 use gpudibs_pool::variables;
 
 use super::Point;
-use crate::failure::{Failure, Result};
+use crate::failure::Failure;
 use crate::launch::Options;
 
-/// What a value is put into.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Medium {
-    Text,
-    Shell,
-    Pattern,
-}
-
-/// In one pass, so that a value which looks like a placeholder stays as it is.
-pub fn fill(template: &OsStr, point: &Point, medium: Medium) -> Result<OsString> {
-    let (mut filled, mut rest) = (Vec::new(), template.as_bytes());
-    while let Some(open) = rest.iter().position(|&byte| byte == b'{') {
-        let (before, inside) = (&rest[..open], &rest[open + 1..]);
-        filled.extend(before);
-        let found = point.iter().find_map(|(key, value)| {
-            Some((key, value, inside.strip_prefix(key.as_bytes())?.strip_prefix(b"}")?))
-        });
-        let Some((key, value, after)) = found.filter(|_| !before.ends_with(b"$")) else {
-            filled.push(b'{');
-            rest = inside;
-            continue;
-        };
-        match medium {
-            Medium::Shell if !is_inert(value) => {
-                let why = format!(
-                    "the value `{value}` of {key} cannot go into shell text, where the shell could act on it"
-                );
-                return Err(Failure::usage(why)
-                    .hint(format!("write \"${}\" in place of {{{key}}}", variables::parameter(key))));
-            }
-            Medium::Pattern => filled.extend(glob::Pattern::escape(value).as_bytes()),
-            _ => filled.extend(value.as_bytes()),
-        }
-        rest = after;
+impl From<NotInert> for Failure {
+    fn from(error: NotInert) -> Failure {
+        let key = &error.key;
+        Failure::usage(error.to_string())
+            .hint(format!("write \"${}\" in place of {{{key}}}", variables::parameter(key)))
     }
-    filled.extend(rest);
-    Ok(OsString::from_vec(filled))
-}
-
-/// Whether the value means the same to bash with or without quotes. An empty one would vanish.
-pub fn is_inert(value: &str) -> bool {
-    !value.is_empty() && value.chars().all(|c| c.is_alphanumeric() || "_-+.,:/=@%".contains(c))
 }
 
 /// A warning for each key that the job never mentions.
@@ -61,33 +26,4 @@ pub fn unused<'a>(options: &'a Options, points: &'a [Point]) -> impl Iterator<It
         let warning = format!("the key {key} is used neither as {placeholder} nor as ${variable}; unless the program reads that variable, its values make no difference");
         (!options.clone().templates(false).any(|(text, _)| mentions(text))).then_some(warning)
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn filled(template: &str, value: &str, medium: Medium) -> Option<String> {
-        let point = vec![("a".into(), value.into()), ("HOME".into(), "x".into())];
-        fill(OsStr::new(template), &point, medium).ok()?.into_string().ok()
-    }
-
-    #[test]
-    fn only_declared_keys_are_touched_and_only_once() {
-        assert_eq!(
-            filled(r#"{"k": {a}} ${HOME} {b} {{a}} {"#, "{HOME}", Medium::Text).unwrap(),
-            r#"{"k": {HOME}} ${HOME} {b} {{HOME}} {"#
-        );
-    }
-
-    #[test]
-    fn shell_text_takes_only_values_that_a_shell_leaves_alone() {
-        assert_eq!(filled("x {a}", "runs/é-1.5e+3,b", Medium::Shell).unwrap(), "x runs/é-1.5e+3,b");
-        for value in
-            ["", "a b", "$(id)", "`id`", "a;b", "*", "~", "'", "\"", "a\nb", "{1..3}", "#", "a>b", "\\"]
-        {
-            assert_eq!(filled("x {a}", value, Medium::Shell), None, "{value}");
-            assert!(filled("x", value, Medium::Shell).is_some());
-        }
-    }
 }

@@ -1,0 +1,84 @@
+//! Filling in `{KEY}`. Only declared keys are touched, so `${HOME}` and JSON pass as they are.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::rc::Rc;
+
+/// The value of each key, in the order of the keys.
+pub type Point = Vec<(Rc<str>, Rc<str>)>;
+
+/// What a value is put into.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Medium {
+    Text,
+    Shell,
+    Pattern,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the value `{value}` of {key} cannot go into shell text, where the shell could act on it")]
+pub struct NotInert {
+    pub key: String,
+    pub value: String,
+}
+
+/// In one pass, so that a value which looks like a placeholder stays as it is.
+pub fn fill(template: &OsStr, point: &Point, medium: Medium) -> Result<OsString, NotInert> {
+    let (mut filled, mut rest) = (Vec::new(), template.as_bytes());
+    while let Some(open) = rest.iter().position(|&byte| byte == b'{') {
+        let (before, inside) = (&rest[..open], &rest[open + 1..]);
+        filled.extend(before);
+        let found = point.iter().find_map(|(key, value)| {
+            Some((key, value, inside.strip_prefix(key.as_bytes())?.strip_prefix(b"}")?))
+        });
+        let Some((key, value, after)) = found.filter(|_| !before.ends_with(b"$")) else {
+            filled.push(b'{');
+            rest = inside;
+            continue;
+        };
+        match medium {
+            Medium::Shell if !is_inert(value) => {
+                return Err(NotInert { key: key.to_string(), value: value.to_string() });
+            }
+            Medium::Pattern => filled.extend(glob::Pattern::escape(value).as_bytes()),
+            _ => filled.extend(value.as_bytes()),
+        }
+        rest = after;
+    }
+    filled.extend(rest);
+    Ok(OsString::from_vec(filled))
+}
+
+/// Whether the value means the same to bash with or without quotes. An empty one would vanish.
+pub fn is_inert(value: &str) -> bool {
+    !value.is_empty() && value.chars().all(|c| c.is_alphanumeric() || "_-+.,:/=@%".contains(c))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn filled(template: &str, value: &str, medium: Medium) -> Option<String> {
+        let point = vec![("a".into(), value.into()), ("HOME".into(), "x".into())];
+        fill(OsStr::new(template), &point, medium).ok()?.into_string().ok()
+    }
+
+    #[test]
+    fn only_declared_keys_are_touched_and_only_once() {
+        assert_eq!(
+            filled(r#"{"k": {a}} ${HOME} {b} {{a}} {"#, "{HOME}", Medium::Text).unwrap(),
+            r#"{"k": {HOME}} ${HOME} {b} {{HOME}} {"#
+        );
+    }
+
+    #[test]
+    fn shell_text_takes_only_values_that_a_shell_leaves_alone() {
+        assert_eq!(filled("x {a}", "runs/é-1.5e+3,b", Medium::Shell).unwrap(), "x runs/é-1.5e+3,b");
+        for value in
+            ["", "a b", "$(id)", "`id`", "a;b", "*", "~", "'", "\"", "a\nb", "{1..3}", "#", "a>b", "\\"]
+        {
+            assert_eq!(filled("x {a}", value, Medium::Shell), None, "{value}");
+            assert!(filled("x", value, Medium::Shell).is_some());
+        }
+    }
+}
