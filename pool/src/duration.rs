@@ -10,7 +10,6 @@ const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
 /// Reads `90m`, `2h30m`, `1.5h`, `12:00:00` or `1-12:00:00`.
 pub fn parse(text: &str) -> Result<Duration, String> {
     let text = text.trim();
-    let is_number = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
     if is_number(text) {
         return Err(format!("{text} is unclear: write {text}s, {text}m or {text}h"));
     }
@@ -20,8 +19,8 @@ pub fn parse(text: &str) -> Result<Duration, String> {
     let millis = if text.contains(':') { clock(text) } else { with_units(text) };
     let millis = millis
         .ok_or_else(|| format!("`{text}` is not a length of time, such as 90m, 2h30m or 1-12:00:00"))?;
-    match Duration::try_from_secs_f64(millis.round() / 1000.0) {
-        Ok(duration) if duration <= LONGEST => Ok(duration),
+    match Duration::from_millis(millis.round() as u64) {
+        duration if duration <= LONGEST => Ok(duration),
         _ => Err(format!("{text} is longer than ten years")),
     }
 }
@@ -35,10 +34,15 @@ pub fn parse_positive(text: &str) -> Result<Duration, String> {
     Ok(duration)
 }
 
+/// Rust's own parser would also take a sign.
+fn is_number(part: &str) -> bool {
+    !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit())
+}
+
 fn clock(text: &str) -> Option<f64> {
     let (days, time) = text.split_once('-').unwrap_or(("0", text));
-    let parts: Vec<u32> =
-        [days].into_iter().chain(time.split(':')).map(|part| part.parse().ok()).collect::<Option<_>>()?;
+    let number = |part: &str| part.parse().ok().filter(|_| is_number(part));
+    let parts: Vec<u32> = [days].into_iter().chain(time.split(':')).map(number).collect::<Option<_>>()?;
     let [days, hours, minutes @ 0..60, seconds @ 0..60] = parts[..] else {
         return None;
     };

@@ -80,7 +80,7 @@ pub fn expand(pattern: &str) -> Result<Vec<String>, String> {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             let (first, last) = (first.trim(), last.trim());
             let (low, high) = match (first.parse::<u128>(), last.parse::<u128>()) {
-                (Ok(low), Ok(high)) if low <= high => (low, high),
+                (Ok(low), Ok(high)) if low <= high && !range.contains('+') => (low, high),
                 _ => {
                     return Err(format!("`[{inside}]` is not a rising range of numbers, such as [01-16]"));
                 }
@@ -90,7 +90,8 @@ pub fn expand(pattern: &str) -> Result<Vec<String>, String> {
             {
                 return Err(too_many());
             }
-            let width = first.len().min(LONGEST_NAME);
+            // Any wider would be refused just the same.
+            let width = first.len().min(LONGEST_NAME + 1);
             numbers.extend((low..=high).map(|number| format!("{number:0width$}")));
         }
         check_name(&format!("{}{before}0", names[0]))?;
