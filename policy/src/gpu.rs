@@ -56,7 +56,7 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn compute_processes(&self) -> u64 {
-        self.process_count.unwrap_or(self.processes.len() as u64)
+        self.process_count.unwrap_or(0).max(self.processes.len() as u64)
     }
 
     /// Memory in use beyond what graphics processes hold.
@@ -80,9 +80,11 @@ impl Gpu {
 
     /// The same card with nothing running on it.
     pub fn emptied(&self) -> Gpu {
+        // A probe need not give a total.
+        let seen_mb = || Some(self.memory_free_mb?.saturating_add(self.memory_used_mb.unwrap_or(0)));
         Gpu {
             memory_used_mb: Some(0),
-            memory_free_mb: self.ceiling_mb(),
+            memory_free_mb: self.ceiling_mb().or_else(seen_mb),
             utilization_gpu: Some(0),
             process_count: Some(0),
             processes: Vec::new(),

@@ -92,10 +92,11 @@ fn value<'a>(node: Node<'a, '_>, path: &[&str]) -> Option<&'a str> {
     Some(path.iter().try_fold(node, |node, name| children(node, name).next())?.text()?.trim())
 }
 
-/// The number in `512 MiB` or `10.3 %`. Any of them may be words instead.
+/// The number in `512 MiB` or `10.3 %`. Any of them may be words instead. No true one needs more than
+/// 32 bits, so none overflows a pid or a sum.
 fn number(node: Node, path: &[&str]) -> Option<u64> {
     let number: f64 = value(node, path)?.split(' ').next()?.parse().ok()?;
-    (number >= 0.0).then(|| number.round() as u64)
+    (0.0..=f64::from(u32::MAX)).contains(&number).then(|| number.round() as u64)
 }
 
 #[cfg(test)]
