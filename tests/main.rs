@@ -17,6 +17,7 @@ mod launching;
 mod nvml;
 mod on_end;
 mod order;
+mod parsers;
 mod privileged;
 mod processes;
 mod prune;

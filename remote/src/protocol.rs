@@ -174,7 +174,7 @@ pub(crate) fn send<T: Serialize>(output: &mut impl Write, message: &T) -> io::Re
 }
 
 /// The next message, or `None` at the end of the input.
-pub(crate) fn receive<T: DeserializeOwned>(input: &mut impl BufRead) -> io::Result<Option<T>> {
+pub fn receive<T: DeserializeOwned>(input: &mut impl BufRead) -> io::Result<Option<T>> {
     loop {
         let mut line = Vec::new();
         input.by_ref().take(LONGEST_FRAME as u64).read_until(b'\n', &mut line)?;

@@ -97,7 +97,8 @@ pub(crate) fn read_driver() -> Result<Report, String> {
     }
 }
 
-fn parse(output: &[u8]) -> Result<Report, String> {
+/// Reads what a probe printed. The cards come back distinct, and in the order of their indices.
+pub fn parse(output: &[u8]) -> Result<Report, String> {
     let output = text::decode(output);
     let mut report: Report = serde_json::from_str(&output).map_err(|error| match output.trim() {
         "" => "its output is empty".to_owned(),
