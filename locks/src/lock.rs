@@ -1,6 +1,7 @@
 //! Lock files: reading, taking, releasing and sweeping them.
 
 use std::collections::HashSet;
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -73,13 +74,31 @@ pub struct Lock {
 #[derive(Debug)]
 pub enum Found {
     Lock(Box<Lock>),
-    Unreadable(Error),
+    Unreadable(Unreadable),
+}
+
+/// A lock that is damaged, or of a later format.
+#[derive(Debug)]
+pub struct Unreadable {
+    error: Error,
+    /// Its fields mean the same in every format, so it may still be known.
+    pub holder: Option<Box<Holder>>,
+}
+
+impl fmt::Display for Unreadable {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.error.fmt(f)
+    }
 }
 
 impl Found {
     pub fn life(&self) -> Life {
         match self {
             Found::Lock(lock) => lock.holder.life(),
+            Found::Unreadable(Unreadable { holder: Some(holder), .. }) if holder.life() == Life::Alive => {
+                Life::Alive
+            }
+            // A later release may hold its locks by more than the holder.
             Found::Unreadable(_) => Life::InDoubt,
         }
     }
@@ -215,9 +234,16 @@ impl Held {
 }
 
 fn find(dir: &Dir, name: &LockName) -> Option<Found> {
+    #[derive(Deserialize)]
+    struct Lasting {
+        holder: Box<Holder>,
+    }
     match record::read(dir, &name.0) {
         Ok(lock) => lock.map(Found::Lock),
-        Err(error) => Some(Found::Unreadable(error)),
+        Err(error) => {
+            let holder = record::read_lasting(dir, &name.0).map(|Lasting { holder }| holder);
+            Some(Found::Unreadable(Unreadable { error, holder }))
+        }
     }
 }
 

@@ -39,6 +39,18 @@ pub fn read<T: DeserializeOwned>(dir: &Dir, name: &str) -> Result<Option<T>> {
     serde_json::from_slice(&bytes).map(Some).map_err(damaged)
 }
 
+/// The fields of a record that mean the same in every version, whichever it has.
+pub fn read_lasting<T: DeserializeOwned>(dir: &Dir, name: &str) -> Option<T> {
+    serde_json::from_slice(&dir.read(name, CAP).ok()??).ok()
+}
+
+/// The texts in a record that cannot be understood, with paths cut into their names. Whatever its
+/// format, the names of all that it refers to are among them.
+pub fn mentions(dir: &Dir, name: &str) -> Vec<String> {
+    let bytes = dir.read(name, CAP).ok().flatten().unwrap_or_default();
+    String::from_utf8_lossy(&bytes).split(['"', '/']).map(Into::into).collect()
+}
+
 /// Publishes a record unless one exists, and returns the one that stands.
 pub fn publish_once<T: Serialize + DeserializeOwned>(dir: &Dir, name: &str, body: &T) -> Result<T> {
     dir.publish_once(name, &encode(body), PUBLIC)?;

@@ -33,7 +33,11 @@ pub fn run(context: &Context) -> Result<u8> {
             ..LockReport::default()
         };
         Some(match locks.read(&name)? {
-            Found::Unreadable(error) => LockReport { error: Some(error.to_string()), ..known },
+            Found::Unreadable(lock) => LockReport {
+                error: Some(lock.to_string()),
+                supervisor_pid: lock.holder.map(|holder| holder.supervisor.pid),
+                ..known
+            },
             Found::Lock(lock) => LockReport {
                 host: Some(lock.host),
                 gpu_index: lock.gpu_index,

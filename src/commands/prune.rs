@@ -5,9 +5,9 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use gpudibs_jobs::{AttemptId, Batch, JobId, Tickets, index};
+use gpudibs_jobs::{Attempt, AttemptId, Batch, JobId, Tickets, files, index};
 use gpudibs_policy::count;
-use gpudibs_pool::{Dir, Pool, WithPath, account, duration, random_hex};
+use gpudibs_pool::{Dir, Pool, WithPath, account, duration, random_hex, record};
 use gpudibs_remote::queue::{Book, presence};
 use serde::Serialize;
 
@@ -42,6 +42,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let (pool, folder) = (&context.pool, context.pool.jobs()?);
     let jobs = select::history(context, Some(&account::my_name()))?;
     let (awaited, mut attempts) = (awaited(pool, &jobs)?, my_attempts(&folder)?);
+    let spared = named_by_unread_jobs(&folder, &jobs)?;
     let mut report = Report { dry_run: args.dry_run, ..Report::default() };
     for job in
         jobs.iter().filter(|job| job.state.end().is_some_and(|end| end.finished_at.age() >= args.older_than))
@@ -57,9 +58,9 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         remove_leftovers(&folder, &attempts)?;
         let removed: BTreeSet<&JobId> = report.removed.iter().collect();
         let (gone, left): (Vec<&Job>, Vec<&Job>) = jobs.iter().partition(|job| removed.contains(job.id()));
-        remove_shared(pool, &gone, &left)?;
+        remove_shared(pool, &gone, &left, &spared)?;
     }
-    report.helpers = unused_helpers(context)?;
+    report.helpers = unused_helpers(context, &spared)?;
     if !args.dry_run {
         report.helpers.iter().try_for_each(|name| pool.my_folder("bin")?.remove(name))?;
     }
@@ -69,20 +70,46 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
 
 /// The jobs that anyone's waiting jobs depend on. One's own count even if their tickets are damaged.
 fn awaited(pool: &Pool, mine: &[Job]) -> Result<BTreeSet<JobId>> {
-    let tickets = pool
-        .users()?
-        .names()?
-        .into_iter()
-        .flat_map(|user| Book::read(pool, &user).entries)
-        .flat_map(|entry| entry.ticket.after);
-    let specs = mine.iter().filter(|job| job.is_queued()).flat_map(|job| job.spec.after.clone());
-    Ok(tickets.chain(specs).map(|dependency| dependency.job).collect())
+    let specs = mine.iter().filter(|job| job.is_queued()).flat_map(|job| &job.spec.after);
+    let mut awaited: BTreeSet<JobId> = specs.map(|dependency| dependency.job.clone()).collect();
+    for user in pool.users()?.names()? {
+        let Book { entries, damaged, .. } = Book::read(pool, &user);
+        awaited.extend(
+            entries.into_iter().flat_map(|entry| entry.ticket.after).map(|dependency| dependency.job),
+        );
+        if let Ok(Some(tickets)) = Tickets::of(pool, &user) {
+            let texts = damaged.keys().flat_map(|name| record::mentions(&tickets.dir, name));
+            awaited.extend(texts.filter_map(|text| JobId::parse(&text)));
+        }
+    }
+    Ok(awaited)
+}
+
+/// A job that is damaged or of a later format stays, and so must its snapshot, batch and helper.
+fn named_by_unread_jobs(folder: &Dir, read: &[Job]) -> Result<BTreeSet<String>> {
+    let read: BTreeSet<&JobId> = read.iter().map(Job::id).collect();
+    let mut names = BTreeSet::new();
+    for id in folder.names()?.iter().filter_map(|name| AttemptId::parse(name)) {
+        if !read.contains(&id.job)
+            && is_mine(folder, &id)?
+            && let Ok(Some(attempt)) = Attempt::open(folder, &id)
+        {
+            names.extend(
+                [files::SPEC, files::CLAIM].iter().flat_map(|file| record::mentions(&attempt.dir, file)),
+            );
+        }
+    }
+    Ok(names)
+}
+
+fn is_mine(folder: &Dir, id: &AttemptId) -> Result<bool> {
+    Ok(folder.stat(&id.to_string())?.is_some_and(|stat| stat.uid == account::my_uid()))
 }
 
 fn my_attempts(folder: &Dir) -> Result<BTreeMap<JobId, Vec<AttemptId>>> {
     let mut attempts: BTreeMap<JobId, Vec<AttemptId>> = BTreeMap::new();
     for id in folder.names()?.iter().filter_map(|name| AttemptId::parse(name)).filter(|id| id.number > 1) {
-        if folder.stat(&id.to_string())?.is_some_and(|stat| stat.uid == account::my_uid()) {
+        if is_mine(folder, &id)? {
             attempts.entry(id.job.clone()).or_default().push(id);
         }
     }
@@ -127,7 +154,7 @@ fn remove(pool: &Pool, folder: &Dir, job: &Job, later_attempts: &[AttemptId]) ->
 }
 
 /// Snapshots and sweeps' batches go with the last of their jobs, unless more may be on their way.
-fn remove_shared(pool: &Pool, gone: &[&Job], left: &[&Job]) -> Result<()> {
+fn remove_shared(pool: &Pool, gone: &[&Job], left: &[&Job], spared: &BTreeSet<String>) -> Result<()> {
     let me = account::my_name();
     if index::signs(pool, &me)?.iter().any(|(sign, _)| sign.host.is_none()) {
         return Ok(());
@@ -142,12 +169,12 @@ fn remove_shared(pool: &Pool, gone: &[&Job], left: &[&Job]) -> Result<()> {
     let (snapshots, freed, used) = (pool.my_folder(snapshot::FOLDER)?, copies(gone), copies(left));
     freed
         .difference(&used)
-        .filter(|name| snapshots.has(name).unwrap_or(false))
+        .filter(|name| !spared.contains(*name) && snapshots.has(name).unwrap_or(false))
         .try_for_each(|name| remove_tree(&snapshots, name))?;
     let batches = |jobs: &[&Job]| {
         jobs.iter().filter_map(|job| Some(job.spec.batch.as_ref()?.id.clone())).collect::<BTreeSet<_>>()
     };
-    for id in batches(gone).difference(&batches(left)) {
+    for id in batches(gone).difference(&batches(left)).filter(|id| !spared.contains(*id)) {
         if let Some(batch) = Batch::open(pool, &me, id)?.filter(|batch| !batch.is_known_by_source()) {
             fs::remove_dir_all(batch.dir.path()).with_path("remove", batch.dir.path())?;
         }
@@ -185,14 +212,19 @@ fn remove_tree(folder: &Dir, name: &str) -> Result<()> {
 }
 
 /// Deleting a program from another machine kills those who run it, so in doubt all are kept.
-fn unused_helpers(context: &Context) -> Result<Vec<String>> {
+fn unused_helpers(context: &Context, spared: &BTreeSet<String>) -> Result<Vec<String>> {
     let (pool, me) = (&context.pool, account::my_name());
-    let mut used: BTreeSet<String> =
-        presence::runners(pool, &me, None).into_iter().map(|runner| runner.helper).collect();
+    // A runner whose notice is late or unreadable may have been forgotten, and still be at work.
+    let tickets = Book::read(pool, &me);
+    if !tickets.damaged.is_empty() || tickets.entries.iter().any(|entry| !entry.ticket.held) {
+        return Ok(Vec::new());
+    }
+    let mut used = spared.clone();
+    used.extend(presence::runners(pool, &me, None).into_iter().map(|runner| runner.helper));
     used.extend(context.helper()?.file_name().map(|name| name.to_string_lossy().into()));
     for (sign, _) in index::signs(pool, &me)? {
-        let attempt = gpudibs_jobs::Attempt::open(&pool.jobs()?, &sign.attempt)?;
-        match attempt.map(|attempt| attempt.state()).transpose()?.as_ref().and_then(|state| state.run()) {
+        let attempt = Attempt::open(&pool.jobs()?, &sign.attempt)?;
+        match attempt.and_then(|attempt| attempt.state().ok()).as_ref().and_then(|state| state.run()) {
             Some(run) => drop(used.replace(run.helper.clone())),
             None => return Ok(Vec::new()),
         }
