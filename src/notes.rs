@@ -7,7 +7,7 @@ use gpudibs_jobs::index::{self, Sign};
 use gpudibs_jobs::{AttemptId, Dependency};
 use gpudibs_policy::{Contender, Criteria, Needs, line, shortage};
 use gpudibs_pool::duration::format_elapsed;
-use gpudibs_pool::{Hints, Pool, Timestamp, account};
+use gpudibs_pool::{Error, Hints, Pool, Timestamp, account};
 use gpudibs_remote::queue::presence::{self, Runner};
 use gpudibs_remote::queue::{Book, Entry, Holdings, last_start};
 
@@ -118,11 +118,14 @@ impl<'a> Queue<'a> {
         let (id, user, short) = (&job.attempt.id, job.attempt.user(), job.id().short());
         let Some(&(book, key)) = self.tickets.get(id).filter(|(book, _)| self.books[*book].user == user)
         else {
-            let is_damaged =
-                self.books.iter().any(|book| book.user == user && book.damaged.contains_key(&id.to_string()));
+            let book = self.books.iter().find(|book| book.user == user);
+            let damage = book.and_then(|book| book.damaged.get(&id.to_string()));
             let why = match &job.retry_after {
                 Some(end) => format!("a retry is due, after: {}", end.reason.as_deref().unwrap_or_default()),
-                None if is_damaged => {
+                None if matches!(damage, Some((_, Error::LaterFormat { .. }))) => {
+                    "its ticket is from a later release of gpudibs".into()
+                }
+                None if damage.is_some() => {
                     format!("its ticket cannot be read; `gpudibs release {short}` writes it anew")
                 }
                 None => "being given a host".into(),

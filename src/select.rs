@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use gpudibs_jobs::{AttemptId, Batch, JobId, Status, Tickets, index};
-use gpudibs_pool::{Dir, account, text};
+use gpudibs_pool::{Dir, Error, account, text};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
@@ -75,7 +75,7 @@ pub fn one(context: &Context, word: &str) -> Result<Job> {
     }
     let ids = all_ids(&folder)?;
     if word == "last" {
-        return newest(&folder, ids.iter(), |_| true)
+        return newest(&folder, ids.iter(), |_| true)?
             .ok_or_else(|| Failure::usage("you have no job in this pool yet"));
     }
 
@@ -91,7 +91,7 @@ pub fn one(context: &Context, word: &str) -> Result<Job> {
     if unfinished.len() > 1 {
         return Err(ambiguous(word, &unfinished));
     }
-    if let Some(job) = newest(&folder, named(), has_name) {
+    if let Some(job) = newest(&folder, named(), has_name)? {
         return Ok(job);
     }
     if by_hex.len() > 1 && unfinished.is_empty() {
@@ -113,19 +113,21 @@ fn newest<'a>(
     folder: &Dir,
     ids: impl DoubleEndedIterator<Item = &'a JobId>,
     wanted: impl Fn(&Job) -> bool,
-) -> Option<Job> {
+) -> Result<Option<Job>> {
     let mut best: Option<Job> = None;
     for id in ids.rev() {
         if best.as_ref().is_some_and(|best| best.id().time() != id.time()) {
             break;
         }
-        let found = is_owned_by(folder, id, account::my_uid())
-            .then(|| Job::load(folder, id).ok().flatten())
-            .flatten()
-            .filter(|job| !job.is_withdrawn() && wanted(job));
+        let found = match is_owned_by(folder, id, account::my_uid()).then(|| Job::load(folder, id)) {
+            // Passing over it would aim the command at an older job.
+            Some(Err(error @ Error::LaterFormat { .. })) => return Err(error.into()),
+            Some(Ok(job)) => job.filter(|job| !job.is_withdrawn() && wanted(job)),
+            _ => None,
+        };
         best = best.into_iter().chain(found).max_by_key(|job| job.spec.submitted_at);
     }
-    best
+    Ok(best)
 }
 
 /// Jobs of one user or of all, among which are all those in these states.

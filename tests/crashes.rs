@@ -118,7 +118,7 @@ fn the_promises_hold_wherever_the_script_dies() {
     println!("{} runs", runs.len());
 }
 
-/// A step, told from its repetitions by what the same process committed last.
+/// A step. One that writes is told from its repetitions by what the same process committed last.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Point {
     role: &'static str,
@@ -177,7 +177,8 @@ impl Telling {
         let shared = log.clone();
         let faults = Faults::serve(&lab, move |step| {
             let mut log = shared.lock().unwrap();
-            let after = log.last_commits.get(&step.pid).cloned().unwrap_or_default();
+            let tells_apart = step.commits() || step.is("sync");
+            let after = log.last_commits.get(&step.pid).filter(|_| tells_apart).cloned().unwrap_or_default();
             let point = Point { role: step.role, name: step.name.clone(), after };
             let fate = fault(step).filter(|_| log.has_begun);
             // gpudibs tries four times, so that fewer would only test that loop.

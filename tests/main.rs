@@ -10,6 +10,7 @@ mod conda;
 mod crashes;
 mod dependencies;
 mod environment;
+mod formats;
 mod harness;
 mod init;
 mod job_files;

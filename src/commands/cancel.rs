@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{AttemptId, Run, Status};
+use gpudibs_jobs::{AttemptId, Run, Status, Tickets};
 use gpudibs_locks::Holder;
 use gpudibs_policy::count;
-use gpudibs_pool::{Pool, duration};
+use gpudibs_pool::{Error, Pool, duration};
 use gpudibs_remote::protocol::{self, Request};
 use gpudibs_remote::settle;
 
@@ -28,11 +28,12 @@ pub struct Args {
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let mut jobs = args.selection.resolve_mine(context)?;
+    let code = leave_out_later(&context.pool, &mut jobs);
     let was_over: Vec<bool> = jobs.iter().map(Job::is_finished).collect();
     let outcome = cancel(context, &mut jobs);
     if context.json {
         output::json(&JobList::of(&jobs))?;
-    } else if jobs.is_empty() {
+    } else if jobs.is_empty() && code == 0 {
         output::say("no job to cancel");
     } else {
         for (job, was_over) in jobs.iter().zip(was_over).filter(|(job, _)| job.is_finished()) {
@@ -42,7 +43,23 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             }
         }
     }
-    outcome.map(|()| 0)
+    outcome.map(|()| code)
+}
+
+/// A cancel removes the ticket, which must not befall one of a later format. Returns the exit code.
+fn leave_out_later(pool: &Pool, jobs: &mut Vec<Job>) -> u8 {
+    let Ok(tickets) = Tickets::mine(pool) else { return 0 };
+    let mut code = 0;
+    jobs.retain(|job| match job.is_queued().then(|| tickets.read(&job.attempt.id)) {
+        Some(Err(error @ Error::LaterFormat { .. })) => {
+            let failure = Failure::from(error);
+            failure.report();
+            code = failure.exit_code();
+            false
+        }
+        _ => true,
+    });
+    code
 }
 
 /// Returns once the jobs have ended and their GPUs are free.

@@ -84,8 +84,13 @@ fn fold(context: &Context, jobs: &mut Vec<Job>) -> Result<Vec<Vec<Job>>> {
     let mut batches = Vec::new();
     for key in jobs.iter().filter_map(batch_of).collect::<BTreeSet<_>>() {
         let Ok(Some(batch)) = Batch::open(&context.pool, &key.0, &key.1) else { continue };
-        jobs.retain(|job| batch_of(job).as_ref() != Some(&key));
-        batches.push(select::members(context, &batch, &key.0)?);
+        match select::members(context, &batch, &key.0) {
+            Ok(members) => {
+                jobs.retain(|job| batch_of(job).as_ref() != Some(&key));
+                batches.push(members);
+            }
+            Err(failure) => output::warn(failure.message),
+        }
     }
     batches.retain(|members| !members.is_empty());
     Ok(batches)

@@ -152,8 +152,12 @@ pub fn enrol(pool: &Pool, spec: &Spec) -> gpudibs_pool::Result<Option<String>> {
 fn publish_under_sign(pool: &Pool, spec: &Spec, environment: &Environment) -> Result<(Sign, Attempt)> {
     let sign = Sign { attempt: spec.id(), host: None, token: random_hex() };
     sign.show(pool)?;
-    let attempt = publish(pool, spec, environment).inspect_err(|_| drop(sign.withdraw(pool)))?;
-    Ok((sign, attempt))
+    let published = publish(pool, spec, environment);
+    // A folder may stand in spite of an error, and then only the sign leads to it.
+    if published.is_err() && !pool.jobs()?.has(&sign.attempt.to_string())? {
+        let _ = sign.withdraw(pool);
+    }
+    Ok((sign, published?))
 }
 
 /// With the end that the job comes to if a dependency has failed already.
