@@ -61,10 +61,11 @@ pub struct JobObject {
 }
 
 impl Job {
+    /// As of when its folder was opened or refreshed.
     pub fn of(attempt: Attempt) -> gpudibs_pool::Result<Job> {
         let mut job =
             Job { spec: attempt.spec()?, state: State::Queued, retry_after: None, note: None, attempt };
-        job.look()?;
+        job.take(job.attempt.state_as_opened()?);
         job.attempt.dir.park();
         Ok(job)
     }
@@ -75,11 +76,14 @@ impl Job {
 
     /// Reads this attempt's state again.
     pub fn look(&mut self) -> gpudibs_pool::Result<()> {
-        (self.state, self.retry_after) = match self.attempt.state()? {
+        self.attempt.state().map(|state| self.take(state))
+    }
+
+    fn take(&mut self, state: State) {
+        (self.state, self.retry_after) = match state {
             State::Ended(_, end) if end.retry => (State::Queued, Some(end)),
             state => (state, None),
         };
-        Ok(())
     }
 
     /// As [`Job::look`], moving on through automatic retries.

@@ -17,6 +17,7 @@ mod select;
 mod snapshot;
 mod ssh;
 mod table;
+mod tally;
 mod tend;
 mod user_settings;
 

@@ -15,7 +15,7 @@ use crate::ssh::Sessions;
 use crate::{output, tend};
 
 /// The hosts that could serve one of these tickets, or that may run a job they wait for.
-pub fn wanted<'a>(pool: &Pool, tickets: impl IntoIterator<Item = &'a Ticket>) -> BTreeSet<String> {
+fn wanted<'a>(pool: &Pool, hints: &Hints, tickets: impl IntoIterator<Item = &'a Ticket>) -> BTreeSet<String> {
     let (mut kinds, mut has_dependencies): (Vec<&Needs>, _) = (Vec::new(), false);
     for ticket in tickets.into_iter().filter(|ticket| !ticket.held) {
         has_dependencies |= !ticket.after.is_empty();
@@ -23,7 +23,6 @@ pub fn wanted<'a>(pool: &Pool, tickets: impl IntoIterator<Item = &'a Ticket>) ->
             kinds.push(&ticket.needs);
         }
     }
-    let hints = Hints::load(pool);
     let rules = hints.rules(&pool.settings);
     let could_serve = |host: &&Host| {
         let view = hints.view(host);
@@ -47,32 +46,33 @@ pub fn wanted<'a>(pool: &Pool, tickets: impl IntoIterator<Item = &'a Ticket>) ->
 }
 
 /// Those of the [`wanted`] hosts that have no live runner.
-pub fn missing<'a>(pool: &Pool, tickets: impl IntoIterator<Item = &'a Ticket>) -> BTreeSet<String> {
-    let mut hosts = wanted(pool, tickets);
-    for runner in
-        presence::runners(pool, &account::my_name(), None).into_iter().filter(presence::Runner::is_live)
-    {
-        hosts.remove(&runner.host);
-    }
-    hosts
+pub fn missing<'a>(
+    pool: &Pool,
+    hints: &Hints,
+    tickets: impl IntoIterator<Item = &'a Ticket>,
+) -> BTreeSet<String> {
+    &wanted(pool, hints, tickets) - &manned(pool)
+}
+
+fn manned(pool: &Pool) -> BTreeSet<String> {
+    presence::sightings(pool)
+        .into_iter()
+        .filter(|runner| !runner.is_quiet())
+        .map(|runner| runner.host)
+        .collect()
 }
 
 /// Has the runners that these tickets lack started in the background.
-pub fn start_missing<'a>(context: &Context, tickets: impl IntoIterator<Item = &'a Ticket>) {
-    if !missing(&context.pool, tickets).is_empty() {
+pub fn start_missing<'a>(context: &Context, hints: &Hints, tickets: impl IntoIterator<Item = &'a Ticket>) {
+    if !missing(&context.pool, hints, tickets).is_empty() {
         tend::in_background(context);
     }
 }
 
 /// As after a submit: one runner is told, and the others find out or are started in the background.
 pub fn tell(context: &Context, tickets: &[Ticket], ids: Vec<AttemptId>) -> Result<()> {
-    let (hosts, request) = (wanted(&context.pool, tickets), Request::HandOver(ids));
-    let pool = &context.pool;
-    let live: Vec<String> = presence::runners(pool, &account::my_name(), None)
-        .into_iter()
-        .filter(|runner| runner.is_live())
-        .map(|runner| runner.host)
-        .collect();
+    let (pool, request) = (&context.pool, Request::HandOver(ids));
+    let (hosts, live) = (wanted(pool, &Hints::load(pool), tickets), manned(pool));
     let mut hosts: Vec<String> = hosts.into_iter().collect();
     hosts.sort_by_key(|host| !live.contains(host));
     let (mut sessions, mut hosts) = (Sessions::new(context)?, hosts.iter());

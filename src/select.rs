@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use gpudibs_jobs::{AttemptId, Batch, JobId, Status, Tickets, index};
-use gpudibs_pool::{Dir, Error, account, text};
+use gpudibs_jobs::{AttemptId, Batch, JobId, Status, Tickets, history, index};
+use gpudibs_pool::{Dir, Error, account, side_by_side, text};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
@@ -73,17 +73,17 @@ pub fn one(context: &Context, word: &str) -> Result<Job> {
     if let Some(id) = AttemptId::parse(word) {
         return Job::load(&folder, &id.job)?.ok_or_else(unknown);
     }
-    let ids = all_ids(&folder)?;
+    let (safe_name, hex) = (JobId::safe_name(word), word.to_lowercase());
+    let active = active_ids(context, &account::my_name())?;
+    let ids = indexed_ids(context, &folder, word, &active)?.map_or_else(|| all_ids(&folder), Ok)?;
     if word == "last" {
         return newest(&folder, ids.iter(), |_| true)?
             .ok_or_else(|| Failure::usage("you have no job in this pool yet"));
     }
 
-    let (safe_name, hex) = (JobId::safe_name(word), word.to_lowercase());
     let named = || ids.iter().filter(|id| id.name() == safe_name);
-    let has_name = |job: &Job| job.spec.job_name == word || job.id().name() == word;
+    let has_name = |job: &Job| is_called(job, word);
     let by_hex = load(&folder, ids.iter().filter(|id| !hex.is_empty() && id.short().starts_with(&hex)));
-    let active = active_ids(context, &account::my_name())?;
     let by_name = load(&folder, named().filter(|id| active.contains(id)));
     let mut unfinished: Vec<&Job> =
         by_name.iter().filter(|job| has_name(job)).chain(&by_hex).filter(|job| !job.is_finished()).collect();
@@ -98,6 +98,38 @@ pub fn one(context: &Context, word: &str) -> Result<Job> {
         return Err(ambiguous(word, &by_hex.iter().collect::<Vec<_>>()));
     }
     by_hex.into_iter().min_by_key(Job::is_finished).ok_or_else(unknown)
+}
+
+fn is_called(job: &Job, word: &str) -> bool {
+    job.spec.job_name == word || job.id().name() == word
+}
+
+/// The user's unfinished and recent jobs, if they settle what the word means. That spares listing all of `jobs/`.
+fn indexed_ids(
+    context: &Context,
+    folder: &Dir,
+    word: &str,
+    active: &BTreeSet<JobId>,
+) -> Result<Option<BTreeSet<JobId>>> {
+    let (pool, hex) = (&context.pool, word.to_lowercase());
+    let mut ids: BTreeSet<JobId> =
+        active.iter().cloned().chain(history::recent(pool, &account::my_name())?).collect();
+    let is_settled = if !hex.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        let safe_name = JobId::safe_name(word);
+        let candidates = ids.iter().filter(|id| word == "last" || id.name() == safe_name);
+        let older = history::newest_of_older(pool)?;
+        newest(folder, candidates, |job| word == "last" || is_called(job, word))?
+            .is_some_and(|job| older.is_none_or(|older| older.time() < job.id().time()))
+    } else if hex.len() == JobId::HEX {
+        let has_hex = |ids: &BTreeSet<JobId>| ids.iter().any(|id| id.short() == hex);
+        if !has_hex(&ids) {
+            ids.extend(history::older_with_hex(pool, &hex)?);
+        }
+        has_hex(&ids)
+    } else {
+        false
+    };
+    Ok(is_settled.then_some(ids))
 }
 
 fn ambiguous(word: &str, jobs: &[&Job]) -> Failure {
@@ -146,7 +178,7 @@ pub fn current(context: &Context, user: Option<&str>, recent: usize) -> Result<V
         let mut gather = || -> Result<()> {
             ids.extend(active_ids(context, &name)?);
             if recent > 0 {
-                ids.extend(index::recent(&context.pool, &name)?.into_iter().take(recent));
+                ids.extend(history::recent(&context.pool, &name)?.into_iter().take(recent));
             }
             Ok(())
         };
@@ -193,12 +225,11 @@ pub fn history(context: &Context, user: Option<&str>) -> Result<Vec<Job>> {
 
 /// The signs are read twice, since a job may pass from a sign to a ticket or back meanwhile.
 fn active_ids(context: &Context, user: &str) -> Result<BTreeSet<JobId>> {
-    let signs =
-        || Ok::<_, Failure>(index::signs(&context.pool, user)?.into_iter().map(|(sign, _)| sign.attempt));
+    let signs = || index::attempts(&context.pool, user);
     let before = signs()?;
     let tickets =
         Tickets::of(&context.pool, user)?.map(|tickets| tickets.ids()).transpose()?.unwrap_or_default();
-    Ok(before.chain(tickets).chain(signs()?).map(|attempt| attempt.job).collect())
+    Ok(before.into_iter().chain(tickets).chain(signs()?).map(|attempt| attempt.job).collect())
 }
 
 fn all_ids(folder: &Dir) -> Result<BTreeSet<JobId>> {
@@ -209,15 +240,11 @@ fn is_owned_by(folder: &Dir, id: &JobId, uid: u32) -> bool {
     folder.stat(id.as_str()).ok().flatten().is_some_and(|stat| stat.uid == uid)
 }
 
-/// One damaged job is reported, and the rest go on.
-fn load<'a>(folder: &Dir, ids: impl IntoIterator<Item = &'a JobId>) -> Vec<Job> {
-    let load = |id| {
-        Job::load(folder, id).unwrap_or_else(|error| {
-            output::warn(error.to_string());
-            None
-        })
-    };
-    let mut jobs: Vec<Job> = ids.into_iter().filter_map(load).collect();
-    jobs.sort_by_key(|job| job.spec.submitted_at);
+/// The oldest first. One damaged job is reported, and the rest go on.
+pub fn load<'a>(folder: &Dir, ids: impl IntoIterator<Item = &'a JobId>) -> Vec<Job> {
+    let load =
+        |id: &&JobId| Job::load(folder, id).inspect_err(|error| output::warn(error.to_string())).ok()?;
+    let mut jobs: Vec<Job> = side_by_side(&Vec::from_iter(ids), load).into_iter().flatten().collect();
+    jobs.sort_by_cached_key(|job| job.spec.submitted_at);
     jobs
 }

@@ -1,6 +1,8 @@
 //! With no server, it falls to each command to notice that a supervisor or a runner has gone quiet, and to ask
 //! its host. The asking happens in a process of its own, so a silent host holds up no answer.
 
+use std::cell::LazyCell;
+use std::collections::HashSet;
 use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -93,13 +95,13 @@ fn overdue(context: &Context, jobs: &[Job]) -> Vec<Due> {
     let (pool, me) = (&context.pool, account::my_name());
     let signs = index::signs(pool, &me).unwrap_or_default();
     let tickets = Tickets::of(pool, &me).ok().flatten();
+    let ticketed =
+        LazyCell::new(|| tickets.iter().flat_map(|tickets| tickets.ids()).flatten().collect::<HashSet<_>>());
     let is_suspect = |job: &&Job| match &job.state {
-        State::Ended(..) => false,
-        State::Queued
-            if tickets.as_ref().is_some_and(|tickets| tickets.has(&job.attempt.id).unwrap_or(false)) =>
-        {
-            false
+        State::Ended(_, end) => {
+            end.finished_at.age() > index::HEARTBEAT && ticketed.contains(&job.attempt.id)
         }
+        State::Queued if ticketed.contains(&job.attempt.id) => false,
         _ if signs.iter().all(|(sign, _)| sign.attempt != job.attempt.id) => true,
         State::Queued => job.retry_after.is_none() && job.spec.launcher.life() == Life::Dead,
         State::Starting(run) | State::Running(run) => {
@@ -118,19 +120,14 @@ fn overdue(context: &Context, jobs: &[Job]) -> Vec<Due> {
     let stale = signs.iter().filter(|(_, shown)| shown.age() > index::STALE);
     due.extend(stale.map(|(sign, _)| Due { attempt: Some(sign.attempt.clone()), host: sign.host.clone() }));
 
-    let (live, quiet): (Vec<Runner>, Vec<Runner>) =
-        presence::runners(pool, &me, None).into_iter().partition(Runner::is_live);
-    due.extend(
-        quiet
-            .into_iter()
-            .filter(Runner::is_quiet)
-            .map(|runner| Due { attempt: None, host: Some(runner.host) }),
-    );
+    let (quiet, live): (Vec<Runner>, Vec<Runner>) =
+        presence::sightings(pool).into_iter().partition(Runner::is_quiet);
+    due.extend(quiet.into_iter().map(|runner| Due { attempt: None, host: Some(runner.host) }));
     // A host that was down when the jobs were submitted has no runner whose silence could show.
-    let checked_at = || pool.my_home().ok()?.touched_at(RUNNERS_CHECKED).ok()?;
-    let has_tickets =
-        || tickets.as_ref().is_some_and(|tickets| tickets.dir.names().is_ok_and(|names| !names.is_empty()));
-    if (live.is_empty() || checked_at().is_none_or(|time| time.age() > RECHECK_RUNNERS)) && has_tickets() {
+    let checked_at = || pool.in_my_home(|home| home.touched_at(RUNNERS_CHECKED)).ok()?;
+    if (live.is_empty() || checked_at().is_none_or(|time| time.age() > RECHECK_RUNNERS))
+        && !ticketed.is_empty()
+    {
         due.push(Due { attempt: None, host: None });
     }
     due

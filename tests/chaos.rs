@@ -14,11 +14,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::harness::checker::{DOUBLE_BOOKED, RAN_TWICE};
-use crate::harness::faults::{Fate, Faults, Step, role_of};
+use crate::harness::faults::{ACTS, Fate, Faults, Step, role_of};
 use crate::harness::*;
 
 const HOSTS: [&str; 3] = ["a", "b", "c"];
-const JOBS_PER_FAULT: usize = 3;
 /// A user with more jobs waiting only looks at them.
 const BACKLOG: usize = 12;
 
@@ -28,7 +27,9 @@ fn the_promises_hold() {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (jobs, seed) = (number("GPUDIBS_TEST_JOBS", 300), number("GPUDIBS_TEST_SEED", 1));
     let chaos = Chaos::new(seed as u64, |_| None);
-    chaos.rage(|| chaos.accepted.lock().unwrap().len() >= jobs);
+    chaos.rage(Pace { jobs_per_fault: 3, longest_job_ms: 200 }, || {
+        chaos.accepted.lock().unwrap().len() >= jobs
+    });
     let (lab, accepted) = (&chaos.lab, chaos.accepted.lock().unwrap());
     let users = USERS.map(|uid| move |arguments: &str| lab.command_as(uid, arguments));
     let is_at_rest = lab.recover(&users.each_ref().map(|user| user as &dyn Fn(&str) -> Command));
@@ -63,10 +64,18 @@ fn without_the_claim_the_checker_finds_an_attempt_that_ran_twice() {
 fn finds(breach: &str, sabotage: fn(&Step) -> Option<Fate>) {
     let chaos = Chaos::new(1, sabotage);
     let is_found = || chaos.lab.judge(&[]).breaches.iter().any(|found| found.starts_with(breach));
-    chaos.rage(|| is_found() || chaos.accepted.lock().unwrap().len() > 3000);
+    // Two jobs meet sooner on a card if they stay longer.
+    let pace = Pace { jobs_per_fault: 1, longest_job_ms: 900 };
+    chaos.rage(pace, || is_found() || chaos.accepted.lock().unwrap().len() > 3000);
     chaos.lab.end_all();
     println!("after {} jobs", chaos.accepted.lock().unwrap().len());
     assert!(is_found());
+}
+
+#[derive(Clone, Copy)]
+struct Pace {
+    jobs_per_fault: usize,
+    longest_job_ms: u16,
 }
 
 struct Chaos {
@@ -112,29 +121,29 @@ impl Dice {
 
 impl Chaos {
     fn new(seed: u64, sabotage: fn(&Step) -> Option<Fate>) -> Chaos {
-        let lab = Lab::new(&HOSTS.map(|host| (host, &[24, 24][..]))).with_witness().with_accounts();
+        let lab = Lab::new(&HOSTS.map(|host| (host, &[24; 3][..]))).with_witness().with_accounts();
         let lab = lab.over_ssh("KexAlgorithms curve25519-sha256\nMaxStartups 100");
         lab.share_keys();
         let dice =
             Arc::new(Mutex::new(Dice { rng: Rng::with_seed(seed), armed: None, faults: BTreeMap::new() }));
         let shared = dice.clone();
-        let faults = Faults::serve(&lab, move |step| {
+        let faults = Faults::serve(&lab, &ACTS, move |step| {
             sabotage(step).unwrap_or_else(|| shared.lock().unwrap().decide(step))
         });
         Chaos { _faults: faults, lab, dice, accepted: Mutex::default() }
     }
 
-    fn rage(&self, is_enough: impl Fn() -> bool) {
+    fn rage(&self, pace: Pace, is_enough: impl Fn() -> bool) {
         let fork = || self.dice.lock().unwrap().rng.fork();
         let (stop, mut rng) = (AtomicBool::new(false), fork());
         std::thread::scope(|scope| {
             let stop = &stop;
             let users = USERS
                 .map(|uid| (uid, fork()))
-                .map(|(uid, rng)| scope.spawn(move || self.work(uid, rng, stop)));
+                .map(|(uid, rng)| scope.spawn(move || self.work(uid, rng, pace, stop)));
             while !is_enough() && !users.iter().any(|user| user.is_finished()) {
                 let struck: usize = self.dice.lock().unwrap().faults.values().sum();
-                if struck * JOBS_PER_FAULT < self.accepted.lock().unwrap().len() {
+                if struck * pace.jobs_per_fault < self.accepted.lock().unwrap().len() {
                     self.strike(&mut rng);
                 }
                 sleep(Duration::from_millis(rng.u64(..100)));
@@ -144,7 +153,7 @@ impl Chaos {
         self.dice.lock().unwrap().armed = None;
     }
 
-    fn work(&self, uid: u32, mut rng: Rng, stop: &AtomicBool) {
+    fn work(&self, uid: u32, mut rng: Rng, pace: Pace, stop: &AtomicBool) {
         let mut mine: Vec<String> = Vec::new();
         let mut last_news = std::time::Instant::now();
         while !stop.load(Relaxed) {
@@ -154,7 +163,7 @@ impl Chaos {
                 (0..2, Some(id)) if !is_busy => format!("cancel {id}"),
                 (2..4, Some(id)) if !is_busy => format!("retry {id}"),
                 (4, _) => "clean-locks".into(),
-                (_, recent) if !is_busy => submission(&mut rng, recent),
+                (_, recent) if !is_busy => submission(&mut rng, recent, pace),
                 _ => "ls --status running".into(),
             };
             let ran = self.lab.command_as(uid, &arguments).run();
@@ -169,7 +178,7 @@ impl Chaos {
                 "the queue stands still: {}",
                 self.lab.command_as(uid, "ls --status queued").run().stdout
             );
-            sleep(Duration::from_millis(if is_busy { 400 } else { 0 }));
+            sleep(Duration::from_millis(if is_busy { 800 } else { 0 }));
         }
     }
 
@@ -205,18 +214,18 @@ impl Chaos {
     }
 }
 
-fn submission(rng: &mut Rng, recent: Option<String>) -> String {
+fn submission(rng: &mut Rng, recent: Option<String>, pace: Pace) -> String {
     let mut options = match (rng.u8(..12), recent) {
         (0..3, _) => "--now".into(),
         (3, _) => format!("--host {}", HOSTS[rng.usize(..HOSTS.len())]),
         (4, Some(id)) => format!("--after-{} {id}", ["ok", "any"][rng.usize(..2)]),
         (5, _) => format!("--sweep n=1..{} --max-running 2", rng.u8(2..6)),
-        (6..9, _) => format!("--sweep n=1..{}", rng.u8(2..10)),
+        (6..9, _) => format!("--sweep n=1..{}", rng.u8(2..20)),
         _ => String::new(),
     };
     for option in [" --gpus 2", " --retries 1", " --time 150ms", " --setup :"] {
         options += if rng.u8(..6) == 0 { option } else { "" };
     }
     let code = if rng.u8(..8) == 0 { 3 } else { 0 };
-    format!("submit {options} -- ../witness 'sleep 0.{:03}; exit {code}'", rng.u16(..300))
+    format!("submit {options} -- ../witness 'sleep 0.{:03}; exit {code}'", rng.u16(..pace.longest_job_ms))
 }

@@ -182,3 +182,53 @@ fn every_command_has_help_with_an_example() {
         lab.run(&format!("{command} --help")).ok().prints(&format!("\n  gpudibs {command}"));
     }
 }
+
+#[test]
+fn old_jobs_are_found_through_the_index_as_they_are_without_it() {
+    let lab = Lab::new(&[("a", &[24; 4])]);
+    let first = lab.submit("--name first", "true");
+    let sweep = lab.submit("--name many --sweep n=1..220 --hold", "true");
+    let last = lab.submit("--name newest", "true");
+    [&first, &last].into_iter().for_each(|id| lab.await_status(id, "completed"));
+    // These end after the newest job, and push it out of the recent ones when a job tidies up.
+    lab.run("cancel --batch many").ok();
+    let pool = gpudibs_pool::Pool::open(&lab.path("pool")).unwrap();
+    let tidier = gpudibs_jobs::AttemptId::parse("20200101_000000_x_00000000").unwrap();
+    let tickets = gpudibs_jobs::Tickets::mine(&pool).unwrap();
+    gpudibs_jobs::index::retire(&pool, &tickets, &tidier, Default::default()).unwrap();
+    assert_eq!(lab.names_in(&lab.mine("recent")).len(), 200);
+
+    let hex = |id: &str| id[id.len() - 8..].to_owned();
+    let many = sweep.lines().last().unwrap();
+    for (word, id) in [("last", &*last), ("newest", &last), ("first", &first), ("many", many)] {
+        assert_eq!(lab.show(word)["job_id"], id, "{word}");
+        assert_eq!(lab.show(&hex(id))["job_id"], id);
+    }
+    lab.run("prune --older-than 0s").ok();
+    lab.run(&format!("show {}", hex(&first))).exits(2).says("there is no job");
+    assert_eq!(lab.names_in(&lab.mine("recent")), [""; 0]);
+}
+
+#[test]
+fn the_sum_of_an_ended_batch_is_kept_until_it_changes() {
+    let lab = Lab::with_one_gpu();
+    let ids = lab.submit("--name b --sweep n=1..3", "[ {n} != 1 ] || [ $GPUDIBS_ATTEMPT = 2 ]");
+    let is_summed_as = |sum: &str| {
+        lab.run("wait --batch b");
+        lab.await_no_process();
+        // The second look reads what the first has kept.
+        (0..2).for_each(|_| assert!(lab.run("ls").ok().stdout.ends_with(&format!("\n{sum}\n")), "{sum}"));
+    };
+    is_summed_as("2 completed, 1 failed");
+    lab.run(&format!("retry {}", ids.lines().next().unwrap())).ok();
+    is_summed_as("3 completed");
+    lab.submit("--batch b", "false");
+    is_summed_as("3 completed, 1 failed");
+    let second = ids.lines().nth(1).unwrap();
+    lab.write(
+        &format!("pool/jobs/{second}/end.json"),
+        lab.file(second, "end.json").replace("_at\": \"2", "_at\": \"1"),
+    );
+    lab.run("prune --older-than 1d").ok().prints("deleted 1 job");
+    is_summed_as("2 completed, 1 failed");
+}

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use nix::errno::Errno;
 
 use crate::harness::checker::Verdict;
-use crate::harness::faults::{Fate, Faults, Step};
+use crate::harness::faults::{ACTS, Fate, Faults, LOOKS, Step};
 use crate::harness::*;
 
 /// Most of a run is spent waiting.
@@ -175,7 +175,7 @@ impl Telling {
     fn new(target: Option<Point>, fault: impl Fn(&Step) -> Option<Fate> + Send + 'static) -> Telling {
         let (lab, log) = (Lab::new(&[("a", &[24, 24])]).with_witness(), Arc::new(Mutex::new(Log::default())));
         let shared = log.clone();
-        let faults = Faults::serve(&lab, move |step| {
+        let faults = Faults::serve(&lab, &[&ACTS[..], &LOOKS].concat(), move |step| {
             let mut log = shared.lock().unwrap();
             let tells_apart = step.commits() || step.is("sync");
             let after = log.last_commits.get(&step.pid).filter(|_| tells_apart).cloned().unwrap_or_default();

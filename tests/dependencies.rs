@@ -93,3 +93,18 @@ fn a_dependency_that_is_retried_before_the_dependant_starts_is_waited_for_again(
     lab.write("work/go2", "");
     assert_eq!(lab.await_ran(3), "first first second");
 }
+
+#[test]
+fn a_runner_settles_a_crashed_job_of_the_other_kind_for_its_dependant() {
+    for (first, second) in [("--gpus 1", "--gpus 0"), ("--gpus 0", "--gpus 1")] {
+        let lab = Lab::with_one_gpu();
+        let id = lab.hold(first);
+        lab.queue("next", &format!("{second} --after-any {id}"));
+        eventually("the runner is at rest", || {
+            lab.program("grep").args(["-rq", "free_cores", &format!("../{}", lab.mine("runners"))]).run().code
+                == Some(0)
+        });
+        lab.crash(&id);
+        assert_eq!(lab.await_ran(1), "next");
+    }
+}

@@ -10,8 +10,7 @@ pub const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures"
 
 /// A pool of this machine, with the stand-in library as its driver.
 pub fn lab_with_driver(flags: &[&str]) -> Lab {
-    let lab = Lab::new(&[("localhost", &[])]);
-    lab.write("pool/pool.toml", "");
+    let lab = Lab::new(&[("localhost", &[])]).without_probe_command();
     lab.program("cc")
         .args(["-shared", "-fPIC", "-Wall", "-Werror", "-o", "../gpus/libnvidia-ml.so.1"])
         .args(flags)
@@ -98,4 +97,27 @@ fn a_hung_driver_is_reported_as_that_and_its_probe_is_ended() {
     with_driver(&lab, lab.command("submit -- true"), "hung").run().exits(1).says("the GPU driver is hung");
     lab.await_no_process();
     assert!(lab.locks().is_empty());
+}
+
+#[test]
+fn a_launch_opens_the_driver_once_and_so_does_a_run_of_hand_offs() {
+    let lab = lab_with_driver(&["-DIDLE_CARDS=1"]);
+    let submit =
+        |arguments: &str| lab.command(arguments).env("NVML_OPENINGS", lab.path("openings")).run().ok();
+    let openings = || lab.read("openings").lines().count();
+    submit(&format!("submit --cmd '{AWAIT_GATE}'"));
+    assert_eq!(openings(), 1);
+    submit("submit --sweep n=1..20 --cmd 'echo {n} >>$LAB/ran'");
+    let before = openings();
+    lab.open_gate();
+    lab.await_ran(20);
+    // The runner's first probe may come only now, and a pause of seconds closes the driver.
+    assert!(openings() - before < 5, "{}", openings() - before);
+}
+
+#[test]
+fn the_probe_before_a_start_is_a_fresh_one_from_the_open_driver() {
+    let lab = lab_with_driver(&["-DIDLE_CARDS=1", "-DSCENE=\"taken-meanwhile\""]);
+    lab.run("submit --now -- true").exits(75);
+    assert_has(lab.file(&lab.names_in("pool/jobs")[0], "launcher.out"), "no longer free when probed again");
 }

@@ -64,6 +64,8 @@ fn users_who_hold_alike_take_turns() {
     for (uid, name) in [(FIRST, "a"), (SECOND, "b")] {
         (0..3).for_each(|_| drop(queue_as(&lab, uid, name)));
     }
+    // Hints are safe to delete, the roll of runners among them.
+    fs::remove_dir_all(lab.path("pool/hosts/a.runners")).unwrap();
     lab.open_gate();
     assert_eq!(ran(&lab, 6).join(" "), "a b a b a b");
 }

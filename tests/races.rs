@@ -96,12 +96,11 @@ fn ctrl_c_during_a_launch_means_the_job_never_runs() {
 }
 
 #[test]
-fn a_supervisor_that_dies_before_the_claim_runs_nothing_and_blocks_nothing() {
+fn a_supervisor_that_dies_before_the_claim_runs_nothing_and_is_replaced() {
     let lab = Lab::with_one_gpu();
     let (submit, _) = submit_up_to_the_claim(&lab);
     end_process(lab.json("locks")["locks"][0]["supervisor_pid"].as_i64().unwrap() as i32);
-    submit.run().exits(1).says("died without an answer");
     lab.open_gate();
-    lab.run("run --now -- true").ok();
-    assert_eq!(lab.read("ran"), "");
+    assert_eq!(lab.wait(submit.run().ok().stdout.trim())["status"], "completed");
+    assert_eq!(lab.read("ran").lines().count(), 1);
 }

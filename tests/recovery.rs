@@ -120,7 +120,7 @@ fn a_job_whose_submit_died_is_cancelled_and_not_left_queued() {
     lab.on_probe(&format!("echo >$LAB/probing; {AWAIT_GATE}"));
     let mut submit = lab.command("submit -- true").spawn().unwrap();
     lab.await_file("probing");
-    assert_eq!(lab.show("last")["status"], "queued");
+    eventually("the job is published", || lab.run("show last").stdout.contains("queued"));
     submit.kill().unwrap();
     submit.wait().unwrap();
     assert_has(&lab.wait("last")["reason"], "its submit died");

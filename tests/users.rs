@@ -265,7 +265,7 @@ impl Scene {
 
     /// The victim's commands end, print nothing that they should not, and still get a job run.
     fn look_around(&self, planted: &Path, submits: bool) {
-        shell(&self.lab, 0, "touch -ch ../pool/users/user2/runners/*").run();
+        shell(&self.lab, OTHER, "touch -ch ../pool/users/user2/runners/*").run();
         let about_one = self
             .jobs
             .iter()

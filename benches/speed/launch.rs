@@ -1,56 +1,100 @@
-//! From submit to a job's first instruction, and what its supervisor costs.
+//! From submit to a job's first instruction.
+
+use std::time::Duration;
 
 use crate::harness::{Lab, Run, eventually};
-use crate::measure::{Samples, now_ms, private_mb};
+use crate::measure::{Case, Table, case, now_ms, time};
+use crate::network;
+use crate::ours::{self, Ours};
+use crate::peers::{self, Scheduler};
+use crate::queue::{STAMP, stamps};
 
-const ROUNDS: usize = 21;
+pub fn near() -> Vec<Table> {
+    let [one, many, ailing, full] = [1, 256, 256, 1].map(ours::hosts_over_ssh);
+    // These hosts hang after the hints were taken, and the first of them is the first choice.
+    let hung: Vec<String> = (1..=256).step_by(10).map(|number| format!("gpu{number:03}")).collect();
+    ailing.configure_ssh(&format!("Host {}\nPort {}", hung.join(" "), network::hung()));
+    full.submit("--gpus 4", "exec sleep 3600");
+    let pools =
+        [("gpudibs, 1 host", &one), ("gpudibs, 256 hosts", &many), ("gpudibs, 26 of 256 hung", &ailing)];
+    let mut tables =
+        latency(["warm: to the first instruction", "cold: to the first instruction"], &pools, [51, 11]);
 
-pub fn latency() {
-    println!(
-        "\n| hosts | connection | submit to first instruction | fresh `ssh host true` | ratio |\n|---|---|---|---|---|"
-    );
-    for hosts in [1, 32] {
-        let names: Vec<String> = (1..=hosts).map(|number| format!("gpu{number:02}")).collect();
-        let lab = Lab::new(&names.iter().map(|name| (name.as_str(), &[48; 4][..])).collect::<Vec<_>>())
-            .over_ssh("");
-        // As `init` does, this leaves the helper and the hints in the pool.
-        lab.run("gpus").ok();
-        let [mut bare, mut cold, mut warm] = [(); 3].map(|()| Samples::default());
-        for _ in 0..ROUNDS {
-            lab.close_connections();
-            eventually("the machine is quiet", || {
-                lab.processes().iter().all(|(_, line)| line.contains("sshd"))
-            });
-            let began = now_ms();
-            lab.program("ssh").arg("-F").arg(lab.path("ssh/config")).args(["gpu01", "true"]).run().ok();
-            bare.0.push(now_ms() - began);
-            cold.0.push(to_first_instruction(&lab));
-            warm.0.push(to_first_instruction(&lab));
-        }
-        for (connection, samples) in [("none", cold), ("warm", warm)] {
-            println!(
-                "| {hosts} | {connection} | {samples} | {bare} | {:.2} |",
-                samples.median() / bare.median()
-            );
-        }
+    let queues =
+        case("gpudibs: `submit` returns, on a full pool", || time(&mut full.command("submit -- true")));
+    let starts = case("gpudibs: first instruction, on a free one", || first_instruction(&one));
+    tables.push(Table::interleave("warm: a job that only queues", 51, vec![starts, queues]));
+    ailing.end_all();
+    tables
+}
+
+/// With what loopback hides.
+pub fn far() -> Vec<Table> {
+    let [one, many] = [1, 256].map(ours::hosts_over_ssh);
+    let sleepy = ours::with_driver(4, "sleepy").over_ssh("");
+    for lab in [&one, &many, &sleepy] {
+        lab.configure_ssh(&format!("Port {}", network::delayed(lab.ssh_port(), Duration::from_millis(20))));
     }
+    let pools = [
+        ("gpudibs, 1 host", &one),
+        ("gpudibs, 256 hosts", &many),
+        ("gpudibs, a driver that takes 2 s to wake", &sleepy),
+    ];
+    latency(["warm, with round trips of 20 ms", "cold, with round trips of 20 ms"], &pools, [7, 5])
 }
 
-fn to_first_instruction(lab: &Lab) -> f64 {
+pub fn rivals() -> Vec<Table> {
+    let (ours, peers) = (Ours("gpudibs, 32 hosts over ssh", ours::hosts_over_ssh(32)), peers::all(4));
+    let lab = &ours.1;
+    let serially = |is_warm: bool| {
+        let mut script = lab.program(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/speed/serial-probing"));
+        until_stamp(lab, || drop(script.args([&lab.ssh_options(is_warm).join(" "), STAMP]).run().ok()))
+    };
+    serially(true);
+    let mut cases =
+        vec![case("multiplexed `ssh host true`", || time(lab.ssh(true).args(["gpu001", "true"])))];
+    for it in [&ours as &dyn Scheduler].into_iter().chain(peers.iter().map(Box::as_ref)) {
+        cases.push(case(it.name(), move || until_stamp(it.lab(), || it.submit(STAMP, 1))));
+    }
+    cases.push(case("probing 32 hosts in turn, warm", || serially(true)));
+    cases.push((
+        "probing 32 hosts in turn, cold".into(),
+        Box::new(|round| Vec::from_iter((round == 0).then(|| serially(false)))),
+    ));
+    vec![Table::interleave("submit to first instruction", 11, cases).charted()]
+}
+
+/// Warm, and then with no connection open.
+fn latency(titles: [&'static str; 2], pools: &[(&str, &Lab)], rounds: [usize; 2]) -> Vec<Table> {
+    let table = |at: usize, baseline: &str| {
+        let is_warm = at == 0;
+        let mut cases: Vec<Case> =
+            vec![case(baseline, move || time(pools[0].1.ssh(is_warm).args(["gpu001", "true"])))];
+        for &(name, lab) in pools {
+            cases.push(case(name, move || {
+                if !is_warm {
+                    lab.close_connections();
+                }
+                first_instruction(lab)
+            }));
+        }
+        cases.iter().filter(|_| is_warm).for_each(|(_, measure)| drop(measure(0)));
+        Table::interleave(titles[at], rounds[at], cases)
+    };
+    vec![table(0, "multiplexed `ssh host true`"), table(1, "fresh `ssh host true`")]
+}
+
+fn first_instruction(lab: &Lab) -> f64 {
+    let took = until_stamp(lab, || drop(lab.submit("", STAMP)));
+    eventually("the card is free", || lab.locks().is_empty());
+    took
+}
+
+fn until_stamp(lab: &Lab, submit: impl FnOnce()) -> f64 {
+    lab.write("ran", "");
+    // What the last case left to do in the background is not this one's to pay for.
+    std::thread::sleep(Duration::from_millis(50));
     let began = now_ms();
-    let id = lab.submit("", "echo $EPOCHREALTIME");
-    lab.await_status(&id, "completed");
-    lab.file(&id, "stdout.log").trim().parse::<f64>().unwrap() * 1000.0 - began
-}
-
-pub fn memory() {
-    let lab = Lab::new(&[("a", &[48; 2])]).over_ssh("");
-    let first = lab.hold("");
-    eventually("the helper has left", || lab.processes().iter().all(|(_, line)| !line.ends_with("serve ")));
-    let alone = private_mb(lab.supervisor(&first));
-    let further = private_mb(lab.supervisor(&lab.hold("")));
-    println!("\n| private memory | |\n|---|---|");
-    println!(
-        "| a host's only supervisor, counting its code | {alone:.2} MB |\n| each further supervisor | {further:.2} MB |"
-    );
+    submit();
+    stamps(lab, 1)[0] - began
 }

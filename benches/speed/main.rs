@@ -1,26 +1,49 @@
-//! `cargo bench`: gpudibs beside its baselines, interleaved in one run, as medians and ratios.
+//! `scripts/bench`: gpudibs beside its baselines, interleaved in one run, as medians and ratios.
 //! It uses a real sshd on loopback and simulated GPUs. Arguments pick parts by name.
 #![allow(clippy::unwrap_used)]
 
-mod handoff;
+mod chart;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/harness/mod.rs"]
 mod harness;
 mod launch;
 mod measure;
+mod memory;
+mod network;
+mod ours;
+mod peers;
+mod queue;
+mod reports;
 mod sweep;
+
+use measure::Table;
+
+type Part = (&'static str, fn() -> Vec<Table>);
+
+const PARTS: [Part; 10] = [
+    ("launch", launch::near),
+    ("far", launch::far),
+    ("rivals", launch::rivals),
+    ("handoff", queue::handoff),
+    ("throughput", queue::throughput),
+    ("ls", reports::waiting),
+    ("history", reports::history),
+    ("gpus", reports::gpus),
+    ("memory", memory::private),
+    ("sweep", sweep::submitting),
+];
 
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
-    let parts: [(&str, fn()); 4] = [
-        ("handoff", handoff::gaps),
-        ("launch", launch::latency),
-        ("memory", launch::memory),
-        ("sweep", sweep::submitting),
-    ];
+    let names = PARTS.map(|(name, _)| name);
+    assert!(wanted.iter().all(|word| names.contains(&word.as_str())), "the parts are {names:?}");
+    let mut tables = Vec::new();
     for (_, part) in
-        parts.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
+        PARTS.into_iter().filter(|(name, _)| wanted.is_empty() || wanted.iter().any(|word| word == name))
     {
-        part();
+        tables.extend(part().into_iter().inspect(|table| println!("{table}")));
     }
+    let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/speed.svg");
+    std::fs::write(path, chart::draw(&tables)).unwrap();
+    println!("The chart is in {path}");
 }

@@ -1,10 +1,13 @@
 //! Samples, and how they are summed up.
 
 use std::fmt;
+use std::process::Command;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use crate::harness::Run;
+
 /// In milliseconds.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Samples(pub Vec<f64>);
 
 impl Samples {
@@ -22,7 +25,54 @@ impl Samples {
 impl fmt::Display for Samples {
     /// The median, with the quartiles.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{:.1} ms ({:.1} to {:.1})", self.median(), self.quantile(0.25), self.quantile(0.75))
+        let digits = usize::from(self.median() < 100.0);
+        let [low, median, high] = [0.25, 0.5, 0.75].map(|share| self.quantile(share));
+        write!(f, "{median:.digits$} ms ")?;
+        if self.0.len() == 1 {
+            write!(f, "(one run)")
+        } else {
+            write!(f, "({low:.digits$} to {high:.digits$})")
+        }
+    }
+}
+
+/// One thing to measure in each round. It may sit a round out, or give several samples.
+pub type Case<'a> = (String, Box<dyn Fn(usize) -> Vec<f64> + 'a>);
+
+pub fn case<'a>(name: impl Into<String>, measure: impl Fn() -> f64 + 'a) -> Case<'a> {
+    (name.into(), Box::new(move |_| vec![measure()]))
+}
+
+/// Its first row is the baseline of the others.
+pub struct Table {
+    pub title: &'static str,
+    pub rows: Vec<(String, Samples)>,
+    pub is_charted: bool,
+}
+
+impl Table {
+    pub fn interleave(title: &'static str, rounds: usize, cases: Vec<Case>) -> Table {
+        let mut rows: Vec<_> = cases.iter().map(|(name, _)| (name.clone(), Samples::default())).collect();
+        for round in 0..rounds {
+            for ((_, samples), (_, measure)) in rows.iter_mut().zip(&cases) {
+                samples.0.extend(measure(round));
+            }
+        }
+        Table { title, rows, is_charted: false }
+    }
+
+    pub fn charted(self) -> Table {
+        Table { is_charted: true, ..self }
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "| {} | time | ratio |\n|---|---|---|", self.title)?;
+        let base = self.rows[0].1.median();
+        self.rows.iter().try_for_each(|(name, samples)| {
+            writeln!(f, "| {name} | {samples} | {:.2} |", samples.median() / base)
+        })
     }
 }
 
@@ -31,20 +81,8 @@ pub fn now_ms() -> f64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64() * 1000.0
 }
 
-/// Every page that no other process shares, in MB.
-pub fn private_mb(pid: i32) -> f64 {
-    let rollup = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
-    let sizes = rollup
-        .lines()
-        .filter(|line| line.starts_with("Private_"))
-        .map(|line| line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap());
-    sizes.sum::<f64>() / 1024.0
-}
-
-impl crate::harness::Lab {
-    /// Cancelling thousands of jobs one by one would take longer than all the rest.
-    pub fn drop_queue(&self) {
-        std::fs::rename(self.path(&self.mine("tickets")), self.path("dropped")).unwrap();
-        self.runners().into_iter().for_each(crate::harness::end_process);
-    }
+pub fn time(command: &mut Command) -> f64 {
+    let began = now_ms();
+    command.run().ok();
+    now_ms() - began
 }

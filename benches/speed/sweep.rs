@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use crate::harness::{Lab, Run};
-use crate::measure::now_ms;
+use crate::measure::{Table, now_ms};
 
-pub fn submitting() {
+pub fn submitting() -> Vec<Table> {
     println!(
-        "\n| jobs | submit takes | ratio | peak memory | the first job starts after |\n|---|---|---|---|---|"
+        "| jobs | submit takes | ratio | peak memory | the first job starts after |\n|---|---|---|---|---|"
     );
     let mut smallest = None;
     for jobs in [1_000, 10_000] {
@@ -37,4 +37,5 @@ pub fn submitting() {
         );
         lab.drop_queue();
     }
+    Vec::new()
 }

@@ -161,7 +161,7 @@ impl Attempt {
     }
 
     pub fn spec(&self) -> Result<Spec> {
-        record::read(&self.dir, files::SPEC)?.ok_or_else(|| no_such(&self.dir, files::SPEC))
+        record::read_final(&self.dir, files::SPEC)?.ok_or_else(|| no_such(&self.dir, files::SPEC))
     }
 
     pub fn environment(&self) -> Result<Environment> {
@@ -172,6 +172,11 @@ impl Attempt {
     /// The state now, whatever this machine had cached.
     pub fn state(&self) -> Result<State> {
         self.dir.refresh();
+        self.state_as_opened()
+    }
+
+    /// The state when the folder was opened, or later.
+    pub fn state_as_opened(&self) -> Result<State> {
         let run = match self.claim()?.map(|claim| claim.by) {
             None if self.dir.is_removed() => return Err(no_such(&self.dir, files::SPEC)),
             None => return Ok(State::Queued),
@@ -197,12 +202,13 @@ impl Attempt {
     }
 
     pub fn claim(&self) -> Result<Option<Claim>> {
-        record::read(&self.dir, files::CLAIM)
+        record::read_final(&self.dir, files::CLAIM)
     }
 
     /// Returns the claim that stands. It is the caller's only if it has the caller's token.
     pub fn try_claim(&self, claim: &Claim) -> Result<Claim> {
-        let stands = record::publish_once(&self.dir, files::CLAIM, claim)?;
+        self.dir.publish_once(files::CLAIM, &record::encode(claim), 0o644)?;
+        let stands = self.claim()?.ok_or_else(|| no_such(&self.dir, files::CLAIM))?;
         // A claim that a power cut undid would let the attempt run twice.
         self.dir.sync()?;
         Ok(stands)
@@ -214,7 +220,7 @@ impl Attempt {
     }
 
     pub fn end(&self) -> Result<Option<End>> {
-        record::read(&self.dir, files::END)
+        record::read_final(&self.dir, files::END)
     }
 
     /// Publishes the exit code first. Returns the end that stands.
@@ -247,16 +253,17 @@ impl Attempt {
 
     /// What `launch.sh` recorded, whether or not it has been published.
     pub fn exit_code(&self) -> Option<i32> {
-        self.number(files::EXIT_CODE).or_else(|| self.number(files::DRAFT_EXIT_CODE))
+        // In the order in which it moves.
+        self.number(files::DRAFT_EXIT_CODE).or_else(|| self.number(files::EXIT_CODE))
     }
 
     /// Sees to it that `exit_code` exists. The end, which is synced, has the code too.
     pub fn publish_exit_code(&self, code: i32) -> Result<()> {
-        if self.number(files::EXIT_CODE).is_some() {
-            return Ok(());
-        }
         if self.number(files::DRAFT_EXIT_CODE) == Some(code) {
             return self.dir.rename(files::DRAFT_EXIT_CODE, &self.dir, files::EXIT_CODE);
+        }
+        if self.number(files::EXIT_CODE).is_some() {
+            return Ok(());
         }
         self.dir.remove(files::DRAFT_EXIT_CODE)?;
         self.dir.replace_unsynced(files::EXIT_CODE, format!("{code}\n").as_bytes())
@@ -270,13 +277,13 @@ impl Attempt {
     }
 
     /// What the folder itself tells about how the attempt went.
-    pub fn evidence(&self) -> Evidence {
+    pub fn evidence(&self, has_retries_left: bool) -> Evidence {
         let exit_code = self.exit_code();
         let command_ran = self.dir.has(files::PID).unwrap_or(false);
         let tail = |stream| {
             if exit_code == Some(0) && command_ran { Vec::new() } else { self.tail(stream) }
         };
-        let may_retry = self.spec().is_ok_and(|spec| spec.may_retry()) && !self.is_cancel_requested();
+        let may_retry = has_retries_left && !self.is_cancel_requested();
         Evidence {
             may_retry,
             exit_code,

@@ -5,6 +5,7 @@
 //! | `batch.json` | its name, and when it was made |
 //! | `members/<n>` | the attempt that joined as number n. A manual retry joins again |
 //! | `names/<name>.<n>` | for a job file: the nth job that was submitted under a name |
+//! | `tally.json` | how its jobs ended, once all have: a copy, for `ls` |
 //! | `seal.json` | that no more jobs are being added, and who is to hear of the end |
 //!
 //! Numbers and names are taken by `link`, so submits on several machines agree. `--max-running N` lets
@@ -13,12 +14,13 @@
 
 use std::collections::HashSet;
 
-use gpudibs_pool::{Dir, Pool, Result, Timestamp, digest, random_hex, record};
+use gpudibs_pool::{Dir, Pool, Result, Timestamp, account, digest, random_hex, record};
 use serde::{Deserialize, Serialize};
 
 use crate::environment::{self, Environment};
 use crate::{Attempt, AttemptId, JobId, Status};
 
+const MOST_MEMBERS: u32 = 1 << 30;
 const FOLDER: &str = "batches";
 const ABOUT: &str = "batch.json";
 const SEAL: &str = "seal.json";
@@ -95,6 +97,9 @@ impl Batch {
 
     /// Opens one of the caller's batches, and makes it if it is missing.
     pub fn ensure(pool: &Pool, id: &str, name: &str, max_running: Option<u32>) -> Result<Batch> {
+        if let Some(batch) = Batch::open(pool, &account::my_name(), id)? {
+            return Ok(Batch { dir: batch.dir.mine_alone()?, ..batch });
+        }
         let dir = pool.my_folder(FOLDER)?.ensure_child(id, 0o755)?;
         for part in ["members", "names"] {
             dir.ensure_child(part, 0o755)?;
@@ -119,7 +124,7 @@ impl Batch {
         else {
             return Ok(None);
         };
-        Ok(record::read(&dir, ABOUT)?.map(|about| Batch { id: id.into(), about, dir, next: 0.into() }))
+        Ok(record::read_final(&dir, ABOUT)?.map(|about| Batch { id: id.into(), about, dir, next: 0.into() }))
     }
 
     /// A user's batches, the newest first.
@@ -136,7 +141,7 @@ impl Batch {
     pub fn enrol(&self, attempt: &AttemptId) -> Result<()> {
         let (members, member) = (self.members()?, Member { attempt: attempt.clone() });
         if self.next.get() == 0 {
-            self.next.set(members.names()?.len() as u32);
+            self.next.set(self.size()?);
         }
         loop {
             let number = self.next.replace(self.next.get() + 1).to_string();
@@ -144,6 +149,24 @@ impl Batch {
                 return Ok(());
             }
         }
+    }
+
+    /// How many members it has. Their numbers have no gaps, so a few looks tell.
+    pub fn size(&self) -> Result<u32> {
+        let (members, mut size, mut step) = (self.members()?, 0, 1);
+        let has_at_least = |size: u32| members.has(&(size - 1).to_string());
+        while step < MOST_MEMBERS && has_at_least(size + step)? {
+            (size, step) = (size + step, step * 2);
+        }
+        while step > 1 {
+            step /= 2;
+            size += if has_at_least(size + step)? { step } else { 0 };
+        }
+        Ok(size)
+    }
+
+    pub fn member(&self, number: u32) -> Result<Option<AttemptId>> {
+        member(&self.members()?, number)
     }
 
     /// Each job once, in the order in which they joined.
@@ -161,11 +184,7 @@ impl Batch {
     /// Looks from both ends at once, since jobs end in about the order of their numbers, or are
     /// cancelled in the reverse.
     pub fn has_ended(&self, jobs: &Dir) -> Result<bool> {
-        let members = self.members()?;
-        let mut count = members.names()?.len() as u32;
-        while members.has(&count.to_string())? {
-            count += 1;
-        }
+        let (members, count) = (self.members()?, self.size()?);
         for step in 0..count {
             let number = if step % 2 == 0 { count - 1 - step / 2 } else { step / 2 };
             if member(&members, number)?.is_some_and(|attempt| !is_over(jobs, &attempt)) {
@@ -268,7 +287,7 @@ impl Front {
 }
 
 fn member(members: &Dir, number: u32) -> Result<Option<AttemptId>> {
-    Ok(record::read::<Member>(members, &number.to_string())?.map(|member| member.attempt))
+    Ok(record::read_final::<Member>(members, &number.to_string())?.map(|member| member.attempt))
 }
 
 fn name_file(name: &str, count: u32) -> String {

@@ -1,6 +1,6 @@
 //! Jobs that wait for other jobs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use gpudibs_pool::{Dir, Result};
 use serde::{Deserialize, Serialize};
@@ -25,11 +25,13 @@ enum Fate {
 pub struct Fates<'a> {
     jobs: &'a Dir,
     known: HashMap<JobId, Fate>,
+    /// Whose unfinished jobs were looked at. `None` stands for those that could not be read.
+    pub awaited_users: HashSet<Option<String>>,
 }
 
 impl<'a> Fates<'a> {
     pub fn new(jobs: &'a Dir) -> Fates<'a> {
-        Fates { jobs, known: HashMap::new() }
+        Fates { jobs, known: HashMap::new(), awaited_users: HashSet::new() }
     }
 
     /// Spares the look at a job that the caller knows to be unfinished.
@@ -62,15 +64,16 @@ impl<'a> Fates<'a> {
         if let Some(&fate) = self.known.get(job) {
             return fate;
         }
-        let look = || -> Result<Fate> {
+        let mut user = None;
+        let mut look = || -> Result<Fate> {
             let Some(last) = Attempt::last_of(self.jobs, job)? else { return Ok(Fate::Missing) };
-            Ok(last
-                .outcome()?
-                .filter(|end| !end.retry)
-                .map_or(Fate::Unfinished, |end| Fate::Ended(end.status)))
+            let end = last.outcome()?.filter(|end| !end.retry);
+            user = Some(last.user());
+            Ok(end.map_or(Fate::Unfinished, |end| Fate::Ended(end.status)))
         };
         // What cannot be read now proves nothing.
         let fate = look().unwrap_or(Fate::Unfinished);
+        self.awaited_users.extend(matches!(fate, Fate::Unfinished).then_some(user));
         self.known.insert(job.clone(), fate);
         fate
     }

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 const LONGEST_NAME: usize = 40;
 const TIME: usize = "YYYYmmdd_HHMMSS".len();
-const HEX: usize = 8;
 
 /// `YYYYmmdd_HHMMSS_<name>_<8 hex>`, which is always a plain file name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -15,8 +14,11 @@ const HEX: usize = 8;
 pub struct JobId(String);
 
 impl JobId {
+    /// The length of the hex part.
+    pub const HEX: usize = 8;
+
     pub fn new(name: &str, at: Timestamp) -> JobId {
-        JobId(format!("{}_{}_{}", at.compact(), JobId::safe_name(name), &random_hex()[..HEX]))
+        JobId(format!("{}_{}_{}", at.compact(), JobId::safe_name(name), &random_hex()[..Self::HEX]))
     }
 
     pub fn parse(text: &str) -> Option<JobId> {
@@ -28,7 +30,7 @@ impl JobId {
             },
         ) && (1..=LONGEST_NAME).contains(&name.len())
             && name.chars().all(is_safe)
-            && hex.len() == HEX
+            && hex.len() == Self::HEX
             && hex.bytes().all(|byte| byte.is_ascii_hexdigit());
         valid.then(|| JobId(text.into()))
     }
@@ -50,12 +52,12 @@ impl JobId {
     }
 
     pub fn name(&self) -> &str {
-        &self.0[TIME + 1..self.0.len() - HEX - 1]
+        &self.0[TIME + 1..self.0.len() - Self::HEX - 1]
     }
 
     /// The hex part, by which people call the job.
     pub fn short(&self) -> &str {
-        &self.0[self.0.len() - HEX..]
+        &self.0[self.0.len() - Self::HEX..]
     }
 
     pub fn attempt(&self, number: u32) -> AttemptId {

@@ -1,15 +1,15 @@
-//! Each user's index of jobs, so that no everyday command has to open all of `jobs/`.
+//! Each user's index of the attempts that someone is at work on.
 //!
 //! `users/<user>/active/` has an empty file, a **sign of life**, for each launcher and supervisor at
 //! work on an attempt. It is made before the step that could leave the attempt stranded, touched
 //! while its process lives, and removed once the attempt is in other hands or concluded. So an old
-//! sign leads to whatever needs settling. `users/<user>/recent/` names the jobs that ended last.
+//! sign leads to whatever needs settling.
 
 use std::time::Duration;
 
-use gpudibs_pool::{Pool, Result, Timestamp, account, hosts};
+use gpudibs_pool::{Dir, Pool, Result, Timestamp, hosts};
 
-use crate::{AttemptId, JobId};
+use crate::{AttemptId, Tickets, history};
 
 /// How often a sign of life is touched.
 pub const HEARTBEAT: Duration = Duration::from_secs(3);
@@ -17,8 +17,6 @@ pub const HEARTBEAT: Duration = Duration::from_secs(3);
 pub const STALE: Duration = Duration::from_secs(10);
 
 const ACTIVE: &str = "active";
-const RECENT: &str = "recent";
-const RECENT_KEPT: usize = 200;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sign {
@@ -47,8 +45,15 @@ impl Sign {
         })
     }
 
-    pub fn show(&self, pool: &Pool) -> Result<()> {
-        pool.my_folder(ACTIVE)?.touch(&self.file_name())
+    /// Returns its folder, for [`Sign::renew`].
+    pub fn show(&self, pool: &Pool) -> Result<Dir> {
+        let folder = pool.my_folder(ACTIVE)?;
+        folder.touch(&self.file_name()).map(|()| folder)
+    }
+
+    /// Shows it again in one call. Returns false if it is gone.
+    pub fn renew(&self, folder: &Dir) -> bool {
+        folder.touch_if_there(&self.file_name()).unwrap_or(false)
     }
 
     pub fn withdraw(&self, pool: &Pool) -> Result<()> {
@@ -58,7 +63,15 @@ impl Sign {
 
 /// A user's signs of life, each with when it was last shown.
 pub fn signs(pool: &Pool, user: &str) -> Result<Vec<(Sign, Timestamp)>> {
-    dated(pool, user, ACTIVE, Sign::parse)
+    let Some(dir) = pool.user_folder(user, ACTIVE)? else { return Ok(Vec::new()) };
+    let entry = |name: &String| Some((Sign::parse(name)?, dir.touched_at(name).ok()??));
+    Ok(dir.names()?.iter().filter_map(entry).collect())
+}
+
+/// The attempts that those signs are for, which takes no call for each.
+pub fn attempts(pool: &Pool, user: &str) -> Result<Vec<AttemptId>> {
+    let names = pool.user_folder(user, ACTIVE)?.map(|dir| dir.names()).transpose()?.unwrap_or_default();
+    Ok(names.iter().filter_map(|name| Some(Sign::parse(name)?.attempt)).collect())
 }
 
 /// The caller's attempts that a supervisor on this host has begun to work on.
@@ -67,38 +80,16 @@ pub fn attempts_on(pool: &Pool, host: &str) -> Result<Vec<AttemptId>> {
     Ok(signs.filter(|sign| sign.host.as_deref() == Some(host)).map(|sign| sign.attempt).collect())
 }
 
-/// A user's jobs that ended last, the latest first.
-pub fn recent(pool: &Pool, user: &str) -> Result<Vec<JobId>> {
-    let mut jobs = dated(pool, user, RECENT, JobId::parse)?;
-    jobs.sort_by(|a, b| (b.1, &b.0).cmp(&(a.1, &a.0)));
-    let older = jobs.split_off(RECENT_KEPT.min(jobs.len()));
-    if !older.is_empty() && user == account::my_name() {
-        let dir = pool.my_folder(RECENT)?;
-        older.iter().try_for_each(|(job, _)| dir.remove(job.as_str()))?;
-    }
-    Ok(jobs.into_iter().map(|(job, _)| job).collect())
-}
-
-/// Moves an attempt that has ended from the active to the recent ones.
-pub fn retire(pool: &Pool, attempt: &AttemptId) -> Result<()> {
-    pool.my_folder(RECENT)?.touch(attempt.job.as_str())?;
+/// Moves an attempt that has ended into the [`history`]. Until that is done, a sign or else its ticket leads to it.
+pub fn retire(pool: &Pool, tickets: &Tickets, attempt: &AttemptId, ended_at: Timestamp) -> Result<()> {
     let (active, prefix) = (pool.my_folder(ACTIVE)?, format!("{attempt}+"));
-    active.names()?.iter().filter(|name| name.starts_with(&prefix)).try_for_each(|name| active.remove(name))
-}
-
-pub fn forget(pool: &Pool, job: &JobId) -> Result<()> {
-    pool.my_folder(RECENT)?.remove(job.as_str())
-}
-
-fn dated<T>(
-    pool: &Pool,
-    user: &str,
-    folder: &str,
-    parse: fn(&str) -> Option<T>,
-) -> Result<Vec<(T, Timestamp)>> {
-    let Some(dir) = pool.user_folder(user, folder)? else {
-        return Ok(Vec::new());
+    let mut signs: Vec<String> =
+        active.names()?.into_iter().filter(|name| name.starts_with(&prefix)).collect();
+    let Some(last) = signs.pop() else {
+        history::enter(pool, &attempt.job, ended_at, None)?;
+        return tickets.remove(attempt);
     };
-    let entry = |name: &String| Some((parse(name)?, dir.touched_at(name).ok()??));
-    Ok(dir.names()?.iter().filter_map(entry).collect())
+    tickets.remove(attempt)?;
+    signs.iter().try_for_each(|name| active.remove(name))?;
+    history::enter(pool, &attempt.job, ended_at, Some((&active, &last)))
 }

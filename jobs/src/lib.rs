@@ -27,6 +27,7 @@ mod claim;
 mod dependency;
 mod end;
 pub mod environment;
+pub mod history;
 mod id;
 pub mod index;
 mod last_words;

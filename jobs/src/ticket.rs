@@ -100,6 +100,11 @@ impl Tickets {
         self.dir.touched_at(CHANGED).ok()?
     }
 
+    /// Tells the user's runners, which watch this folder's time, that a job has ended.
+    pub fn ring(&self) -> Result<()> {
+        self.dir.touch_if_there(".").map(drop)
+    }
+
     pub fn remove(&self, id: &AttemptId) -> Result<()> {
         self.dir.remove(&id.to_string())
     }

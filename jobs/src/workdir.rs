@@ -7,10 +7,6 @@ use gpudibs_locks::Machine;
 use gpudibs_pool::{Dir, OsText, Result};
 use serde::{Deserialize, Serialize};
 
-/// What `statfs` calls ext4, XFS, Btrfs, ZFS, F2FS, tmpfs and overlayfs.
-const LOCAL_FILE_SYSTEMS: [u32; 7] =
-    [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0xf2f5_2010, 0x0102_1994, 0x794c_7630];
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Workdir {
     pub path: OsText,
@@ -29,11 +25,9 @@ impl Identity {
     fn of(path: &Path) -> Result<Identity> {
         let dir = Dir::open(path)?;
         let metadata = dir.metadata()?;
-        let is_local = nix::sys::statfs::fstatfs(dir.to_file()?)
-            .is_ok_and(|about| LOCAL_FILE_SYSTEMS.contains(&(about.filesystem_type().0 as u32)));
         Ok(Identity {
             inode: metadata.ino(),
-            local_disk: is_local.then(|| (Machine::this().boot_id.clone(), metadata.dev())),
+            local_disk: dir.is_local().then(|| (Machine::this().boot_id.clone(), metadata.dev())),
         })
     }
 

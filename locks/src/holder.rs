@@ -78,7 +78,7 @@ fn same(a: &str, b: &str) -> bool {
 }
 
 /// A pid, with the start time that tells it from a later process of the same number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: i32,
     pub start_time: Option<u64>,

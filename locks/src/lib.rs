@@ -20,4 +20,4 @@ pub mod processes;
 
 pub use guard::Guard;
 pub use holder::{Holder, Life, Machine, ProcessId};
-pub use lock::{Found, Held, Lock, LockName, Locks, Taken};
+pub use lock::{Found, Held, LINGER, Lock, LockName, Locks, Taken};

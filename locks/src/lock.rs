@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Guard, Holder, Life, Machine};
 
 /// How long a card's utilisation reading may still be its last job's.
-const LINGER: Duration = Duration::from_secs(2);
+pub const LINGER: Duration = Duration::from_secs(2);
 
 /// A file name in `locks/`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -157,10 +157,6 @@ impl Locks {
     pub fn released_at(&self, name: &LockName) -> Option<Timestamp> {
         let time = self.hints.as_ref()?.stat(&name.released()).ok()??.modified;
         (time <= Timestamp::now()).then_some(time)
-    }
-
-    pub fn was_just_released(&self, name: &LockName, at: Timestamp) -> bool {
-        self.released_at(name).is_some_and(|time| at.since(time) < LINGER)
     }
 }
 
@@ -334,16 +330,15 @@ mod tests {
     }
 
     #[test]
-    fn only_a_card_that_ran_a_job_counts_as_just_released_and_not_for_long() {
+    fn only_a_card_that_ran_a_job_counts_as_released() {
         let (_temporary, pool) = pool();
         let before = Timestamp::now();
         take(&pool, &["used"], &live()).unwrap().release(&pool).unwrap();
         take(&pool, &["unused"], &live()).unwrap().release_unused(&pool).unwrap();
         let locks = Locks::open(&pool).unwrap();
         assert!(locks.names().unwrap().is_empty());
-        assert!(locks.was_just_released(&name("used"), before));
-        assert!(!locks.was_just_released(&name("used"), Timestamp::now() + LINGER));
-        assert!(!locks.was_just_released(&name("unused"), before));
+        assert!(locks.released_at(&name("used")) >= Some(before));
+        assert_eq!(locks.released_at(&name("unused")), None);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Crash points and injected errors. Only a test build has them: elsewhere these are plain calls.
 //!
-//! Before each step, a process names it on the socket in `GPUDIBS_FAULTS`, as `STEP PATH`, and obeys
+//! Before each step, a process says `STEP PATH` on the socket `$GPUDIBS_FAULTS/STEP`, if any, and obeys
 //! the answer. Every operation of a [`crate::Dir`] is a step, so none that commits can be forgotten.
 //!
 //! | answer | the process |
@@ -36,7 +36,8 @@ pub(crate) fn around<T>(
     use nix::sys::signal::{Signal, kill};
 
     let ask = || {
-        let mut socket = std::os::unix::net::UnixStream::connect(std::env::var_os("GPUDIBS_FAULTS")?).ok()?;
+        let path = crate::variables::path("GPUDIBS_FAULTS")?.join(step);
+        let mut socket = path.exists().then(|| std::os::unix::net::UnixStream::connect(path))?.ok()?;
         socket.write_all(format!("{step} {}\n", folder.join(name).display()).as_bytes()).ok()?;
         read_to_string(socket).ok()
     };

@@ -22,12 +22,21 @@ pub struct Hints {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Hint {
-    /// The cards, without their use. `None` until the host has been probed.
-    pub gpus: Option<Vec<Gpu>>,
+    /// `None` until the host has been probed.
+    cards: Option<Vec<Alike>>,
     /// The indices of cards that were in use outside gpudibs.
     pub busy: Vec<u32>,
     /// By user, since keys and start-up files differ between users.
     lapses: BTreeMap<String, (Lapse, Timestamp)>,
+}
+
+/// Cards that differ only in index and UUID, which keeps the file short.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Alike {
+    /// The first of them, without its use.
+    first: Gpu,
+    /// The UUIDs of those that follow it.
+    next: Vec<String>,
 }
 
 /// How a host last let this user down, the mildest first.
@@ -50,30 +59,41 @@ impl Hints {
         self.hosts.get(host)
     }
 
-    pub fn gpus(&self, host: &str) -> Option<&[Gpu]> {
-        self.get(host)?.gpus.as_deref()
+    pub fn knows(&self, host: &str) -> bool {
+        self.get(host).is_some_and(|hint| hint.cards.is_some())
+    }
+
+    pub fn gpus(&self, host: &str) -> impl Iterator<Item = Gpu> {
+        self.kinds(host).flat_map(|Alike { first, next }| {
+            let uuids = (0..).zip([&first.uuid].into_iter().chain(next));
+            uuids.map(|(at, uuid)| Gpu {
+                index: first.index.saturating_add(at),
+                uuid: uuid.clone(),
+                ..first.clone()
+            })
+        })
     }
 
     /// The host as it would be with nothing running on it.
     pub fn view(&self, host: &Host) -> Option<HostView> {
-        let card = |gpu: &Gpu| Card {
-            excluded: host.exclude_gpus.contains(&gpu.index),
-            gpu: gpu.clone(),
-            ..Card::default()
-        };
-        Some(HostView { cards: self.gpus(&host.name)?.iter().map(card).collect(), free_cores: 1 })
+        let card =
+            |gpu: Gpu| Card { excluded: host.exclude_gpus.contains(&gpu.index), gpu, ..Card::default() };
+        self.knows(&host.name)
+            .then(|| HostView { cards: self.gpus(&host.name).map(card).collect(), free_cores: 1 })
     }
 
     /// The pool's rules, given the cards that it is known to have.
     pub fn rules(&self, settings: &Settings) -> Rules {
-        self.rules_with(settings, &HostView::default())
+        settings.select.for_cards(self.samples(settings))
     }
 
-    /// As [`Hints::rules`], on a host that knows its own cards for sure.
-    pub fn rules_with(&self, settings: &Settings, own: &HostView) -> Rules {
-        let hosts = settings.hosts.iter().filter(|host| host.enabled);
-        let hinted = hosts.filter_map(|host| self.gpus(&host.name)).flatten();
-        settings.select.for_cards(hinted.chain(own.cards.iter().map(|card| &card.gpu)))
+    /// The same on a host that knows its own cards for sure, and reads the hints only if those are all small.
+    pub fn rules_on(pool: &Pool, own: &HostView) -> Rules {
+        let (rules, own) = (&pool.settings.select, || own.cards.iter().map(|card| &card.gpu));
+        if rules.for_cards(own()) == *rules {
+            return rules.clone();
+        }
+        rules.for_cards(Hints::load(pool).samples(&pool.settings).chain(own()))
     }
 
     /// The last lapse, and when it was. One that is dated ahead would never grow old, and so does not count.
@@ -85,7 +105,17 @@ impl Hints {
     pub fn note_view(&mut self, host: &str, view: &HostView) {
         let outside = view.cards.iter().filter(|card| card.hold.is_none() && !card.is_idle());
         self.update(host, |hint| {
-            hint.gpus = Some(view.cards.iter().map(|card| card.gpu.emptied()).collect());
+            let kinds: &mut Vec<Alike> = hint.cards.insert(Vec::new());
+            for gpu in view.cards.iter().map(|card| card.gpu.emptied()) {
+                let follows = |Alike { first, next }: &Alike| {
+                    let index = first.index.saturating_add(next.len() as u32 + 1);
+                    gpu == Gpu { index, uuid: gpu.uuid.clone(), ..first.clone() }
+                };
+                match kinds.last_mut().filter(|last| follows(last)) {
+                    Some(last) => last.next.push(gpu.uuid),
+                    None => kinds.push(Alike { first: gpu, next: Vec::new() }),
+                }
+            }
             hint.busy = outside.map(|card| card.gpu.index).collect();
         });
         self.note_answer(host);
@@ -113,6 +143,16 @@ impl Hints {
             merged.hosts.extend(self.hosts.get(&host).cloned().map(|hint| (host, hint)));
         }
         let _ = pool.hints().and_then(|dir| dir.replace_unsynced(FILE, &record::encode(&merged)));
+    }
+
+    fn kinds(&self, host: &str) -> impl Iterator<Item = &Alike> + use<'_> {
+        self.get(host).and_then(|hint| hint.cards.as_ref()).into_iter().flatten()
+    }
+
+    /// One card of each kind on each enabled host.
+    fn samples<'a>(&'a self, settings: &'a Settings) -> impl Iterator<Item = &'a Gpu> {
+        let hosts = settings.hosts.iter().filter(|host| host.enabled);
+        hosts.flat_map(|host| self.kinds(&host.name)).map(|alike| &alike.first)
     }
 
     fn update(&mut self, host: &str, change: impl FnOnce(&mut Hint)) {

@@ -12,6 +12,7 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::OnceLock;
 
 use nix::fcntl::OFlag;
 
@@ -25,6 +26,10 @@ const SET_GROUP: u32 = 0o2000;
 #[derive(Debug)]
 pub struct Pool {
     root: Dir,
+    /// `users/<me>`, once it has been found to be the caller's alone. Each opening of a folder is a call.
+    home: OnceLock<Dir>,
+    /// Of `pool.toml` and `hosts.txt`.
+    texts: [Option<String>; 2],
     pub settings: Settings,
 }
 
@@ -45,7 +50,11 @@ impl Pool {
             return Err(no_pool("it has neither hosts.txt nor pool.toml".into()));
         }
         trust::nobody_replaces(path, &metadata, "go-w")?;
-        let settings = Settings::parse(path, &pool_toml.unwrap_or_default(), &hosts_txt.unwrap_or_default())?;
+        let settings = Settings::parse(
+            path,
+            pool_toml.as_deref().unwrap_or_default(),
+            hosts_txt.as_deref().unwrap_or_default(),
+        )?;
 
         for (name, mode) in TOP_FOLDERS {
             let folder = match root.child(name)? {
@@ -67,7 +76,17 @@ impl Pool {
                 trust::nobody_replaces(folder.path(), &folder_metadata, "+t")?;
             }
         }
-        Ok(Pool { root, settings })
+        Ok(Pool { root, home: OnceLock::new(), texts: [pool_toml, hosts_txt], settings })
+    }
+
+    /// Whether opening it now could give other settings.
+    pub fn has_other_settings(&self) -> bool {
+        self.root.refresh();
+        let read = |name| self.root.owner().and_then(|owner| read_settings(&self.root, name, owner)).ok();
+        ["pool.toml", "hosts.txt"]
+            .into_iter()
+            .zip(&self.texts)
+            .any(|(name, text)| read(name).as_ref() != Some(text))
     }
 
     /// Gives a folder and its top folders the right modes: for `group` alone, or for everyone.
@@ -120,20 +139,36 @@ impl Pool {
 
     /// `users/<me>/<name>`, made if it is missing.
     pub fn my_folder(&self, name: &str) -> Result<Dir> {
-        self.my_home()?.ensure_child(name, 0o755)?.mine_alone()
+        self.in_my_home(|home| home.ensure_child(name, 0o755)?.mine_alone())
     }
 
-    /// `users/<me>`, made if it is missing.
-    pub fn my_home(&self) -> Result<Dir> {
-        self.users()?.ensure_child(&account::my_name(), 0o755)?.mine_alone()
+    /// Acts in `users/<me>`, which is made if it is missing.
+    pub fn in_my_home<T>(&self, act: impl Fn(&Dir) -> Result<T>) -> Result<T> {
+        if let Some(Ok(outcome)) = self.home.get().map(&act) {
+            return Ok(outcome);
+        }
+        let home = self.users()?.ensure_child(&account::my_name(), 0o755)?.mine_alone()?;
+        let outcome = act(&home);
+        let _ = self.home.set(home);
+        outcome
     }
 
     /// `users/<user>/<name>`, if it exists and is that user's.
     pub fn user_folder(&self, user: &str, name: &str) -> Result<Option<Dir>> {
-        match self.users()?.child(user)? {
-            Some(home) if account::name_of(home.owner()?) == user => home.child(name),
-            _ => Ok(None),
+        let is_me = user == account::my_name();
+        if let Some(home) = self.home.get().filter(|_| is_me) {
+            match home.child(name) {
+                Ok(None) | Err(_) if home.is_removed() => {}
+                found => return found,
+            }
         }
+        let Some(home) = self.users()?.child(user)? else { return Ok(None) };
+        if account::name_of(home.owner()?) != user {
+            return Ok(None);
+        }
+        let found = home.child(name);
+        let _ = is_me.then(|| home.mine_alone().map(|home| self.home.set(home)));
+        found
     }
 }
 
@@ -160,7 +195,7 @@ fn read_settings(root: &Dir, name: &str, owner: u32) -> Result<Option<String>> {
     let metadata = file.metadata().with_path("inspect", &path)?;
     trust::belongs_to_owner(&path, &metadata, owner)?;
     trust::only_owner_writes(&path, &metadata)?;
-    Ok(Some(text::decode(&read_capped(file, text::CAP, &path)?)))
+    Ok(Some(text::decode(&read_capped(file, metadata.len(), text::CAP, &path)?)))
 }
 
 #[cfg(test)]
@@ -197,7 +232,8 @@ mod tests {
     #[test]
     fn my_folder_must_have_no_other_writer() {
         let (_temporary, pool) = pool();
-        pool.my_home().unwrap().set_mode(0o757).unwrap();
+        pool.in_my_home(|home| home.set_mode(0o757)).unwrap();
+        let pool = Pool::open(pool.path()).unwrap();
         assert!(matches!(pool.my_folder("bin"), Err(Error::Untrusted { .. })));
     }
 }

@@ -14,6 +14,7 @@ pub mod record;
 pub mod scratch;
 mod settings;
 pub mod text;
+mod threads;
 mod timestamp;
 pub mod toml_file;
 mod trust;
@@ -26,6 +27,7 @@ pub use hosts::{Host, Transport};
 pub use layout::Pool;
 pub use os_text::OsText;
 pub use settings::{HostKeys, JobSettings, Limits, ProbeSettings, Settings, SshSettings};
+pub use threads::side_by_side;
 pub use timestamp::Timestamp;
 
 /// 32 random hexadecimal digits.

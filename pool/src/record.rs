@@ -24,15 +24,28 @@ pub fn encode<T: Serialize>(body: &T) -> Vec<u8> {
 }
 
 pub fn read<T: DeserializeOwned>(dir: &Dir, name: &str) -> Result<Option<T>> {
+    decode(dir.read(name, CAP)?, dir, name)
+}
+
+/// For a record that is never replaced, and removed only with its folder.
+pub fn read_final<T: DeserializeOwned>(dir: &Dir, name: &str) -> Result<Option<T>> {
+    decode(dir.read_final(name, CAP)?, dir, name)
+}
+
+fn decode<T: DeserializeOwned>(bytes: Option<Vec<u8>>, dir: &Dir, name: &str) -> Result<Option<T>> {
     #[derive(Deserialize)]
     struct Head {
         version: u64,
     }
-    let Some(bytes) = dir.read(name, CAP)? else {
-        return Ok(None);
-    };
+    let Some(bytes) = bytes else { return Ok(None) };
     let damaged = |error: serde_json::Error| Error::Damaged { path: dir.join(name), why: error.to_string() };
-    let Head { version } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    // One that begins as `encode` has it need not be parsed twice.
+    let is_current = bytes.starts_with(format!("{{\n  \"version\": {FORMAT_VERSION},").as_bytes());
+    let version = if is_current {
+        FORMAT_VERSION
+    } else {
+        serde_json::from_slice::<Head>(&bytes).map_err(damaged)?.version
+    };
     if version > FORMAT_VERSION {
         return Err(Error::LaterFormat { path: dir.join(name), version });
     }
@@ -52,8 +65,10 @@ pub fn mentions(dir: &Dir, name: &str) -> Vec<String> {
 }
 
 /// Publishes a record unless one exists, and returns the one that stands.
-pub fn publish_once<T: Serialize + DeserializeOwned>(dir: &Dir, name: &str, body: &T) -> Result<T> {
-    dir.publish_once(name, &encode(body), PUBLIC)?;
+pub fn publish_once<T: Clone + Serialize + DeserializeOwned>(dir: &Dir, name: &str, body: &T) -> Result<T> {
+    if dir.publish_once(name, &encode(body), PUBLIC)? {
+        return Ok(body.clone());
+    }
     read(dir, name)?
         .ok_or_else(|| Error::Damaged { path: dir.join(name), why: "it vanished as it was written".into() })
 }

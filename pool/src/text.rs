@@ -34,13 +34,13 @@ pub fn decode_exactly(bytes: &[u8], path: &Path) -> Result<String> {
 }
 
 pub fn read_exactly(path: &Path) -> Result<String> {
-    decode_exactly(&read_capped(File::open(path).with_path("read", path)?, JOBS_CAP, path)?, path)
+    decode_exactly(&read_capped(File::open(path).with_path("read", path)?, 0, JOBS_CAP, path)?, path)
 }
 
 /// Reads a file that the user named.
 pub fn read(path: &Path) -> Result<String> {
     let file = File::open(path).with_path("read", path)?;
-    Ok(decode(&read_capped(file, CAP, path)?))
+    Ok(decode(&read_capped(file, 0, CAP, path)?))
 }
 
 /// One line that cannot steer a terminal.

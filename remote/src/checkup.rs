@@ -24,7 +24,7 @@ pub fn try_files(pool: &Pool) -> Result<()> {
     let (locks, name) = (pool.locks()?, format!(".check-{}", random_hex()));
     let stands = [b"1", b"2"]
         .iter()
-        .try_for_each(|content| locks.publish_once(&name, *content, 0o644))
+        .try_for_each(|content| locks.publish_once(&name, *content, 0o644).map(drop))
         .and_then(|()| locks.read(&name, 1));
     locks.remove(&name)?;
     if stands?.as_deref() != Some(b"1") {
@@ -36,5 +36,5 @@ pub fn try_files(pool: &Pool) -> Result<()> {
         return Err(io::Error::other("two processes can hold it at once"))
             .with_path("rely on flock on", locks.path());
     }
-    pool.my_home().map(drop)
+    pool.in_my_home(|_| Ok(()))
 }

@@ -1,39 +1,80 @@
 //! Starting this program in a role that outlives its caller: supervisor, runner or hook.
 //!
-//! The caller sends one order and waits for one answer. After that the two have nothing in common.
+//! The caller gives its orders and waits for the answer. After that the two have nothing in common.
 
-use std::io::{self, BufReader};
-use std::process::{Command, Stdio};
+use std::io::{self, BufReader, PipeReader, PipeWriter};
+use std::process::{Child, Command, Stdio};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::{entry, logind, protocol, sys};
 
-/// The role must bear being started twice, as happens when a user scope cannot be had.
-pub fn start<A: DeserializeOwned>(verb: &str, order: &impl Serialize) -> io::Result<A> {
-    let plain = entry::again_as(verb)?;
-    logind::in_scope(&plain)
-        .and_then(|scoped| exchange(scoped, order).ok())
-        .map_or_else(|| exchange(plain, order), Ok)
+/// The caller's end. A role that has no order yet exits when this is dropped.
+pub struct Role {
+    input: PipeWriter,
+    output: BufReader<PipeReader>,
+    /// What the role leaves behind as it detaches.
+    parent: Child,
 }
 
-fn exchange<A: DeserializeOwned>(mut command: Command, order: &impl Serialize) -> io::Result<A> {
-    let (input, mut to_child) = io::pipe()?;
-    let (from_child, output) = io::pipe()?;
-    let mut child = command.stdin(input).stdout(output).stderr(Stdio::null()).spawn()?;
-    drop(command);
-    let sent = protocol::send(&mut to_child, order);
-    // This is only the parent that the role leaves behind as it detaches.
-    child.wait()?;
-    sent?;
-    protocol::receive(&mut BufReader::new(from_child))?
-        .ok_or_else(|| io::Error::other("it died without an answer"))
+impl Role {
+    /// The ways to start it, each made only when it is asked for. The role must bear being started
+    /// twice, as happens when a user scope cannot be had.
+    pub fn tries(verb: &str) -> impl Iterator<Item = io::Result<Role>> {
+        let scoped =
+            std::iter::once_with(|| logind::in_scope(&entry::again_as(verb).ok()?)).flatten().map(Ok);
+        scoped.chain(std::iter::once_with(|| entry::again_as(verb))).map(|command| Role::spawn(command?))
+    }
+
+    pub fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        protocol::send(&mut self.input, message)
+    }
+
+    pub fn receive<A: DeserializeOwned>(&mut self) -> io::Result<A> {
+        protocol::receive(&mut self.output)?.ok_or_else(|| io::Error::other("it died without an answer"))
+    }
+
+    fn spawn(mut command: Command) -> io::Result<Role> {
+        let ((stdin, input), (output, stdout)) = (io::pipe()?, io::pipe()?);
+        let parent = command.stdin(stdin).stdout(stdout).stderr(Stdio::null()).spawn()?;
+        Ok(Role { input, output: BufReader::new(output), parent })
+    }
+}
+
+impl Drop for Role {
+    fn drop(&mut self) {
+        let _ = self.parent.wait();
+    }
+}
+
+/// For a role that takes one order and gives one answer.
+pub fn start<A: DeserializeOwned>(verb: &str, order: &impl Serialize) -> io::Result<A> {
+    first_success(Role::tries(verb), |mut role| role.send(order).and_then(|()| role.receive()))
+}
+
+/// Or else the last failure.
+pub fn first_success<A>(
+    tries: impl Iterator<Item = io::Result<Role>>,
+    mut talk: impl FnMut(Role) -> io::Result<A>,
+) -> io::Result<A> {
+    let mut outcome = Err(io::ErrorKind::NotFound.into());
+    for role in tries {
+        outcome = role.and_then(&mut talk);
+        if outcome.is_ok() {
+            break;
+        }
+    }
+    outcome
 }
 
 /// The role's first step.
 pub fn take_order<O: DeserializeOwned>() -> io::Result<O> {
     sys::detach()?;
+    next_order()
+}
+
+pub fn next_order<O: DeserializeOwned>() -> io::Result<O> {
     protocol::receive(&mut io::stdin().lock())?.ok_or_else(|| io::Error::other("no order came"))
 }
 

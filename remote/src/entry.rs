@@ -7,7 +7,7 @@ use std::process::{Command, ExitCode};
 
 use gpudibs_pool::ProbeSettings;
 
-use crate::probe::{self, Prober};
+use crate::probe::{self, Driver, Prober};
 use crate::{conda, on_end, queue, serve, supervisor};
 
 const HELP: &str = "\
@@ -34,12 +34,13 @@ pub fn main() -> ExitCode {
         (SUPERVISE, []) => supervisor::main().map_err(|error| error.to_string()),
         (RUNNER, []) => queue::main().map_err(|error| error.to_string()),
         (ON_END, []) => on_end::main().map_err(|error| error.to_string()),
-        (READ_DRIVER, []) => probe::read_driver().and_then(|report| print_json(&report)),
+        (READ_DRIVER, []) => probe::read_driver(print_json),
         (CONDA_ACTIVATION, [name, program @ ..]) => {
             conda::activation(name, program.first().map(Path::new)).and_then(|text| print(&text))
         }
         ("probe", rest) if rest.iter().all(|flag| flag == "--json") => {
-            let prober = Prober { settings: &ProbeSettings::default(), host: "localhost", caller: None };
+            let (settings, driver) = (&ProbeSettings::default(), &Driver::default());
+            let prober = Prober { settings, host: "localhost", caller: None, driver };
             prober.probe().map_err(|error| error.to_string()).and_then(|report| print_json(&report))
         }
         ("--version" | "-V", []) => {

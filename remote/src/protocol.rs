@@ -7,7 +7,7 @@ use std::io::{self, BufRead, Read, Write};
 
 use gpudibs_jobs::{AttemptId, End, Ticket, Workdir};
 use gpudibs_locks::{Holder, LockName, ProcessId};
-use gpudibs_policy::{Hold, HostView, Needs};
+use gpudibs_policy::{Gpu, Hold, HostView, Needs};
 use gpudibs_pool::{OsText, Timestamp};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -58,6 +58,8 @@ pub enum Request {
         probe: bool,
         workdir: Option<Workdir>,
         newcomer: Option<Box<(AttemptId, Ticket)>>,
+        /// A supervisor is worth starting ahead.
+        expects_start: bool,
     },
     /// Hand these tickets to the runner, and see that there is one.
     HandOver(Vec<AttemptId>),
@@ -114,8 +116,8 @@ pub enum Outcome {
         uuid: String,
         hold: Hold,
     },
-    /// The fresh probe disagreed with the survey. Here is the host as it is now.
-    Changed(HostView),
+    /// The fresh probe disagreed with the survey. Here are the cards as they are now.
+    Changed(Vec<Gpu>),
     NoFreeCore,
     OverLimit(String),
     /// Its user has put it on hold.

@@ -6,18 +6,19 @@ use std::os::fd::AsFd;
 use gpudibs_jobs::Attempt;
 use gpudibs_pool::{Pool, Result, fault};
 
-use crate::probe::Prober;
+use crate::probe::{Driver, Prober};
 use crate::protocol::{self, Envelope, Reply, Request};
 use crate::queue::{self, presence};
+use crate::supervisor::Standby;
 use crate::{checkup, settle, supervisor, survey, sweep, sys};
 
 pub fn serve() -> io::Result<()> {
     sys::close_inherited();
     sys::allow_waiting();
-    let mut opened = None;
+    let (mut opened, driver, mut standby) = (None, Driver::default(), None);
     while let Some(envelope) = protocol::receive::<Envelope>(&mut io::stdin().lock())? {
         let reply = match opened.get_or_insert_with(|| Pool::open(envelope.pool.as_path())) {
-            Ok(pool) => answer(pool, &envelope.host, envelope.request)
+            Ok(pool) => answer(pool, &envelope.host, envelope.request, &driver, &mut standby)
                 .unwrap_or_else(|error| Reply::Fault(error.to_string())),
             Err(error) => Reply::Fault(error.to_string()),
         };
@@ -27,11 +28,20 @@ pub fn serve() -> io::Result<()> {
     Ok(())
 }
 
-fn answer(pool: &Pool, host: &str, request: Request) -> Result<Reply> {
+fn answer(
+    pool: &Pool,
+    host: &str,
+    request: Request,
+    driver: &Driver,
+    standby: &mut Option<Standby>,
+) -> Result<Reply> {
     let input = io::stdin();
-    let prober = Prober { settings: &pool.settings.probe, host, caller: Some(input.as_fd()) };
+    let prober = Prober { settings: &pool.settings.probe, host, caller: Some(input.as_fd()), driver };
     Ok(match request {
-        Request::Survey { probe, workdir, newcomer } => {
+        Request::Survey { probe, workdir, newcomer, expects_start } => {
+            if expects_start && standby.is_none() {
+                *standby = Standby::new(pool, host);
+            }
             if let Some(Err(why)) = workdir.map(|workdir| workdir.check_here()) {
                 return Ok(Reply::NoWorkdir(why));
             }
@@ -46,7 +56,9 @@ fn answer(pool: &Pool, host: &str, request: Request) -> Result<Reply> {
             Reply::View(view)
         }
         Request::HandOver(attempts) => presence::hand_over(pool, host, &attempts).map(|()| Reply::Done)?,
-        Request::Start(start) => Reply::Start(supervisor::start(pool, host, start)),
+        Request::Start(start) => {
+            Reply::Start(supervisor::start(pool, &Prober { caller: None, ..prober }, &start, standby.take()))
+        }
         Request::Cancel(attempts) => {
             // Side by side, since a job without its supervisor takes its whole grace period here.
             std::thread::scope(|scope| {

@@ -29,8 +29,8 @@ pub fn conclude(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
         }
         spec.batch.iter().for_each(|batch| on_end::after_batch(pool, &batch.id));
     }
-    tickets.remove(&attempt.id)?;
-    index::retire(pool, &attempt.id)
+    tickets.ring()?;
+    index::retire(pool, &tickets, &attempt.id, end.finished_at)
 }
 
 /// Publishes the next attempt, and gives it its ticket.
@@ -74,7 +74,11 @@ pub fn cancel(pool: &Pool, attempt: &Attempt) -> Result<Option<Run>> {
 
 /// Removes a ticket that has outlived its purpose, as one does when a process dies between two steps.
 pub fn audit_ticket(pool: &Pool, id: &AttemptId) -> Result<()> {
-    let Some(attempt) = Attempt::open(&pool.jobs()?, id)?.filter(Attempt::is_mine) else {
+    let jobs = pool.jobs()?;
+    // Where file times are whole seconds, NFS may deny a name until this machine itself changes the folder.
+    let look_again = || jobs.touch_if_there(".").and_then(|_| Attempt::open(&jobs, id));
+    let found = Attempt::open(&jobs, id)?.map_or_else(look_again, |attempt| Ok(Some(attempt)))?;
+    let Some(attempt) = found.filter(Attempt::is_mine) else {
         return Tickets::mine(pool)?.remove(id);
     };
     match attempt.state()? {
@@ -168,7 +172,7 @@ fn judge(attempt: &Attempt, run: &Run, stop: Option<Stop>) -> End {
     let evidence = Evidence {
         stop: attempt.is_cancel_requested().then_some(Stop::Cancel).or(stop),
         host_rebooted: run.holder.machine.has_rebooted(),
-        ..attempt.evidence()
+        ..attempt.evidence(attempt.spec().is_ok_and(|spec| spec.may_retry()))
     };
     End::judge(&evidence, attempt.exited_at().unwrap_or_else(Timestamp::now))
 }

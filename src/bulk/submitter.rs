@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::{Attempt, Batch, Dependency, JobId, Named, Spec, Ticket};
 use gpudibs_policy::{Needs, count};
-use gpudibs_pool::{OsText, account};
+use gpudibs_pool::{Hints, OsText, account};
 use serde_json::json;
 
 use super::{BatchOptions, Draft, Faults, Ledger, Standing, describe};
@@ -187,7 +187,7 @@ impl<'a> Submitter<'a> {
                 told_at = None;
             }
             if !tickets.is_empty() && told_at.is_none_or(|time| time.elapsed() > TELL_RUNNERS) {
-                runners::start_missing(context, &tickets);
+                runners::start_missing(context, &Hints::load(pool), &tickets);
                 told_at = Some(Instant::now());
             }
             Ok(())

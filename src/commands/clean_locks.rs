@@ -75,7 +75,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let tickets = Book::read(pool, &account::my_name());
     tickets.damaged.values().for_each(|(_, error)| output::warn(error.to_string()));
     let unmanned = if args.dry_run {
-        runners::missing(pool, tickets.entries.iter().map(|entry| &entry.ticket))
+        runners::missing(pool, &Hints::load(pool), tickets.entries.iter().map(|entry| &entry.ticket))
     } else {
         unmanned_hosts(pool)?
     };
@@ -139,9 +139,7 @@ fn locks_by_host(context: &Context) -> Result<Vec<(LockName, Option<String>)>> {
     let hints = Hints::load(&context.pool);
     let mut hinted = HashMap::new();
     for host in context.hosts()? {
-        hinted.extend(
-            hints.gpus(&host.name).unwrap_or_default().iter().map(|gpu| (gpu.uuid.as_str(), &host.name)),
-        );
+        hinted.extend(hints.gpus(&host.name).map(|gpu| (gpu.uuid, &host.name)));
     }
     let place = |name: LockName| Some((name.clone(), hinted.get(name.gpu_uuid()?).map(|&host| host.clone())));
     Ok(Locks::open(&context.pool)?.names()?.into_iter().filter_map(place).collect())

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use gpudibs_policy::{HostView, count};
-use gpudibs_pool::{Hints, Host, Pool, Timestamp, account, duration, random_hex, scratch};
+use gpudibs_pool::{Dir, Hints, Host, Pool, Timestamp, account, duration, random_hex, scratch};
 use gpudibs_remote::checkup::try_files;
 use gpudibs_remote::protocol::{Checkup, LogoutPolicy, Reply, Request};
 use serde::Serialize;
@@ -333,9 +333,12 @@ impl Findings {
 }
 
 fn file_server_time(pool: &Pool) -> Option<Timestamp> {
-    let (home, name) = (pool.my_home().ok()?, format!(".clock-{}", random_hex()));
-    let time = home.touch(&name).and_then(|()| home.touched_at(&name));
-    home.remove(&name).ok().and(time.ok()?)
+    let name = format!(".clock-{}", random_hex());
+    let stamp = |home: &Dir| {
+        let time = home.touch(&name).and_then(|()| home.touched_at(&name));
+        home.remove(&name).and(time)
+    };
+    pool.in_my_home(stamp).ok()?
 }
 
 #[cfg(test)]

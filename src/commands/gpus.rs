@@ -71,7 +71,9 @@ type Views = Vec<(Host, Result<HostView, Trouble>)>;
 pub fn survey(context: &Context, hosts: Vec<Host>) -> Result<(Views, Hints)> {
     let questions = hosts
         .into_iter()
-        .map(|host| (host, Request::Survey { probe: true, workdir: None, newcomer: None }))
+        .map(|host| {
+            (host, Request::Survey { probe: true, workdir: None, newcomer: None, expects_start: false })
+        })
         .collect();
     let mut hints = Hints::load(&context.pool);
     let mut views = Vec::new();

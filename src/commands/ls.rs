@@ -1,6 +1,6 @@
 //! `gpudibs ls`
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use gpudibs_jobs::{Batch, Status};
 use gpudibs_policy::count;
@@ -14,6 +14,7 @@ use crate::failure::{Failure, Result};
 use crate::job::{Job, JobList, count_by_status, short_place};
 use crate::output::{self, FAINT, style_of};
 use crate::table::{Cell, Table, cell, styled};
+use crate::tally::Tally;
 use crate::{notes, select, tend};
 
 const LONGEST_NAME: usize = 28;
@@ -63,10 +64,13 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     tend::before_report(context, &mut jobs)?;
     jobs.retain(|job| args.status.is_empty() || args.status.contains(&job.status()));
     let folds = args.batch.is_none() && args.status.is_empty() && !context.json;
-    let batches = if folds { fold(context, &mut jobs)? } else { Vec::new() };
+    let batches = if folds { fold(context, &mut jobs) } else { Vec::new() };
     notes::add_to(&context.pool, &mut jobs);
 
-    let counts = count_by_status(jobs.iter().chain(batches.iter().flatten()));
+    let mut counts = count_by_status(&jobs);
+    for (status, count) in batches.iter().flat_map(|batch| batch.tally.counts()) {
+        *counts.entry(status).or_default() += count;
+    }
     if context.json {
         output::json(&Listing { jobs: JobList::of(&jobs), counts })?;
     } else if counts.is_empty() {
@@ -78,32 +82,42 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     Ok(0)
 }
 
-/// Takes out the jobs that are in batches, and returns each of those batches whole.
-fn fold(context: &Context, jobs: &mut Vec<Job>) -> Result<Vec<Vec<Job>>> {
+/// A batch, as one row.
+struct Folded {
+    user: String,
+    name: String,
+    tally: Tally,
+}
+
+/// Takes out the jobs that are in batches, and sums up each of those batches whole.
+fn fold(context: &Context, jobs: &mut Vec<Job>) -> Vec<Folded> {
     let batch_of = |job: &Job| Some((job.attempt.user(), job.spec.batch.as_ref()?.id.clone()));
-    let mut batches = Vec::new();
-    for key in jobs.iter().filter_map(batch_of).collect::<BTreeSet<_>>() {
-        let Ok(Some(batch)) = Batch::open(&context.pool, &key.0, &key.1) else { continue };
-        match select::members(context, &batch, &key.0) {
-            Ok(members) => {
-                jobs.retain(|job| batch_of(job).as_ref() != Some(&key));
-                batches.push(members);
+    let mut members: BTreeMap<_, Vec<&Job>> = BTreeMap::new();
+    jobs.iter()
+        .filter_map(|job| Some((batch_of(job)?, job)))
+        .for_each(|(key, job)| members.entry(key).or_default().push(job));
+    let mut batches = BTreeMap::new();
+    for ((user, id), known) in members {
+        let Ok(Some(batch)) = Batch::open(&context.pool, &user, &id) else { continue };
+        match Tally::of(&context.pool, &batch, &user, &known) {
+            Ok(tally) => {
+                drop(batches.insert((user.clone(), id), Folded { user, name: batch.about.name, tally }))
             }
             Err(failure) => output::warn(failure.message),
         }
     }
-    batches.retain(|members| !members.is_empty());
-    Ok(batches)
+    jobs.retain(|job| batch_of(job).is_none_or(|key| !batches.contains_key(&key)));
+    batches.into_values().filter(|batch| !batch.tally.counts.is_empty()).collect()
 }
 
-fn table(jobs: &[Job], batches: &[Vec<Job>], with_user: bool) -> Table {
+fn table(jobs: &[Job], batches: &[Folded], with_user: bool) -> Table {
     let with_params = jobs.iter().any(|job| !job.spec.params.is_empty());
     let shown = [true, with_user, true, with_params, true, true, true, true];
     fn pick<T>(cells: [T; 8], shown: [bool; 8]) -> Vec<T> {
         cells.into_iter().zip(shown).filter(|(_, is_shown)| *is_shown).map(|(cell, _)| cell).collect()
     }
     let mut rows: Vec<_> = jobs.iter().map(|job| (job.spec.submitted_at, job_row(job))).collect();
-    rows.extend(batches.iter().map(|members| (members[0].spec.submitted_at, batch_row(members))));
+    rows.extend(batches.iter().map(|batch| (batch.tally.submitted_at, batch_row(batch))));
     rows.sort_by_key(|(submitted_at, _)| *submitted_at);
     let mut table =
         Table::new(&pick(["JOB", "USER", "NAME", "PARAMETERS", "STATE", "WHERE", "TIME", "WHY"], shown));
@@ -127,28 +141,16 @@ fn job_row(job: &Job) -> [Cell; 8] {
     ]
 }
 
-/// A batch is running or queued while any job is, and has failed if any has.
-fn batch_row(members: &[Job]) -> [Cell; 8] {
-    let (counts, first) = (count_by_status(members), &members[0]);
-    let status = match () {
-        () if members.iter().any(|job| !job.is_finished() && !job.is_queued()) => Status::Running,
-        () if counts.contains_key(&Status::Queued) => Status::Queued,
-        () if counts.keys().any(|status| status.is_failure()) => Status::Failed,
-        () => counts.keys().next_back().copied().unwrap_or(Status::Completed),
-    };
-    let ended_at = members
-        .iter()
-        .map(|job| job.state.end().map_or_else(Timestamp::now, |end| end.finished_at))
-        .max()
-        .unwrap_or_default();
+fn batch_row(Folded { user, name, tally }: &Folded) -> [Cell; 8] {
+    let (counts, status) = (tally.counts(), tally.status());
     [
         styled(FAINT, "batch"),
-        cell(first.attempt.user()),
-        cell(text::clipped(first.spec.batch.as_ref().map_or("", |batch| &batch.name), LONGEST_NAME)),
+        cell(user),
+        cell(text::clipped(name, LONGEST_NAME)),
         cell(""),
         styled(style_of(status), status.word()),
-        cell(count(members.len(), "job")),
-        cell(format_elapsed(ended_at.since(first.spec.submitted_at))),
+        cell(count(counts.values().sum(), "job")),
+        cell(format_elapsed(tally.ended_at.unwrap_or_else(Timestamp::now).since(tally.submitted_at))),
         cell(Status::tally(&counts)),
     ]
 }

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, AttemptId, Batch, JobId, Tickets, files, index};
+use gpudibs_jobs::{Attempt, AttemptId, Batch, JobId, Tickets, files, history, index};
 use gpudibs_policy::count;
 use gpudibs_pool::{Dir, Pool, WithPath, account, duration, random_hex, record};
 use gpudibs_remote::queue::{Book, presence};
@@ -14,6 +14,7 @@ use serde::Serialize;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::job::Job;
+use crate::tally::Tally;
 use crate::{output, select, snapshot};
 
 /// A draft of a job's folder that is older than this was left by a crash.
@@ -55,6 +56,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         }
     }
     if !args.dry_run {
+        history::forget(pool, &report.removed)?;
         remove_leftovers(&folder, &attempts)?;
         let removed: BTreeSet<&JobId> = report.removed.iter().collect();
         let (gone, left): (Vec<&Job>, Vec<&Job>) = jobs.iter().partition(|job| removed.contains(job.id()));
@@ -137,6 +139,7 @@ fn remove(pool: &Pool, folder: &Dir, job: &Job, later_attempts: &[AttemptId]) ->
         .flatten()
     {
         batch.note_pruned(job.id())?;
+        Tally::forget(&batch)?;
     }
     let doomed = format!(".old-{}", random_hex());
     folder.rename(job.id().as_str(), folder, &doomed)?;
@@ -144,7 +147,6 @@ fn remove(pool: &Pool, folder: &Dir, job: &Job, later_attempts: &[AttemptId]) ->
         folder.rename(&doomed, folder, job.id().as_str())?;
         return Ok(false);
     }
-    index::forget(pool, job.id())?;
     later_attempts
         .iter()
         .map(ToString::to_string)

@@ -88,10 +88,10 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
 /// The hosts that need a runner started. Forgets the quiet runners that nothing needs.
 pub fn unmanned_hosts(pool: &Pool) -> Result<BTreeSet<String>> {
     let me = account::my_name();
-    let _ = pool.my_home()?.touch(crate::tend::RUNNERS_CHECKED);
+    let _ = pool.in_my_home(|home| home.touch(crate::tend::RUNNERS_CHECKED));
     let book = Book::read(pool, &me);
-    let missing = runners::missing(pool, book.entries.iter().map(|entry| &entry.ticket));
-    let quiet = presence::runners(pool, &me, None).into_iter().filter(presence::Runner::is_quiet);
+    let missing = runners::missing(pool, &Hints::load(pool), book.entries.iter().map(|entry| &entry.ticket));
+    let quiet = presence::sightings(pool).into_iter().filter(presence::Runner::is_quiet);
     quiet.filter(|runner| !missing.contains(&runner.host)).try_for_each(|runner| runner.forget(pool))?;
     Ok(missing)
 }

@@ -89,6 +89,16 @@ impl<'a> Chooser<'a> {
         Ok(chooser)
     }
 
+    /// Dials the first hosts, and does not wait for them.
+    pub fn set_out(&mut self) {
+        self.widen(&self.rivals(None));
+        self.sessions.dial();
+    }
+
+    pub fn hints(&self) -> &Hints {
+        &self.hints
+    }
+
     /// Returns once the attempt has a claim, or no host will take it.
     pub fn place(&mut self, attempt: &Attempt) -> Result<()> {
         loop {
@@ -132,6 +142,7 @@ impl<'a> Chooser<'a> {
 
     /// Asks every host, and says which would get the job.
     pub fn hear_everyone(&mut self) -> Result<(String, Offer)> {
+        self.wave = usize::MAX;
         (0..self.candidates.len()).for_each(|at| self.ask(at));
         while self.sessions.is_waiting() {
             self.listen();
@@ -311,6 +322,7 @@ impl<'a> Chooser<'a> {
         let request = Request::Survey {
             probe: self.spec.needs.gpus > 0,
             workdir: Some(self.spec.workdir.clone()),
+            expects_start: newcomer.is_some() && self.candidates[at].hope.is_some() && self.wave <= 4,
             newcomer,
         };
         self.sessions.ask(&self.candidates[at].host, request);

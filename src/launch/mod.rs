@@ -9,6 +9,8 @@ mod options;
 mod refusal;
 mod resolver;
 
+use std::borrow::Cow;
+
 pub use forecast::Forecast;
 pub use gpu_options::GpuOptions;
 use gpudibs_jobs::environment::Environment;
@@ -58,6 +60,8 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
     let (ticket, doom) = first_ticket(pool, spec, patience)?;
     let mut chooser = Chooser::new(context, spec, &ticket, aim(pool, &ticket, patience)?)?;
     interrupt::catch();
+    // The folder is written while the first host is being reached.
+    chooser.set_out();
     let (sign, attempt) = publish_under_sign(pool, spec, environment)?;
     if let Some(why) = enrol(pool, spec)? {
         chooser.must_wait(why);
@@ -99,6 +103,7 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
         output::warn(format!("a retry may have to wait for your next command: {}", failure.message));
     }
     let _ = sign.withdraw(pool);
+    attempt.dir.refresh();
     let mut job = Job::of(attempt)?;
     let note = |why| Note { why, hosts: Vec::new(), ticket: Some((ticket.priority, ticket.held)) };
     job.note = why_queued.filter(|_| job.is_queued()).map(note);
@@ -187,8 +192,10 @@ fn publish(pool: &Pool, spec: &Spec, environment: &Environment) -> Result<Attemp
     if spec.attempt > 1 && !pool.jobs()?.has(spec.job_id.as_str())? {
         return Err(Failure::failed(format!("job {} has just been pruned", spec.job_id)));
     }
-    let mut environment = environment.clone();
-    environment.extend(spec.batch.iter().map(|batch| (variables::BATCH.into(), batch.name.as_str().into())));
+    let mut environment = Cow::Borrowed(environment);
+    if let Some(batch) = &spec.batch {
+        environment.to_mut().insert(variables::BATCH.into(), batch.name.as_str().into());
+    }
     let attempt = Attempt::publish(pool, spec, &environment)?;
     if spec.attempt > 1 && attempt.spec()?.launcher != spec.launcher {
         return Err(Failure::failed(format!(
@@ -205,7 +212,7 @@ fn enqueue(context: &Context, chooser: &mut Chooser, attempt: &Attempt, ticket: 
     Tickets::mine(&context.pool)?.issue(&attempt.id, &ticket)?;
     if !ticket.held {
         chooser.hand_over(attempt)?;
-        runners::start_missing(context, [&ticket]);
+        runners::start_missing(context, chooser.hints(), [&ticket]);
     }
     Ok(())
 }

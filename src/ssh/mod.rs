@@ -37,6 +37,7 @@ pub struct Sessions<'a> {
     dialler: Dialler<'a>,
     sessions: Vec<Session>,
     errands: Vec<Link>,
+    early: Option<(String, Answer)>,
 }
 
 impl<'a> Sessions<'a> {
@@ -51,6 +52,7 @@ impl<'a> Sessions<'a> {
             dialler: Dialler::new(&context.pool, context.helper()?),
             sessions: Vec::new(),
             errands: Vec::new(),
+            early: None,
         })
     }
 
@@ -95,25 +97,21 @@ impl<'a> Sessions<'a> {
         self.errands.extend(Link::open(command, Route::Cold));
     }
 
+    /// Starts the connections that are due, and keeps any answer for [`Sessions::next`].
+    pub fn dial(&mut self) {
+        self.early = self.advance();
+    }
+
     pub fn is_waiting(&self) -> bool {
-        self.sessions.iter().any(Session::is_asked)
+        self.early.is_some() || self.sessions.iter().any(Session::is_asked)
     }
 
     /// The next answer, with its host's name. `None` after `longest`, or sooner on a signal.
     pub fn next(&mut self, longest: Duration) -> Option<(String, Answer)> {
         let deadline = Instant::now() + longest;
         loop {
-            let most = if self.sessions.iter().any(Session::is_redialling) {
-                FEW_HANDSHAKES
-            } else {
-                MOST_HANDSHAKES
-            };
-            let mut free_turns = most
-                .saturating_sub(self.sessions.iter().filter(|session| session.is_shaking_hands()).count());
-            for session in &mut self.sessions {
-                if let Some(answer) = session.advance(&self.dialler, &mut free_turns) {
-                    return Some((session.host.name.clone(), answer));
-                }
+            if let Some(answer) = self.early.take().or_else(|| self.advance()) {
+                return Some(answer);
             }
             let left = deadline.checked_duration_since(Instant::now())?;
             self.wait_for_pipes(left.min(Duration::from_millis(25)))?;
@@ -123,6 +121,16 @@ impl<'a> Sessions<'a> {
     /// Closes the sessions that have answered. Their connections stay warm.
     pub fn hang_up_idle(&mut self) {
         self.sessions.retain(Session::is_asked);
+    }
+
+    fn advance(&mut self) -> Option<(String, Answer)> {
+        let most =
+            if self.sessions.iter().any(Session::is_redialling) { FEW_HANDSHAKES } else { MOST_HANDSHAKES };
+        let mut free_turns =
+            most.saturating_sub(self.sessions.iter().filter(|session| session.is_shaking_hands()).count());
+        self.sessions.iter_mut().find_map(|session| {
+            session.advance(&self.dialler, &mut free_turns).map(|answer| (session.host.name.clone(), answer))
+        })
     }
 
     fn wait_for_pipes(&mut self, longest: Duration) -> Option<()> {

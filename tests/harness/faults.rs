@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
@@ -12,6 +12,11 @@ use nix::errno::Errno;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
 use super::Lab;
+
+/// The steps that only look, and the others.
+pub const LOOKS: [&str; 3] = ["open", "stat", "list"];
+pub const ACTS: [&str; 12] =
+    ["create", "mkdir", "link", "rename", "touch", "remove", "sync", "guard", "fork", "go", "reap", "reply"];
 
 pub struct Step {
     pub pid: i32,
@@ -30,7 +35,7 @@ impl Step {
     /// Whether another process could see a difference afterwards.
     pub fn commits(&self) -> bool {
         let is_private = self.name.contains(".new") && !self.is("mkdir");
-        !is_private && !["open", "stat", "list", "sync", "guard"].iter().any(|verb| self.is(verb))
+        !is_private && !LOOKS.iter().chain(&["sync", "guard"]).any(|verb| self.is(verb))
     }
 }
 
@@ -52,10 +57,16 @@ pub struct Faults {
 }
 
 impl Faults {
-    pub fn serve(lab: &Lab, mut decide: impl FnMut(&Step) -> Fate + Send + 'static) -> Faults {
-        let (socket, pool) = (lab.path("faults"), lab.path("pool"));
+    pub fn serve(
+        lab: &Lab,
+        verbs: &[&str],
+        mut decide: impl FnMut(&Step) -> Fate + Send + 'static,
+    ) -> Faults {
+        lab.make_folder("faults", 0o755);
+        let (socket, pool) = (lab.path("faults/socket"), lab.path("pool"));
         let listener = UnixListener::bind(&socket).unwrap();
         fs::set_permissions(&socket, Permissions::from_mode(0o777)).unwrap();
+        verbs.iter().for_each(|verb| symlink(&socket, socket.with_file_name(verb)).unwrap());
         let serve = move || {
             for mut caller in listener.incoming().flatten() {
                 let pid = getsockopt(&caller, PeerCredentials).unwrap().pid();

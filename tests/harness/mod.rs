@@ -110,6 +110,13 @@ impl Lab {
         self.write("pool/pool.toml", self.settings.to_string());
     }
 
+    /// Has the built-in probe used, which finds a stand-in library in `gpus/`.
+    pub fn without_probe_command(mut self) -> Lab {
+        self.settings.remove("probe");
+        self.set("");
+        self
+    }
+
     /// Overrides fields of one simulated card.
     pub fn change_gpu(&self, host: &str, index: usize, fields: Value) {
         let name = format!("gpus/{host}.json");
@@ -138,12 +145,17 @@ impl Lab {
         command.env_clear().env("PATH", SYSTEM_PATH).env("LAB", self.root()).env("HOME", self.path("home"));
         command.env("GPUDIBS_POOL", self.path("pool")).env("GPUDIBS_SCRATCH", self.path("scratch"));
         command.env("GPUDIBS_FAULTS", self.path("faults"));
+        command.envs(self.driver_path().map(|path| ("LD_LIBRARY_PATH", path)));
         command
             .current_dir(self.path("work"))
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         command
+    }
+
+    fn driver_path(&self) -> Option<PathBuf> {
+        self.path("gpus/libnvidia-ml.so.1").exists().then(|| self.path("gpus"))
     }
 
     /// `gpudibs` with arguments, split as a shell would.

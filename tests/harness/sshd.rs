@@ -78,12 +78,14 @@ impl Lab {
     fn start_sshd(&mut self, settings: &str) -> Option<u16> {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         let root = self.root().display();
+        let driver =
+            self.driver_path().map(|path| format!("LD_LIBRARY_PATH={}", path.display())).unwrap_or_default();
         let config = self.write(
             "ssh/sshd_config",
             format!(
                 "{settings}\nListenAddress 127.0.0.1:{port}\nHostKey {root}/ssh/host\nAuthorizedKeysFile {root}/ssh/user.pub\n\
                  PidFile none\nStrictModes no\nUsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\nPermitUserRC no\n\
-                 SetEnv HOME={root}/home LAB={root} GPUDIBS_SCRATCH={root}/scratch GPUDIBS_FAULTS={root}/faults FROM_THE_HOST=yes\n"
+                 SetEnv HOME={root}/home LAB={root} GPUDIBS_SCRATCH={root}/scratch GPUDIBS_FAULTS={root}/faults FROM_THE_HOST=yes {driver}\n"
             ),
         );
         let log = File::create(self.path("ssh/log")).unwrap();

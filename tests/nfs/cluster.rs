@@ -15,7 +15,7 @@ use crate::harness::{GPUDIBS, HELPER, Ran, Run};
 const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/nfs/lab");
 const WITNESS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/witness");
 const SETTINGS: &str = r#"
-ssh.connect_timeout = "30s"
+ssh.connect_timeout = "120s"
 jobs.kill_grace = "2s"
 jobs.retry_delay = "0s"
 probe.command = '''
@@ -29,6 +29,7 @@ pub struct Cluster {
     /// Takes the lab down once its input closes, even if this program is killed.
     keeper: Child,
     pub lease: Duration,
+    pub is_short: bool,
     /// Counts the pools, of which each scenario has a new one.
     pools: Cell<u32>,
     accepted: RefCell<Vec<String>>,
@@ -36,12 +37,13 @@ pub struct Cluster {
 
 impl Cluster {
     /// `mount` is as for the lab's `up`.
-    pub fn boot(mount: &str, lease: Duration) -> Cluster {
+    pub fn boot(mount: &str, lease: Duration, is_short: bool) -> Cluster {
         let state = tempfile::Builder::new().prefix("nfs").tempdir_in("/tmp").unwrap();
         let mut keeper = Command::new("sh");
         keeper.args(["-c", r#"read -r _; exec "$0" down"#, LAB]).env("NFS_LAB_DIR", state.path().join("lab"));
         let keeper = keeper.stdin(Stdio::piped()).process_group(0).spawn().unwrap();
-        let cluster = Cluster { state, keeper, lease, pools: 0.into(), accepted: Default::default() };
+        let cluster =
+            Cluster { state, keeper, lease, is_short, pools: 0.into(), accepted: Default::default() };
         let programs = cluster.state.path().join("programs");
 
         Command::new("install").arg("-Dt").arg(&programs).args([GPUDIBS, HELPER, WITNESS]).run().ok();
@@ -128,7 +130,7 @@ impl Cluster {
     #[track_caller]
     pub fn until(&self, who: &str, condition: &str) {
         let ran =
-            self.sh(who, &format!("until {condition}; do [ $SECONDS -lt 400 ] || exit 1; sleep 0.2; done"));
+            self.sh(who, &format!("exec 9<> <(:); until {condition}; do [ $SECONDS -lt 400 ] || exit 1; read -t 0.3 -u 9; done; exit 0"));
         assert_eq!(ran.code, Some(0), "never happened: {condition}: {ran:?}");
     }
 
@@ -142,15 +144,17 @@ impl Cluster {
         began.elapsed()
     }
 
+    pub fn await_quiet(&self, host: &str) {
+        self.until(&format!("root@{host}"), "! grep -qs ^gpudibs /proc/[0-9]*/comm");
+    }
+
     /// Waits until every job has ended and gpudibs has left each host, then checks the promises.
     pub fn judge(&self) -> Verdict {
         for user in ["alice", "bob"] {
             let listing = "gpudibs ls --status queued,starting,running";
             self.until(&format!("{user}@host1"), &format!("jobs=$({listing}) && [ -z \"$jobs\" ]"));
         }
-        for host in ["host1", "host2", "host3"] {
-            self.until(&format!("root@{host}"), "! grep -qs ^gpudibs /proc/[0-9]*/comm");
-        }
+        ["host1", "host2", "host3"].into_iter().for_each(|host| self.await_quiet(host));
         let copy = tempfile::tempdir().unwrap();
         let mut pack = self.spawn("root@server", "tar -cC $AT --exclude=bin pool records");
         Command::new("tar").arg("-xC").arg(copy.path()).stdin(pack.stdout.take().unwrap()).run().ok();

@@ -2,6 +2,7 @@
 //! Only the GPUs are simulated. `scripts/test-nfs --help` lists the arguments.
 #![allow(clippy::unwrap_used)]
 
+mod calls;
 mod cluster;
 #[allow(dead_code, unused_imports)]
 #[path = "../harness/mod.rs"]
@@ -30,6 +31,7 @@ const SCENARIOS: &[Scenario] = &scenarios![
     races::submits_from_three_machines_and_two_users_never_collide: true,
     races::one_user_clears_anothers_dead_lock_and_never_a_live_one: false,
     news::starts_output_and_ends_show_on_other_machines_at_once: true,
+    calls::each_thing_takes_few_calls: true,
     outages::the_queue_drains_after_the_login_node_loses_power: true,
     outages::a_host_loses_power_and_comes_back: true,
     outages::a_host_that_is_cut_off_keeps_its_jobs_and_obeys_limits_and_cancels: true,
@@ -64,7 +66,7 @@ fn main() {
     for (mount, options) in
         MOUNTS.iter().filter(|(name, _)| args.mount.as_ref().is_none_or(|only| only == name))
     {
-        let cluster = Cluster::boot(options, Duration::from_secs(args.lease));
+        let cluster = Cluster::boot(options, Duration::from_secs(args.lease), args.short);
         for (name, scenario, _) in SCENARIOS.iter().filter(is_wanted) {
             println!("NFS {mount}: {name}");
             let began = Instant::now();

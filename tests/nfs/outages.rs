@@ -66,12 +66,9 @@ pub fn a_host_loses_power_and_comes_back(cluster: &Cluster) -> String {
 pub fn a_host_that_is_cut_off_keeps_its_jobs_and_obeys_limits_and_cancels(cluster: &Cluster) -> String {
     cluster.new_pool("[[hosts]]\nname = 'host2'\nssh_alias = 'host2-ctl'\n");
     let survivor = cluster.hold(USERS[0], "host2", "--retries 1");
-    let cancelled = start_stubborn(cluster, "");
-    let limited = start_stubborn(cluster, "--gpus 0 --time 20s");
+    let cancelled = start_stubborn(cluster, "", STUBBORN);
+    let limited = overrun_during(cluster, "cut host2");
     let began = Instant::now();
-    cluster.lab("cut host2");
-    forget_programs(cluster);
-    assert_eq!(cluster.sh("root@host2", &is_alive(&limited)).code, Some(0), "the limit came before the cut");
 
     cluster.sh(USERS[0], &format!("gpudibs cancel {cancelled}")).exits(1).says("the cancel is recorded");
     for id in [&cancelled, &limited] {
@@ -94,14 +91,7 @@ pub fn a_host_that_is_cut_off_keeps_its_jobs_and_obeys_limits_and_cancels(cluste
 pub fn the_server_restarts(cluster: &Cluster) -> String {
     cluster.new_pool("");
     let (_, waiting) = fill(cluster, "");
-    let limited = start_stubborn(cluster, "--gpus 0 --time 15s");
-    cluster.lab("crash server");
-    forget_programs(cluster);
-    assert_eq!(
-        cluster.sh("root@host2", &is_alive(&limited)).code,
-        Some(0),
-        "the limit came before the crash"
-    );
+    let limited = overrun_during(cluster, "crash server");
     // Meanwhile one job ends, and a user submits.
     cluster.open_gate("host3", "go");
     let submit = cluster.spawn(USERS[1], "gpudibs submit -- witness :");
@@ -116,17 +106,25 @@ pub fn the_server_restarts(cluster: &Cluster) -> String {
     format!("Six waiting jobs had run {} s after its boot", took.as_secs())
 }
 
-fn start_stubborn(cluster: &Cluster, options: &str) -> String {
-    let id = cluster.submit(USERS[0], &format!("--host host2 {options}"), STUBBORN);
+/// Starts a job on host2 whose time is up only once the outage has begun, however slow the machine:
+/// its supervisor, which leads its session, is stopped until then.
+fn overrun_during(cluster: &Cluster, outage: &str) -> String {
+    let stop =
+        "read -r _ _ _ _ _ session _ </proc/$$/stat; kill -STOP $session; echo $session >${GATE}stopped";
+    let id = start_stubborn(cluster, "--gpus 0 --time 20s", &format!("{stop}; {STUBBORN}"));
+    // The helper's code lies on the disk that hangs, and a host that is short of memory drops such pages.
+    cluster.sh("root@host2", "echo 1G >/sys/fs/cgroup/memory.reclaim");
+    cluster.lab(outage);
+    cluster.sh("root@host2", &format!("{} && kill -CONT $(<${{GATE}}stopped)", is_alive(&id))).ok();
+    id
+}
+
+fn start_stubborn(cluster: &Cluster, options: &str, text: &str) -> String {
+    let id = cluster.submit(USERS[0], &format!("--host host2 {options}"), text);
     cluster.until("root@host2", &format!("[ -s ${{GATE}}{id} ]"));
     id
 }
 
 fn is_alive(id: &str) -> String {
     format!("[ -e /proc/$(<${{GATE}}{id}) ]")
-}
-
-/// The helper's code lies on the disk that hangs, and a host that is short of memory drops such pages.
-fn forget_programs(cluster: &Cluster) {
-    cluster.sh("root@host2", "for _ in 1 2 3; do echo 1G >/sys/fs/cgroup/memory.reclaim; done");
 }

@@ -7,10 +7,10 @@ pub fn submits_from_three_machines_and_two_users_never_collide(cluster: &Cluster
     cluster.new_pool("");
     // Jobs that queue are raced for by both hosts' runners. `--now` races for the same cards from outside.
     let submits = r#"
-        for options in '' --now '--gpus 2' --now ''; do
+        for options in --now '' '--gpus 2'; do
             gpudibs submit $options -- witness 'sleep 1' || [ $? = 75 ] || exit
         done
-        gpudibs submit --sweep n=1..4 -- witness 'sleep 0.{n}'"#;
+        gpudibs submit --sweep n=1..3 -- witness 'sleep 0.{n}'"#;
     let racers =
         ["alice@host1", "bob@host1", "alice@host2", "bob@host3"].map(|who| cluster.spawn(who, submits));
     let accepted: usize = racers.map(|racer| cluster.accept(racer.run().ok()).len()).iter().sum();

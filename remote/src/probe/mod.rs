@@ -13,13 +13,15 @@ pub mod xml;
 
 use std::os::fd::BorrowedFd;
 use std::process::Command;
-use std::time::Duration;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use gpudibs_locks::LockName;
 use gpudibs_policy::Report;
 use gpudibs_pool::{ProbeSettings, duration, text, variables};
 pub use reading::{Kind, Reading, Readings, SeenProcess};
 
+use self::child::{Answer, Child};
 use crate::entry;
 
 const MOST_GPUS: usize = 1024;
@@ -48,52 +50,140 @@ pub struct Prober<'a> {
     pub host: &'a str,
     /// The probe is given up when this becomes readable: whoever asked has hung up.
     pub caller: Option<BorrowedFd<'a>>,
+    pub driver: &'a Driver,
+}
+
+/// Keeps the driver open between probes. Without persistence mode, each opening takes seconds.
+#[derive(Default)]
+pub struct Driver(Mutex<Option<Open>>);
+
+struct Open {
+    child: Child,
+    asked_at: Instant,
+    answered_at: Instant,
+    answer: Answer,
+}
+
+impl Driver {
+    /// An open driver keeps the cards awake, and cannot be unloaded.
+    pub fn close_if_unused_for(&self, pause: Duration) {
+        let unused = self
+            .0
+            .try_lock()
+            .ok()
+            .and_then(|mut open| open.take_if(|open| open.answered_at.elapsed() >= pause));
+        unused.map(|open| open.child.end());
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.close_if_unused_for(Duration::ZERO);
+    }
 }
 
 impl Prober<'_> {
     pub fn probe(&self) -> Result<Report, ProbeError> {
         let (custom, timeout) = (self.settings.command.as_deref(), self.settings.timeout);
-        let mut command = match custom {
+        let answer = match custom {
             Some(text) => {
                 let mut shell = Command::new("sh");
                 shell.args(["-c", text]).env(variables::HOST, self.host);
-                shell
+                let start = || Ok(Child::start(shell, false)?);
+                self.ask(&format!("{} {text}", self.host), start)?.ok_or(ProbeError::TimedOut(timeout))?.0
             }
-            None => entry::again_as(entry::READ_DRIVER)?,
+            None => self.ask_driver()?.ok_or(ProbeError::Hung(timeout))?,
         };
-        let marks =
-            stuck::Marks::open(&custom.map(|text| format!("{} {text}", self.host)).unwrap_or_default());
-        let output = child::run(&mut command, timeout, self.caller, marks.as_ref())?;
-        let output = output.ok_or(if custom.is_some() {
-            ProbeError::TimedOut(timeout)
-        } else {
-            ProbeError::Hung(timeout)
-        })?;
-        if !output.status.success() {
-            let why = text::last_line(&output.stderr).or_else(|| text::last_line(&output.stdout));
+        if let Some(status) = answer.status.filter(|status| !status.success()) {
+            let why = text::last_line(&answer.stderr).or_else(|| text::last_line(&answer.stdout));
             return Err(match (custom, why) {
-                (Some(_), Some(why)) => ProbeError::CommandFailed(format!("{why} ({})", output.status)),
-                (Some(_), None) => ProbeError::CommandFailed(output.status.to_string()),
+                (Some(_), Some(why)) => ProbeError::CommandFailed(format!("{why} ({status})")),
+                (Some(_), None) => ProbeError::CommandFailed(status.to_string()),
                 (None, why) => ProbeError::Driver(
-                    why.unwrap_or_else(|| format!("the GPU driver crashed the probe ({})", output.status)),
+                    why.unwrap_or_else(|| format!("the GPU driver crashed the probe ({status})")),
                 ),
             });
         }
-        parse(&output.stdout).map_err(ProbeError::Rubbish)
+        parse(&answer.stdout).map_err(ProbeError::Rubbish)
+    }
+
+    fn ask_driver(&self) -> Result<Option<Answer>, ProbeError> {
+        let wanted_at = Instant::now();
+        let mut open = self.driver.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // Starts that wait their turn here share one probe that is fresh for them all.
+        if let Some(open) = open.as_ref().filter(|open| open.asked_at > wanted_at) {
+            return Ok(Some(open.answer.clone()));
+        }
+        let asked_at = Instant::now();
+        let start = || {
+            if let Some(Open { mut child, .. }) = open.take() {
+                if child.ask_again() {
+                    return Ok(child);
+                }
+                child.end();
+            }
+            Ok(Child::start(entry::again_as(entry::READ_DRIVER)?, true)?)
+        };
+        let Some((answer, child)) = self.ask("", start)? else { return Ok(None) };
+        *open =
+            child.map(|child| Open { child, asked_at, answered_at: Instant::now(), answer: answer.clone() });
+        Ok(Some(answer))
+    }
+
+    /// `None` if there was no answer in time. The child comes back if it awaits another question.
+    fn ask(
+        &self,
+        kind: &str,
+        start: impl FnOnce() -> Result<Child, ProbeError>,
+    ) -> Result<Option<(Answer, Option<Child>)>, ProbeError> {
+        let (timeout, marks) = (self.settings.timeout, stuck::Marks::open(kind));
+        let deadline = Instant::now() + timeout;
+        if marks
+            .as_ref()
+            .is_some_and(|marks| !marks.wait_for_earlier(timeout, || child::has_hung_up(self.caller, 50)))
+        {
+            return Ok(None);
+        }
+        let mut child = start()?;
+        // Most answer at once, and need no mark.
+        let mut heard = child.hear(deadline.min(Instant::now() + stuck::UNMARKED), self.caller);
+        let mut mark = None;
+        if matches!(heard, Ok(None)) {
+            mark = marks.as_ref().and_then(|marks| marks.add(child.pid()));
+            heard = child.hear(deadline, self.caller);
+        }
+        // One that is stuck in the driver keeps its mark, which keeps others from joining it.
+        let (stays, is_stuck) = match heard {
+            Ok(Some(Answer { status: None, .. })) => (Some(child), false),
+            Ok(Some(_)) => (None, false),
+            _ => (None, !child.end()),
+        };
+        marks.zip(mark.filter(|_| !is_stuck)).inspect(|(marks, mark)| marks.remove(mark));
+        Ok(heard?.map(|answer| (answer, stays)))
     }
 }
 
-/// The built-in probe itself, which may never return.
-pub(crate) fn read_driver() -> Result<Report, String> {
-    let unfit = match nvml::read() {
-        Ok(host) => return Ok(host.into_report()),
-        Err(nvml::Unfit::Mismatch) => return Err(MISMATCH.into()),
-        Err(unfit) => unfit,
-    };
-    match (smi::find(), unfit) {
-        (Some(program), _) => Ok(smi::read(&program)?.into_report()),
-        (None, nvml::Unfit::Other(why)) => Err(format!("{why}, and nvidia-smi is not installed")),
-        (None, _) => Err("no NVIDIA driver: found neither libnvidia-ml.so.1 nor nvidia-smi".into()),
+/// The built-in probe itself, which may never return. It reports once, and again for each line of input.
+pub(crate) fn read_driver(print: impl Fn(&Report) -> Result<(), String>) -> Result<(), String> {
+    let (library, mut questions) = (nvml::open(), std::io::stdin().lines());
+    loop {
+        let report = match library.as_ref().map_err(Clone::clone).and_then(nvml::read) {
+            Ok(host) => host.into_report(),
+            Err(nvml::Unfit::Mismatch) => return Err(MISMATCH.into()),
+            Err(unfit) => match (smi::find(), unfit) {
+                (Some(program), _) => smi::read(&program)?.into_report(),
+                (None, nvml::Unfit::Other(why)) => {
+                    return Err(format!("{why}, and nvidia-smi is not installed"));
+                }
+                (None, _) => {
+                    return Err("no NVIDIA driver: found neither libnvidia-ml.so.1 nor nvidia-smi".into());
+                }
+            },
+        };
+        print(&report)?;
+        if !matches!(questions.next(), Some(Ok(_))) {
+            return Ok(());
+        }
     }
 }
 

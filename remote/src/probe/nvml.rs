@@ -13,19 +13,26 @@ use nvml_wrapper::{Device, Nvml};
 
 use super::reading::{Kind, Reading, Readings, SeenProcess, fault};
 
+#[derive(Clone)]
 pub enum Unfit {
     Absent,
     Mismatch,
     Other(String),
 }
 
-pub fn read() -> Result<Readings, Unfit> {
-    let unfit = |error| match error {
+fn unfit(error: NvmlError) -> Unfit {
+    match error {
         NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => Unfit::Absent,
         NvmlError::LibRmVersionMismatch => Unfit::Mismatch,
         other => Unfit::Other(format!("NVML failed: {other}")),
-    };
-    let nvml = Nvml::init().map_err(unfit)?;
+    }
+}
+
+pub fn open() -> Result<Nvml, Unfit> {
+    Nvml::init().map_err(unfit)
+}
+
+pub fn read(nvml: &Nvml) -> Result<Readings, Unfit> {
     let version = nvml.sys_driver_version().map_err(unfit)?;
     if garbles_processes(&version) {
         return Err(Unfit::Other(format!("the NVML of driver {version} misreports processes")));

@@ -7,6 +7,7 @@ use gpudibs_pool::{Dir, digest, scratch};
 
 /// A healthy card takes up to 3 s to wake. Probes younger than this run side by side.
 const SUSPECT: Duration = Duration::from_secs(4);
+pub const UNMARKED: Duration = Duration::from_millis(20);
 
 pub struct Marks {
     dir: Dir,

@@ -9,14 +9,19 @@ use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp};
 
 /// A longer list is not read at every chance. Its length decides, and not the time that a listing
 /// took, which on a busy machine would upset the order of a short one.
-const SHORT: usize = 500;
+const SHORT: usize = 64;
+/// Two changes this close together may leave a folder with the same time.
+const TICK: Duration = Duration::from_secs(1);
 /// A ticket that could not be read may have met a passing fault.
 const REREAD_DAMAGED: Duration = Duration::from_secs(30);
 
 pub struct Entry {
     pub id: AttemptId,
     pub ticket: Ticket,
-    /// Not to be started here until then: it is starting, has started, or cannot start here.
+    pub(super) is_starting: bool,
+    /// It has a claim, and so will never need starting.
+    pub(super) is_struck_off: bool,
+    /// It could not be started here, and is not tried until then.
     pub(super) aside_until: Option<Instant>,
     /// How often it could not be started here.
     failures: u32,
@@ -40,7 +45,7 @@ impl Entry {
             && ticket.after.is_empty()
             && ticket.not_before.is_none_or(|time| time <= now)
             && self.aside_until.is_none()
-            && !self.is_throttled
+            && !(self.is_throttled || self.is_starting || self.is_struck_off)
     }
 }
 
@@ -50,6 +55,15 @@ pub struct Book {
     pub entries: Vec<Entry>,
     /// Tickets that cannot be read, by name, with their inode numbers.
     pub damaged: HashMap<String, (u64, Error)>,
+    pub(super) is_missing: bool,
+    /// Counts the occasions on which an entry may have changed.
+    pub(super) edition: u64,
+    /// Whether the jobs that these wait for need another look.
+    pub(super) doubts_conditions: bool,
+    /// The folder's time, and until it can be trusted, when that was first seen.
+    stamp: (Timestamp, Option<Instant>),
+    /// The folder has changed since it was listed.
+    is_behind: bool,
     changed_at: Option<Timestamp>,
     listed: Option<(Instant, Duration)>,
     damaged_read_at: Instant,
@@ -62,6 +76,11 @@ impl Book {
             user: user.into(),
             entries: Vec::new(),
             damaged: HashMap::new(),
+            is_missing: false,
+            edition: 0,
+            doubts_conditions: true,
+            stamp: Default::default(),
+            is_behind: true,
             changed_at: None,
             listed: None,
             damaged_read_at: Instant::now(),
@@ -75,29 +94,64 @@ impl Book {
         book
     }
 
-    /// Whether a ticket has been replaced, as by a change of priority.
-    pub(super) fn has_changed(&self, pool: &Pool) -> bool {
-        Tickets::of(pool, &self.user)
-            .ok()
-            .flatten()
-            .is_some_and(|tickets| tickets.changed_at() != self.changed_at)
-    }
-
-    pub(super) fn is_cheap(&self) -> bool {
+    fn is_short(&self) -> bool {
         self.entries.len() <= SHORT
     }
 
-    /// As [`Book::refresh`], but a long list takes no more than a fiftieth of the time.
-    pub(super) fn refresh_if_due(&mut self, pool: &Pool) -> bool {
-        let is_due = self.is_cheap()
-            || self.listed.is_none_or(|(at, cost)| at.elapsed() > (cost * 50).min(Duration::from_secs(2)));
+    /// Looks at the folder's time. If that has changed, or `is_suspect` and too new to tell, a short list is
+    /// read again. A long one is only if a ticket was replaced.
+    pub(super) fn catch_up(&mut self, pool: &Pool, is_suspect: bool) {
+        let tickets = Tickets::of(pool, &self.user).ok().flatten();
+        self.is_missing = tickets.is_none();
+        let Some((time, tickets)) =
+            tickets.and_then(|tickets| Some((tickets.dir.changed_at().ok()?, tickets)))
+        else {
+            return;
+        };
+        // The time is trusted once the folder has been listed a tick after it was first seen.
+        let is_stale = time != self.stamp.0
+            || (is_suspect && self.stamp.1.is_some())
+            || self.stamp.1.is_some_and(|since| since.elapsed() > TICK)
+            || (!self.damaged.is_empty() && self.damaged_read_at.elapsed() > REREAD_DAMAGED);
+        self.stamp.1.take_if(|since| since.elapsed() > TICK);
+        if time != self.stamp.0 {
+            self.stamp = (time, Some(Instant::now()));
+        }
+        (self.is_behind, self.doubts_conditions) =
+            (self.is_behind || is_stale, self.doubts_conditions || is_stale);
+        if self.is_behind && (self.is_short() || tickets.changed_at() != self.changed_at) {
+            self.list(&tickets);
+        }
+    }
+
+    /// How long until a list that is behind may be read, so that it takes no more than a fiftieth of the time.
+    pub(super) fn next_listing(&self) -> Option<Duration> {
+        let wait = |(at, cost): (Instant, Duration)| {
+            (cost * 50).min(Duration::from_secs(2)).saturating_sub(at.elapsed())
+        };
+        (self.is_behind && !self.is_missing).then(|| self.listed.map_or(Duration::ZERO, wait))
+    }
+
+    /// Returns as [`Book::refresh`] does.
+    pub(super) fn list_if_due(&mut self, pool: &Pool) -> bool {
+        let is_due = self.next_listing() == Some(Duration::ZERO);
         is_due && self.refresh(pool)
     }
 
-    /// Catches up with the folder. Returns whether a ticket is new or has changed.
+    /// Catches up with the folder, whatever its time. Returns whether a ticket is new or has changed.
     pub fn refresh(&mut self, pool: &Pool) -> bool {
+        Tickets::of(pool, &self.user).ok().flatten().is_some_and(|tickets| self.list(&tickets))
+    }
+
+    /// Has the next look take nothing for granted.
+    pub(super) fn doubt(&mut self) {
+        self.stamp.1.get_or_insert_with(Instant::now);
+    }
+
+    fn list(&mut self, tickets: &Tickets) -> bool {
         let began = Instant::now();
-        let Ok(Some(tickets)) = Tickets::of(pool, &self.user) else { return false };
+        // If it fails, the next try comes after a pause.
+        self.listed = Some((began, Duration::from_millis(20)));
         let Ok(listing) = tickets.dir.entries() else { return false };
         let mut listed: HashMap<String, u64> =
             listing.into_iter().map(|entry| (entry.name, entry.inode)).collect();
@@ -107,18 +161,22 @@ impl Book {
             self.damaged_read_at = began;
             self.damaged.clear();
         }
-        self.entries.retain(|entry| match listed.get(&entry.name) {
-            Some(&inode) if inode == entry.inode && !rereads => listed.remove(&entry.name).is_some(),
+        self.entries.retain_mut(|entry| match listed.get(&entry.name) {
+            Some(&inode) if [inode, 0].contains(&entry.inode) && !rereads => {
+                entry.inode = inode;
+                listed.remove(&entry.name).is_some()
+            }
             Some(_) => false,
-            // A listing can be stale, so only the name itself proves a ticket gone.
-            None => tickets.dir.has(&entry.name).unwrap_or(true),
+            // A listing can be stale, and so lack a ticket that was handed over by its name.
+            None => entry.inode == 0 && tickets.dir.has(&entry.name).unwrap_or(true),
         });
+        (self.is_behind, self.doubts_conditions, self.edition) = (false, true, self.edition + 1);
         self.damaged
             .retain(|name, (inode, _)| listed.get(name) == Some(inode) && listed.remove(name).is_some());
         self.listed = Some((Instant::now(), began.elapsed()));
 
         let before = self.entries.len();
-        listed.into_iter().for_each(|(name, inode)| self.add(&tickets, name, inode));
+        listed.into_iter().for_each(|(name, inode)| self.add(tickets, name, inode));
         let has_news = self.entries.len() > before;
         if has_news {
             self.sort();
@@ -130,6 +188,7 @@ impl Book {
     pub(super) fn load(&mut self, tickets: &Tickets, id: &AttemptId) {
         self.entries.retain(|entry| entry.id != *id);
         self.add(tickets, id.to_string(), 0);
+        self.doubts_conditions = true;
         self.sort();
     }
 
@@ -139,6 +198,8 @@ impl Book {
             name: id.to_string(),
             id,
             ticket,
+            is_starting: false,
+            is_struck_off: false,
             aside_until: None,
             failures: 0,
             is_throttled: false,
@@ -153,11 +214,16 @@ impl Book {
 
     /// Looks at the other jobs that these wait for. Returns the attempts that can never start.
     pub fn check_conditions(&mut self, pool: &Pool) -> Result<Vec<(AttemptId, End)>> {
+        if !self.doubts_conditions {
+            return Ok(Vec::new());
+        }
+        self.edition += 1;
         if self.entries.iter().all(|entry| entry.ticket.after.is_empty() && entry.ticket.throttle.is_none()) {
-            self.fronts.clear();
+            (self.fronts, self.doubts_conditions) = (HashMap::new(), false);
             return Ok(Vec::new());
         }
         let jobs = pool.jobs()?;
+        self.doubts_conditions = false;
         self.check_batches(pool, &jobs);
         Ok(self.check_dependencies(&jobs))
     }
@@ -169,13 +235,15 @@ impl Book {
         }
         self.fronts.retain(|id, _| limits.contains_key(id));
         for (id, most) in limits {
-            match Batch::open(pool, &self.user, id) {
-                Ok(Some(batch)) => {
-                    drop(self.fronts.entry(id.clone()).or_default().advance(&batch, jobs, most))
-                }
+            let advance = |batch| self.fronts.entry(id.clone()).or_default().advance(&batch, jobs, most);
+            match Batch::open(pool, &self.user, id).and_then(|batch| batch.map(advance).transpose()) {
+                Ok(Some(())) => {}
                 // With its folder deleted, a batch holds nothing back.
                 Ok(None) => drop(self.fronts.remove(id)),
-                Err(_) => drop(self.fronts.insert(id.clone(), Front::default())),
+                Err(_) => {
+                    self.fronts.entry(id.clone()).or_default();
+                    self.doubts_conditions = true;
+                }
             }
         }
         for entry in &mut self.entries {
@@ -198,15 +266,19 @@ impl Book {
             return Vec::new();
         }
         // A job that still waits has not ended, so of thousands only a few need looking at.
-        let blocked = self
-            .entries
-            .iter()
-            .filter(|entry| entry.aside_until.is_none() && awaited.contains(&entry.id.job));
+        let blocked = self.entries.iter().filter(|entry| {
+            entry.aside_until.is_none()
+                && !entry.is_starting
+                && !entry.is_struck_off
+                && awaited.contains(&entry.id.job)
+        });
         blocked.for_each(|entry| fates.assume_unfinished(&entry.id.job));
-        self.entries
-            .iter_mut()
-            .filter_map(|entry| fates.strike_off(&mut entry.ticket.after).map(|end| (entry.id.clone(), end)))
-            .collect()
+        let doom =
+            |entry: &mut Entry| fates.strike_off(&mut entry.ticket.after).map(|end| (entry.id.clone(), end));
+        let doomed = self.entries.iter_mut().filter_map(doom).collect();
+        // Only the end of one of this user's own jobs changes the folder's time.
+        self.doubts_conditions |= fates.awaited_users.iter().any(|user| user.as_ref() != Some(&self.user));
+        doomed
     }
 
     /// The jobs that lack only room, each keyed by its position in `entries`.
@@ -228,6 +300,8 @@ impl Book {
             Ok((ticket, id)) => self.entries.extend(ticket.map(|ticket| Entry {
                 id,
                 ticket,
+                is_starting: false,
+                is_struck_off: false,
                 aside_until: None,
                 failures: 0,
                 is_throttled: false,

@@ -1,15 +1,17 @@
-//! What a runner believes about its host's cards between two probes.
+//! What a runner believes about its host's cards and locks, without asking the driver or the disk.
 //!
 //! A card that a job has left since the last probe is taken to be empty: the supervisor of the next
-//! job probes it anyway, and so a hand-off wakes the driver only once.
+//! job probes it anyway, and so a hand-off wakes the driver only once. Only this host changes its
+//! locks, so each is read once, and again when inotify says so.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use gpudibs_locks::{LockName, Locks};
+use gpudibs_locks::{Found, Holder, Life, LockName, Locks};
 use gpudibs_policy::{Gpu, HostView};
-use gpudibs_pool::{Pool, Result, Timestamp};
+use gpudibs_pool::{Pool, Result, Timestamp, account};
 
-use crate::survey;
+use crate::survey::Slot;
 
 /// After a surprise the next probe comes soon, since the driver may only be slow to free memory.
 const SOONEST: Duration = Duration::from_millis(200);
@@ -22,6 +24,9 @@ pub struct Cards {
     pub is_probing: bool,
     probed_at: Instant,
     pause: Duration,
+    locks: Option<Locks>,
+    slots: HashMap<LockName, Slot>,
+    cores: Vec<LockName>,
 }
 
 impl Cards {
@@ -32,6 +37,9 @@ impl Cards {
             is_probing: false,
             probed_at: Instant::now(),
             pause: Duration::ZERO,
+            locks: None,
+            slots: HashMap::new(),
+            cores: LockName::cores().collect(),
         }
     }
 
@@ -39,30 +47,48 @@ impl Cards {
         self.reading.is_some()
     }
 
+    /// Returns whether it had been read.
+    pub fn forget_lock(&mut self, name: &LockName) -> bool {
+        self.slots.remove(name).is_some()
+    }
+
+    pub fn forget_locks(&mut self) {
+        (self.locks, self.slots) = (None, HashMap::new());
+    }
+
     /// The last probe, with the locks as they are now. A host whose probe fails shows no cards.
-    pub fn view(&self, pool: &Pool, host: &str) -> Result<HostView> {
-        let locks = Locks::open(pool)?;
-        let free_cores = survey::free_cores(&locks);
-        let Some((gpus, read_at)) = &self.reading else {
-            return Ok(HostView { cards: Vec::new(), free_cores });
-        };
-        let mut cards = survey::join(pool, host, gpus, Timestamp::now())?.cards;
-        for card in &mut cards {
-            if LockName::gpu(&card.gpu.uuid)
-                .and_then(|name| locks.released_at(&name))
-                .is_some_and(|time| time > *read_at)
-            {
-                card.gpu = card.gpu.emptied();
-            }
+    pub fn view(&mut self, pool: &Pool, host: &str, counts_cores: bool) -> Result<HostView> {
+        let locks = self.locks.take().map_or_else(|| Locks::open(pool), Ok)?;
+        let locks = self.locks.insert(locks);
+        // The fault may pass, or be mended from another machine.
+        self.slots.retain(|_, slot| !matches!(slot.lock, Some(Found::Unreadable(_))));
+        let (mut view, excluded) = (HostView::default(), pool.settings.host(host).exclude_gpus);
+        for name in self.cores.iter().filter(|_| counts_cores) {
+            let slot = self.slots.entry(name.clone()).or_insert_with(|| Slot::read(locks, name));
+            view.free_cores += u32::from(slot.lock.as_ref().is_none_or(|lock| lock.life() == Life::Dead));
         }
-        Ok(HostView { cards, free_cores })
+        let Some((gpus, read_at)) = &self.reading else { return Ok(view) };
+        for (gpu, name) in gpus.iter().filter_map(|gpu| Some((gpu, LockName::gpu(&gpu.uuid)?))) {
+            let slot = self.slots.entry(name).or_insert_with_key(|name| Slot::read(locks, name));
+            let gpu = if slot.released_at > Some(*read_at) { gpu.emptied() } else { gpu.clone() };
+            view.cards.push(slot.card(gpu, &excluded, Timestamp::now()));
+        }
+        Ok(view)
+    }
+
+    /// The holders of this user's locks, dead or alive, as of the last view.
+    pub fn my_holders(&self) -> impl Iterator<Item = &Holder> {
+        let me = account::my_name();
+        self.slots.values().filter_map(move |slot| match &slot.lock {
+            Some(Found::Lock(lock)) if lock.user == me => Some(&lock.holder),
+            _ => None,
+        })
     }
 
     /// How long until a probe is due. None is while every card is locked.
     pub fn next_probe(&self, view: &HostView) -> Option<Duration> {
-        let is_useful =
-            view.cards.is_empty() || view.cards.iter().any(|card| card.hold.is_none() && !card.excluded);
-        (is_useful && !self.is_probing).then(|| self.pause.saturating_sub(self.probed_at.elapsed()))
+        (has_unlocked_card(view) && !self.is_probing)
+            .then(|| self.pause.saturating_sub(self.probed_at.elapsed()))
     }
 
     pub fn end_probe(&mut self, outcome: Result<Vec<Gpu>, String>, began: Timestamp) {
@@ -72,8 +98,13 @@ impl Cards {
     }
 
     /// Takes over what a supervisor saw when it would not start.
-    pub fn correct(&mut self, seen: HostView, began: Timestamp) {
-        self.reading = Some((seen.cards.into_iter().map(|card| card.gpu).collect(), began));
+    pub fn correct(&mut self, seen: Vec<Gpu>, began: Timestamp) {
+        self.reading = Some((seen, began));
         (self.probed_at, self.pause) = (Instant::now(), SOONEST);
     }
+}
+
+/// Or may have, since its cards are not known.
+fn has_unlocked_card(view: &HostView) -> bool {
+    view.cards.is_empty() || view.cards.iter().any(|card| card.hold.is_none() && !card.excluded)
 }

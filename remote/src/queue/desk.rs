@@ -5,28 +5,26 @@ use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, AttemptId, Fates, Ticket, Tickets, files};
 use gpudibs_policy::{
-    Board, Card, Contender, Criteria, Gpu, Hold, HostView, Keep, Needs, Plan, Rules, Turn, best_offer,
-    keeping_host, plan,
+    Board, Contender, Criteria, Gpu, HostView, Keep, Needs, Plan, Rules, Turn, keeping_host, plan,
 };
-use gpudibs_pool::{Hints, Pool, Result, Timestamp, account};
+use gpudibs_pool::{Pool, Result, Timestamp, account};
 
 use super::presence::{self, Keeping, Notice, Runner};
-use super::{Book, Holdings, last_start};
+use super::{Book, Entry, Holdings, last_start, roll};
 
 /// How long another user's runner gets to take its turn. It may have to wake a card first.
 const TURN: Duration = Duration::from_secs(5);
 /// How long a user who let a turn lapse is passed over, unless they start something.
 const PASSED_OVER: Duration = Duration::from_secs(60);
-/// How long before an attempt that was set aside is considered again.
-pub const ASIDE: Duration = Duration::from_secs(10);
-
+/// How long a job that its own runner has refused is left out of another's plan.
+const ASIDE: Duration = Duration::from_secs(10);
 /// How many jobs may turn out not to be waiting before the runner sees to other things.
 const MOST_TRIES: usize = 50;
 
 pub struct Desk {
     host: String,
     /// A job that is only asking, and in a dry run does not even exist.
-    newcomer: Option<AttemptId>,
+    pub newcomer: Option<AttemptId>,
     /// The caller's own comes first.
     pub books: Vec<Book>,
     /// For each other user whose turn it is: since when, and their last start at that time.
@@ -36,6 +34,12 @@ pub struct Desk {
     pub keeps: Option<Keeping>,
     /// Own attempts that cannot start here, with why.
     pub refused: Vec<(AttemptId, String)>,
+    /// Own tickets that may have outlived their purpose.
+    pub suspects: Vec<AttemptId>,
+    reviews: usize,
+    /// The host, the book's edition and its count of ready jobs, when nothing could start and nobody
+    /// else was the cause. While those stand, so does the decision.
+    at_rest: Option<(HostView, u64, usize)>,
 }
 
 #[derive(Default)]
@@ -45,7 +49,7 @@ pub struct Decision {
     /// Another look is due soon, as when another user has a turn that they may let lapse.
     pub yields: bool,
     /// The first job that is given cards or keeps them, with its user.
-    first: Option<(String, AttemptId)>,
+    pub first: Option<(String, AttemptId)>,
 }
 
 /// What the caller knows of this host.
@@ -67,6 +71,9 @@ impl Desk {
             runners: HashMap::new(),
             keeps: None,
             refused: Vec::new(),
+            suspects: Vec::new(),
+            reviews: 0,
+            at_rest: None,
         }
     }
 
@@ -74,19 +81,49 @@ impl Desk {
         &mut self.books[0]
     }
 
+    pub fn doubt_conditions(&mut self) {
+        self.books.iter_mut().for_each(|book| book.doubts_conditions = true);
+    }
+
+    /// Doubts all that it remembers, and has one more ticket checked against its job.
+    pub fn review(&mut self) {
+        self.reviews += 1;
+        self.books[0].doubt();
+        let entries = &self.books[0].entries;
+        self.suspects.extend(entries.get(self.reviews % entries.len().max(1)).map(|entry| entry.id.clone()));
+    }
+
     pub fn decide(&mut self, pool: &Pool, outlook: Outlook) -> Result<Decision> {
-        let now = Instant::now();
+        let (now, mine) = (Instant::now(), &self.books[0].entries);
+        self.refused.retain(|(id, _)| mine.iter().any(|entry| entry.id == *id));
         let entries = self.books.iter_mut().flat_map(|book| &mut book.entries);
         entries.for_each(|entry| entry.aside_until = entry.aside_until.filter(|&until| until > now));
+        let (time, mine) = (Timestamp::now(), &self.books[0]);
+        let facts = (
+            outlook.view.clone(),
+            mine.edition,
+            mine.entries.iter().filter(|entry| entry.is_ready(time)).count(),
+        );
+        let is_full =
+            outlook.view.cards.iter().all(|card| card.hold.is_some()) && outlook.view.free_cores == 0;
+        let may_keep =
+            || self.keeps.is_some() || mine.entries.iter().any(|entry| entry.ticket.needs.gpus > 1);
+        if self.at_rest.as_ref() == Some(&facts) || (is_full && !may_keep()) {
+            self.turns.retain(|_, (since, _)| since.elapsed() > TURN);
+            return Ok(Decision::default());
+        }
+        self.at_rest = None;
         let mut holdings = pool.settings.limits.gpus_per_user.map(|_| Holdings::look(pool)).transpose()?;
 
         // Others only ever take away, so with nothing to gain alone there is no need to look at them.
         let alone = self.plan(pool, outlook, &[0], &mut holdings, self.keeps.clone());
         if alone.starts.is_empty() && alone.keep.is_none() {
-            self.keeps = None;
+            (self.keeps, self.at_rest) = (None, Some(facts));
             self.turns.retain(|_, (since, _)| since.elapsed() > TURN);
             return Ok(Decision::default());
         }
+        let has_idle_card = outlook.view.cards.iter().any(|card| card.hold.is_none() && card.is_idle());
+        let rest = (alone.starts.is_empty() && !has_idle_card).then_some(facts);
         let (users, their_keep) = self.look_at_others(pool)?;
         if users.len() > 1 && holdings.is_none() {
             holdings = Some(Holdings::look(pool)?);
@@ -111,6 +148,7 @@ impl Desk {
             }
         };
 
+        self.at_rest = rest.filter(|_| plan.starts.is_empty());
         let id_of = |turn: Turn| self.books[users[turn.user]].entries[turn.key].id.clone();
         let user_of = |turn: Turn| self.books[users[turn.user]].user.clone();
         self.keeps = plan.keep.filter(|keep| keep.turn.user == 0).map(|keep| (id_of(keep.turn), keep.since));
@@ -133,13 +171,14 @@ impl Desk {
         })
     }
 
-    /// With why, if it could not be started.
-    pub fn set_aside(&mut self, id: &AttemptId, why: Option<String>) {
-        match (self.mine().find(id), &why) {
-            (Some(entry), Some(_)) => entry.back_off(),
-            (Some(entry), None) => entry.aside_until = Some(Instant::now() + ASIDE),
-            (None, _) => {}
-        }
+    pub fn strike_off(&mut self, id: &AttemptId) {
+        self.mine().find(id).into_iter().for_each(|entry| entry.is_struck_off = true);
+        self.refused.retain(|(other, _)| other != id);
+    }
+
+    /// With why, if the host is the cause.
+    pub fn back_off(&mut self, id: &AttemptId, why: Option<String>) {
+        self.mine().find(id).into_iter().for_each(Entry::back_off);
         self.refused.retain(|(other, _)| other != id);
         self.refused.extend(why.map(|why| (id.clone(), why)));
         // Enough to explain the first jobs of a sweep.
@@ -159,10 +198,13 @@ impl Desk {
         if let Some(holdings) = holdings {
             outlook.claimed.iter().for_each(|uuid| holdings.add_mine(uuid));
         }
+        // They order users, and date a keep.
+        let needs_starts =
+            users.len() > 1 || books[0].entries.iter().any(|entry| entry.ticket.needs.gpus > 1);
         let contender = |&at: &usize| Contender {
             user: &books[at].user,
             holds: holdings.as_ref().map_or(0, |holdings| holdings.of(&books[at].user)),
-            last_start: last_start(pool, &books[at].user),
+            last_start: if needs_starts { last_start(pool, &books[at].user) } else { 0 },
             jobs: books[at].ready(now),
         };
         let contenders: Vec<Contender> = users.iter().map(contender).collect();
@@ -210,17 +252,8 @@ impl Desk {
 
     /// Brings up to date the books of the users who have a live runner here. Returns the positions of
     /// those that take part, the caller's first, and any keep that their runners show.
-    fn look_at_others(&mut self, pool: &Pool) -> Result<(Vec<usize>, Vec<Keeping>)> {
-        let me = account::my_name();
-        let mut present = HashMap::new();
-        for user in pool.users()?.names()?.into_iter().filter(|user| *user != me) {
-            let live = presence::runners(pool, &user, Some(&self.host)).into_iter().filter(Runner::is_live);
-            let notices: Vec<_> =
-                live.filter_map(|runner| runner.notice).filter(|notice| notice.fault.is_none()).collect();
-            if !notices.is_empty() {
-                present.insert(user, notices);
-            }
-        }
+    pub fn look_at_others(&mut self, pool: &Pool) -> Result<(Vec<usize>, Vec<Keeping>)> {
+        let (me, present) = (account::my_name(), roll::neighbours(pool, &self.host)?);
         self.books.retain(|book| book.user == me || present.contains_key(&book.user));
         self.turns.retain(|user, (since, started)| {
             since.elapsed() < PASSED_OVER && last_start(pool, user) == *started
@@ -236,7 +269,8 @@ impl Desk {
                 self.books.len() - 1
             });
             let book = &mut self.books[at];
-            book.refresh_if_due(pool);
+            book.catch_up(pool, true);
+            book.list_if_due(pool);
             book.check_conditions(pool)?;
             for (id, _) in notices.iter().flat_map(|notice| &notice.refused) {
                 book.find(id).into_iter().for_each(|entry| entry.aside_until = Some(Instant::now() + ASIDE));
@@ -259,10 +293,20 @@ impl Desk {
         let entry = &mut self.books[book].entries[key];
         match standing.unwrap_or_else(|error| Standing::Unfit(error.to_string())) {
             Standing::Ready => return true,
-            Standing::NotYet(ticket) => entry.ticket = *ticket,
-            Standing::Unfit(why) if book == 0 => self.set_aside(&id, Some(why)),
+            Standing::NotYet(ticket) => {
+                entry.ticket = *ticket;
+                self.books[book].doubts_conditions = true;
+            }
+            Standing::Unfit(why) if book == 0 => self.back_off(&id, Some(why)),
             Standing::Unfit(_) => entry.back_off(),
-            Standing::Gone => entry.aside_until = Some(Instant::now() + ASIDE),
+            Standing::Missing => {
+                entry.back_off();
+                self.suspects.extend((book == 0).then_some(id));
+            }
+            Standing::Claimed => {
+                entry.is_struck_off = true;
+                self.suspects.extend((book == 0).then_some(id));
+            }
         }
         false
     }
@@ -274,14 +318,15 @@ enum Standing {
     /// It has been put on hold, or a job that it depends on has been retried.
     NotYet(Box<Ticket>),
     Unfit(String),
-    Gone,
+    Claimed,
+    Missing,
 }
 
 impl Standing {
     fn of(pool: &Pool, user: &str, id: &AttemptId, checks_workdir: bool) -> Result<Standing> {
         let jobs = pool.jobs()?;
         let Some(attempt) = Attempt::open(&jobs, id)?.filter(|attempt| attempt.user() == user) else {
-            return Ok(Standing::Gone);
+            return Ok(Standing::Missing);
         };
         if let Some(mut ticket) =
             Tickets::of(pool, user)?.map(|tickets| tickets.read(id)).transpose()?.flatten()
@@ -292,56 +337,9 @@ impl Standing {
             }
         }
         if attempt.dir.has(files::CLAIM)? {
-            return Ok(Standing::Gone);
+            return Ok(Standing::Claimed);
         }
         let seen = if checks_workdir { attempt.spec()?.workdir.check_here() } else { Ok(()) };
         Ok(seen.map_or_else(Standing::Unfit, |()| Standing::Ready))
     }
-}
-
-/// A fresh submit obeys the order too: of the host's free cards, it is shown only those that the
-/// queue would give it.
-pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket: Ticket) -> Result<()> {
-    let (rules, needs) = (Hints::load(pool).rules_with(&pool.settings, view), ticket.needs.clone());
-    if best_offer(view, Criteria { needs: &ticket.needs, rules: &rules }).is_none() {
-        return Ok(());
-    }
-    let (mut desk, me) = (Desk::new(host), account::my_name());
-    desk.mine().refresh(pool);
-    desk.mine().check_conditions(pool)?;
-    if desk.mine().entries.is_empty() && desk.look_at_others(pool)?.0.len() == 1 {
-        return Ok(());
-    }
-    desk.keeps = presence::runners(pool, &me, Some(host))
-        .into_iter()
-        .filter(Runner::is_live)
-        .find_map(|runner| runner.notice?.keeps);
-    desk.newcomer = Some(id.clone());
-    desk.mine().pencil_in(id.clone(), ticket);
-    let decision = desk.decide(pool, Outlook { view, rules: &rules, claimed: &[] })?;
-
-    let given =
-        decision.starts.iter().find(|(key, _)| desk.books[0].entries[*key].id == id).map(|(_, gpus)| gpus);
-    let first_of_mine =
-        desk.books[0].entries.iter().find(|entry| entry.id != id).map(|entry| (me, entry.id.clone()));
-    let Some((user, ahead)) = decision
-        .first
-        .clone()
-        .filter(|(_, ahead)| *ahead != id)
-        .or(first_of_mine.filter(|_| given.is_none()))
-    else {
-        return Ok(());
-    };
-    if given.is_none() {
-        view.free_cores = 0;
-    }
-    let is_free = |card: &Card| card.obstacle(Criteria { needs: &needs, rules: &rules }).is_none();
-    for card in view
-        .cards
-        .iter_mut()
-        .filter(|card| is_free(card) && given.is_none_or(|gpus| !gpus.contains(&card.gpu)))
-    {
-        card.hold = Some(Hold::Kept { job_id: ahead.job.to_string(), user: user.clone() });
-    }
-    Ok(())
 }

@@ -7,16 +7,19 @@
 //!
 //! The order is a courtesy, never a matter of safety: locks and claims see to that.
 
+mod admit;
 mod book;
 mod cards;
+mod chores;
 mod desk;
 pub mod presence;
 mod pulse;
+mod roll;
 mod runner;
 mod share;
 
+pub(crate) use admit::admit;
 pub use book::{Book, Entry};
-pub(crate) use desk::admit;
 pub(crate) use runner::main;
 pub(crate) use share::note_start;
 pub use share::{Holdings, last_start};

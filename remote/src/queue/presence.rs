@@ -6,13 +6,15 @@
 //! is either seen by it, or finds none and starts another.
 
 use std::io;
+use std::sync::LazyLock;
 
 use gpudibs_jobs::{AttemptId, Launcher, index};
 use gpudibs_locks::{Guard, Life};
-use gpudibs_policy::HostView;
-use gpudibs_pool::{Dir, OsText, Pool, Result, Timestamp, WithPath, account, hosts, record};
+use gpudibs_policy::{Gpu, HostView};
+use gpudibs_pool::{Dir, OsText, Pool, Result, Timestamp, Transport, WithPath, account, hosts, record};
 use serde::{Deserialize, Serialize};
 
+use super::roll;
 use crate::{detach, entry};
 
 const RUNNERS: &str = "runners";
@@ -37,14 +39,25 @@ pub struct Notice {
 
 impl Notice {
     pub(super) fn blank() -> Notice {
+        static MYSELF: LazyLock<Launcher> = LazyLock::new(Launcher::myself);
         Notice {
-            process: Launcher::myself(),
+            process: MYSELF.clone(),
             view: None,
             fault: None,
             probe_fault: None,
             keeps: None,
             refused: Vec::new(),
         }
+    }
+
+    /// Without the figures that change from one probe to the next.
+    pub(super) fn gist(&self) -> Notice {
+        let mut gist = self.clone();
+        for card in gist.view.iter_mut().flat_map(|view| &mut view.cards) {
+            let process_count = Some(u64::from(!card.is_idle()));
+            (card.gpu, card.just_released) = (Gpu { process_count, ..card.gpu.emptied() }, false);
+        }
+        gist
     }
 }
 
@@ -76,18 +89,28 @@ impl Runner {
 
 /// A user's runners, live or not: on one host, or on all.
 pub fn runners(pool: &Pool, user: &str, only_on: Option<&str>) -> Vec<Runner> {
+    look(pool, user, |host| only_on.is_none_or(|only| only == host), |_| true)
+}
+
+/// Enough to tell which of the caller's runners are quiet: a notice is read only if this machine
+/// could prove its process dead.
+pub fn sightings(pool: &Pool) -> Vec<Runner> {
+    let name = account::host_name();
+    let is_here = |host: &str| {
+        name.split('.').next() == host.split('.').next()
+            || pool.settings.host(host).transport == Transport::Local
+    };
+    look(pool, &account::my_name(), |_| true, is_here)
+}
+
+fn look(pool: &Pool, user: &str, lists: impl Fn(&str) -> bool, reads: impl Fn(&str) -> bool) -> Vec<Runner> {
     let Ok(Some(dir)) = pool.user_folder(user, RUNNERS) else { return Vec::new() };
     let runner = |name: &String| {
-        let (host, helper) = name.split_once('+').filter(|(host, _)| {
-            hosts::check_name(host).is_ok() && only_on.is_none_or(|only| only == *host)
-        })?;
+        let (host, helper) =
+            name.split_once('+').filter(|(host, _)| hosts::check_name(host).is_ok() && lists(host))?;
         let seen_at = dir.touched_at(name).ok()??;
-        Some(Runner {
-            host: host.into(),
-            helper: helper.into(),
-            seen_at,
-            notice: record::read(&dir, name).ok().flatten(),
-        })
+        let notice = reads(host).then(|| record::read(&dir, name).ok()?).flatten();
+        Some(Runner { host: host.into(), helper: helper.into(), seen_at, notice })
     };
     dir.names().unwrap_or_default().iter().filter_map(runner).collect()
 }
@@ -147,20 +170,22 @@ impl Post {
             .filter(|runner| is_dead(runner))
             .try_for_each(|runner| runner.forget(pool))?;
         pool.my_folder(RUNNERS)?.replace_unsynced(&self.name, &record::encode(&Notice::blank()))?;
+        roll::join(pool, &self.host);
         Ok(true)
     }
 
-    /// Shows a sign of life. Returns false if the file has come to be another runner's.
-    pub fn show(&self, pool: &Pool, notice: &Notice) -> Result<bool> {
-        let dir = pool.my_folder(RUNNERS)?;
-        match record::read::<Notice>(&dir, &self.name).ok().flatten() {
-            Some(shown) if shown == *notice => dir.touch(&self.name)?,
-            Some(shown) if shown.process != notice.process && shown.process.life() == Life::Alive => {
-                return Ok(false);
-            }
-            _ => dir.replace_unsynced(&self.name, &record::encode(notice))?,
+    /// Writes the notice, and returns its folder. `None` if the file has come to be another runner's.
+    pub fn show(&self, pool: &Pool, notice: &Notice) -> Result<Option<Dir>> {
+        if self.occupant(pool)?.is_some_and(|shown| shown.process != notice.process) {
+            return Ok(None);
         }
-        Ok(true)
+        let dir = pool.my_folder(RUNNERS)?;
+        dir.replace_unsynced(&self.name, &record::encode(notice)).map(|()| Some(dir))
+    }
+
+    /// Shows a sign of life in one call. Returns false if the file is gone.
+    pub fn touch(&self, folder: &Dir) -> bool {
+        folder.touch_if_there(&self.name).unwrap_or(false)
     }
 
     /// Returns false, and stays, if an id has been handed over.
@@ -169,7 +194,10 @@ impl Post {
         // Only an empty folder can be removed, so this does not rest on a listing.
         match std::fs::remove_dir(pool.my_folder(INBOX)?.join(&self.name)) {
             Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(false),
-            _ => pool.my_folder(RUNNERS)?.remove(&self.name).map(|()| true),
+            _ => {
+                roll::leave(pool, &self.host);
+                pool.my_folder(RUNNERS)?.remove(&self.name).map(|()| true)
+            }
         }
     }
 

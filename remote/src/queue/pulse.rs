@@ -1,56 +1,82 @@
 //! The two threads beside a runner's own: one wakes it, and one shows that it lives.
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use gpudibs_jobs::Tickets;
 use gpudibs_jobs::index::HEARTBEAT;
-use gpudibs_pool::Pool;
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use gpudibs_locks::LockName;
+use gpudibs_pool::{Dir, Pool, Result};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 
 use super::presence::{Notice, Post};
 
-/// How stale a runner's account of its cards may get.
-const NEWS: Duration = Duration::from_secs(1);
+/// How stale the figures in a runner's notice may get. They never stand still.
+const FIGURES: Duration = Duration::from_secs(120);
 
-/// Tells at once of what this machine does in the pool. What other machines do is found by polling.
-pub struct Alarm(Option<Arc<Inotify>>);
+/// What this machine has done in the pool. What other machines do is found by polling.
+pub enum Change {
+    Lock(LockName),
+    Inbox,
+    Tickets,
+    /// Events were lost.
+    Anything,
+}
+
+/// Watches until it is dropped.
+pub struct Alarm {
+    inotify: Arc<Inotify>,
+    watches: [WatchDescriptor; 3],
+    is_off: Arc<AtomicBool>,
+}
 
 impl Alarm {
-    /// `ring` returns false when nobody listens any more.
-    pub fn new(ring: impl Fn() -> bool + Send + 'static) -> Alarm {
-        let inotify = Inotify::init(InitFlags::IN_CLOEXEC).ok().map(Arc::new);
-        if let Some(inotify) = inotify.clone() {
-            let _ = thread::Builder::new().spawn(move || {
-                while let Ok(events) = inotify.read_events() {
-                    let is_temporary = |name: &std::ffi::OsString| name.as_encoded_bytes().starts_with(b".");
-                    if events.iter().any(|event| !event.name.as_ref().is_some_and(is_temporary)) && !ring() {
-                        return;
-                    }
+    /// `None` where inotify cannot be had, and the runner must then poll everything.
+    pub fn new(pool: &Pool, inbox: &Dir, ring: impl Fn(Change) + Send + 'static) -> Result<Option<Alarm>> {
+        let (locks, tickets) = (pool.locks()?, Tickets::mine(pool)?.dir);
+        let start = || {
+            let inotify = Arc::new(Inotify::init(InitFlags::IN_CLOEXEC).ok()?);
+            let watch = |folder: &Path, flags| inotify.add_watch(folder, flags).ok();
+            let names = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVE;
+            let watches @ [locks, inbox, _] = [
+                watch(locks.path(), names | AddWatchFlags::IN_DELETE)?,
+                watch(inbox.path(), AddWatchFlags::IN_CREATE)?,
+                watch(tickets.path(), names | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_ATTRIB)?,
+            ];
+            let meaning = move |event: InotifyEvent| match event.name.and_then(|name| name.into_string().ok())
+            {
+                Some(name) if name.starts_with('.') => None,
+                Some(name) if event.wd == locks => name.try_into().ok().map(Change::Lock),
+                Some(_) if event.wd == inbox => Some(Change::Inbox),
+                _ if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) => Some(Change::Anything),
+                _ => Some(Change::Tickets),
+            };
+            let is_off = Arc::new(AtomicBool::new(false));
+            let (listener, leaves) = (inotify.clone(), is_off.clone());
+            let listen = move || {
+                while let Some(events) = listener.read_events().ok().filter(|_| !leaves.load(SeqCst)) {
+                    events.into_iter().filter_map(meaning).for_each(&ring);
                 }
-            });
-        }
-        Alarm(inotify)
-    }
-
-    pub fn on_arrival_in(&self, folder: PathBuf) {
-        self.watch(folder, AddWatchFlags::IN_CREATE);
-    }
-
-    pub fn on_change_in(&self, folder: PathBuf) {
-        self.watch(folder, AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVE);
-    }
-
-    fn watch(&self, folder: PathBuf, flags: AddWatchFlags) {
-        // Without it the runner is only slower.
-        let _ = self.0.as_ref().map(|inotify| inotify.add_watch(&folder, flags));
+            };
+            thread::Builder::new().spawn(listen).ok().map(|_| Alarm { inotify, watches, is_off })
+        };
+        Ok(start())
     }
 }
 
-/// Writes the runner's notice. On NFS 4 that can block for a whole lease, after a machine that had read
-/// the file has crashed, and jobs must start meanwhile.
+impl Drop for Alarm {
+    /// Each of these is an event too, which wakes the thread.
+    fn drop(&mut self) {
+        self.is_off.store(true, SeqCst);
+        self.watches.iter().for_each(|&watch| _ = self.inotify.rm_watch(watch));
+    }
+}
+
+/// Writes the runner's notice, so that no start waits for that.
 pub struct Heartbeat {
     notices: Sender<Notice>,
     thread: JoinHandle<()>,
@@ -61,22 +87,33 @@ impl Heartbeat {
         let (notices, news) = mpsc::channel::<Notice>();
         let beat = move || {
             let (mut notice, mut due) = (Notice::blank(), Instant::now() + HEARTBEAT);
+            // The gist of what the file says, since when, and its folder.
+            let mut shown: Option<(Notice, Instant, Dir)> = None;
             loop {
                 match news.recv_timeout(due.saturating_duration_since(Instant::now())) {
                     Err(RecvTimeoutError::Disconnected) => return,
-                    Ok(new) if new != notice => {
-                        let is_urgent = new.keeps != notice.keeps || notice.view.is_none();
-                        due = due.min(Instant::now() + if is_urgent { Duration::ZERO } else { NEWS });
+                    Ok(new) => {
+                        if new.keeps != notice.keeps || (notice.view.is_none() && new != notice) {
+                            due = Instant::now();
+                        }
                         notice = new;
                     }
-                    _ => {}
+                    Err(RecvTimeoutError::Timeout) => {}
                 }
-                if Instant::now() >= due {
-                    if matches!(post.show(&pool, &notice), Ok(false)) {
-                        return;
-                    }
-                    due = Instant::now() + HEARTBEAT;
+                if Instant::now() < due {
+                    continue;
                 }
+                let stands = shown
+                    .as_ref()
+                    .filter(|(gist, since, _)| *gist == notice.gist() && since.elapsed() < FIGURES);
+                if !stands.is_some_and(|(.., folder)| post.touch(folder)) {
+                    shown = match post.show(&pool, &notice) {
+                        Ok(Some(folder)) => Some((notice.gist(), Instant::now(), folder)),
+                        Ok(None) => return,
+                        Err(_) => None,
+                    };
+                }
+                due = Instant::now() + HEARTBEAT;
             }
         };
         Ok(Heartbeat { notices, thread: thread::Builder::new().spawn(beat)? })

@@ -1,35 +1,49 @@
 //! The runner: starts one user's waiting jobs on one host, and leaves when none could run there.
+//!
+//! Thousands may poll one file server. So a round works from memory, and while nothing changes its
+//! only call is for the time of the tickets' folder.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, AttemptId, Tickets, index};
+use gpudibs_jobs::{Attempt, AttemptId, Ticket, Tickets, index};
 use gpudibs_policy::{Criteria, Gpu, Hold, HostView, Rules};
 use gpudibs_pool::{Hints, Pool, Result, Timestamp, account};
 
 use super::cards::Cards;
-use super::desk::{ASIDE, Desk, Outlook};
+use super::chores::{self, Chores};
+use super::desk::{Decision, Desk, Outlook};
 use super::presence::{Notice, Order, Post};
-use super::pulse::{Alarm, Heartbeat};
-use crate::probe::Prober;
+use super::pulse::{Alarm, Change, Heartbeat};
+use super::roll;
+use crate::probe::{Driver, Prober};
 use crate::protocol::{Outcome, Start};
+use crate::supervisor::Standby;
 use crate::{detach, settle, supervisor};
 
 /// How often it looks at what other machines have written.
-const POLL: Duration = Duration::from_secs(1);
+const POLL: Duration = Duration::from_millis(1200);
 const POLL_WHILE_YIELDING: Duration = Duration::from_millis(100);
-/// How often it rereads the settings, and looks for jobs to settle.
-const CHORES: Duration = Duration::from_secs(2);
+/// How old the settings may be at a start, while they forbid any, and otherwise.
+const SETTINGS_AT_START: Duration = Duration::from_secs(2);
+const SETTINGS_IN_THE_WAY: Duration = Duration::from_secs(10);
+const SETTINGS_AT_REST: Duration = Duration::from_secs(30);
+/// How often it doubts all that it remembers.
+const REVIEW: Duration = Duration::from_secs(120);
+/// How long after a start another is expected, with a supervisor on standby and the driver open.
+const LINGER: Duration = Duration::from_secs(3);
 
 enum Event {
-    Woken,
+    Changed(Change),
     /// These two come with the time at which they began.
     Probed(Result<Vec<Gpu>, String>, Timestamp),
     Tried(AttemptId, Outcome, Timestamp),
-    Settled,
+    Standby(Option<Standby>),
+    /// With how many jobs were found running here.
+    ChoresDone(usize),
 }
 
 struct Runner {
@@ -38,20 +52,26 @@ struct Runner {
     post: Post,
     desk: Desk,
     cards: Cards,
-    hints: Hints,
+    chores: Chores,
+    driver: Arc<Driver>,
+    standbys: Vec<Standby>,
+    /// The pool's rules, once the cards are known.
+    rules: Option<Rules>,
     /// The starts under way, each with its cards' UUIDs and when its time would be up.
     starting: HashMap<AttemptId, (Vec<String>, Option<i64>)>,
     events: (Sender<Event>, Receiver<Event>),
-    is_settling: bool,
-    chores_at: Instant,
-    /// Counts through the tickets, of which one is checked against its job at each chore.
-    audit: usize,
+    has_mail: bool,
+    has_new_tickets: bool,
+    polled_at: Instant,
+    started_at: Instant,
+    settings_at: Instant,
+    reviewed_at: Instant,
     /// After a start has failed for a reason of the host's, none is tried until then.
     rest_until: Instant,
     /// What is wrong with the settings as they are now.
     settings_fault: Option<String>,
     /// A job has been seen to suit this host, so one odd probe or setting must not make it leave.
-    has_suited: std::cell::Cell<bool>,
+    has_suited: bool,
 }
 
 pub fn main() -> io::Result<()> {
@@ -60,37 +80,41 @@ pub fn main() -> io::Result<()> {
     let taken = Pool::open(pool.as_path()).and_then(|pool| Ok((post.take(&pool)?, pool)));
     detach::answer(&taken.as_ref().map(drop).map_err(ToString::to_string));
     let Ok((true, pool)) = taken else { return Ok(()) };
-
     let now = Instant::now();
     let mut runner = Runner {
-        hints: Hints::load(&pool),
         pool: Arc::new(pool),
         desk: Desk::new(&host),
         cards: Cards::new(),
+        chores: Chores::new(),
+        driver: Arc::default(),
+        standbys: Vec::new(),
+        rules: None,
         starting: HashMap::new(),
         events: mpsc::channel(),
-        is_settling: false,
-        chores_at: now,
-        audit: 0,
+        has_mail: true,
+        has_new_tickets: true,
+        polled_at: now,
+        started_at: now,
+        settings_at: now,
+        reviewed_at: now,
         rest_until: now,
         settings_fault: None,
-        has_suited: false.into(),
+        has_suited: false,
         host,
         post,
     };
-    let wake = runner.events.0.clone();
-    let alarm = Alarm::new(move || wake.send(Event::Woken).is_ok());
-    while runner.serve(&alarm)? && runner.comes_back().map_err(io::Error::other)? {}
+    while runner.serve().map_err(io::Error::other)? && runner.comes_back().map_err(io::Error::other)? {}
     Ok(())
 }
 
 impl Runner {
     /// Works until there is nothing to do here. Returns false if the post, or the pool, is gone.
-    fn serve(&mut self, alarm: &Alarm) -> io::Result<bool> {
-        alarm.on_change_in(self.pool.locks().map_err(io::Error::other)?.path().into());
-        alarm.on_arrival_in(self.post.inbox(&self.pool).map_err(io::Error::other)?.path().into());
-        alarm.on_change_in(Tickets::mine(&self.pool).map_err(io::Error::other)?.dir.path().into());
+    fn serve(&mut self) -> Result<bool, Box<dyn std::error::Error + Send + Sync>> {
+        let wake = self.events.0.clone();
+        let ring = move |change| drop(wake.send(Event::Changed(change)));
+        let alarm = Alarm::new(&self.pool, &self.post.inbox(&self.pool)?, ring)?;
         let heartbeat = Heartbeat::start(self.pool.clone(), self.post.clone())?;
+        self.take(Event::Changed(Change::Anything));
         loop {
             let mut notice = Notice::blank();
             let pause = match self.round(&mut notice) {
@@ -106,7 +130,9 @@ impl Runner {
                 return Ok(false);
             }
             let first = self.events.1.recv_timeout(pause).ok();
-            for event in first.into_iter().chain(self.events.1.try_iter()).collect::<Vec<_>>() {
+            let unheard = alarm.is_none().then_some(Event::Changed(Change::Anything));
+            for event in first.into_iter().chain(self.events.1.try_iter()).chain(unheard).collect::<Vec<_>>()
+            {
                 self.take(event);
             }
         }
@@ -121,9 +147,9 @@ impl Runner {
             return Ok(true);
         }
         // The job whose crash made room for the last one may not have been settled yet.
-        settle_dead(&self.pool, &self.host);
+        chores::settle_dead(&self.pool, &self.host);
         self.desk.books[0].refresh(&self.pool);
-        let view = self.cards.view(&self.pool, &self.host)?;
+        let view = self.view()?;
         Ok(self.has_work(&view) && self.post.take(&self.pool)?)
     }
 
@@ -131,120 +157,162 @@ impl Runner {
     fn round(&mut self, notice: &mut Notice) -> Result<Option<Duration>> {
         let pool = self.pool.clone();
         self.empty_inbox()?;
-        // A long list is read after the starts, so that a free card does not wait for it.
-        let is_short = self.desk.mine().is_cheap();
-        if is_short || self.desk.mine().has_changed(&pool) {
-            self.desk.mine().refresh(&pool);
+        if self.has_new_tickets || self.polled_at.elapsed() >= POLL {
+            self.desk.books[0].catch_up(&pool, std::mem::take(&mut self.has_new_tickets));
+            self.polled_at = Instant::now();
         }
         let mut has_news = self.skip_doomed()?;
-
         let view = self.view()?;
         let (rules, host) = (self.rules(&view), pool.settings.host(&self.host));
-        let mut pause = POLL;
+        let mut decision = Decision::default();
         if host.enabled && self.settings_fault.is_none() && Instant::now() >= self.rest_until {
             let claimed: Vec<String> = self.starting.values().flat_map(|(uuids, _)| uuids.clone()).collect();
-            let decision =
-                self.desk.decide(&pool, Outlook { view: &view, rules: &rules, claimed: &claimed })?;
+            decision = self.desk.decide(&pool, Outlook { view: &view, rules: &rules, claimed: &claimed })?;
+        }
+        let oldest = match () {
+            () if !decision.starts.is_empty() => SETTINGS_AT_START,
+            () if !host.enabled || self.settings_fault.is_some() => SETTINGS_IN_THE_WAY,
+            () => SETTINGS_AT_REST,
+        };
+        if self.settings_at.elapsed() > oldest && self.reread_settings()? {
+            has_news = true;
+        } else {
             decision.starts.into_iter().for_each(|(key, gpus)| self.start(key, &gpus, &rules));
-            pause = if decision.yields { POLL_WHILE_YIELDING } else { POLL };
         }
-
-        has_news |= !is_short && self.desk.mine().refresh_if_due(&pool);
-        if Instant::now() >= self.chores_at {
-            self.do_chores()?;
-        }
-        if !self.has_work(&view) && self.starting.is_empty() && !self.is_settling {
+        // A long list is read after the starts, so that a free card does not wait for it.
+        has_news |= self.desk.mine().list_if_due(&pool);
+        self.do_chores()?;
+        if !self.has_work(&view) && self.starting.is_empty() && !self.chores.is_under_way {
             return Ok(None);
         }
-        let now = Timestamp::now();
-        let tickets = || self.desk.books[0].entries.iter().map(|entry| &entry.ticket);
-        pause = tickets()
-            .filter_map(|ticket| ticket.not_before)
-            .filter(|&time| time > now)
+
+        let (now, needs_gpus) = (Timestamp::now(), self.tickets().any(|ticket| ticket.needs.gpus > 0));
+        let mut pause =
+            if decision.yields { POLL_WHILE_YIELDING } else { POLL.saturating_sub(self.polled_at.elapsed()) };
+        let brakes = self.tickets().filter_map(|ticket| ticket.not_before).filter(|&time| time > now);
+        pause = brakes
             .map(|time| time.since(now))
+            .chain(self.desk.books[0].next_listing())
             .fold(pause, Duration::min);
-        match self.cards.next_probe(&view).filter(|_| tickets().any(|ticket| ticket.needs.gpus > 0)) {
+        match self.cards.next_probe(&view).filter(|_| needs_gpus) {
             Some(Duration::ZERO) => self.probe(),
             later => pause = later.map_or(pause, |later| later.min(pause)),
         }
         notice.fault =
             self.settings_fault.clone().or_else(|| (!host.enabled).then(|| host.disabled_reason()));
         notice.probe_fault = self.cards.fault.clone();
-        notice.view = Some(view).filter(|_| {
-            self.cards.is_known()
-                || !self.desk.books[0].entries.iter().any(|entry| entry.ticket.needs.gpus > 0)
-        });
+        notice.view = Some(view).filter(|_| self.cards.is_known() || !needs_gpus);
         (notice.keeps, notice.refused) = (self.desk.keeps.clone(), self.desk.refused.clone());
         Ok(Some(if has_news { Duration::ZERO } else { pause }))
     }
 
     fn take(&mut self, event: Event) {
         match event {
-            Event::Woken => {}
-            Event::Settled => self.is_settling = false,
-            Event::Probed(outcome, began) => self.cards.end_probe(outcome, began),
+            Event::Changed(Change::Lock(name)) => {
+                if !self.cards.forget_lock(&name) {
+                    self.chores.settle_later();
+                }
+                self.desk.doubt_conditions();
+            }
+            Event::Changed(Change::Inbox) => self.has_mail = true,
+            Event::Changed(Change::Tickets) => self.has_new_tickets = true,
+            Event::Changed(Change::Anything) => {
+                self.cards.forget_locks();
+                (self.has_mail, self.has_new_tickets) = (true, true);
+            }
+            Event::ChoresDone(running) => {
+                self.chores.is_under_way = false;
+                if running
+                    > self.cards.my_holders().map(|holder| holder.supervisor).collect::<HashSet<_>>().len()
+                {
+                    self.chores.settle_later();
+                }
+            }
+            Event::Standby(standby) => self.standbys.extend(standby),
+            Event::Probed(outcome, began) => {
+                self.rules = self.rules.take().filter(|_| self.cards.is_known());
+                self.cards.end_probe(outcome, began);
+            }
             Event::Tried(id, outcome, began) => {
                 self.starting.remove(&id);
-                match outcome {
-                    Outcome::Started { .. } | Outcome::Claimed | Outcome::Withheld => {
-                        return self.desk.set_aside(&id, None);
-                    }
-                    Outcome::Failed(why) => {
-                        self.rest_until = Instant::now() + POLL;
-                        return self.desk.set_aside(&id, Some(format!("could not start it: {why}")));
-                    }
-                    Outcome::Changed(view) => self.cards.correct(view, began),
-                    Outcome::Locked { .. } | Outcome::NoFreeCore | Outcome::OverLimit(_) => {}
-                }
-                self.desk.mine().find(&id).into_iter().for_each(|entry| entry.aside_until = None);
+                self.take_outcome(&id, outcome, began);
             }
         }
     }
 
+    fn take_outcome(&mut self, id: &AttemptId, outcome: Outcome, began: Timestamp) {
+        self.desk.mine().find(id).into_iter().for_each(|entry| entry.is_starting = false);
+        match outcome {
+            Outcome::Started { .. } => self.desk.strike_off(id),
+            Outcome::Claimed => {
+                self.desk.strike_off(id);
+                self.chores.audit_soon([id.clone()]);
+            }
+            Outcome::Withheld => self.desk.back_off(id, None),
+            Outcome::Failed(why) => {
+                self.rest_until = Instant::now() + Duration::from_secs(1);
+                self.desk.back_off(id, Some(format!("could not start it: {why}")));
+                self.chores.settle_soon();
+            }
+            Outcome::Changed(gpus) => self.cards.correct(gpus, began),
+            Outcome::Locked { .. } | Outcome::NoFreeCore => self.cards.forget_locks(),
+            Outcome::OverLimit(_) => self.desk.doubt_conditions(),
+        }
+    }
+
+    fn tickets(&self) -> impl Iterator<Item = &Ticket> {
+        self.desk.books[0].entries.iter().map(|entry| &entry.ticket)
+    }
+
     /// The host, counting the starts under way as if they had their locks already.
     fn view(&mut self) -> Result<HostView> {
-        let mut view = self.cards.view(&self.pool, &self.host)?;
+        let counts_cores = self.tickets().any(|ticket| ticket.needs.gpus == 0);
+        let mut view = self.cards.view(&self.pool, &self.host, counts_cores)?;
         for (id, (uuids, ends_by)) in &self.starting {
             let hold = Hold::Job { job_id: id.job.to_string(), user: account::my_name(), ends_by: *ends_by };
-            view.cards
-                .iter_mut()
-                .filter(|card| uuids.contains(&card.gpu.uuid))
-                .for_each(|card| card.hold = Some(hold.clone()));
+            let cards = view.cards.iter_mut().filter(|card| uuids.contains(&card.gpu.uuid));
+            cards.for_each(|card| card.hold = Some(hold.clone()));
             view.free_cores = view.free_cores.saturating_sub(uuids.is_empty().into());
-            // However long its probe takes, and even if its ticket was read anew.
-            self.desk.books[0]
-                .find(id)
-                .into_iter()
-                .for_each(|entry| entry.aside_until = Some(Instant::now() + ASIDE));
+            // Even if its ticket was read anew.
+            self.desk.books[0].find(id).into_iter().for_each(|entry| entry.is_starting = true);
         }
         Ok(view)
     }
 
-    fn rules(&self, view: &HostView) -> Rules {
-        self.hints.rules_with(&self.pool.settings, view)
+    fn rules(&mut self, view: &HostView) -> Rules {
+        match &self.rules {
+            _ if view.cards.is_empty() => self.pool.settings.select.clone(),
+            Some(rules) => rules.clone(),
+            None => self.rules.insert(Hints::rules_on(&self.pool, view)).clone(),
+        }
     }
 
     /// Whether a ticket could be served here, or may be waiting for a job that runs here.
-    fn has_work(&self, view: &HostView) -> bool {
-        let (rules, mut tickets) = (
-            self.rules(view),
-            self.desk.books[0].entries.iter().map(|entry| &entry.ticket).filter(|ticket| !ticket.held),
-        );
+    fn has_work(&mut self, view: &HostView) -> bool {
+        let (rules, is_known) = (self.rules(view), self.cards.is_known());
         let is_listed = self.pool.settings.hosts.iter().any(|host| host.name == self.host);
-        let runs_a_job = std::cell::LazyCell::new(|| {
-            !index::attempts_on(&self.pool, &self.host).unwrap_or_default().is_empty()
+        let waiting = || self.tickets().filter(|ticket| !ticket.held);
+        let suits = waiting().any(|ticket| {
+            let could_fit = || {
+                !is_known
+                    || ticket.needs.gpus == 0
+                    || view.could_ever_fit(Criteria { needs: &ticket.needs, rules: &rules })
+            };
+            ticket.needs.allows_host(&self.host) && (self.has_suited || (is_listed && could_fit()))
         });
-        tickets.any(|ticket| {
-            let could_fit = !self.cards.is_known()
-                || view.could_ever_fit(Criteria { needs: &ticket.needs, rules: &rules });
-            let suits =
-                ticket.needs.allows_host(&self.host) && ((is_listed && could_fit) || self.has_suited.get());
-            self.has_suited.set(self.has_suited.get() || (suits && self.cards.is_known()));
-            suits || (!ticket.after.is_empty() && *runs_a_job)
-        })
+        let runs_a_job = || {
+            self.cards.my_holders().next().is_some()
+                || !index::attempts_on(&self.pool, &self.host).unwrap_or_default().is_empty()
+        };
+        let has_work = suits || (waiting().any(|ticket| !ticket.after.is_empty()) && runs_a_job());
+        self.has_suited |= suits && is_known;
+        has_work
     }
 
     fn empty_inbox(&mut self) -> Result<()> {
+        if !self.has_mail {
+            return Ok(());
+        }
         let inbox = self.post.inbox(&self.pool)?;
         for name in inbox.names()? {
             // Removed first, so that a second hand-over of this id is not lost with it.
@@ -254,6 +322,7 @@ impl Runner {
                 self.desk.books[0].load(&Tickets::mine(&self.pool)?, &id);
             }
         }
+        self.has_mail = false;
         Ok(())
     }
 
@@ -261,12 +330,15 @@ impl Runner {
     fn skip_doomed(&mut self) -> Result<bool> {
         let mut skipped = false;
         for (id, end) in self.desk.books[0].check_conditions(&self.pool)? {
-            if Attempt::open_mine(&self.pool, &id)
+            match Attempt::open_mine(&self.pool, &id)
                 .and_then(|attempt| settle::forestall(&self.pool, &attempt, end))
-                .is_ok_and(|run| run.is_none())
             {
-                self.desk.mine().entries.retain(|entry| entry.id != id);
-                skipped = true;
+                Ok(None) => {
+                    self.desk.mine().entries.retain(|entry| entry.id != id);
+                    skipped = true;
+                }
+                Ok(Some(_)) => {}
+                Err(_) => self.desk.doubt_conditions(),
             }
         }
         Ok(skipped)
@@ -281,60 +353,75 @@ impl Runner {
             gpus: gpus.iter().map(|gpu| (gpu.uuid.clone(), gpu.index)).collect(),
             needs: Criteria { needs: &ticket.needs, rules }.spelled_out(),
         };
-        let (attempt, began) = (id.clone(), Timestamp::now());
-        if self
-            .in_thread(move |pool, host| Event::Tried(attempt, supervisor::start(pool, host, start), began))
-        {
+        let (standby, began, events) = (self.standbys.pop(), Timestamp::now(), self.events.0.clone());
+        let more_wait = self.desk.books[0].entries.len() > self.starting.len() + self.standbys.len() + 1;
+        self.started_at = Instant::now();
+        let work = move |pool: &Pool, prober: &Prober| {
+            let outcome = supervisor::start(pool, prober, &start, standby);
+            let _ = events.send(Event::Tried(start.attempt, outcome, began));
+            Event::Standby(more_wait.then(|| Standby::new(pool, prober.host)).flatten())
+        };
+        if self.in_thread(work) {
             self.starting.insert(id, (gpus.iter().map(|gpu| gpu.uuid.clone()).collect(), ends_by));
         }
     }
 
     fn probe(&mut self) {
-        self.cards.is_probing = self.in_thread(|pool, host| {
+        self.cards.is_probing = self.in_thread(|_, prober| {
             let began = Timestamp::now();
-            let report = Prober { settings: &pool.settings.probe, host, caller: None }.probe();
-            Event::Probed(report.map(|report| report.gpus).map_err(|error| error.to_string()), began)
+            Event::Probed(prober.probe().map(|report| report.gpus).map_err(|error| error.to_string()), began)
         });
     }
 
-    fn do_chores(&mut self) -> Result<()> {
-        self.chores_at = Instant::now() + CHORES;
+    /// Returns whether they have changed.
+    fn reread_settings(&mut self) -> Result<bool> {
+        self.settings_at = Instant::now();
+        if self.settings_fault.is_none() && !self.pool.has_other_settings() {
+            return Ok(false);
+        }
+        (self.rules, self.standbys) = (None, Vec::new());
+        self.desk.doubt_conditions();
         match Pool::open(self.pool.path()) {
-            Ok(pool) => {
-                (self.hints, self.pool, self.settings_fault) = (Hints::load(&pool), Arc::new(pool), None)
-            }
+            Ok(pool) => (self.pool, self.settings_fault) = (Arc::new(pool), None),
             Err(error) if self.pool.is_removed() => return Err(error),
             Err(error) => self.settings_fault = Some(error.to_string()),
         }
-        // Those set aside are the likeliest to be stale.
-        let entries = &self.desk.books[0].entries;
-        self.desk.refused.retain(|(id, _)| entries.iter().any(|entry| entry.id == *id));
-        self.audit += 1;
-        let aside: Vec<_> = entries.iter().filter(|entry| entry.aside_until.is_some()).collect();
-        let audited = [
-            aside.get(self.audit % aside.len().max(1)).copied(),
-            entries.get(self.audit % entries.len().max(1)),
-        ];
-        let audited: Vec<AttemptId> = audited.into_iter().flatten().map(|entry| entry.id.clone()).collect();
-        // Ending a job that has lost its supervisor takes a whole grace period.
-        self.is_settling = self.is_settling
-            || self.in_thread(move |pool, host| {
-                settle_dead(pool, host);
-                audited.iter().for_each(|id| drop(settle::audit_ticket(pool, id)));
-                Event::Settled
-            });
+        Ok(true)
+    }
+
+    fn do_chores(&mut self) -> Result<()> {
+        if self.started_at.elapsed() > LINGER {
+            self.standbys.clear();
+        }
+        self.driver.close_if_unused_for(LINGER);
+        if self.desk.books[0].is_missing && self.pool.is_removed() {
+            return self.pool.locks().map(drop);
+        }
+        if self.reviewed_at.elapsed() > REVIEW {
+            (self.reviewed_at, self.rules) = (Instant::now(), None);
+            self.take(Event::Changed(Change::Anything));
+            self.desk.review();
+            self.chores.settle_soon();
+            roll::join(&self.pool, &self.host);
+        }
+        self.chores.watch(self.cards.my_holders());
+        self.chores.audit_soon(self.desk.suspects.drain(..));
+        if let Some(work) = self.chores.take_due() {
+            self.chores.is_under_way =
+                self.in_thread(|pool, prober| Event::ChoresDone(work(pool, prober.host)));
+        }
         Ok(())
     }
 
     /// Returns whether the thread could be started.
-    fn in_thread(&self, work: impl FnOnce(&Pool, &str) -> Event + Send + 'static) -> bool {
-        let (pool, host, events) = (self.pool.clone(), self.host.clone(), self.events.0.clone());
-        std::thread::Builder::new().spawn(move || drop(events.send(work(&pool, &host)))).is_ok()
-    }
-}
-
-fn settle_dead(pool: &Pool, host: &str) {
-    for id in index::attempts_on(pool, host).unwrap_or_default() {
-        let _ = Attempt::open_mine(pool, &id).and_then(|attempt| settle::settle(pool, &attempt));
+    fn in_thread(&self, work: impl FnOnce(&Pool, &Prober) -> Event + Send + 'static) -> bool {
+        let (pool, host, driver) = (self.pool.clone(), self.host.clone(), self.driver.clone());
+        let events = self.events.0.clone();
+        let run = move || {
+            let prober =
+                Prober { settings: &pool.settings.probe, host: &host, caller: None, driver: &driver };
+            drop(events.send(work(&pool, &prober)));
+        };
+        std::thread::Builder::new().spawn(run).is_ok()
     }
 }

@@ -79,5 +79,5 @@ pub fn last_start(pool: &Pool, user: &str) -> i64 {
 }
 
 pub(crate) fn note_start(pool: &Pool) -> Result<()> {
-    pool.my_home()?.touch(LAST_START)
+    pool.in_my_home(|home| home.touch(LAST_START))
 }

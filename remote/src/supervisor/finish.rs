@@ -19,7 +19,7 @@ pub fn finish(job: Job, exit: Exit) {
         .iter()
         .filter(|log| log.metadata().is_ok_and(|about| about.len() > 0))
         .find_map(|log| log.sync_data().err());
-    let recorded = job.attempt.evidence();
+    let recorded = job.attempt.evidence(job.spec.may_retry());
     let evidence = Evidence {
         stop: exit.stop.map(|stop| if job.attempt.is_cancel_requested() { Stop::Cancel } else { stop }),
         exit_code: recorded.exit_code.or(Some(exit.code)),

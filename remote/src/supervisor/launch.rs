@@ -8,18 +8,18 @@ use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::index::Sign;
 use gpudibs_jobs::{Attempt, Claim, Claimant, End, GivenGpu, Run, Spec, Status, Stream, Tickets, files};
 use gpudibs_locks::{Guard, Held, Holder, Lock, LockName, Locks, Machine, ProcessId, Taken};
-use gpudibs_policy::{Criteria, Report};
+use gpudibs_policy::{Criteria, Gpu, Report};
 use gpudibs_pool::{Error, OsText, Pool, Timestamp, account, fault, random_hex};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
 use super::leader::{self, Leader};
-use super::{finish, watch};
-use crate::probe::Prober;
+use super::{caller, finish, watch};
 use crate::protocol::{Outcome, Start};
 use crate::queue::{self, Holdings};
 use crate::script::Script;
-use crate::{entry, settle, survey};
+use crate::survey::{self, Slot};
+use crate::{entry, settle, sys};
 
 /// An attempt that this supervisor has claimed and started.
 pub struct Job {
@@ -53,6 +53,12 @@ struct Try<'a> {
     holder: Holder,
 }
 
+/// What any launch needs, done while there is no job to wait for it.
+pub fn warm_up(pool: &Pool) {
+    Machine::this();
+    let _ = pool.in_my_home(|_| Ok(()));
+}
+
 pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
     let attempt = Attempt::open_mine(&pool, &start.attempt)?;
     if attempt.dir.has(files::CLAIM)? {
@@ -78,9 +84,17 @@ pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
         Ok(claimed) => claimed,
         Err(refusal) => {
             let _ = held.release_unused(&pool);
+            // A runner elsewhere may have counted these cards against its user's limit.
+            let _ = pool.settings.limits.gpus_per_user.map(|_| Tickets::mine(&pool)?.ring());
             return Err(refusal);
         }
     };
+
+    // Once the job runs, nothing that ends it may wait for the disk.
+    let _ = queue::note_start(&pool);
+    if !attempt.dir.is_local() {
+        sys::pin_program();
+    }
 
     // The attempt is ours now, so whatever goes wrong must end it.
     let by_uuid =
@@ -162,7 +176,7 @@ impl Try<'_> {
             Taken::All(held) => Ok(held),
             Taken::Busy(name, found) => Err(Refusal(Outcome::Locked {
                 uuid: name.gpu_uuid().unwrap_or_default().into(),
-                hold: survey::hold(found),
+                hold: survey::hold(&found),
             })),
         }
     }
@@ -170,29 +184,23 @@ impl Try<'_> {
     /// Someone may have got to the cards by other means since they were surveyed.
     fn verify(&self) -> Result<(Run, Report), Refusal> {
         let probed_at = Timestamp::now();
-        let prober = Prober { settings: &self.pool.settings.probe, host: self.host, caller: None };
-        let report = if self.start.gpus.is_empty() { Report::default() } else { prober.probe()? };
-        let mut view = survey::join(self.pool, self.host, &report.gpus, probed_at)?;
+        let probe = || caller::probe(self.pool, self.host).map_err(|why| Refusal(Outcome::Failed(why)));
+        let report = if self.start.gpus.is_empty() { Report::default() } else { probe()? };
         let criteria = Criteria { needs: &self.start.needs, rules: &self.pool.settings.select };
-        let mut gpus = Vec::new();
-        for card in view
-            .cards
-            .iter_mut()
-            .filter(|card| self.start.gpus.iter().any(|(uuid, _)| *uuid == card.gpu.uuid))
-        {
-            card.hold = None;
-            if card.obstacle(criteria).is_none() {
-                let gpu = &card.gpu;
-                gpus.push(GivenGpu {
-                    index: gpu.index,
-                    uuid: gpu.uuid.clone(),
-                    model: gpu.model().into(),
-                    memory_free_mb: gpu.memory_free_mb,
-                });
-            }
-        }
+        let (locks, excluded) = (Locks::open(self.pool)?, self.pool.settings.host(self.host).exclude_gpus);
+        let given = |gpu: &Gpu| {
+            self.start.gpus.iter().find(|(uuid, _)| *uuid == gpu.uuid)?;
+            let slot = Slot { lock: None, released_at: locks.released_at(&LockName::gpu(&gpu.uuid)?) };
+            slot.card(gpu.clone(), &excluded, probed_at).obstacle(criteria).is_none().then(|| GivenGpu {
+                index: gpu.index,
+                uuid: gpu.uuid.clone(),
+                model: gpu.model().into(),
+                memory_free_mb: gpu.memory_free_mb,
+            })
+        };
+        let gpus: Vec<GivenGpu> = report.gpus.iter().filter_map(given).collect();
         if gpus.len() != self.start.gpus.len() {
-            return Err(Refusal(Outcome::Changed(view)));
+            return Err(Refusal(Outcome::Changed(report.gpus)));
         }
         Ok((
             Run {
@@ -225,7 +233,7 @@ impl Try<'_> {
             let _ = sign.withdraw(self.pool);
             return Err(Refusal(Outcome::Claimed));
         }
-        let _ = queue::note_start(self.pool);
+
         Ok(run)
     }
 

@@ -6,6 +6,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Stop, Tickets, files, index};
@@ -18,8 +19,9 @@ use nix::unistd::Pid;
 
 use super::host_memory::OomKills;
 use super::launch::Job;
-use crate::{descendants, sys};
+use crate::descendants;
 
+const MOMENT: Duration = Duration::from_millis(50);
 const TICK: Duration = Duration::from_millis(500);
 
 pub struct Exit {
@@ -38,27 +40,34 @@ pub fn listen() -> io::Result<SignalFd> {
 }
 
 pub fn watch(job: &Job) -> Exit {
-    // Nothing waits for this: on NFS 4 it blocks for a lease if a machine that read the ticket has crashed.
     if !job.spec.may_retry() {
         let (pool, id) = (job.pool.clone(), job.attempt.id.clone());
-        let _ = std::thread::Builder::new().spawn(move || Tickets::mine(&pool)?.remove(&id));
+        let remove_ticket = move || Tickets::mine(&pool)?.remove(&id);
+        // On a network nothing waits for this, as the disk may hang.
+        if job.attempt.dir.is_local() {
+            drop(remove_ticket())
+        } else {
+            drop(Builder::new().spawn(remove_ticket))
+        }
     }
     let (running, ended) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         // Without this thread the job still runs, and a cancel still arrives over ssh.
-        let _ = std::thread::Builder::new().spawn_scoped(scope, || tend_files(job, ended));
-        let exit = tend_processes(job);
+        let exit =
+            tend_processes(job, || drop(Builder::new().spawn_scoped(scope, || tend_files(job, ended))));
         drop(running);
         exit
     })
 }
 
-fn tend_processes(job: &Job) -> Exit {
+/// `settle_in` is called unless the job ends within moments.
+fn tend_processes(job: &Job, settle_in: impl FnOnce()) -> Exit {
+    let mut settle_in = Some(settle_in);
     let limit = job.spec.time_limit();
     let began = Instant::now();
     let mut children = Children { job, leader_code: None };
     let mut oom_kills = OomKills::watch();
-    sys::pin_program();
+
     let stop = loop {
         children.reap();
         if children.leader_code.is_some() {
@@ -69,10 +78,14 @@ fn tend_processes(job: &Job) -> Exit {
             break limit.map(Stop::TimeLimit);
         }
         oom_kills.sample();
-        if children.sleep(left.unwrap_or(Duration::MAX).min(Duration::from_secs(5))) {
+        settle_in.take_if(|_| began.elapsed() >= MOMENT).into_iter().for_each(|settle_in| settle_in());
+        let longest = if settle_in.is_some() { MOMENT } else { Duration::from_secs(5) };
+        if children.sleep(left.unwrap_or(Duration::MAX).min(longest)) {
             break Some(Stop::Signal);
         }
     };
+    // Ending it may take a whole grace period.
+    settle_in.filter(|_| children.reap()).into_iter().for_each(|settle_in| settle_in());
     let killed_for_memory = oom_kills.rose_lately();
     children.end_all(job.pool.settings.jobs.kill_grace);
     Exit { code: children.leader_code.unwrap_or(128 + Signal::SIGKILL as i32), stop, killed_for_memory }
@@ -145,18 +158,18 @@ impl Children<'_> {
 }
 
 fn tend_files(job: &Job, ended: Receiver<()>) {
-    let mut shown = Instant::now();
-    let mut told = false;
+    let (mut shown, mut signs, mut told) = (Instant::now(), None, false);
     while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
         // On NFS, asking for a file's size sends its new output to the server.
         job.logs.iter().for_each(|log| drop(log.metadata()));
+        if shown.elapsed() < index::HEARTBEAT {
+            continue;
+        }
         // An end that this supervisor did not write means that the job was given up as lost.
         if !told && (job.attempt.is_cancel_requested() || job.attempt.dir.has(files::END).unwrap_or(false)) {
             told = kill(Pid::this(), Signal::SIGTERM).is_ok();
         }
-        if shown.elapsed() >= index::HEARTBEAT {
-            let _ = job.sign.show(&job.pool);
-            shown = Instant::now();
-        }
+        signs = signs.filter(|folder| job.sign.renew(folder)).or_else(|| job.sign.show(&job.pool).ok());
+        shown = Instant::now();
     }
 }

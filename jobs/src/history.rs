@@ -1,0 +1,101 @@
+//! Each user's index of ended jobs, so that no everyday command has to list all of `jobs/`.
+//!
+//! | under `users/<user>/` | an empty file for |
+//! |---|---|
+//! | `recent/<time>+<job>` | each job that ended lately |
+//! | `older/<two digits>/<job>` | each of the others, by the start of its hex part |
+//! | `older/newest/<job>` | the job among those that was submitted last |
+//!
+//! A job only ever moves from a sign of life to `recent/`, and from there to `older/`. So whoever
+//! looks in that order finds it.
+
+use std::collections::HashSet;
+
+use gpudibs_pool::{Dir, Pool, Result, Timestamp, account};
+
+use crate::JobId;
+
+const RECENT: &str = "recent";
+const OLDER: &str = "older";
+const NEWEST: &str = "newest";
+const RECENT_KEPT: usize = 200;
+
+/// Makes the entry of a job that has ended. `spare` is an empty file that can become it.
+pub(crate) fn enter(
+    pool: &Pool,
+    job: &JobId,
+    ended_at: Timestamp,
+    spare: Option<(&Dir, &str)>,
+) -> Result<()> {
+    let (recent, name) = (pool.my_folder(RECENT)?, format!("{:017}+{job}", ended_at.micros()));
+    if spare.is_none_or(|(folder, file)| folder.rename(file, &recent, &name).is_err()) {
+        recent.touch(&name)?;
+        spare.map_or(Ok(()), |(folder, file)| folder.remove(file))?;
+    }
+    // One job in 64 tidies up. If it fails to, another will.
+    if job.short() < "04" {
+        let _ = age(pool, &recent);
+    }
+    Ok(())
+}
+
+/// A user's jobs that ended last, the latest first.
+pub fn recent(pool: &Pool, user: &str) -> Result<Vec<JobId>> {
+    let entries = pool.user_folder(user, RECENT)?.map(|dir| entries(&dir)).transpose()?.unwrap_or_default();
+    let mut seen = HashSet::new();
+    Ok(entries.into_iter().map(|(_, job)| job).filter(|job| seen.insert(job.clone())).collect())
+}
+
+/// The caller's older jobs that have this hex part.
+pub fn older_with_hex(pool: &Pool, hex: &str) -> Result<Vec<JobId>> {
+    Ok(older(pool, &hex[..2])?.into_iter().filter(|job| job.short() == hex).collect())
+}
+
+/// None of the caller's older jobs was submitted after this one.
+pub fn newest_of_older(pool: &Pool) -> Result<Option<JobId>> {
+    Ok(older(pool, NEWEST)?.into_iter().max())
+}
+
+/// For jobs that have been deleted.
+pub fn forget(pool: &Pool, jobs: &[JobId]) -> Result<()> {
+    let (recent, gone): (_, HashSet<_>) = (pool.my_folder(RECENT)?, jobs.iter().collect());
+    entries(&recent)?
+        .iter()
+        .filter(|(_, job)| gone.contains(job))
+        .try_for_each(|(name, _)| recent.remove(name))?;
+    let Some(older) = pool.user_folder(&account::my_name(), OLDER)? else { return Ok(()) };
+    jobs.iter().try_for_each(|job| {
+        older.child(&job.short()[..2])?.map_or(Ok(()), |shard| shard.remove(job.as_str()))
+    })
+}
+
+fn age(pool: &Pool, recent: &Dir) -> Result<()> {
+    let surplus: Vec<_> = entries(recent)?.into_iter().skip(RECENT_KEPT).collect();
+    let Some(newest) = surplus.iter().map(|(_, job)| job).max() else { return Ok(()) };
+    let older = pool.my_folder(OLDER)?;
+    let marks = older.ensure_child(NEWEST, 0o755)?;
+    marks.touch(newest.as_str())?;
+    marks
+        .names()?
+        .iter()
+        .filter(|name| name.as_str() < newest.as_str())
+        .try_for_each(|name| marks.remove(name))?;
+    surplus.iter().try_for_each(|(name, job)| {
+        recent.rename(name, &older.ensure_child(&job.short()[..2], 0o755)?, job.as_str())
+    })
+}
+
+/// The latest first, each with its file's name.
+fn entries(recent: &Dir) -> Result<Vec<(String, JobId)>> {
+    let parse = |name: String| JobId::parse(name.split_once('+')?.1).map(|job| (name, job));
+    let mut entries: Vec<_> = recent.names()?.into_iter().filter_map(parse).collect();
+    entries.sort_by(|a, b| b.cmp(a));
+    Ok(entries)
+}
+
+fn older(pool: &Pool, folder: &str) -> Result<Vec<JobId>> {
+    let folder =
+        pool.user_folder(&account::my_name(), OLDER)?.map(|older| older.child(folder)).transpose()?;
+    let names = folder.flatten().map(|folder| folder.names()).transpose()?.unwrap_or_default();
+    Ok(names.iter().filter_map(|name| JobId::parse(name)).collect())
+}

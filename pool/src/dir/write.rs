@@ -1,0 +1,147 @@
+//! Making, replacing and removing the files of a folder.
+
+use std::fs::{File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+use nix::errno::Errno;
+use nix::fcntl::{self, AtFlags, OFlag};
+use nix::sys::stat::{self, UtimensatFlags};
+use nix::sys::time::TimeSpec;
+use nix::unistd::{self, UnlinkatFlags};
+
+use super::{CAREFUL, Dir, PUBLIC, found};
+use crate::{Result, Timestamp, WithPath, fault, random_hex};
+
+impl Dir {
+    /// Opens a log, which only one machine ever writes.
+    pub fn append(&self, name: &str) -> Result<File> {
+        let flags = OFlag::O_APPEND | OFlag::O_CREAT | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        self.open_for_writing(name, flags, PUBLIC).with_path("create", self.join(name))
+    }
+
+    /// Writes a new file under its final name: for a folder that is itself not published yet.
+    pub fn create(&self, name: &str, bytes: &[u8], mode: u32) -> Result<()> {
+        self.write_new(name, bytes, mode, true).with_path("write", self.join(name))
+    }
+
+    /// Publishes a file unless the name is taken. Returns true if the link was made. After false, only
+    /// reading the file tells who won.
+    pub fn publish_once(&self, name: &str, bytes: &[u8], mode: u32) -> Result<bool> {
+        self.via_temporary(name, bytes, mode, true, |temporary| {
+            let linked =
+                self.step("link", name, |fd| unistd::linkat(fd, temporary, fd, name, AtFlags::empty()));
+            let _ = self.remove(temporary);
+            linked.map(|()| true).or_else(|errno| {
+                self.refresh();
+                // What was in the way may be gone again by now.
+                if errno == Errno::EEXIST || self.has(name).unwrap_or(false) { Ok(false) } else { Err(errno) }
+            })
+        })
+    }
+
+    /// Replaces a file in one step.
+    pub fn replace(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        self.via_temporary(name, bytes, PUBLIC, true, |temporary| self.rename_raw(temporary, self, name))
+    }
+
+    /// Replaces a file that can be worked out again, and so need not outlive a power cut.
+    pub fn replace_unsynced(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        self.replace_with_mode(name, bytes, PUBLIC)
+    }
+
+    /// As [`Dir::replace_unsynced`], for a script.
+    pub fn replace_with_mode(&self, name: &str, bytes: &[u8], mode: u32) -> Result<()> {
+        self.via_temporary(name, bytes, mode, false, |temporary| self.rename_raw(temporary, self, name))
+    }
+
+    /// Sets a file's time to the file server's now, and makes it, empty, if it is missing.
+    pub fn touch(&self, name: &str) -> Result<()> {
+        if self.touch_if_there(name)? {
+            return Ok(());
+        }
+        match self.open_for_writing(name, CAREFUL | OFlag::O_CREAT | OFlag::O_EXCL, PUBLIC) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            made => made.map(drop).with_path("write", self.join(name)),
+        }
+    }
+
+    /// Returns whether it was. The name `.` is the folder itself.
+    pub fn touch_if_there(&self, name: &str) -> Result<bool> {
+        let now = TimeSpec::UTIME_NOW;
+        match self
+            .step("touch", name, |fd| stat::utimensat(fd, name, &now, &now, UtimensatFlags::NoFollowSymlink))
+        {
+            Err(Errno::ENOENT | Errno::ESTALE) => Ok(false),
+            touched => touched.map(|()| true).with_path("write", self.join(name)),
+        }
+    }
+
+    /// Sets a file's time by this machine's clock, for this machine to read back.
+    pub fn set_time(&self, name: &str, time: Timestamp) -> Result<()> {
+        let time = TimeSpec::new(time.micros() / 1_000_000, time.micros() % 1_000_000 * 1000);
+        self.at(|fd| stat::utimensat(fd, name, &time, &time, UtimensatFlags::NoFollowSymlink))
+            .with_path("write", self.join(name))
+    }
+
+    pub fn rename(&self, name: &str, into: &Dir, new_name: &str) -> Result<()> {
+        self.rename_raw(name, into, new_name).with_path("create", into.join(new_name))
+    }
+
+    /// Removes a file. One that is gone already is no error.
+    pub fn remove(&self, name: &str) -> Result<()> {
+        found(self.step("remove", name, |fd| unistd::unlinkat(fd, name, UnlinkatFlags::NoRemoveDir)))
+            .map(drop)
+            .with_path("remove", self.join(name))
+    }
+
+    /// Makes the folder's names outlive a power cut. NFS has done so already.
+    pub fn sync(&self) -> Result<()> {
+        match self.step("sync", "", |fd| unistd::fsync(fd)) {
+            Err(Errno::EINVAL) => Ok(()),
+            synced => synced.with_path("write", &self.path),
+        }
+    }
+
+    fn rename_raw(&self, name: &str, into: &Dir, new_name: &str) -> nix::Result<()> {
+        match into.step("rename", new_name, |to| self.at(|from| fcntl::renameat(from, name, to, new_name))) {
+            // A resent NFS call finds its own work done.
+            Err(Errno::ENOENT) if into.has(new_name).unwrap_or(false) => Ok(()),
+            renamed => renamed,
+        }
+    }
+
+    fn via_temporary<T>(
+        &self,
+        name: &str,
+        bytes: &[u8],
+        mode: u32,
+        sync: bool,
+        publish: impl FnOnce(&str) -> nix::Result<T>,
+    ) -> Result<T> {
+        let temporary = format!(".new-{}", random_hex());
+        let written = self.write_new(&temporary, bytes, mode, sync).and_then(|()| Ok(publish(&temporary)?));
+        if written.is_err() {
+            let _ = self.remove(&temporary);
+        }
+        written.with_path("write", self.join(name))
+    }
+
+    fn write_new(&self, name: &str, bytes: &[u8], mode: u32, sync: bool) -> io::Result<()> {
+        let mut file = self.open_for_writing(name, CAREFUL | OFlag::O_CREAT | OFlag::O_EXCL, mode)?;
+        file.write_all(bytes)?;
+        if sync {
+            fault::around("sync", &self.path, name, || unistd::fdatasync(&file))?;
+        }
+        // A full disk may show only now, and dropping the file would hide it.
+        Ok(unistd::close(file)?)
+    }
+
+    fn open_for_writing(&self, name: &str, flags: OFlag, mode: u32) -> io::Result<File> {
+        let file = self.open_at("create", name, flags | OFlag::O_WRONLY, mode)?;
+        if file.metadata()?.mode() & 0o7777 != mode {
+            file.set_permissions(Permissions::from_mode(mode))?;
+        }
+        Ok(file)
+    }
+}

@@ -1,0 +1,55 @@
+//! A job that has just been submitted, and the queue that was there before it.
+
+use gpudibs_jobs::{AttemptId, Ticket};
+use gpudibs_policy::{Card, Criteria, Hold, HostView, best_offer};
+use gpudibs_pool::{Hints, Pool, Result, account};
+
+use super::desk::{Desk, Outlook};
+use super::presence::{self, Runner};
+
+/// A fresh submit obeys the order too: of the host's free cards, it is shown only those that the
+/// queue would give it.
+pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket: Ticket) -> Result<()> {
+    let (rules, needs) = (Hints::rules_on(pool, view), ticket.needs.clone());
+    if best_offer(view, Criteria { needs: &ticket.needs, rules: &rules }).is_none() {
+        return Ok(());
+    }
+    let (mut desk, me) = (Desk::new(host), account::my_name());
+    desk.mine().refresh(pool);
+    desk.mine().check_conditions(pool)?;
+    if desk.mine().entries.is_empty() && desk.look_at_others(pool)?.0.len() == 1 {
+        return Ok(());
+    }
+    desk.keeps = presence::runners(pool, &me, Some(host))
+        .into_iter()
+        .filter(Runner::is_live)
+        .find_map(|runner| runner.notice?.keeps);
+    desk.newcomer = Some(id.clone());
+    desk.mine().pencil_in(id.clone(), ticket);
+    let decision = desk.decide(pool, Outlook { view, rules: &rules, claimed: &[] })?;
+
+    let given =
+        decision.starts.iter().find(|(key, _)| desk.books[0].entries[*key].id == id).map(|(_, gpus)| gpus);
+    let first_of_mine =
+        desk.books[0].entries.iter().find(|entry| entry.id != id).map(|entry| (me, entry.id.clone()));
+    let Some((user, ahead)) = decision
+        .first
+        .clone()
+        .filter(|(_, ahead)| *ahead != id)
+        .or(first_of_mine.filter(|_| given.is_none()))
+    else {
+        return Ok(());
+    };
+    if given.is_none() {
+        view.free_cores = 0;
+    }
+    let is_free = |card: &Card| card.obstacle(Criteria { needs: &needs, rules: &rules }).is_none();
+    for card in view
+        .cards
+        .iter_mut()
+        .filter(|card| is_free(card) && given.is_none_or(|gpus| !gpus.contains(&card.gpu)))
+    {
+        card.hold = Some(Hold::Kept { job_id: ahead.job.to_string(), user: user.clone() });
+    }
+    Ok(())
+}

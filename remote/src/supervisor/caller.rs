@@ -1,0 +1,79 @@
+//! What passes between a supervisor and the helper or runner that starts it.
+//!
+//! The caller may have the driver open already. The supervisor then has its fresh probe taken there,
+//! so that a launch wakes the driver once.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use gpudibs_policy::Report;
+use gpudibs_pool::{OsText, Pool};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use serde::{Deserialize, Serialize};
+
+use crate::detach::{self, Role};
+use crate::entry;
+use crate::probe::{Driver, Prober};
+use crate::protocol::{self, Outcome, Start};
+
+/// The first order. The second is a [`Start`].
+#[derive(Serialize, Deserialize)]
+pub(super) struct Place {
+    pub pool: OsText,
+    pub host: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Word {
+    Probe,
+    Done(Outcome),
+}
+
+/// A supervisor that has no job yet, started ahead so that no job waits for that.
+pub struct Standby(Role);
+
+impl Standby {
+    pub fn new(pool: &Pool, host: &str) -> Option<Standby> {
+        placed(pool, host).next()?.ok().map(Standby)
+    }
+}
+
+/// Starts the job's supervisor and waits for its answer. It goes on whether or not the caller does.
+pub fn start(pool: &Pool, prober: &Prober, start: &Start, standby: Option<Standby>) -> Outcome {
+    let tries = standby.map(|standby| Ok(standby.0)).into_iter().chain(placed(pool, prober.host));
+    let outcome = detach::first_success(tries, |mut role| {
+        role.send(start)?;
+        loop {
+            match role.receive()? {
+                Word::Probe => role.send(&prober.probe().map_err(|error| error.to_string()))?,
+                Word::Done(outcome) => return Ok(outcome),
+            }
+        }
+    });
+    outcome.unwrap_or_else(|error| Outcome::Failed(format!("the supervisor did not start: {error}")))
+}
+
+fn placed(pool: &Pool, host: &str) -> impl Iterator<Item = io::Result<Role>> {
+    let place = Place { pool: OsText::new(pool.path()), host: host.into() };
+    Role::tries(entry::SUPERVISE).map(move |role| role.and_then(|mut role| role.send(&place).map(|()| role)))
+}
+
+/// The supervisor's side. If the caller is gone or stopped, it probes by itself.
+pub(super) fn probe(pool: &Pool, host: &str) -> Result<Report, String> {
+    let settings = &pool.settings.probe;
+    let borrow = || {
+        protocol::send(&mut io::stdout(), &Word::Probe).ok()?;
+        let patience =
+            PollTimeout::try_from(settings.timeout + Duration::from_secs(2)).unwrap_or(PollTimeout::MAX);
+        poll(&mut [PollFd::new(io::stdin().as_fd(), PollFlags::POLLIN)], patience)
+            .ok()
+            .filter(|&ready| ready > 0)?;
+        detach::next_order().ok()
+    };
+    settings.command.is_none().then(borrow).flatten().unwrap_or_else(|| {
+        Prober { settings, host, caller: None, driver: &Driver::default() }
+            .probe()
+            .map_err(|error| error.to_string())
+    })
+}

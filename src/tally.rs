@@ -1,0 +1,93 @@
+//! How a batch stands, found without opening each of its jobs where that can be helped.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpudibs_jobs::{Batch, Status};
+use gpudibs_pool::{Pool, Timestamp, account, record};
+use serde::{Deserialize, Serialize};
+
+use crate::failure::Result;
+use crate::job::Job;
+use crate::select;
+
+/// In the batch's folder, once all of it has ended. It can be worked out again.
+const FILE: &str = "tally.json";
+
+#[derive(Serialize, Deserialize)]
+pub struct Tally {
+    /// How many members the batch had. A retry or a further job makes one more.
+    members: u32,
+    pub counts: BTreeMap<Status, u32>,
+    pub submitted_at: Timestamp,
+    /// `None` until all have.
+    pub ended_at: Option<Timestamp>,
+}
+
+impl Tally {
+    /// `known` has all of its unfinished jobs, and perhaps others.
+    pub fn of(pool: &Pool, batch: &Batch, user: &str, known: &[&Job]) -> Result<Tally> {
+        let (members, is_over) = (batch.size()?, known.iter().all(|job| job.is_finished()));
+        if is_over
+            && let Ok(Some(tally)) = record::read::<Tally>(&batch.dir, FILE)
+            && tally.members == members
+        {
+            return Ok(tally);
+        }
+        // What is to be kept must be no older than the count of members.
+        let known = if is_over { &[] } else { known };
+        // The others have ended, and so are mostly the first.
+        let mut seen: BTreeSet<_> = known.iter().map(|job| job.id().clone()).collect();
+        let mut others = Vec::new();
+        for number in 0..members {
+            if seen.len() >= members as usize {
+                break;
+            }
+            let Some(attempt) = batch.member(number)? else { break };
+            others.extend(seen.insert(attempt.job.clone()).then_some(attempt.job));
+        }
+        let (folder, ids) = (pool.jobs()?, others);
+        let others = select::load(&folder, &ids);
+        let is_whole =
+            || others.len() == ids.iter().filter(|id| folder.has(id.as_str()).unwrap_or(true)).count();
+        let jobs = || {
+            known
+                .iter()
+                .copied()
+                .chain(&others)
+                .filter(|job| job.attempt.user() == user && !job.is_withdrawn())
+        };
+        let mut counts = BTreeMap::new();
+        jobs().for_each(|job| *counts.entry(job.status()).or_default() += 1);
+        let ends: Option<Vec<_>> = jobs().map(|job| Some(job.state.end()?.finished_at)).collect();
+        let tally = Tally {
+            members,
+            counts,
+            submitted_at: jobs().map(|job| job.spec.submitted_at).min().unwrap_or(batch.about.created_at),
+            ended_at: ends.and_then(|ends| ends.into_iter().max()),
+        };
+        if tally.ended_at.is_some() && user == account::my_name() && is_whole() {
+            let _ = batch.dir.replace_unsynced(FILE, &record::encode(&tally));
+        }
+        Ok(tally)
+    }
+
+    /// For when one of its jobs is deleted.
+    pub fn forget(batch: &Batch) -> Result<()> {
+        Ok(batch.dir.remove(FILE)?)
+    }
+
+    /// A batch is running or queued while any job is, and has failed if any has.
+    pub fn status(&self) -> Status {
+        let has = |status| self.counts.contains_key(&status);
+        match () {
+            () if has(Status::Running) || has(Status::Starting) => Status::Running,
+            () if has(Status::Queued) => Status::Queued,
+            () if self.counts.keys().any(|status| status.is_failure()) => Status::Failed,
+            () => self.counts.keys().next_back().copied().unwrap_or(Status::Completed),
+        }
+    }
+
+    pub fn counts(&self) -> BTreeMap<Status, usize> {
+        self.counts.iter().map(|(&status, &count)| (status, count as usize)).collect()
+    }
+}
