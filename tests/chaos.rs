@@ -36,7 +36,7 @@ fn the_promises_hold() {
     assert!(is_at_rest, "{:#?}", (lab.judge(&accepted), lab.processes()));
     users[0]("clean-locks").run().ok();
 
-    let (verdict, faults) = (lab.judge(&accepted).assert_clean(), &chaos.dice.lock().unwrap().faults);
+    let (verdict, faults) = (lab.judge(&accepted), &chaos.dice.lock().unwrap().faults);
     let total: usize = faults.values().sum();
     println!(
         "{} jobs, {} runs, {:?}\n{total} faults: {faults:?}",
@@ -44,7 +44,7 @@ fn the_promises_hold() {
         verdict.runs,
         verdict.ends
     );
-    assert!(total >= jobs / 5 && verdict.ends["completed"] >= jobs / 3);
+    assert!(total >= jobs / 5 && verdict.assert_clean().ends["completed"] >= jobs / 3);
 }
 
 #[test]

@@ -71,6 +71,15 @@ fn a_job_that_died_with_its_supervisor_is_lost_after_any_command() {
 }
 
 #[test]
+fn a_job_that_is_cancelled_after_it_died_with_its_supervisor_has_an_exit_code() {
+    let lab = Lab::with_one_gpu();
+    let id = lab.hold("");
+    lab.crash(&id);
+    lab.run(&format!("cancel {id}")).ok();
+    assert_eq!((lab.file(&id, "status"), lab.file(&id, "exit_code")), ("cancelled\n".into(), "137\n".into()));
+}
+
+#[test]
 fn clean_locks_says_what_it_does_and_why_and_leaves_live_locks() {
     let lab = Lab::new(&[("a", &[24, 24])]);
     let (dead, _live) = (lab.hold(""), lab.hold(""));

@@ -18,7 +18,7 @@ pub fn near() -> Vec<Table> {
     let pools =
         [("gpudibs, 1 host", &one), ("gpudibs, 256 hosts", &many), ("gpudibs, 26 of 256 hung", &ailing)];
     let mut tables =
-        latency(["warm: to the first instruction", "cold: to the first instruction"], &pools, [51, 11]);
+        latency(["warm: to the first instruction", "cold: to the first instruction"], &pools, [41, 9]);
 
     let queues =
         case("gpudibs: `submit` returns, on a full pool", || time(&mut full.command("submit -- true")));
@@ -40,7 +40,7 @@ pub fn far() -> Vec<Table> {
         ("gpudibs, 256 hosts", &many),
         ("gpudibs, a driver that takes 2 s to wake", &sleepy),
     ];
-    latency(["warm, with round trips of 20 ms", "cold, with round trips of 20 ms"], &pools, [7, 5])
+    latency(["warm, with round trips of 20 ms", "cold, with round trips of 20 ms"], &pools, [5, 5])
 }
 
 pub fn rivals() -> Vec<Table> {
@@ -61,7 +61,7 @@ pub fn rivals() -> Vec<Table> {
         "probing 32 hosts in turn, cold".into(),
         Box::new(|round| Vec::from_iter((round == 0).then(|| serially(false)))),
     ));
-    vec![Table::interleave("submit to first instruction", 11, cases).charted()]
+    vec![Table::interleave("submit to first instruction", 7, cases).charted()]
 }
 
 /// Warm, and then with no connection open.

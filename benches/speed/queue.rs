@@ -51,17 +51,15 @@ pub fn throughput() -> Vec<Table> {
     let plain = Lab::new(&[]);
     let xargs = || {
         let text = format!("seq {JOBS} | xargs -P4 -n1 bash -c '{STAMP}'");
-        until_last(&plain, || drop(plain.program("sh").args(["-c", &text]).run().ok()))
+        until_last(&plain, JOBS, || drop(plain.program("sh").args(["-c", &text]).run().ok()))
     };
     let (ours, peers) = (both_probes(4), peers::all(4));
     let mut cases = vec![case("`xargs -P4`", xargs)];
     for it in ours.iter().map(|it| it as &dyn Scheduler).chain(peers.iter().map(Box::as_ref)) {
-        let measure = move |round| {
-            Vec::from_iter(
-                (round == 0 || !it.is_slow()).then(|| until_last(it.lab(), || it.submit(STAMP, JOBS))),
-            )
-        };
-        cases.push((it.name().into(), Box::new(measure)));
+        let (jobs, note) = if it.is_slow() { (JOBS / 10, " (100 jobs, times 10)") } else { (JOBS, "") };
+        let run = move || until_last(it.lab(), jobs, || it.submit(STAMP, jobs)) * (JOBS / jobs) as f64;
+        let measure = move |round| Vec::from_iter((round == 0 || !it.is_slow()).then(run));
+        cases.push((format!("{}{note}", it.name()), Box::new(measure)));
     }
     vec![Table::interleave("1,000 jobs on 4 GPUs, submitting included", 3, cases).charted()]
 }
@@ -105,11 +103,11 @@ fn in_a_row(it: &dyn Scheduler) -> Case<'_> {
     (it.name().into(), Box::new(measure))
 }
 
-fn until_last(lab: &Lab, submit: impl FnOnce()) -> f64 {
+fn until_last(lab: &Lab, jobs: usize, submit: impl FnOnce()) -> f64 {
     lab.write("ran", "");
     let began = now_ms();
     submit();
-    stamps(lab, JOBS)[JOBS - 1] - began
+    stamps(lab, jobs)[jobs - 1] - began
 }
 
 fn gaps(stamps: &[f64]) -> Vec<f64> {

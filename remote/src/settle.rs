@@ -126,9 +126,6 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
     if run.holder.life() != Life::Dead {
         return Ok(None);
     }
-    if stop.is_some() && attempt.exit_code().is_none() {
-        attempt.publish_exit_code(128 + Signal::SIGKILL as i32)?;
-    }
     let end = attempt.publish_end(&judge(attempt, &run, stop))?;
     let guard = Guard::take(pool)?;
     for name in run.gpus.iter().filter_map(|gpu| LockName::gpu(&gpu.uuid)) {
@@ -169,11 +166,12 @@ fn is_orphaned(run: &Run) -> bool {
 }
 
 fn judge(attempt: &Attempt, run: &Run, stop: Option<Stop>) -> End {
-    let evidence = Evidence {
-        stop: attempt.is_cancel_requested().then_some(Stop::Cancel).or(stop),
-        host_rebooted: run.holder.machine.has_rebooted(),
-        ..attempt.evidence(attempt.spec().is_ok_and(|spec| spec.may_retry()))
-    };
+    let stop = attempt.is_cancel_requested().then_some(Stop::Cancel).or(stop);
+    let recorded = attempt.evidence(attempt.spec().is_ok_and(|spec| spec.may_retry()));
+    // Only `lost` goes without an exit code, and only a kill keeps `launch.sh` from leaving one.
+    let killed = (stop.is_some() && recorded.command_ran).then_some(128 + Signal::SIGKILL as i32);
+    let host_rebooted = run.holder.machine.has_rebooted();
+    let evidence = Evidence { stop, host_rebooted, exit_code: recorded.exit_code.or(killed), ..recorded };
     End::judge(&evidence, attempt.exited_at().unwrap_or_else(Timestamp::now))
 }
 
