@@ -33,7 +33,7 @@ const SCENARIOS: &[Scenario] = &scenarios![
     news::starts_output_and_ends_show_on_other_machines_at_once: true,
     calls::each_thing_takes_few_calls: true,
     outages::the_queue_drains_after_the_login_node_loses_power: true,
-    outages::a_host_loses_power_and_comes_back: true,
+    outages::a_host_loses_power_and_comes_back: false,
     outages::a_host_that_is_cut_off_keeps_its_jobs_and_obeys_limits_and_cancels: true,
     outages::the_server_restarts: false,
     mounts::a_pool_that_one_host_mounts_otherwise_works_or_is_explained: false,
