@@ -63,9 +63,11 @@ pub struct JobObject {
 impl Job {
     /// As of when its folder was opened or refreshed.
     pub fn of(attempt: Attempt) -> gpudibs_pool::Result<Job> {
+        // In this order, a folder that is being deleted does not pass for a job without a claim.
+        let state = attempt.state_as_opened();
         let mut job =
             Job { spec: attempt.spec()?, state: State::Queued, retry_after: None, note: None, attempt };
-        job.take(job.attempt.state_as_opened()?);
+        job.take(state?);
         job.attempt.dir.park();
         Ok(job)
     }
@@ -117,6 +119,11 @@ impl Job {
     /// It was never accepted, so no name or state should select it.
     pub fn is_withdrawn(&self) -> bool {
         self.attempt.id.number == 1 && self.state.end().is_some_and(|end| end.withdrawn)
+    }
+
+    /// Not if it was replaced before it started.
+    pub fn counts_in_batch_of(&self, user: &str) -> bool {
+        self.attempt.user() == user && !self.is_withdrawn()
     }
 
     pub fn is_queued(&self) -> bool {

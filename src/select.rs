@@ -75,12 +75,13 @@ pub fn one(context: &Context, word: &str) -> Result<Job> {
     }
     let (safe_name, hex) = (JobId::safe_name(word), word.to_lowercase());
     let active = active_ids(context, &account::my_name())?;
-    let ids = indexed_ids(context, &folder, word, &active)?.map_or_else(|| all_ids(&folder), Ok)?;
+    let Search { ids, newest } = match search_index(context, &folder, word, &active)? {
+        Some(search) => search,
+        None => Search::among(all_ids(&folder)?, &folder, word)?,
+    };
     if word == "last" {
-        return newest(&folder, ids.iter(), |_| true)?
-            .ok_or_else(|| Failure::usage("you have no job in this pool yet"));
+        return newest.ok_or_else(|| Failure::usage("you have no job in this pool yet"));
     }
-
     let named = || ids.iter().filter(|id| id.name() == safe_name);
     let has_name = |job: &Job| is_called(job, word);
     let by_hex = load(&folder, ids.iter().filter(|id| !hex.is_empty() && id.short().starts_with(&hex)));
@@ -91,7 +92,7 @@ pub fn one(context: &Context, word: &str) -> Result<Job> {
     if unfinished.len() > 1 {
         return Err(ambiguous(word, &unfinished));
     }
-    if let Some(job) = newest(&folder, named(), has_name)? {
+    if let Some(job) = newest {
         return Ok(job);
     }
     if by_hex.len() > 1 && unfinished.is_empty() {
@@ -104,32 +105,55 @@ fn is_called(job: &Job, word: &str) -> bool {
     job.spec.job_name == word || job.id().name() == word
 }
 
-/// The user's unfinished and recent jobs, if they settle what the word means. That spares listing all of `jobs/`.
-fn indexed_ids(
+/// The jobs among which a word is looked up.
+struct Search {
+    ids: BTreeSet<JobId>,
+    /// The user's newest that has the word as its name, or for `last`, any name.
+    newest: Option<Job>,
+}
+
+impl Search {
+    fn among(ids: BTreeSet<JobId>, folder: &Dir, word: &str) -> Result<Search> {
+        let safe_name = JobId::safe_name(word);
+        let named = ids.iter().filter(|id| word == "last" || id.name() == safe_name);
+        Ok(Search { newest: newest(folder, named, |job| word == "last" || is_called(job, word))?, ids })
+    }
+}
+
+/// Searches the user's unfinished and recent jobs, if they settle what the word means. That spares listing
+/// all of `jobs/`.
+fn search_index(
     context: &Context,
     folder: &Dir,
     word: &str,
     active: &BTreeSet<JobId>,
-) -> Result<Option<BTreeSet<JobId>>> {
+) -> Result<Option<Search>> {
     let (pool, hex) = (&context.pool, word.to_lowercase());
+    let is_hex = hex.bytes().all(|byte| byte.is_ascii_hexdigit());
+    if is_hex && (hex.len() < 2 || history::older_may_be_named(pool, &JobId::safe_name(word))?) {
+        return Ok(None);
+    }
     let mut ids: BTreeSet<JobId> =
         active.iter().cloned().chain(history::recent(pool, &account::my_name())?).collect();
-    let is_settled = if !hex.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-        let safe_name = JobId::safe_name(word);
-        let candidates = ids.iter().filter(|id| word == "last" || id.name() == safe_name);
-        let older = history::newest_of_older(pool)?;
-        newest(folder, candidates, |job| word == "last" || is_called(job, word))?
-            .is_some_and(|job| older.is_none_or(|older| older.time() < job.id().time()))
-    } else if hex.len() == JobId::HEX {
-        let has_hex = |ids: &BTreeSet<JobId>| ids.iter().any(|id| id.short() == hex);
-        if !has_hex(&ids) {
-            ids.extend(history::older_with_hex(pool, &hex)?);
+    if is_hex {
+        ids.extend(history::older_with_hex(pool, &hex)?);
+        if !ids.iter().any(|id| id.short().starts_with(&hex) || id.name() == word) {
+            return Ok(None);
         }
-        has_hex(&ids)
-    } else {
-        false
-    };
-    Ok(is_settled.then_some(ids))
+        // A mere start could also mean another user's unfinished job.
+        for user in if hex.len() < JobId::HEX { pool.users()?.names()? } else { Vec::new() } {
+            ids.extend(
+                active_ids(context, &user)
+                    .unwrap_or_default()
+                    .into_iter()
+                    .filter(|id| id.short().starts_with(&hex)),
+            );
+        }
+        return Search::among(ids, folder, word).map(Some);
+    }
+    let (older, search) = (history::newest_of_older(pool)?, Search::among(ids, folder, word)?);
+    let is_newer = |job: &Job| older.is_none_or(|older| older.time() < job.id().time());
+    Ok(search.newest.as_ref().is_some_and(is_newer).then_some(search))
 }
 
 fn ambiguous(word: &str, jobs: &[&Job]) -> Failure {
@@ -206,13 +230,9 @@ pub fn batch_named(context: &Context, user: &str, name: &str) -> Result<Vec<Job>
     members(context, batch, user)
 }
 
-/// Less those that were replaced before they started.
-pub fn members(context: &Context, batch: &Batch, user: &str) -> Result<Vec<Job>> {
+fn members(context: &Context, batch: &Batch, user: &str) -> Result<Vec<Job>> {
     let mut jobs = load(&context.pool.jobs()?, &batch.jobs()?);
-    jobs.retain(|job| {
-        job.attempt.user() == user
-            && job.state.end().is_none_or(|end| !end.withdrawn || job.attempt.id.number > 1)
-    });
+    jobs.retain(|job| job.counts_in_batch_of(user));
     Ok(jobs)
 }
 

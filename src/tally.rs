@@ -7,7 +7,7 @@ use gpudibs_pool::{Pool, Timestamp, account, record};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Result;
-use crate::job::Job;
+use crate::job::{Job, count_by_status};
 use crate::select;
 
 /// In the batch's folder, once all of it has ended. It can be worked out again.
@@ -17,7 +17,7 @@ const FILE: &str = "tally.json";
 pub struct Tally {
     /// How many members the batch had. A retry or a further job makes one more.
     members: u32,
-    pub counts: BTreeMap<Status, u32>,
+    pub counts: BTreeMap<Status, usize>,
     pub submitted_at: Timestamp,
     /// `None` until all have.
     pub ended_at: Option<Timestamp>,
@@ -37,31 +37,21 @@ impl Tally {
         let known = if is_over { &[] } else { known };
         // The others have ended, and so are mostly the first.
         let mut seen: BTreeSet<_> = known.iter().map(|job| job.id().clone()).collect();
-        let mut others = Vec::new();
-        for number in 0..members {
-            if seen.len() >= members as usize {
-                break;
-            }
-            let Some(attempt) = batch.member(number)? else { break };
-            others.extend(seen.insert(attempt.job.clone()).then_some(attempt.job));
+        let (mut attempts, mut ids) = (batch.attempts()?.take(members as usize), Vec::new());
+        while seen.len() < members as usize
+            && let Some(attempt) = attempts.next().transpose()?
+        {
+            ids.extend(seen.insert(attempt.job.clone()).then_some(attempt.job));
         }
-        let (folder, ids) = (pool.jobs()?, others);
+        let folder = pool.jobs()?;
         let others = select::load(&folder, &ids);
         let is_whole =
             || others.len() == ids.iter().filter(|id| folder.has(id.as_str()).unwrap_or(true)).count();
-        let jobs = || {
-            known
-                .iter()
-                .copied()
-                .chain(&others)
-                .filter(|job| job.attempt.user() == user && !job.is_withdrawn())
-        };
-        let mut counts = BTreeMap::new();
-        jobs().for_each(|job| *counts.entry(job.status()).or_default() += 1);
+        let jobs = || known.iter().copied().chain(&others).filter(|job| job.counts_in_batch_of(user));
         let ends: Option<Vec<_>> = jobs().map(|job| Some(job.state.end()?.finished_at)).collect();
         let tally = Tally {
             members,
-            counts,
+            counts: count_by_status(jobs()),
             submitted_at: jobs().map(|job| job.spec.submitted_at).min().unwrap_or(batch.about.created_at),
             ended_at: ends.and_then(|ends| ends.into_iter().max()),
         };
@@ -85,9 +75,5 @@ impl Tally {
             () if self.counts.keys().any(|status| status.is_failure()) => Status::Failed,
             () => self.counts.keys().next_back().copied().unwrap_or(Status::Completed),
         }
-    }
-
-    pub fn counts(&self) -> BTreeMap<Status, usize> {
-        self.counts.iter().map(|(&status, &count)| (status, count as usize)).collect()
     }
 }

@@ -2,8 +2,12 @@
 
 use std::io::{BufRead, BufReader};
 
+use gpudibs_jobs::{JobId, Tickets, index};
+use gpudibs_pool::{Pool, Timestamp};
+use nix::errno::Errno;
 use serde_json::{Value, json};
 
+use crate::harness::faults::{Fate, Faults, Step};
 use crate::harness::*;
 
 fn names(list: Value) -> String {
@@ -231,4 +235,25 @@ fn the_sum_of_an_ended_batch_is_kept_until_it_changes() {
     );
     lab.run("prune --older-than 1d").ok().prints("deleted 1 job");
     is_summed_as("2 completed, 1 failed");
+}
+
+#[test]
+fn a_job_from_long_ago_is_found_by_the_start_of_its_hex_part_without_listing_all_jobs() {
+    let lab = Lab::with_one_gpu();
+    let [old, named] = ["old", "face"].map(|name| lab.submit(&format!("--name {name}"), "true"));
+    lab.wait(&named);
+    lab.await_no_process();
+    let pool = Pool::open(&lab.path("pool")).unwrap();
+    // The last of these tidies the index up. The first could be mistaken for the name.
+    for hex in [0xface_0000u32].into_iter().chain((0..300).rev()) {
+        let id = JobId::parse(&format!("20990101_000000_new_{hex:08x}")).unwrap();
+        index::retire(&pool, &Tickets::mine(&pool).unwrap(), &id.attempt(1), Timestamp::now()).unwrap();
+    }
+    assert!(lab.names_in(&lab.mine("recent")).iter().all(|name| !name.ends_with(&old)));
+    assert_eq!(lab.show("face")["job_id"], named);
+
+    let refuses = |step: &Step| if step.path.ends_with("jobs") { Fate::Fail(Errno::EIO) } else { Fate::Go };
+    let _faults = Faults::serve(&lab, &["list"], refuses);
+    assert_eq!(lab.show(&old[old.len() - 8..old.len() - 3])["job_id"], old);
+    lab.run("ls --all").exits(1).says("cannot list");
 }

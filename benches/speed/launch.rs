@@ -31,7 +31,7 @@ pub fn near() -> Vec<Table> {
 /// With what loopback hides.
 pub fn far() -> Vec<Table> {
     let [one, many] = [1, 256].map(ours::hosts_over_ssh);
-    let sleepy = ours::with_driver(4, "sleepy").over_ssh("");
+    let sleepy = ours::with_driver(ours::DISK, 4, "sleepy").over_ssh("");
     for lab in [&one, &many, &sleepy] {
         lab.configure_ssh(&format!("Port {}", network::delayed(lab.ssh_port(), Duration::from_millis(20))));
     }

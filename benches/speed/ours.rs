@@ -9,6 +9,9 @@ use gpudibs_pool::{Pool, Timestamp, record};
 use crate::harness::{Lab, Run, eventually};
 use crate::peers::Scheduler;
 
+pub const DISK: &str = "/tmp";
+pub const MEMORY: &str = "/dev/shm";
+
 /// Hosts `gpu001` and so on, with four cards each, and with the hints that `init` leaves.
 pub fn hosts_over_ssh(hosts: usize) -> Lab {
     let names: Vec<String> = (1..=hosts).map(|number| format!("gpu{number:03}")).collect();
@@ -18,8 +21,8 @@ pub fn hosts_over_ssh(hosts: usize) -> Lab {
 }
 
 /// One host whose cards are read through the stand-in NVML. `scene` is one of that library's.
-pub fn with_driver(cards: usize, scene: &str) -> Lab {
-    let lab = Lab::new(&[("gpu001", &[])]);
+pub fn with_driver(under: &str, cards: usize, scene: &str) -> Lab {
+    let lab = Lab::under(under, &[("gpu001", &[])]);
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/nvml.c");
     let flags = [format!("-DIDLE_CARDS={cards}"), format!("-DSCENE=\"{scene}\"")];
     lab.program("cc")

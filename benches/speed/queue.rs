@@ -22,12 +22,12 @@ pub fn handoff() -> Vec<Table> {
             .ok();
         gaps(&stamps(&plain, 41))
     };
-    let crowded = Ours("gpudibs, 10,000 more waiting", ours::with_driver(1, ""));
+    let crowded = Ours("gpudibs, 10,000 more waiting", ours::with_driver(ours::DISK, 1, ""));
     // A job at the end of each round keeps the backlog from starting.
     let cork = || crowded.1.submit("", "exec sleep 3600");
     let stopper = std::cell::RefCell::new(cork());
     crowded.1.add_backlog(10_000);
-    let (ours, peers) = (both_probes(1), peers::all(1));
+    let (ours, peers) = (variants(1), peers::all(1));
     let mut cases: Vec<Case> = vec![("a shell loop".into(), Box::new(shell))];
     cases.extend(ours.iter().map(|it| in_a_row(it)));
     let behind_cork = |_| {
@@ -53,7 +53,7 @@ pub fn throughput() -> Vec<Table> {
         let text = format!("seq {JOBS} | xargs -P4 -n1 bash -c '{STAMP}'");
         until_last(&plain, JOBS, || drop(plain.program("sh").args(["-c", &text]).run().ok()))
     };
-    let (ours, peers) = (both_probes(4), peers::all(4));
+    let (ours, peers) = (variants(4), peers::all(4));
     let mut cases = vec![case("`xargs -P4`", xargs)];
     for it in ours.iter().map(|it| it as &dyn Scheduler).chain(peers.iter().map(Box::as_ref)) {
         let (jobs, note) = if it.is_slow() { (JOBS / 10, " (100 jobs, times 10)") } else { (JOBS, "") };
@@ -80,9 +80,10 @@ pub fn stamps(lab: &Lab, jobs: usize) -> Vec<f64> {
     }
 }
 
-fn both_probes(cards: usize) -> [Ours; 2] {
+fn variants(cards: usize) -> [Ours; 3] {
     [
-        Ours("gpudibs", ours::with_driver(cards, "")),
+        Ours("gpudibs", ours::with_driver(ours::DISK, cards, "")),
+        Ours("gpudibs, its pool in memory", ours::with_driver(ours::MEMORY, cards, "")),
         Ours("gpudibs, with a probe command", Lab::new(&[("a", &vec![48; cards])])),
     ]
 }

@@ -33,7 +33,7 @@ pub fn history() -> Vec<Table> {
         ("`ls`", "ls"),
         ("`show last`", "show last"),
         ("`show` of the oldest, by its hex part", "show HEX"),
-        ("`show` of the same by 7 digits, which lists `jobs/`", "show START"),
+        ("`show` of the same by a start of that", "show START"),
     ];
     let table = |(title, arguments): (&'static str, &str)| {
         let cases = labs.iter().map(|(name, lab, hex)| {

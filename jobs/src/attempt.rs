@@ -172,13 +172,15 @@ impl Attempt {
     /// The state now, whatever this machine had cached.
     pub fn state(&self) -> Result<State> {
         self.dir.refresh();
-        self.state_as_opened()
+        match self.state_as_opened()? {
+            State::Queued if self.dir.is_removed() => Err(no_such(&self.dir, files::SPEC)),
+            state => Ok(state),
+        }
     }
 
     /// The state when the folder was opened, or later.
     pub fn state_as_opened(&self) -> Result<State> {
         let run = match self.claim()?.map(|claim| claim.by) {
-            None if self.dir.is_removed() => return Err(no_such(&self.dir, files::SPEC)),
             None => return Ok(State::Queued),
             Some(Claimant::End(end)) => return Ok(State::Ended(None, end)),
             Some(Claimant::Run(run)) => run,
@@ -199,6 +201,11 @@ impl Attempt {
             Some(Claimant::End(end)) => Ok(Some(end)),
             Some(Claimant::Run(_)) => self.end(),
         }
+    }
+
+    /// As of when its folder was opened or refreshed.
+    pub fn has_claim(&self) -> Result<bool> {
+        self.dir.has(files::CLAIM)
     }
 
     pub fn claim(&self) -> Result<Option<Claim>> {

@@ -165,19 +165,17 @@ impl Batch {
         Ok(size)
     }
 
-    pub fn member(&self, number: u32) -> Result<Option<AttemptId>> {
-        member(&self.members()?, number)
+    /// In the order in which they joined, each read only when it is asked for.
+    pub fn attempts(&self) -> Result<impl Iterator<Item = Result<AttemptId>> + use<>> {
+        let members = self.members()?;
+        Ok((0..MOST_MEMBERS).map_while(move |number| member(&members, number).transpose()))
     }
 
-    /// Each job once, in the order in which they joined.
+    /// Each job once, in that order.
     pub fn jobs(&self) -> Result<Vec<JobId>> {
-        let (members, mut seen, mut jobs) = (self.members()?, HashSet::new(), Vec::new());
-        for number in 0.. {
-            let Some(attempt) = member(&members, number)? else { break };
-            if seen.insert(attempt.job.clone()) {
-                jobs.push(attempt.job);
-            }
-        }
+        let mut jobs: Vec<JobId> = self.attempts()?.map(|attempt| Ok(attempt?.job)).collect::<Result<_>>()?;
+        let mut seen = HashSet::new();
+        jobs.retain(|job| seen.insert(job.clone()));
         Ok(jobs)
     }
 

@@ -5,6 +5,7 @@
 //! | `recent/<time>+<job>` | each job that ended lately |
 //! | `older/<two digits>/<job>` | each of the others, by the start of its hex part |
 //! | `older/newest/<job>` | the job among those that was submitted last |
+//! | `older/names/<name>` | each of their names that could be taken for a hex part |
 //!
 //! A job only ever moves from a sign of life to `recent/`, and from there to `older/`. So whoever
 //! looks in that order finds it.
@@ -18,6 +19,7 @@ use crate::JobId;
 const RECENT: &str = "recent";
 const OLDER: &str = "older";
 const NEWEST: &str = "newest";
+const NAMES: &str = "names";
 const RECENT_KEPT: usize = 200;
 
 /// Makes the entry of a job that has ended. `spare` is an empty file that can become it.
@@ -46,9 +48,15 @@ pub fn recent(pool: &Pool, user: &str) -> Result<Vec<JobId>> {
     Ok(entries.into_iter().map(|(_, job)| job).filter(|job| seen.insert(job.clone())).collect())
 }
 
-/// The caller's older jobs that have this hex part.
-pub fn older_with_hex(pool: &Pool, hex: &str) -> Result<Vec<JobId>> {
-    Ok(older(pool, &hex[..2])?.into_iter().filter(|job| job.short() == hex).collect())
+/// The caller's older jobs whose hex part starts so. It takes two digits or more.
+pub fn older_with_hex(pool: &Pool, start: &str) -> Result<Vec<JobId>> {
+    Ok(older(pool, &start[..2])?.into_iter().filter(|job| job.short().starts_with(start)).collect())
+}
+
+/// Whether one of the caller's older jobs may have this name, which is all hex digits.
+pub fn older_may_be_named(pool: &Pool, name: &str) -> Result<bool> {
+    let older = pool.user_folder(&account::my_name(), OLDER)?;
+    older.map(|older| older.child(NAMES)).transpose()?.flatten().map_or(Ok(false), |names| names.has(name))
 }
 
 /// None of the caller's older jobs was submitted after this one.
@@ -81,6 +89,9 @@ fn age(pool: &Pool, recent: &Dir) -> Result<()> {
         .filter(|name| name.as_str() < newest.as_str())
         .try_for_each(|name| marks.remove(name))?;
     surplus.iter().try_for_each(|(name, job)| {
+        if job.name().bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            older.ensure_child(NAMES, 0o755)?.touch(job.name())?;
+        }
         recent.rename(name, &older.ensure_child(&job.short()[..2], 0o755)?, job.as_str())
     })
 }

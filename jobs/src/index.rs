@@ -51,6 +51,13 @@ impl Sign {
         folder.touch(&self.file_name()).map(|()| folder)
     }
 
+    /// Shows it in place of one that has served its purpose, which spares making a file.
+    pub fn replace(&self, pool: &Pool, old: &Sign) -> Result<()> {
+        let folder = pool.my_folder(ACTIVE)?;
+        let _ = folder.rename(&old.file_name(), &folder, &self.file_name());
+        folder.touch(&self.file_name())
+    }
+
     /// Shows it again in one call. Returns false if it is gone.
     pub fn renew(&self, folder: &Dir) -> bool {
         folder.touch_if_there(&self.file_name()).unwrap_or(false)

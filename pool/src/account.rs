@@ -1,12 +1,13 @@
 //! Unix accounts.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use nix::unistd::{Uid, User};
 
 pub fn my_uid() -> u32 {
-    Uid::effective().as_raw()
+    static UID: LazyLock<u32> = LazyLock::new(|| Uid::effective().as_raw());
+    *UID
 }
 
 pub fn my_name() -> String {

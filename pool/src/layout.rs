@@ -137,6 +137,13 @@ impl Pool {
         self.root.existing_child("hosts")
     }
 
+    /// With the mode that a folder in it needs, to be open to the same users.
+    pub fn hints_with_mode(&self) -> Result<(Dir, u32)> {
+        let hints = self.hints()?;
+        let mode = hints.metadata()?.mode() & 0o2777;
+        Ok((hints, mode))
+    }
+
     /// `users/<me>/<name>`, made if it is missing.
     pub fn my_folder(&self, name: &str) -> Result<Dir> {
         self.in_my_home(|home| home.ensure_child(name, 0o755)?.mine_alone())

@@ -15,7 +15,7 @@ use super::{BatchOptions, Draft, Faults, Ledger, Standing, describe};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::{Job, JobStream, command_line};
-use crate::launch::{self, Patience, Resolver};
+use crate::launch::{self, Depositor, Patience, Resolver};
 use crate::snapshot::Snapshots;
 use crate::table::{Table, cell};
 use crate::{interrupt, output, runners};
@@ -50,6 +50,7 @@ pub struct Submitter<'a> {
     snapshots: Snapshots,
     classes: Vec<Class>,
     launches: usize,
+    depositor: Depositor<'a>,
 }
 
 impl<'a> Submitter<'a> {
@@ -72,6 +73,7 @@ impl<'a> Submitter<'a> {
             snapshots,
             classes: Vec::new(),
             launches: 0,
+            depositor: Depositor::new(&context.pool),
         };
         for at in submitter.pending() {
             let checked = submitter
@@ -268,8 +270,8 @@ impl<'a> Submitter<'a> {
                     .filter(|class| class.workdir == spec.workdir.path)
                     .map(|class| class.heard.clone())
                     .unwrap_or_default();
-                let (job, ticket) = launch::deposit(pool, batch, &spec, &environment, patience, heard)?;
-                (job, Some(ticket))
+                let ticket = Ticket { held: draft.options.hold, workdir_seen_by: heard, ..Ticket::of(&spec) };
+                (self.depositor.deposit(batch, &spec, &environment, &ticket)?, Some(ticket))
             }
         };
         Ok(is_mine.then_some(submitted))

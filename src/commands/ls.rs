@@ -68,8 +68,8 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     notes::add_to(&context.pool, &mut jobs);
 
     let mut counts = count_by_status(&jobs);
-    for (status, count) in batches.iter().flat_map(|batch| batch.tally.counts()) {
-        *counts.entry(status).or_default() += count;
+    for (status, count) in batches.iter().flat_map(|batch| &batch.tally.counts) {
+        *counts.entry(*status).or_default() += count;
     }
     if context.json {
         output::json(&Listing { jobs: JobList::of(&jobs), counts })?;
@@ -142,7 +142,7 @@ fn job_row(job: &Job) -> [Cell; 8] {
 }
 
 fn batch_row(Folded { user, name, tally }: &Folded) -> [Cell; 8] {
-    let (counts, status) = (tally.counts(), tally.status());
+    let (counts, status) = (&tally.counts, tally.status());
     [
         styled(FAINT, "batch"),
         cell(user),
@@ -151,6 +151,6 @@ fn batch_row(Folded { user, name, tally }: &Folded) -> [Cell; 8] {
         styled(style_of(status), status.word()),
         cell(count(counts.values().sum(), "job")),
         cell(format_elapsed(tally.ended_at.unwrap_or_else(Timestamp::now).since(tally.submitted_at))),
-        cell(Status::tally(&counts)),
+        cell(Status::tally(counts)),
     ]
 }

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, Spec, Ticket, files};
+use gpudibs_jobs::{Attempt, Spec, Ticket};
 use gpudibs_locks::Locks;
 use gpudibs_policy::{Criteria, Grade, Hold, HostView, Offer, Rules};
 use gpudibs_pool::{Hints, Lapse, Timestamp, text};
@@ -27,7 +27,6 @@ const WIDEN_COLD: Duration = Duration::from_millis(700);
 const RECHECK_SILENT: Duration = Duration::from_secs(30);
 const RECHECK_LOGIN: Duration = Duration::from_secs(600);
 const MOST_SETBACKS: usize = 16;
-pub const CANNOT_START: &str = "the job cannot start now: ";
 
 pub enum Aim {
     /// Every host is heard out before the answer is no.
@@ -122,6 +121,12 @@ impl<'a> Chooser<'a> {
                 (false, Some(_)) => {}
             }
         }
+    }
+
+    /// If a failure to place the job means only that it must wait: why.
+    pub fn reason_to_wait(&self, failure: &Failure) -> Option<String> {
+        let why = if let Aim::Wait(why) = &self.aim { why } else { &failure.message };
+        (failure.kind == Kind::NoGpuNow).then(|| why.clone())
     }
 
     pub fn must_wait(&mut self, why: String) {
@@ -232,7 +237,7 @@ impl<'a> Chooser<'a> {
     fn refusal(&self) -> Failure {
         match (refusal::explain(&self.candidates, self.criteria()), &self.aim) {
             (busy, Aim::Wait(why)) if busy.kind == Kind::NoGpuNow => {
-                busy.saying(format!("{CANNOT_START}{why}"))
+                busy.saying(format!("the job cannot start now: {why}"))
             }
             (failure, _) => failure.details(output::by_host(self.reasons())),
         }
@@ -512,5 +517,5 @@ fn interrupted() -> Failure {
 
 fn is_claimed(attempt: &Attempt) -> bool {
     attempt.dir.refresh();
-    attempt.dir.has(files::CLAIM).unwrap_or(false)
+    attempt.has_claim().unwrap_or(false)
 }

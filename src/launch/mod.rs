@@ -62,7 +62,7 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
     interrupt::catch();
     // The folder is written while the first host is being reached.
     chooser.set_out();
-    let (sign, attempt) = publish_under_sign(pool, spec, environment)?;
+    let (sign, attempt) = publish_under_sign(pool, spec, environment, None)?;
     if let Some(why) = enrol(pool, spec)? {
         chooser.must_wait(why);
     }
@@ -70,13 +70,14 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
     let mut why_queued = None;
     let placed = match doom {
         Some(end) => settle::forestall(pool, &attempt, end).map(drop).map_err(Failure::from),
-        None => match chooser.place(&attempt) {
-            Err(failure) if failure.kind == Kind::NoGpuNow && patience != Patience::Refuse => {
-                why_queued = Some(failure.message.trim_start_matches(choose::CANNOT_START).to_owned());
+        None => chooser.place(&attempt).or_else(|failure| {
+            why_queued = chooser.reason_to_wait(&failure).filter(|_| patience != Patience::Refuse);
+            if why_queued.is_some() {
                 enqueue(context, &mut chooser, &attempt, &ticket)
+            } else {
+                Err(failure)
             }
-            placed => placed,
-        },
+        }),
     };
     let _ = attempt.dir.replace_unsynced(files::CHOICE, chooser.journal().as_bytes());
     chooser.remember();
@@ -119,27 +120,43 @@ pub fn vet(context: &Context, spec: &Spec) -> Result<Vec<String>> {
     if failure.kind == Kind::NoGpuNow { Ok(chooser.hosts_heard()) } else { Err(failure) }
 }
 
-/// Puts a vetted job of a batch into the queue, without telling any runner.
-pub fn deposit(
-    pool: &Pool,
-    batch: &Batch,
-    spec: &Spec,
-    environment: &Environment,
-    patience: Patience,
-    workdir_seen_by: Vec<String>,
-) -> Result<(Job, Ticket)> {
-    let (sign, attempt) = publish_under_sign(pool, spec, environment)?;
-    batch.enrol(&attempt.id)?;
-    let ticket = Ticket { held: patience == Patience::Hold, workdir_seen_by, ..Ticket::of(spec) };
-    Tickets::mine(pool)?.issue(&attempt.id, &ticket)?;
-    let _ = sign.withdraw(pool);
-    Ok((Job::of(attempt)?, ticket))
+/// Puts vetted jobs of a batch into the queue, without telling any runner.
+pub struct Depositor<'a> {
+    pool: &'a Pool,
+    /// That of the last job, which has its ticket.
+    spent_sign: Option<Sign>,
+}
+
+impl<'a> Depositor<'a> {
+    pub fn new(pool: &'a Pool) -> Depositor<'a> {
+        Depositor { pool, spent_sign: None }
+    }
+
+    pub fn deposit(
+        &mut self,
+        batch: &Batch,
+        spec: &Spec,
+        environment: &Environment,
+        ticket: &Ticket,
+    ) -> Result<Job> {
+        let (sign, attempt) = publish_under_sign(self.pool, spec, environment, self.spent_sign.take())?;
+        batch.enrol(&attempt.id)?;
+        Tickets::mine(self.pool)?.issue(&attempt.id, ticket)?;
+        self.spent_sign = Some(sign);
+        Ok(Job::of(attempt)?)
+    }
+}
+
+impl Drop for Depositor<'_> {
+    fn drop(&mut self) {
+        let _ = self.spent_sign.take().map(|sign| sign.withdraw(self.pool));
+    }
 }
 
 /// Whether the attempt has a ticket or a claim. In that order, since it goes from one to the other.
 pub fn is_seen_to(pool: &Pool, attempt: &Attempt) -> bool {
     Tickets::mine(pool)
-        .and_then(|tickets| Ok(tickets.has(&attempt.id)? || attempt.claim()?.is_some()))
+        .and_then(|tickets| Ok(tickets.has(&attempt.id)? || attempt.has_claim()?))
         .unwrap_or(false)
 }
 
@@ -154,9 +171,14 @@ pub fn enrol(pool: &Pool, spec: &Spec) -> gpudibs_pool::Result<Option<String>> {
     Ok((!front.admits(&spec.job_id, most)).then(|| notes::throttled(most)))
 }
 
-fn publish_under_sign(pool: &Pool, spec: &Spec, environment: &Environment) -> Result<(Sign, Attempt)> {
+fn publish_under_sign(
+    pool: &Pool,
+    spec: &Spec,
+    environment: &Environment,
+    spent: Option<Sign>,
+) -> Result<(Sign, Attempt)> {
     let sign = Sign { attempt: spec.id(), host: None, token: random_hex() };
-    sign.show(pool)?;
+    spent.map_or_else(|| sign.show(pool).map(drop), |spent| sign.replace(pool, &spent))?;
     let published = publish(pool, spec, environment);
     // A folder may stand in spite of an error, and then only the sign leads to it.
     if published.is_err() && !pool.jobs()?.has(&sign.attempt.to_string())? {

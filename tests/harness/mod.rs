@@ -35,11 +35,15 @@ pub struct Lab {
 impl Lab {
     /// Hosts that run their helper on this machine, each with the sizes of its cards in GB.
     pub fn new(hosts: &[(&str, &[u64])]) -> Lab {
-        // Under /tmp, to keep the paths of ssh's sockets short.
+        // That keeps the paths of ssh's sockets short.
+        Lab::under("/tmp", hosts)
+    }
+
+    pub fn under(parent: &str, hosts: &[(&str, &[u64])]) -> Lab {
         let root = tempfile::Builder::new()
             .prefix("lab")
             .permissions(Permissions::from_mode(0o755))
-            .tempdir_in("/tmp")
+            .tempdir_in(parent)
             .unwrap();
         let mut lab = Lab { root, sshd: None, settings: toml::Table::new() };
         fs::set_permissions(lab.root(), Permissions::from_mode(0o755)).unwrap();

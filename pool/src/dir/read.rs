@@ -54,13 +54,17 @@ impl Dir {
     }
 }
 
-pub(crate) fn read_capped(file: File, length: u64, cap: u64, path: &Path) -> Result<Vec<u8>> {
+pub(crate) fn read_capped(mut file: File, length: u64, cap: u64, path: &Path) -> Result<Vec<u8>> {
     let too_large = || Error::Damaged { path: path.into(), why: format!("it is larger than {cap} bytes") };
     if length > cap {
         return Err(too_large());
     }
-    // It may be a pipe, or still growing.
-    let mut bytes = Vec::with_capacity(length as usize + 1);
-    file.take(cap + 1).read_to_end(&mut bytes).with_path("read", path)?;
+    // Asking for a byte more shows the end in the same call. But it may be a pipe, or still growing.
+    let mut bytes = vec![0; length as usize + 1];
+    let first = file.read(&mut bytes).with_path("read", path)?;
+    bytes.truncate(first);
+    if first as u64 != length {
+        file.take(cap + 1).read_to_end(&mut bytes).with_path("read", path)?;
+    }
     if bytes.len() as u64 > cap { Err(too_large()) } else { Ok(bytes) }
 }

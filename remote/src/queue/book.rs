@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{AttemptId, Batch, End, Fates, Front, Ticket, Tickets};
 use gpudibs_policy::Waiting;
-use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp};
+use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, side_by_side};
 
 /// A longer list is not read at every chance. Its length decides, and not the time that a listing
 /// took, which on a busy machine would upset the order of a short one.
 const SHORT: usize = 64;
+/// How many tickets are read before they are added, which bounds the memory that it takes.
+const AT_A_TIME: usize = 1024;
 /// Two changes this close together may leave a folder with the same time.
 const TICK: Duration = Duration::from_secs(1);
 /// A ticket that could not be read may have met a passing fault.
@@ -32,6 +34,20 @@ pub struct Entry {
 }
 
 impl Entry {
+    fn new(id: AttemptId, ticket: Ticket, inode: u64) -> Entry {
+        Entry {
+            name: id.to_string(),
+            id,
+            ticket,
+            is_starting: false,
+            is_struck_off: false,
+            aside_until: None,
+            failures: 0,
+            is_throttled: false,
+            inode,
+        }
+    }
+
     /// A fault may well pass, so the first pause is short. It doubles up to a minute.
     pub(super) fn back_off(&mut self) {
         self.aside_until = Some(Instant::now() + Duration::from_millis(500 << self.failures.min(7)));
@@ -60,8 +76,9 @@ pub struct Book {
     pub(super) edition: u64,
     /// Whether the jobs that these wait for need another look.
     pub(super) doubts_conditions: bool,
-    /// The folder's time, and until it can be trusted, when that was first seen.
-    stamp: (Timestamp, Option<Instant>),
+    folder_time: Timestamp,
+    /// When that time was first seen, until it can be trusted.
+    doubted_since: Option<Instant>,
     /// The folder has changed since it was listed.
     is_behind: bool,
     changed_at: Option<Timestamp>,
@@ -79,7 +96,8 @@ impl Book {
             is_missing: false,
             edition: 0,
             doubts_conditions: true,
-            stamp: Default::default(),
+            folder_time: Timestamp::default(),
+            doubted_since: None,
             is_behind: true,
             changed_at: None,
             listed: None,
@@ -92,6 +110,10 @@ impl Book {
         let mut book = Book::new(user);
         book.refresh(pool);
         book
+    }
+
+    pub(super) fn wants_several_gpus(&self) -> bool {
+        self.entries.iter().any(|entry| entry.ticket.needs.gpus > 1)
     }
 
     fn is_short(&self) -> bool {
@@ -109,13 +131,13 @@ impl Book {
             return;
         };
         // The time is trusted once the folder has been listed a tick after it was first seen.
-        let is_stale = time != self.stamp.0
-            || (is_suspect && self.stamp.1.is_some())
-            || self.stamp.1.is_some_and(|since| since.elapsed() > TICK)
+        let is_stale = time != self.folder_time
+            || (is_suspect && self.doubted_since.is_some())
+            || self.doubted_since.is_some_and(|since| since.elapsed() > TICK)
             || (!self.damaged.is_empty() && self.damaged_read_at.elapsed() > REREAD_DAMAGED);
-        self.stamp.1.take_if(|since| since.elapsed() > TICK);
-        if time != self.stamp.0 {
-            self.stamp = (time, Some(Instant::now()));
+        self.doubted_since.take_if(|since| since.elapsed() > TICK);
+        if time != self.folder_time {
+            (self.folder_time, self.doubted_since) = (time, Some(Instant::now()));
         }
         (self.is_behind, self.doubts_conditions) =
             (self.is_behind || is_stale, self.doubts_conditions || is_stale);
@@ -145,7 +167,7 @@ impl Book {
 
     /// Has the next look take nothing for granted.
     pub(super) fn doubt(&mut self) {
-        self.stamp.1.get_or_insert_with(Instant::now);
+        self.doubted_since.get_or_insert_with(Instant::now);
     }
 
     fn list(&mut self, tickets: &Tickets) -> bool {
@@ -176,7 +198,11 @@ impl Book {
         self.listed = Some((Instant::now(), began.elapsed()));
 
         let before = self.entries.len();
-        listed.into_iter().for_each(|(name, inode)| self.add(tickets, name, inode));
+        let unread = Vec::from_iter(listed);
+        for some in unread.chunks(AT_A_TIME) {
+            let read = side_by_side(some, |(name, _)| read(tickets, name));
+            some.iter().zip(read).for_each(|((name, inode), read)| self.add(name, *inode, read));
+        }
         let has_news = self.entries.len() > before;
         if has_news {
             self.sort();
@@ -187,24 +213,15 @@ impl Book {
     /// Reads one ticket by its name, whatever a listing says.
     pub(super) fn load(&mut self, tickets: &Tickets, id: &AttemptId) {
         self.entries.retain(|entry| entry.id != *id);
-        self.add(tickets, id.to_string(), 0);
+        let name = id.to_string();
+        self.add(&name, 0, read(tickets, &name));
         self.doubts_conditions = true;
         self.sort();
     }
 
     /// Adds a job that has no ticket yet, to see where it would stand.
     pub(super) fn pencil_in(&mut self, id: AttemptId, ticket: Ticket) {
-        self.entries.push(Entry {
-            name: id.to_string(),
-            id,
-            ticket,
-            is_starting: false,
-            is_struck_off: false,
-            aside_until: None,
-            failures: 0,
-            is_throttled: false,
-            inode: 0,
-        });
+        self.entries.push(Entry::new(id, ticket, 0));
         self.sort();
     }
 
@@ -293,26 +310,21 @@ impl Book {
             .collect()
     }
 
-    fn add(&mut self, tickets: &Tickets, name: String, inode: u64) {
-        let nameless =
-            || Error::Damaged { path: tickets.dir.join(&name), why: "it is not named after a job".into() };
-        match AttemptId::parse(&name).ok_or_else(nameless).and_then(|id| Ok((tickets.read(&id)?, id))) {
-            Ok((ticket, id)) => self.entries.extend(ticket.map(|ticket| Entry {
-                id,
-                ticket,
-                is_starting: false,
-                is_struck_off: false,
-                aside_until: None,
-                failures: 0,
-                is_throttled: false,
-                name,
-                inode,
-            })),
-            Err(error) => drop(self.damaged.insert(name, (inode, error))),
+    fn add(&mut self, name: &str, inode: u64, read: Result<(AttemptId, Option<Ticket>)>) {
+        match read {
+            Ok((id, ticket)) => self.entries.extend(ticket.map(|ticket| Entry::new(id, ticket, inode))),
+            Err(error) => drop(self.damaged.insert(name.into(), (inode, error))),
         }
     }
 
     fn sort(&mut self) {
         self.entries.sort_by(|a, b| (a.ticket.rank(), &a.name).cmp(&(b.ticket.rank(), &b.name)));
     }
+}
+
+fn read(tickets: &Tickets, name: &str) -> Result<(AttemptId, Option<Ticket>)> {
+    let nameless =
+        || Error::Damaged { path: tickets.dir.join(name), why: "it is not named after a job".into() };
+    let id = AttemptId::parse(name).ok_or_else(nameless)?;
+    tickets.read(&id).map(|ticket| (id, ticket))
 }

@@ -18,7 +18,6 @@ pub struct Chores {
     supervisors: HashSet<ProcessId>,
     /// Those that went with their job. A lock that stays is no reason to look again.
     dead: HashSet<ProcessId>,
-    settles: bool,
     settles_at: Option<Instant>,
     audits: Vec<AttemptId>,
     pub is_under_way: bool,
@@ -30,8 +29,7 @@ impl Chores {
         Chores {
             supervisors: HashSet::new(),
             dead: HashSet::new(),
-            settles: true,
-            settles_at: None,
+            settles_at: Some(Instant::now()),
             audits: Vec::new(),
             is_under_way: false,
             due_at: Instant::now(),
@@ -44,7 +42,7 @@ impl Chores {
     }
 
     pub fn settle_soon(&mut self) {
-        self.settles = true;
+        self.settles_at = Some(Instant::now());
     }
 
     /// For a job whose lock the runner does not read, as it has no ticket for that kind.
@@ -63,9 +61,9 @@ impl Chores {
             return None;
         }
         self.due_at = Instant::now() + PAUSE;
-        self.settles |= self.supervisors.extract_if(ProcessId::is_gone).count() > 0;
-        self.settles |= self.settles_at.take_if(|at| *at <= Instant::now()).is_some();
-        let (settles, audits) = (std::mem::take(&mut self.settles), std::mem::take(&mut self.audits));
+        let has_lost_one = self.supervisors.extract_if(ProcessId::is_gone).count() > 0;
+        let settles = self.settles_at.take_if(|at| *at <= Instant::now()).is_some() || has_lost_one;
+        let audits = std::mem::take(&mut self.audits);
         (settles || !audits.is_empty()).then_some(move |pool: &Pool, host: &str| {
             audits.iter().for_each(|id| drop(settle::audit_ticket(pool, id)));
             if settles { settle_dead(pool, host) } else { 0 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, AttemptId, Fates, Ticket, Tickets, files};
+use gpudibs_jobs::{Attempt, AttemptId, Fates, Ticket, Tickets};
 use gpudibs_policy::{
     Board, Contender, Criteria, Gpu, HostView, Keep, Needs, Plan, Rules, Turn, keeping_host, plan,
 };
@@ -106,11 +106,9 @@ impl Desk {
         );
         let is_full =
             outlook.view.cards.iter().all(|card| card.hold.is_some()) && outlook.view.free_cores == 0;
-        let may_keep =
-            || self.keeps.is_some() || mine.entries.iter().any(|entry| entry.ticket.needs.gpus > 1);
+        let may_keep = || self.keeps.is_some() || mine.wants_several_gpus();
         if self.at_rest.as_ref() == Some(&facts) || (is_full && !may_keep()) {
-            self.turns.retain(|_, (since, _)| since.elapsed() > TURN);
-            return Ok(Decision::default());
+            return Ok(self.nothing_to_start());
         }
         self.at_rest = None;
         let mut holdings = pool.settings.limits.gpus_per_user.map(|_| Holdings::look(pool)).transpose()?;
@@ -119,8 +117,7 @@ impl Desk {
         let alone = self.plan(pool, outlook, &[0], &mut holdings, self.keeps.clone());
         if alone.starts.is_empty() && alone.keep.is_none() {
             (self.keeps, self.at_rest) = (None, Some(facts));
-            self.turns.retain(|_, (since, _)| since.elapsed() > TURN);
-            return Ok(Decision::default());
+            return Ok(self.nothing_to_start());
         }
         let has_idle_card = outlook.view.cards.iter().any(|card| card.hold.is_none() && card.is_idle());
         let rest = (alone.starts.is_empty() && !has_idle_card).then_some(facts);
@@ -171,6 +168,12 @@ impl Desk {
         })
     }
 
+    /// Nobody has a turn then. Those who let theirs lapse are still passed over.
+    fn nothing_to_start(&mut self) -> Decision {
+        self.turns.retain(|_, (since, _)| since.elapsed() > TURN);
+        Decision::default()
+    }
+
     pub fn strike_off(&mut self, id: &AttemptId) {
         self.mine().find(id).into_iter().for_each(|entry| entry.is_struck_off = true);
         self.refused.retain(|(other, _)| other != id);
@@ -199,8 +202,7 @@ impl Desk {
             outlook.claimed.iter().for_each(|uuid| holdings.add_mine(uuid));
         }
         // They order users, and date a keep.
-        let needs_starts =
-            users.len() > 1 || books[0].entries.iter().any(|entry| entry.ticket.needs.gpus > 1);
+        let needs_starts = users.len() > 1 || books[0].wants_several_gpus();
         let contender = |&at: &usize| Contender {
             user: &books[at].user,
             holds: holdings.as_ref().map_or(0, |holdings| holdings.of(&books[at].user)),
@@ -336,7 +338,7 @@ impl Standing {
                 return Ok(Standing::NotYet(ticket.into()));
             }
         }
-        if attempt.dir.has(files::CLAIM)? {
+        if attempt.has_claim()? {
             return Ok(Standing::Claimed);
         }
         let seen = if checks_workdir { attempt.spec()?.workdir.check_here() } else { Ok(()) };

@@ -61,7 +61,7 @@ pub fn warm_up(pool: &Pool) {
 
 pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
     let attempt = Attempt::open_mine(&pool, &start.attempt)?;
-    if attempt.dir.has(files::CLAIM)? {
+    if attempt.has_claim()? {
         return Err(Refusal(Outcome::Claimed));
     }
     let (spec, sent) = read_job(&pool, &attempt)?;
