@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    batch, cancel, clean_locks, gpus, harvest, init, logs, ls, prune, reorder, retry, show, submit, tend,
-    wait,
+    batch, cancel, clean_locks, gpus, harvest, init, logs, ls, prune, reorder, retry, shell, show, submit,
+    tend, top, usage, wait,
 };
 use crate::failure::RUN_FAULT;
 
@@ -43,6 +43,11 @@ pub enum Command {
         after_help = "Ctrl-C cancels the job; a hang-up leaves it running. Exit status 125 is a fault of gpudibs.\n\nExample:\n  gpudibs run -- python eval.py"
     )]
     Run(submit::Args),
+    /// Wait for a GPU, then open a shell on it, in this folder and environment
+    #[command(
+        after_help = "The GPU is released when the shell exits, or this terminal hangs up.\n\nExamples:\n  gpudibs shell --idle-timeout 1h\n  gpudibs shell --gpus 2 -- python -m pdb train.py"
+    )]
+    Shell(shell::Args),
     /// Submit a file of jobs; run again, only what is new
     #[command(
         after_help = "Examples:\n  gpudibs batch jobs.toml\n  gpudibs batch jobs.toml --watch --max-running 4"
@@ -83,8 +88,18 @@ pub enum Command {
     #[command(after_help = "Example:\n  gpudibs harvest --batch train --to results")]
     Harvest(harvest::Args),
     /// Show every GPU, who is on it, and whether it is free
-    #[command(after_help = "Example:\n  gpudibs gpus --host 'gpu[01-04]'")]
+    #[command(
+        after_help = "Examples:\n  gpudibs gpus\n  gpudibs gpus --long --host 'gpu[01-04]'\n  gpudibs gpus --free --cached"
+    )]
     Gpus(gpus::Args),
+    /// Watch the GPUs, the queue and a job's log, live
+    #[command(
+        after_help = "Keys: arrows select, tab switches to the hosts, / filters, c cancels, r retries, q quits.\n\nExample:\n  gpudibs top --interval 5s"
+    )]
+    Top(top::Args),
+    /// Sum up GPU-hours by user, host and state, with idle time and waits
+    #[command(after_help = "Examples:\n  gpudibs usage --since 30d --csv\n  gpudibs usage --html week.html")]
+    Usage(usage::Args),
     /// Make a pool, and check its hosts
     #[command(
         after_help = "Examples:\n  gpudibs init /nfs/gpudibs 'gpu[01-16]' --group lab\n  gpudibs init /nfs/gpudibs --ssh-config --match 'gpu*'"
@@ -113,7 +128,7 @@ pub fn parse() -> Cli {
         let _ = error.print();
         // A wrong call of `run` must not look like a job that exited with 2.
         let lenient = Cli::command().ignore_errors(true).try_get_matches();
-        let is_run = lenient.is_ok_and(|matches| matches.subcommand_name() == Some("run"));
+        let is_run = lenient.is_ok_and(|matches| matches!(matches.subcommand_name(), Some("run" | "shell")));
         std::process::exit(if is_run && error.use_stderr() { RUN_FAULT.into() } else { error.exit_code() })
     })
 }

@@ -133,6 +133,14 @@ impl Cursor {
     }
 }
 
+/// The end of a log as lines to show. Of one that a progress bar has rewritten, only the last state is kept.
+pub fn last_lines(tail: &[u8], most: usize) -> Vec<String> {
+    let tail = anstream::adapter::strip_str(&String::from_utf8_lossy(tail)).to_string();
+    let lines: Vec<&str> =
+        tail.trim_end().lines().filter_map(|line| line.trim_end_matches('\r').rsplit('\r').next()).collect();
+    lines[lines.len().saturating_sub(most)..].iter().map(|line| text::printable(line)).collect()
+}
+
 /// Reads backwards, so a huge log costs no more than a small one.
 fn start_of_last(file: &File, lines: u64) -> io::Result<u64> {
     let length = file.metadata()?.len();

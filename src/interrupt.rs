@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Once};
 
-use signal_hook::consts::SIGINT;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::flag;
 
 static PRESSED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
@@ -16,6 +16,12 @@ pub fn catch() {
         let _ = flag::register_conditional_shutdown(SIGINT, 130, PRESSED.clone())
             .and_then(|_| flag::register(SIGINT, PRESSED.clone()));
     });
+}
+
+/// For commands that must not outlive their terminal, nor leave it raw: these all count as Ctrl-C.
+pub fn catch_any_end() {
+    catch();
+    [SIGHUP, SIGQUIT, SIGTERM].into_iter().for_each(|signal| drop(flag::register(signal, PRESSED.clone())));
 }
 
 pub fn is_pressed() -> bool {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, Command, End, JobId, Spec, State, Status, Stream};
+use gpudibs_jobs::{Attempt, Command, End, JobId, Spec, State, Status, Stream, Usage};
 use gpudibs_pool::{Dir, OsText, Timestamp};
 use gpudibs_remote::script::quote;
 use serde::Serialize;
@@ -28,6 +28,16 @@ pub struct Note {
     pub hosts: Vec<(String, String)>,
     /// Its priority, and whether it is on hold.
     pub ticket: Option<(i32, bool)>,
+    pub flags: Vec<Flag>,
+}
+
+/// What is amiss with a running job.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Flag {
+    Idle,
+    /// It runs on a card that it was not given.
+    Stray,
 }
 
 /// Scripts rely on these names. What is not known yet is null.
@@ -58,6 +68,11 @@ pub struct JobObject {
     workdir: String,
     priority: i32,
     held: bool,
+    flags: Vec<Flag>,
+    peak_gpu_memory_mb: Option<u64>,
+    mean_gpu_memory_mb: Option<u64>,
+    peak_gpu_utilization: Option<u64>,
+    mean_gpu_utilization: Option<u64>,
 }
 
 impl Job {
@@ -185,8 +200,13 @@ impl Job {
         Some(until.since(self.state.run()?.started_at))
     }
 
+    pub fn usage(&self) -> Option<Usage> {
+        self.state.run().and_then(|_| self.attempt.usage())
+    }
+
     pub fn object(&self) -> JobObject {
         let (run, end, dir) = (self.state.run(), self.state.end(), &self.attempt.dir);
+        let Usage { memory_mb, utilization, .. } = self.usage().unwrap_or_default();
         JobObject {
             job_id: self.id().clone(),
             job_name: self.spec.job_name.clone(),
@@ -213,6 +233,11 @@ impl Job {
             workdir: self.spec.run_dir().to_string(),
             priority: self.standing().0,
             held: self.standing().1,
+            flags: self.note.as_ref().map(|note| note.flags.clone()).unwrap_or_default(),
+            peak_gpu_memory_mb: memory_mb.map(|gauge| gauge.peak),
+            mean_gpu_memory_mb: memory_mb.map(|gauge| gauge.mean.round() as u64),
+            peak_gpu_utilization: utilization.map(|gauge| gauge.peak),
+            mean_gpu_utilization: utilization.map(|gauge| gauge.mean.round() as u64),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod bulk;
 mod cli;
+mod clock;
 mod commands;
 mod context;
 mod failure;
@@ -12,6 +13,7 @@ mod job;
 mod launch;
 mod notes;
 mod output;
+mod overview;
 mod runners;
 mod select;
 mod snapshot;
@@ -19,6 +21,8 @@ mod ssh;
 mod table;
 mod tally;
 mod tend;
+mod top;
+mod usage;
 mod user_settings;
 
 use std::process::ExitCode;
@@ -26,7 +30,7 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     gpudibs_remote::sys::allow_waiting();
     let cli = cli::parse();
-    let is_run = matches!(cli.command, cli::Command::Run(_));
+    let is_run = matches!(cli.command, cli::Command::Run(_) | cli::Command::Shell(_));
     ExitCode::from(commands::dispatch(cli).unwrap_or_else(|failure| {
         failure.report();
         if is_run { failure.exit_code_of_run() } else { failure.exit_code() }

@@ -1,4 +1,4 @@
-//! What there is to say about a job that has not ended: why it waits, or that it has gone quiet.
+//! What there is to say about a job that has not ended: why it waits, or what is amiss with it.
 
 use std::cell::{LazyCell, OnceCell};
 use std::collections::{BTreeMap, HashMap};
@@ -11,7 +11,7 @@ use gpudibs_pool::{Error, Hints, Pool, Timestamp, account};
 use gpudibs_remote::queue::presence::{self, Runner};
 use gpudibs_remote::queue::{Book, Entry, Holdings, last_start};
 
-use crate::job::{Job, Note};
+use crate::job::{Flag, Job, Note};
 use crate::output;
 
 /// Each host's name, with what it lacks.
@@ -26,7 +26,10 @@ pub fn add_to(pool: &Pool, jobs: &mut [Job]) {
         if job.state.run().is_some() {
             let signs =
                 signs.entry(user).or_insert_with_key(|user| index::signs(pool, user).unwrap_or_default());
-            job.note = silence(job, signs).map(|why| Note { why, ..Note::default() });
+            let (flags, mut remarks): (Vec<_>, Vec<_>) = flags(pool, job).into_iter().unzip();
+            remarks.extend(silence(job, signs));
+            job.note =
+                (!remarks.is_empty()).then(|| Note { why: remarks.join("; "), flags, ..Note::default() });
             continue;
         }
         let (mut note, needs_room) = queue.explain(job);
@@ -45,6 +48,22 @@ pub fn add_to(pool: &Pool, jobs: &mut [Job]) {
         }
         job.note = Some(note);
     }
+}
+
+fn flags(pool: &Pool, job: &Job) -> Vec<(Flag, String)> {
+    let (usage, mut flags) = (job.usage().unwrap_or_default(), Vec::new());
+    let cards = |indices: &[u32]| {
+        let list = indices.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        format!("{} {list}", if indices.len() == 1 { "GPU" } else { "GPUs" })
+    };
+    if !usage.strays.is_empty() {
+        flags.push((Flag::Stray, format!("also runs on {}, which it was not given", cards(&usage.strays))));
+    }
+    let (idle, lengths): (Vec<_>, Vec<_>) = usage.idle_cards(pool.settings.jobs.idle_after).unzip();
+    if let Some(length) = lengths.into_iter().min() {
+        flags.push((Flag::Idle, format!("{} idle for {}", cards(&idle), format_elapsed(length))));
+    }
+    flags
 }
 
 /// An unreachable host proves nothing, so its jobs keep their state, and say this.
@@ -134,7 +153,7 @@ impl<'a> Queue<'a> {
         };
         let entry = &self.books[book].entries[key];
         let ticket = &entry.ticket;
-        let note = |why| Note { why, hosts: Vec::new(), ticket: Some((ticket.priority, ticket.held)) };
+        let note = |why| Note { why, ticket: Some((ticket.priority, ticket.held)), ..Note::default() };
         match (self.obstacle(entry, &user, short), self.places.get(&(book, key))) {
             (Some(why), _) => (note(why), false),
             (None, Some(1) | None) => (note("next in line".into()), true),

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::io::{self, IsTerminal, Write};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anstyle::{AnsiColor, Style};
 use gpudibs_jobs::Status;
@@ -18,7 +19,21 @@ pub const FAINT: Style = Style::new().dimmed();
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const NOTE: Style = AnsiColor::Cyan.on_default();
 pub const CAUTION: Style = AnsiColor::Yellow.on_default();
+pub const ODD: Style = AnsiColor::Magenta.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default();
+
+static IS_MUTE: AtomicBool = AtomicBool::new(false);
+
+/// Holds warnings back while something else has the screen.
+pub fn mute(is_mute: bool) {
+    IS_MUTE.store(is_mute, Ordering::Relaxed);
+}
+
+/// The terminal's, or else `$COLUMNS`, or 80.
+pub fn width() -> usize {
+    let terminal = terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0.into());
+    terminal.or_else(|| std::env::var("COLUMNS").ok()?.parse().ok()).unwrap_or(80)
+}
 
 pub fn style_of(status: Status) -> Style {
     match status {
@@ -76,7 +91,9 @@ pub fn say(line: impl AsRef<str>) {
 /// Once, however many jobs of a sweep give cause.
 pub fn warn(message: impl AsRef<str>) {
     static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if GIVEN.lock().map_or(true, |mut given| given.insert(message.as_ref().into())) {
+    if !IS_MUTE.load(Ordering::Relaxed)
+        && GIVEN.lock().map_or(true, |mut given| given.insert(message.as_ref().into()))
+    {
         labelled(CAUTION, "warning", message.as_ref());
     }
 }

@@ -12,8 +12,8 @@ const GAP: usize = 2;
 const NARROWEST_LAST: usize = 30;
 
 pub struct Cell {
-    text: String,
-    style: Style,
+    pub text: String,
+    pub style: Style,
 }
 
 pub fn cell(text: impl AsRef<str>) -> Cell {

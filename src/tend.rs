@@ -73,6 +73,12 @@ impl Vigil {
     }
 
     pub fn pause(&mut self, context: &Context, jobs: &[Job]) {
+        self.check(context, jobs);
+        sleep(self.pause);
+        self.pause = (self.pause * 5 / 4).min(Duration::from_millis(200));
+    }
+
+    pub fn check(&mut self, context: &Context, jobs: &[Job]) {
         context.tended.set(true);
         if Instant::now() >= self.next_check && !is_running(&mut self.child) {
             let due = overdue(context, jobs);
@@ -80,8 +86,6 @@ impl Vigil {
             self.next_check = Instant::now() + Duration::from_secs(u64::from(self.checks).clamp(1, 10));
             self.child = if due.is_empty() { None } else { spawn(context, &due, &[]) };
         }
-        sleep(self.pause);
-        self.pause = (self.pause * 5 / 4).min(Duration::from_millis(200));
     }
 }
 

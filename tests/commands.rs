@@ -115,7 +115,7 @@ fn a_job_on_a_host_that_is_disabled_or_unlisted_can_still_be_cancelled() {
     let ids = [lab.hold(""), lab.hold("")];
     lab.write("pool/hosts.txt", "a\n");
     lab.set("[[hosts]]\nname = 'a'\nenabled = false");
-    lab.run("gpus").ok().prints("running");
+    lab.run("gpus --long").ok().prints("running");
     lab.run(&format!("cancel {}", ids.join(" "))).ok();
     assert!(lab.locks().is_empty());
     lab.run("gpus").ok().prints("disabled");

@@ -20,7 +20,7 @@ use measure::Table;
 
 type Part = (&'static str, fn() -> Vec<Table>);
 
-const PARTS: [Part; 10] = [
+const PARTS: [Part; 11] = [
     ("launch", launch::near),
     ("far", launch::far),
     ("rivals", launch::rivals),
@@ -29,6 +29,7 @@ const PARTS: [Part; 10] = [
     ("ls", reports::waiting),
     ("history", reports::history),
     ("gpus", reports::gpus),
+    ("top", reports::top),
     ("memory", memory::private),
     ("sweep", sweep::submitting),
 ];

@@ -88,3 +88,16 @@ pub fn time(command: &mut Command) -> f64 {
     command.run().ok();
     now_ms() - began
 }
+
+/// With its peak memory in MB. Its output must fit a pipe.
+pub fn time_and_peak(command: &mut Command) -> (f64, f64) {
+    let (began, mut child, mut peak_kb) = (now_ms(), command.spawn().unwrap(), 0);
+    while child.try_wait().unwrap().is_none() {
+        let status = procfs::process::Process::new(child.id() as i32).and_then(|process| process.status());
+        peak_kb = status.ok().and_then(|status| status.vmhwm).unwrap_or(peak_kb);
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
+    let took = now_ms() - began;
+    child.run().ok();
+    (took, peak_kb as f64 / 1024.0)
+}

@@ -1,7 +1,11 @@
 //! The commands that only tell.
 
+use std::time::Duration;
+
+use procfs::process::Process;
+
 use crate::harness::{Lab, Run};
-use crate::measure::{Table, case, now_ms, time};
+use crate::measure::{Table, case, now_ms, time, time_and_peak};
 use crate::ours;
 use crate::peers::{self, Scheduler};
 
@@ -45,7 +49,15 @@ pub fn history() -> Vec<Table> {
         });
         Table::interleave(title, 15, cases.collect())
     };
-    commands.map(table).into()
+    let tables = commands.map(table).into();
+    println!("| `usage --html` over | time | peak memory |\n|---|---|---|");
+    for (name, lab, _) in &labs {
+        let (took, peak_mb) = time_and_peak(&mut lab.command("usage --html page.html"));
+        assert_eq!(lab.json("usage")["total"]["jobs"], lab.names_in("pool/jobs").len());
+        println!("| {name} | {took:.0} ms | {peak_mb:.0} MB |");
+    }
+    println!();
+    tables
 }
 
 pub fn gpus() -> Vec<Table> {
@@ -66,4 +78,29 @@ pub fn gpus() -> Vec<Table> {
     let _warm_up = (bare(), gpus());
     let cases = vec![case("32 multiplexed `ssh host true` at once", bare), case("`gpudibs gpus`", gpus)];
     vec![Table::interleave("32 warm hosts", 21, cases)]
+}
+
+/// The share of a core that it takes on the login node, with a hundred jobs waiting.
+pub fn top() -> Vec<Table> {
+    const WINDOW: Duration = Duration::from_secs(30);
+    let lab = ours::hosts_over_ssh(32);
+    (0..8).for_each(|_| drop(lab.submit("", "exec sleep 3600")));
+    lab.submit("--hold --sweep n=1..100", ": {n}");
+    let terminal = lab.terminal(160, 50);
+    terminal.enter("gpudibs top");
+    terminal.shows("120 of 128 GPUs free");
+    let ssh =
+        lab.processes().into_iter().filter(|(_, line)| line.starts_with("ssh ") || line.contains("[mux]"));
+    let groups = [vec![terminal.pid_of("top")], ssh.map(|(pid, _)| pid).collect()];
+    let nanoseconds = |pids: &Vec<i32>| -> u64 {
+        let threads =
+            pids.iter().flat_map(|&pid| Process::new(pid).and_then(|it| it.tasks())).flatten().flatten();
+        threads.map(|thread| thread.schedstat().unwrap().sum_exec_runtime).sum()
+    };
+    let before = groups.each_ref().map(nanoseconds);
+    std::thread::sleep(WINDOW);
+    let [own, ssh] =
+        [0, 1].map(|at| (nanoseconds(&groups[at]) - before[at]) as f64 / WINDOW.as_nanos() as f64 * 100.0);
+    println!("`top` on 32 hosts takes {own:.1} % of a core, and its ssh processes {ssh:.1} % more.\n");
+    Vec::new()
 }

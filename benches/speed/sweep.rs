@@ -1,9 +1,7 @@
 //! Submitting a large sweep, beside one a tenth of its size.
 
-use std::time::Duration;
-
 use crate::harness::{Lab, Run};
-use crate::measure::{Table, now_ms};
+use crate::measure::{Table, now_ms, time_and_peak};
 
 pub fn submitting() -> Vec<Table> {
     println!(
@@ -17,24 +15,11 @@ pub fn submitting() -> Vec<Table> {
         let mut submit = lab.command(&format!(
             "submit --sweep n=1..{jobs} --cmd 'echo $EPOCHREALTIME >>$LAB/ran; exec sleep 3600 # {{n}}'"
         ));
-        let mut submit = submit.stdout(std::fs::File::create(lab.path("ids")).unwrap()).spawn().unwrap();
-        let mut peak_kb = 0;
-        while submit.try_wait().unwrap().is_none() {
-            let status =
-                procfs::process::Process::new(submit.id() as i32).and_then(|process| process.status());
-            peak_kb = status.ok().and_then(|status| status.vmhwm).unwrap_or(peak_kb);
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        let took = now_ms() - began;
-        submit.run().ok();
+        let (took, peak_mb) = time_and_peak(submit.stdout(std::fs::File::create(lab.path("ids")).unwrap()));
         assert_eq!(lab.read("ids").lines().count(), jobs);
         let first = lab.read("ran").lines().next().unwrap().parse::<f64>().unwrap() * 1000.0 - began;
         let ratio = took / *smallest.get_or_insert(took);
-        println!(
-            "| {jobs} | {:.1} s | {ratio:.1} | {:.0} MB | {first:.0} ms |",
-            took / 1000.0,
-            peak_kb as f64 / 1024.0
-        );
+        println!("| {jobs} | {:.1} s | {ratio:.1} | {peak_mb:.0} MB | {first:.0} ms |", took / 1000.0,);
         lab.drop_queue();
     }
     Vec::new()

@@ -181,7 +181,8 @@ fn reread(report: &Report) -> Result<Report, String> {
 /// However odd the figures, the choice, the hope and the explanation agree with each other.
 fn choose_from(report: &Report) {
     let cards = report.gpus.iter().map(|gpu| Card { gpu: gpu.clone(), ..Card::default() }).collect();
-    let (view, rules) = (HostView { cards, free_cores: 1 }, Rules::default().for_cards(&report.gpus));
+    let (view, rules) =
+        (HostView { cards, free_cores: 1, machine: None }, Rules::default().for_cards(&report.gpus));
     for (gpus, allow_proc, strategy) in [
         (1, false, Strategy::Capacity),
         (1, true, Strategy::Fit),

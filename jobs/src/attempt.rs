@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, account, random_hex, record};
 
 use crate::environment::{self, Environment};
-use crate::{AttemptId, Claim, Claimant, End, Evidence, JobId, Run, Spec, Status};
+use crate::{AttemptId, Claim, Claimant, End, Evidence, JobId, Run, Spec, Status, Usage};
 
 pub mod files {
     pub const SPEC: &str = "job.json";
@@ -20,6 +20,8 @@ pub mod files {
     /// As `launch.sh` leaves it for its supervisor to publish.
     pub const DRAFT_EXIT_CODE: &str = ".exit_code";
     pub const SCRIPT: &str = "launch.sh";
+    pub const USAGE: &str = "usage.json";
+    pub const BASHRC: &str = "bashrc";
     pub const ON_END_MARK: &str = "on_end.started";
     pub const ON_END_LOG: &str = "on_end.log";
     pub const CHOICE: &str = "launcher.out";
@@ -234,6 +236,15 @@ impl Attempt {
     pub fn publish_end(&self, end: &End) -> Result<End> {
         end.exit_code.map_or(Ok(()), |code| self.publish_exit_code(code))?;
         record::publish_once(&self.dir, files::END, end)
+    }
+
+    /// `None` until there has been a sample.
+    pub fn usage(&self) -> Option<Usage> {
+        record::read(&self.dir, files::USAGE).ok()?
+    }
+
+    pub fn set_usage(&self, usage: &Usage) -> Result<()> {
+        self.dir.replace_unsynced(files::USAGE, &record::encode(usage))
     }
 
     pub fn request_cancel(&self) -> Result<()> {

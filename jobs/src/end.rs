@@ -104,6 +104,7 @@ pub struct End {
 pub enum Stop {
     Cancel,
     TimeLimit(Duration),
+    Idle(Duration),
     /// Something else told the supervisor to stop.
     Signal,
 }
@@ -142,6 +143,10 @@ impl End {
             (Some(Stop::TimeLimit(limit)), _) => {
                 (Status::Timeout, Some(format!("reached its time limit of {}", duration::format(limit))))
             }
+            (Some(Stop::Idle(limit)), _) => (
+                Status::Timeout,
+                Some(format!("its GPUs were idle for {}, its --idle-timeout", duration::format(limit))),
+            ),
             (Some(Stop::Signal), _) => {
                 (Status::Lost, Some("its supervisor was told to stop, as at a shutdown or a logout".into()))
             }

@@ -35,6 +35,7 @@ pub mod placeholders;
 mod spec;
 pub mod sweep_values;
 mod ticket;
+mod usage;
 mod workdir;
 
 pub use attempt::{Attempt, State, Stream, files};
@@ -45,4 +46,5 @@ pub use end::{End, Evidence, Status, Stop};
 pub use id::{AttemptId, JobId};
 pub use spec::{Activation, Command, Launcher, Snapshot, Spec};
 pub use ticket::{Ticket, Tickets};
+pub use usage::{CardUse, Gauge, Usage};
 pub use workdir::Workdir;

@@ -26,6 +26,12 @@ pub struct Spec {
     pub activation: Option<Activation>,
     pub needs: Needs,
     pub time_limit_ms: Option<u64>,
+    /// It is ended once all its GPUs have been idle for this long.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle_timeout_ms: Option<u64>,
+    /// The command runs on a terminal, for `gpudibs shell`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub interactive: bool,
     /// Start from the host's own environment, not the submitter's.
     pub clean_env: bool,
     /// The values are in the private file `env`.

@@ -8,6 +8,12 @@ pub fn stat(pid: i32) -> Option<Stat> {
     describes_us().then(|| Process::new(pid).ok()?.stat().ok())?
 }
 
+/// Its parent, and so on, as far as they can be seen.
+pub fn ancestors(pid: i32) -> impl Iterator<Item = i32> {
+    let parent = |pid: &i32| stat(*pid).map(|stat| stat.ppid).filter(|&parent| parent > 0);
+    std::iter::successors(parent(&pid), parent).take(1000)
+}
+
 pub fn all() -> Vec<Stat> {
     let table = procfs::process::all_processes().ok().filter(|_| describes_us());
     table.into_iter().flatten().filter_map(|process| process.ok()?.stat().ok()).collect()

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Criteria, Gpu};
+use crate::{Criteria, Gpu, MachineLoad};
 
 /// A host as it sees itself: its probe together with its locks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -10,6 +10,8 @@ pub struct HostView {
     pub cards: Vec<Card>,
     /// How many more jobs without a GPU it would take.
     pub free_cores: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<MachineLoad>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

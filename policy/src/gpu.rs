@@ -11,6 +11,19 @@ pub struct Report {
     /// CUDA may count the cards differently from the probe, for a reason that no card shows.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub indices_unreliable: bool,
+    /// From a probe that knows better than the helper's `/proc`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<MachineLoad>,
+}
+
+/// How busy a host is, apart from its GPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MachineLoad {
+    pub cores: u32,
+    /// The load average of the last minute.
+    pub cpu_load: f64,
+    pub memory_total_mb: u64,
+    pub memory_used_mb: u64,
 }
 
 impl Report {
@@ -40,6 +53,8 @@ pub struct Gpu {
     pub memory_reserved_mb: Option<u64>,
     #[serde(default, deserialize_with = "figure")]
     pub utilization_gpu: Option<u64>,
+    #[serde(default, deserialize_with = "figure", skip_serializing_if = "Option::is_none")]
+    pub temperature_c: Option<u64>,
     /// Compute processes only.
     #[serde(default, deserialize_with = "figure")]
     pub process_count: Option<u64>,
@@ -86,6 +101,7 @@ impl Gpu {
             memory_used_mb: Some(0),
             memory_free_mb: self.ceiling_mb().or_else(seen_mb),
             utilization_gpu: Some(0),
+            temperature_c: None,
             process_count: Some(0),
             processes: Vec::new(),
             graphics_memory_mb: None,

@@ -5,6 +5,7 @@
 mod explain;
 mod free;
 mod gpu;
+mod load;
 mod needs;
 mod order;
 mod rank;
@@ -13,7 +14,8 @@ mod samples;
 
 pub use explain::{count, gigabytes, shortage};
 pub use free::{Card, Hold, HostView, Obstacle};
-pub use gpu::{Gpu, GpuProcess, Report};
+pub use gpu::{Gpu, GpuProcess, MachineLoad, Report};
+pub use load::{IDLE_BELOW, Occupant, Sample};
 pub use needs::{Criteria, Needs, Rules, Strategy, megabytes_in};
 pub use order::{Board, Contender, Keep, Plan, Turn, Waiting, keeping_host, line, plan};
 pub use rank::{Grade, Offer, best_hope, best_offer};

@@ -220,6 +220,7 @@ impl<'a> Host<'a> {
         let rest = HostView {
             cards: self.open.cards.iter().filter(|card| !is_kept(card)).cloned().collect(),
             free_cores: 0,
+            machine: None,
         };
 
         let is_ahead =

@@ -52,7 +52,7 @@ pub fn best_offer(view: &HostView, criteria: Criteria) -> Option<Offer> {
 /// The best grade that a host could offer, given its cards and locks but not what else runs there.
 pub fn best_hope(view: &HostView, criteria: Criteria) -> Option<Grade> {
     let emptied = |card: &Card| Card { gpu: card.gpu.emptied(), ..card.clone() };
-    let empty = HostView { cards: view.cards.iter().map(emptied).collect(), free_cores: 1 };
+    let empty = HostView { cards: view.cards.iter().map(emptied).collect(), free_cores: 1, machine: None };
     let grade = best_offer(&empty, criteria)?.grade;
     // Use outside gpudibs can only make a host fuller, which `pack` prefers.
     Some(if criteria.strategy() == Strategy::Pack { Grade { host: 0, ..grade } } else { grade })

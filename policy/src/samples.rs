@@ -13,7 +13,11 @@ pub fn card(index: u32, total_mb: u64) -> Card {
 }
 
 pub fn host(sizes_mb: &[u64]) -> HostView {
-    HostView { cards: (0..).zip(sizes_mb).map(|(index, &mb)| card(index, mb)).collect(), free_cores: 4 }
+    HostView {
+        cards: (0..).zip(sizes_mb).map(|(index, &mb)| card(index, mb)).collect(),
+        free_cores: 4,
+        machine: None,
+    }
 }
 
 pub fn held(user: &str) -> Hold {

@@ -28,7 +28,7 @@ fn host(picture: &str) -> HostView {
         });
         Card { gpu, hold: hold.filter(|_| mark != 'x'), ..Card::default() }
     };
-    HostView { cards: (0..).zip(picture.chars()).map(card).collect(), free_cores: 1 }
+    HostView { cards: (0..).zip(picture.chars()).map(card).collect(), free_cores: 1, machine: None }
 }
 
 #[derive(Clone, Debug)]

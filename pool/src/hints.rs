@@ -78,8 +78,11 @@ impl Hints {
     pub fn view(&self, host: &Host) -> Option<HostView> {
         let card =
             |gpu: Gpu| Card { excluded: host.exclude_gpus.contains(&gpu.index), gpu, ..Card::default() };
-        self.knows(&host.name)
-            .then(|| HostView { cards: self.gpus(&host.name).map(card).collect(), free_cores: 1 })
+        self.knows(&host.name).then(|| HostView {
+            cards: self.gpus(&host.name).map(card).collect(),
+            free_cores: 1,
+            machine: None,
+        })
     }
 
     /// The pool's rules, given the cards that it is known to have.

@@ -104,6 +104,20 @@ pub fn expand(pattern: &str) -> Result<Vec<String>, String> {
     names.into_iter().map(|name| name + rest).map(|name| check_name(&name).map(|()| name)).collect()
 }
 
+/// The inverse of [`expand`], for neighbours that differ only in a last number.
+pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    let split = |name: &'a str| name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+    let next_of =
+        |number: &str| Some(format!("{:01$}", u64::from(number.parse::<u32>().ok()?) + 1, number.len()));
+    let names: Vec<_> = names.into_iter().map(split).collect();
+    let runs = names.chunk_by(|a, b| a.0 == b.0 && next_of(a.1).is_some_and(|next| next == b.1));
+    runs.flat_map(|run| match run {
+        [(stem, first), _, .., (_, last)] => vec![format!("{stem}[{first}-{last}]")],
+        few => few.iter().map(|(stem, number)| format!("{stem}{number}")).collect(),
+    })
+    .collect()
+}
+
 /// One pattern a line, with `#` comments. A repeat counts once.
 pub fn parse_list(text: &str, path: &Path) -> Result<Vec<String>> {
     let mut seen = HashSet::new();
@@ -125,6 +139,16 @@ pub fn parse_list(text: &str, path: &Path) -> Result<Vec<String>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn folded_names_expand_to_the_same() {
+        let names = ["g8", "g9", "g10", "a", "a", "h01", "h02", "h04", "h05", "h06"];
+        assert_eq!(fold(names), ["g[8-10]", "a", "a", "h01", "h02", "h[04-06]"]);
+        assert_eq!(
+            fold(names).iter().flat_map(|pattern| expand(pattern).unwrap()).collect::<Vec<_>>(),
+            names
+        );
+    }
 
     #[test]
     fn ranges_keep_their_width_and_combine() {

@@ -9,6 +9,7 @@ pub mod fault;
 mod hints;
 pub mod hosts;
 mod layout;
+pub mod load_history;
 mod os_text;
 pub mod record;
 pub mod scratch;

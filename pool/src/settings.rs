@@ -21,6 +21,7 @@ const KEYS: &[&str] = &[
     "probe",
     "probe.command",
     "probe.timeout",
+    "probe.interval",
     "select",
     "select.min_free_mem_gb",
     "select.max_used_mem_mb",
@@ -30,6 +31,7 @@ const KEYS: &[&str] = &[
     "jobs",
     "jobs.kill_grace",
     "jobs.conda",
+    "jobs.idle_after",
     "jobs.retry_delay",
     "jobs.on_end_timeout",
     "limits",
@@ -96,11 +98,14 @@ pub struct ProbeSettings {
     pub command: Option<String>,
     #[serde(deserialize_with = "limit")]
     pub timeout: Duration,
+    /// Between two samples of a running job's cards.
+    #[serde(deserialize_with = "limit")]
+    pub interval: Duration,
 }
 
 impl Default for ProbeSettings {
     fn default() -> Self {
-        ProbeSettings { command: None, timeout: Duration::from_secs(30) }
+        ProbeSettings { command: None, timeout: Duration::from_secs(30), interval: Duration::from_secs(30) }
     }
 }
 
@@ -116,6 +121,9 @@ pub struct JobSettings {
     pub retry_delay: Duration,
     #[serde(deserialize_with = "limit")]
     pub on_end_timeout: Duration,
+    /// How long a job may hold a card idle before it is flagged.
+    #[serde(deserialize_with = "limit")]
+    pub idle_after: Duration,
 }
 
 impl Default for JobSettings {
@@ -125,6 +133,7 @@ impl Default for JobSettings {
             conda: None,
             retry_delay: Duration::from_secs(5),
             on_end_timeout: Duration::from_secs(60),
+            idle_after: Duration::from_secs(1800),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Points in time, written as RFC 3339 in UTC.
 
 use std::fmt;
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -23,6 +23,11 @@ impl Timestamp {
 
     pub fn micros(self) -> i64 {
         self.0
+    }
+
+    /// Since 1970.
+    pub fn minute(self) -> i64 {
+        self.0.div_euclid(60_000_000)
     }
 
     /// Zero if `earlier` is not, as happens between machines whose clocks differ.
@@ -58,6 +63,14 @@ impl Add<Duration> for Timestamp {
 
     fn add(self, duration: Duration) -> Timestamp {
         Timestamp(self.0.saturating_add(duration.as_micros().try_into().unwrap_or(i64::MAX)))
+    }
+}
+
+impl Sub<Duration> for Timestamp {
+    type Output = Timestamp;
+
+    fn sub(self, duration: Duration) -> Timestamp {
+        Timestamp(self.0.saturating_sub(duration.as_micros().try_into().unwrap_or(i64::MAX)))
     }
 }
 

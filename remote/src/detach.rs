@@ -27,6 +27,11 @@ impl Role {
         scoped.chain(std::iter::once_with(|| entry::again_as(verb))).map(|command| Role::spawn(command?))
     }
 
+    /// For a role that is of no use without its caller.
+    pub fn unscoped(verb: &str) -> io::Result<Role> {
+        Role::spawn(entry::again_as(verb)?)
+    }
+
     pub fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
         protocol::send(&mut self.input, message)
     }

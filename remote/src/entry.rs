@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode};
 use gpudibs_pool::ProbeSettings;
 
 use crate::probe::{self, Driver, Prober};
-use crate::{conda, on_end, queue, serve, supervisor};
+use crate::{conda, on_end, queue, serve, supervisor, terminal};
 
 const HELP: &str = "\
 The part of gpudibs that runs on a GPU host. gpudibs puts it into the pool and starts it itself.
@@ -23,6 +23,8 @@ pub(crate) const SUPERVISE: &str = "supervise";
 pub(crate) const RUNNER: &str = "runner";
 /// The launcher answers to this word too, since it concludes the jobs that never started.
 pub(crate) const ON_END: &str = "on-end";
+pub(crate) const SAMPLE: &str = "sample";
+pub(crate) const TERMINAL: &str = "terminal";
 pub(crate) const READ_DRIVER: &str = "read-driver";
 pub(crate) const CONDA_ACTIVATION: &str = "conda-activation";
 
@@ -34,6 +36,11 @@ pub fn main() -> ExitCode {
         (SUPERVISE, []) => supervisor::main().map_err(|error| error.to_string()),
         (RUNNER, []) => queue::main().map_err(|error| error.to_string()),
         (ON_END, []) => on_end::main().map_err(|error| error.to_string()),
+        (SAMPLE, []) => supervisor::sample().map_err(|error| error.to_string()),
+        (TERMINAL, [program, arguments @ ..]) => match terminal::run(program, arguments) {
+            Ok(code) => std::process::exit(code),
+            Err(error) => Err(format!("gpudibs: {error}")),
+        },
         (READ_DRIVER, []) => probe::read_driver(print_json),
         (CONDA_ACTIVATION, [name, program @ ..]) => {
             conda::activation(name, program.first().map(Path::new)).and_then(|text| print(&text))

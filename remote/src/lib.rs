@@ -17,8 +17,9 @@ pub mod script;
 mod serve;
 pub mod settle;
 mod supervisor;
-mod survey;
+pub mod survey;
 mod sweep;
 pub mod sys;
+pub mod terminal;
 
 pub use entry::main;

@@ -73,6 +73,8 @@ pub enum Request {
     },
     Sweep(Sweep),
     Checkup,
+    /// After the reply, the session belongs to this attempt's [terminal](crate::terminal).
+    Attach(AttemptId),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

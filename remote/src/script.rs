@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use gpudibs_jobs::{Activation, Command, Run, Spec};
 use gpudibs_pool::variables;
 
-use crate::entry::CONDA_ACTIVATION;
+use crate::entry::{CONDA_ACTIVATION, TERMINAL};
 
 /// The exit code of a job whose command never started.
 pub const DID_NOT_START: i32 = 125;
@@ -158,6 +158,9 @@ impl Script<'_> {
             text.code(" || gpudibs_fail ").word(format!("command not found: {program}")).code(" 127\n");
         }
         text.code(BEFORE_COMMAND).code("(exec 2>&3 3>&- --");
+        if self.spec.interactive {
+            text.code(" ").word(self.helper).code(" ").code(TERMINAL);
+        }
         match &self.spec.command {
             Command::Argv(words) => words.iter().fold(text, |text, word| text.code(" ").word(&word.0)),
             Command::Shell(line) => text.code(" \"$BASH\" -c -- ").word(&line.0),

@@ -2,39 +2,61 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use gpudibs_jobs::Attempt;
-use gpudibs_pool::{Pool, Result, fault};
+use gpudibs_pool::load_history::LastProbe;
+use gpudibs_pool::{Pool, Result, Timestamp, WithPath, fault};
 
 use crate::probe::{Driver, Prober};
 use crate::protocol::{self, Envelope, Reply, Request};
 use crate::queue::{self, presence};
 use crate::supervisor::Standby;
-use crate::{checkup, settle, supervisor, survey, sweep, sys};
+use crate::{checkup, settle, supervisor, survey, sweep, sys, terminal};
+
+/// In a session that keeps asking.
+const RECORD_AGAIN: Duration = Duration::from_secs(30);
 
 pub fn serve() -> io::Result<()> {
     sys::close_inherited();
     sys::allow_waiting();
-    let (mut opened, driver, mut standby) = (None, Driver::default(), None);
-    while let Some(envelope) = protocol::receive::<Envelope>(&mut io::stdin().lock())? {
-        let reply = match opened.get_or_insert_with(|| Pool::open(envelope.pool.as_path())) {
-            Ok(pool) => answer(pool, &envelope.host, envelope.request, &driver, &mut standby)
+    let (mut opened, mut session) = (None, Session::default());
+    loop {
+        let Some(Envelope { pool: path, host, request }) = protocol::receive(&mut io::stdin().lock())? else {
+            break;
+        };
+        let reply = match opened.get_or_insert_with(|| Pool::open(path.as_path())) {
+            Ok(pool) => answer(pool, &host, request, &mut session)
                 .unwrap_or_else(|error| Reply::Fault(error.to_string())),
             Err(error) => Reply::Fault(error.to_string()),
         };
-        fault::point("reply", envelope.pool.as_path());
+        fault::point("reply", path.as_path());
         protocol::send(&mut io::stdout(), &reply)?;
+        if let Some(socket) = session.terminal.take() {
+            drop(session);
+            return terminal::attach(socket);
+        }
+    }
+    if let Some((Ok(pool), (host, probe))) = opened.zip(session.unrecorded) {
+        survey::record(&pool, &host, &probe);
     }
     Ok(())
 }
 
-fn answer(
-    pool: &Pool,
-    host: &str,
-    request: Request,
-    driver: &Driver,
-    standby: &mut Option<Standby>,
-) -> Result<Reply> {
+/// What is kept from one request to the next.
+#[derive(Default)]
+struct Session {
+    driver: Driver,
+    standby: Option<Standby>,
+    /// A launch does not wait for its probe to be written down.
+    unrecorded: Option<(String, LastProbe)>,
+    recorded_at: Option<Instant>,
+    terminal: Option<UnixStream>,
+}
+
+fn answer(pool: &Pool, host: &str, request: Request, session: &mut Session) -> Result<Reply> {
+    let Session { driver, standby, .. } = session;
     let input = io::stdin();
     let prober = Prober { settings: &pool.settings.probe, host, caller: Some(input.as_fd()), driver };
     Ok(match request {
@@ -45,11 +67,19 @@ fn answer(
             if let Some(Err(why)) = workdir.map(|workdir| workdir.check_here()) {
                 return Ok(Reply::NoWorkdir(why));
             }
+            let probed_at = Timestamp::now();
             let view = if probe { survey::of_gpus(pool, &prober) } else { survey::of_cores(pool) };
             let mut view = match view {
                 Ok(view) => view,
                 Err(error) => return Ok(Reply::Fault(error.to_string())),
             };
+            let seen = || LastProbe { probed_at, view: view.clone() };
+            if probe && newcomer.is_some() {
+                session.unrecorded = Some((host.into(), seen()));
+            } else if probe && session.recorded_at.is_none_or(|at| at.elapsed() > RECORD_AGAIN) {
+                session.recorded_at = Some(Instant::now());
+                survey::record(pool, host, &seen());
+            }
             if let Some((id, ticket)) = newcomer.map(|boxed| *boxed) {
                 queue::admit(pool, host, &mut view, id, ticket)?;
             }
@@ -72,6 +102,12 @@ fn answer(
             Reply::Swept(sweep::settle_all(pool, host, &attempts, revive))
         }
         Request::Sweep(request) => Reply::Swept(sweep::sweep(pool, &prober, &request)?),
+        Request::Attach(id) => {
+            let attempt = Attempt::open_mine(pool, &id)?;
+            session.terminal =
+                Some(terminal::connect(&attempt).with_path("reach the terminal of", attempt.dir.path())?);
+            Reply::Done
+        }
         Request::Checkup => Reply::Checkup(checkup::checkup(pool, &prober)),
     })
 }

@@ -1,8 +1,11 @@
 //! This host as a launcher needs to see it: the probe's report joined with the locks.
 
 use gpudibs_locks::{Found, LINGER, Life, LockName, Locks};
-use gpudibs_policy::{Card, Gpu, Hold, HostView};
+use gpudibs_policy::{Card, Gpu, Hold, HostView, MachineLoad, Report};
+use gpudibs_pool::load_history::{Day, LastProbe};
 use gpudibs_pool::{Pool, Timestamp};
+use nix::unistd::SysconfVar;
+use procfs::{Current, LoadAverage, Meminfo};
 
 use crate::probe::{ProbeError, Prober};
 
@@ -16,19 +19,61 @@ pub enum SurveyError {
 
 pub fn of_gpus(pool: &Pool, prober: &Prober) -> Result<HostView, SurveyError> {
     let probed_at = Timestamp::now();
-    Ok(join(pool, prober.host, &prober.probe()?.gpus, probed_at)?)
+    let report = prober.probe()?;
+    Ok(join(pool, prober.host, &report, probed_at)?)
 }
 
 pub fn of_cores(pool: &Pool) -> Result<HostView, SurveyError> {
-    Ok(HostView { cards: Vec::new(), free_cores: free_cores(&Locks::open(pool)?) })
+    Ok(HostView { cards: Vec::new(), free_cores: free_cores(&Locks::open(pool)?), machine: None })
 }
 
-pub fn join(pool: &Pool, host: &str, gpus: &[Gpu], probed_at: Timestamp) -> gpudibs_pool::Result<HostView> {
+pub(crate) fn join(
+    pool: &Pool,
+    host: &str,
+    report: &Report,
+    probed_at: Timestamp,
+) -> gpudibs_pool::Result<HostView> {
     let (locks, excluded) = (Locks::open(pool)?, pool.settings.host(host).exclude_gpus);
     let card = |gpu: &Gpu| {
         Some(Slot::read(&locks, &LockName::gpu(&gpu.uuid)?).card(gpu.clone(), &excluded, probed_at))
     };
-    Ok(HostView { cards: gpus.iter().filter_map(card).collect(), free_cores: 0 })
+    let cards = report.gpus.iter().filter_map(card).collect();
+    Ok(HostView { cards, free_cores: 0, machine: report.machine.or_else(machine_load) })
+}
+
+pub(crate) fn machine_load() -> Option<MachineLoad> {
+    let (load, memory) = (LoadAverage::current().ok()?, Meminfo::current().ok()?);
+    Some(MachineLoad {
+        // The load average is the whole machine's, whatever this process may use of it.
+        cores: nix::unistd::sysconf(SysconfVar::_NPROCESSORS_ONLN).ok()??.try_into().ok()?,
+        cpu_load: (f64::from(load.one) * 100.0).round() / 100.0,
+        memory_total_mb: memory.mem_total >> 20,
+        memory_used_mb: memory.mem_total.saturating_sub(memory.mem_available?) >> 20,
+    })
+}
+
+/// Keeps a probe as the host's last, and in its load history if that lacks this minute. Failing to is no error.
+pub(crate) fn record(pool: &Pool, host: &str, probe: &LastProbe) {
+    record_in(Day::read(pool, host, probe.probed_at.minute()), pool, host, probe);
+}
+
+/// For those who probe all the time, and so need only see to it that someone records each minute.
+pub(crate) fn record_if_due(
+    pool: &Pool,
+    host: &str,
+    probed_at: Timestamp,
+    view: impl FnOnce() -> Option<HostView>,
+) {
+    let day = Day::read(pool, host, probed_at.minute());
+    if let Some(view) = (!day.has(probed_at.minute())).then(view).flatten() {
+        record_in(day, pool, host, &LastProbe { probed_at, view });
+    }
+}
+
+fn record_in(day: Day, pool: &Pool, host: &str, probe: &LastProbe) {
+    let minute = probe.probed_at.minute();
+    let _ = (!day.has(minute)).then(|| day.add(pool, host, minute, &probe.view));
+    let _ = probe.write(pool, host);
 }
 
 /// What the pool says of one card or core.

@@ -4,15 +4,21 @@ use std::collections::BTreeSet;
 
 use gpudibs_jobs::{Attempt, AttemptId, End};
 use gpudibs_locks::{Found, Guard, Life, LockName, Locks};
-use gpudibs_pool::{Pool, Result};
+use gpudibs_pool::{Pool, Result, Timestamp};
 
 use crate::probe::Prober;
 use crate::protocol::{Sweep, Swept, SweptLock};
 use crate::queue::presence;
-use crate::settle;
+use crate::{settle, survey};
 
 pub fn sweep(pool: &Pool, prober: &Prober, request: &Sweep) -> Result<Swept> {
-    let gpus = prober.probe().map(|report| report.gpus).unwrap_or_default();
+    let (probed_at, probed) = (Timestamp::now(), prober.probe().ok());
+    if let Some(report) = probed.as_ref().filter(|_| !request.dry_run) {
+        survey::record_if_due(pool, prober.host, probed_at, || {
+            survey::join(pool, prober.host, report, probed_at).ok()
+        });
+    }
+    let gpus = probed.unwrap_or_default().gpus;
     let own: BTreeSet<LockName> =
         gpus.iter().filter_map(|gpu| LockName::gpu(&gpu.uuid)).chain(LockName::cores()).collect();
     let locks = Locks::open(pool)?;

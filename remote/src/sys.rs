@@ -36,6 +36,14 @@ pub fn in_new_session(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(|| Ok(unistd::setsid().map(drop)?)) }
 }
 
+/// The same, with its standard input as the session's terminal.
+pub(crate) fn on_its_terminal(command: &mut Command) -> &mut Command {
+    // SAFETY: as above, with one `ioctl` more.
+    unsafe {
+        in_new_session(command).pre_exec(|| Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?))
+    }
+}
+
 /// Closes every descriptor but the standard three, so that a process which stays behind keeps no
 /// pipe of the user's shell open. Call it first thing, before anything is opened.
 pub fn close_inherited() {

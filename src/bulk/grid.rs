@@ -10,7 +10,7 @@ use super::{Faults, MOST_JOBS, Point, table};
 use crate::failure::{Failure, Result};
 use crate::user_settings::expand_home;
 
-pub(super) const MANY: &str = "Many jobs";
+pub const MANY: &str = "Many jobs";
 
 #[derive(Clone, clap::Args)]
 pub struct SweepOptions {

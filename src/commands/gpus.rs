@@ -1,14 +1,14 @@
 //! `gpudibs gpus`
 
-use gpudibs_policy::{Card, Criteria, Gpu, Hold, HostView, Needs, Obstacle, count, gigabytes};
-use gpudibs_pool::{Hints, Host};
-use gpudibs_remote::protocol::{Reply, Request};
-use serde::Serialize;
+use gpudibs_jobs::JobId;
+use gpudibs_policy::{Needs, gigabytes};
+use gpudibs_pool::duration::format_elapsed;
+use gpudibs_pool::{Hints, Host, Timestamp};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
-use crate::output::{self, BAD, CAUTION, FAINT, GOOD, PLAIN};
-use crate::ssh::{self, Trouble};
+use crate::output::{self, BAD};
+use crate::overview::{self, HostReport, grid};
 use crate::table::{Table, cell, styled};
 
 #[derive(clap::Args)]
@@ -16,134 +16,116 @@ pub struct Args {
     /// Only these hosts
     #[arg(long, value_name = "H[,H]")]
     host: Vec<String>,
-}
-
-#[derive(Serialize)]
-struct Report {
-    hosts: Vec<HostReport>,
-}
-
-#[derive(Serialize)]
-struct HostReport {
-    host: String,
-    enabled: bool,
-    note: Option<String>,
-    error: Option<String>,
-    gpus: Vec<GpuReport>,
-}
-
-#[derive(Serialize)]
-struct GpuReport {
-    #[serde(flatten)]
-    gpu: Gpu,
+    /// A row for each GPU, with its model, temperature, job and reason
+    #[arg(short, long)]
+    long: bool,
+    /// Only what can be had
+    #[arg(long)]
     free: bool,
-    reason: Option<String>,
-    job_id: Option<String>,
-    user: Option<String>,
-    #[serde(skip)]
-    style: anstyle::Style,
+    /// Ask no host: answer from the last probes, with their age
+    #[arg(long)]
+    cached: bool,
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let needs = Needs { hosts: context.hosts_named(&args.host)?, ..Needs::default() };
-    let hosts = context.hosts()?.iter().filter(|host| needs.allows_host(&host.name));
-    let (views, hints) = survey(context, hosts.cloned().collect())?;
-    let rules = hints.rules(&context.pool.settings);
-    let criteria = Criteria { needs: &needs, rules: &rules };
-    let report = |(host, view): (Host, Result<HostView, Trouble>)| HostReport {
-        gpus: view.iter().flat_map(|view| &view.cards).map(|card| judge(&host, card, criteria)).collect(),
-        error: view.err().map(|trouble| trouble.to_string()),
-        host: host.name,
-        enabled: host.enabled,
-        note: host.note,
-    };
-    let report = Report { hosts: views.into_iter().map(report).collect() };
-    if context.json { output::json(&report) } else { print(&report.hosts) }?;
-    if report.hosts.iter().all(|host| host.error.is_some()) {
-        return Err(Failure::failed("no host could be used").hint("`gpudibs doctor` gives the fix for each"));
+    let hosts: Vec<Host> =
+        context.hosts()?.iter().filter(|host| needs.allows_host(&host.name)).cloned().collect();
+    let mut reports = look(context, &hosts, args.cached)?;
+    let (total, is_blind) = (grid::total(&reports), reports.iter().all(|host| host.error.is_some()));
+    if args.free {
+        reports.retain(|host| host.free() > 0);
     }
-    Ok(0)
-}
-
-type Views = Vec<(Host, Result<HostView, Trouble>)>;
-
-/// Probes the hosts, and brings the hints up to date.
-pub fn survey(context: &Context, hosts: Vec<Host>) -> Result<(Views, Hints)> {
-    let questions = hosts
-        .into_iter()
-        .map(|host| {
-            (host, Request::Survey { probe: true, workdir: None, newcomer: None, expects_start: false })
-        })
-        .collect();
-    let mut hints = Hints::load(&context.pool);
-    let mut views = Vec::new();
-    for (host, answer) in ssh::ask_all(context, questions)? {
-        let view = answer
-            .and_then(|reply| if let Reply::View(view) = reply { Ok(view) } else { Err(Trouble::OffTopic) });
-        match &view {
-            Ok(view) => hints.note_view(&host.name, view),
-            Err(trouble) => hints.note_lapse(&host.name, trouble.lapse()),
+    let (is_grid, width) = (!args.long && !args.free && !context.json, output::width());
+    if args.free {
+        reports.iter_mut().for_each(|host| host.gpus.retain(|gpu| gpu.free));
+    }
+    if context.json {
+        output::json(&serde_json::json!({ "hosts": reports }))?;
+    } else if is_grid {
+        grid::draw(&reports, width, args.cached).print()?;
+        output::line("")?;
+        grid::summary(&reports, width).print()?;
+    } else if !reports.is_empty() {
+        if args.long { long(&reports, args.cached) } else { free(&reports, args.cached) }.print()?;
+    }
+    if !context.json {
+        output::line(total)?;
+    }
+    match (is_blind, args.cached) {
+        (true, true) => Err(Failure::failed("no host has been probed yet").hint("leave out --cached")),
+        (true, false) => {
+            Err(Failure::failed("no host could be used").hint("`gpudibs doctor` gives the fix for each"))
         }
-        views.push((host, view));
+        _ => Ok(0),
     }
-    hints.save(&context.pool);
-    Ok((views, hints))
 }
 
-fn judge(host: &Host, card: &Card, criteria: Criteria) -> GpuReport {
-    // Who is on a card says more than that it is small.
-    let any_size = Needs { min_free_mem_mb: Some(0), ..Needs::default() };
-    let obstacle =
-        card.obstacle(Criteria { needs: &any_size, ..criteria }).or_else(|| card.obstacle(criteria));
-    let style = match &obstacle {
-        None if host.enabled => GOOD,
-        Some(Obstacle::Held(_)) => PLAIN,
-        Some(Obstacle::Fault(_) | Obstacle::Wedged { .. } | Obstacle::UnknownMemory) => BAD,
-        Some(Obstacle::Processes { .. } | Obstacle::MemoryInUse { .. } | Obstacle::Load { .. }) => CAUTION,
-        _ => FAINT,
+fn look(context: &Context, hosts: &[Host], is_cached: bool) -> Result<Vec<HostReport>> {
+    let pool = &context.pool;
+    let (seen, hints): (Vec<_>, _) = if is_cached {
+        let seen = overview::cached(pool, hosts)?.into_iter().map(|seen| seen.ok_or("not probed yet".into()));
+        (seen.collect(), Hints::load(pool))
+    } else {
+        let (now, (views, hints)) = (Timestamp::now(), overview::survey(context, hosts.to_vec())?);
+        let seen =
+            views.into_iter().map(|(_, view)| view.map(|view| (view, now)).map_err(|why| why.to_string()));
+        (seen.collect(), hints)
     };
-    let reason = obstacle
-        .map(|obstacle| obstacle.to_string())
-        .or_else(|| (!host.enabled).then(|| host.disabled_reason()));
-    let (job_id, user) = match &card.hold {
-        Some(Hold::Job { job_id, user, .. }) => (Some(job_id.clone()), Some(user.clone())),
-        _ => (None, None),
-    };
-    GpuReport { gpu: card.gpu.clone(), free: reason.is_none(), reason, job_id, user, style }
+    let rules = hints.rules(&pool.settings);
+    Ok(hosts.iter().zip(seen).map(|(host, seen)| HostReport::new(pool, host, seen, &rules)).collect())
 }
 
-fn print(hosts: &[HostReport]) -> Result<()> {
-    let mut table = Table::new(&["HOST", "GPU", "MODEL", "MEMORY", "LOAD", "STATE"]);
+fn long(hosts: &[HostReport], with_age: bool) -> Table {
+    let mut table = Table::new(&["HOST", "GPU", "MODEL", "MEMORY", "LOAD", "TEMP", "JOB", "STATE"]);
     for host in hosts {
         if host.gpus.is_empty() {
             table.row([cell(&host.host), styled(BAD, host.error.as_deref().unwrap_or("has no GPU"))]);
         }
-        for GpuReport { gpu, reason, style, .. } in &host.gpus {
-            let memory = gpu
-                .memory_used_mb
-                .zip(gpu.memory_total_mb)
-                .map(|(used, total)| format!("{:>2.0}/{}", used as f64 / 1024.0, gigabytes(total)));
+        for report in &host.gpus {
+            let gpu = &report.gpu;
+            let memory = gpu.memory_used_mb.zip(gpu.memory_total_mb);
+            let job = report.job_id.as_deref().and_then(JobId::parse);
             table.row([
                 cell(&host.host),
                 cell(gpu.index.to_string()),
                 cell(gpu.model()),
-                cell(memory.unwrap_or("?".into())),
-                cell(gpu.utilization_gpu.map_or("   ?".into(), |load| format!("{load:>3}%"))),
-                styled(*style, reason.as_deref().unwrap_or("free")),
+                cell(memory.map_or("?".into(), |(used, all)| {
+                    format!("{:>2.0}/{}", used as f64 / 1024.0, gigabytes(all))
+                })),
+                cell(format!("{:>4}", report.load())),
+                cell(gpu.temperature_c.map_or("-".into(), |degrees| format!("{degrees}C"))),
+                cell(job.as_ref().map_or("-".into(), |job| gpudibs_pool::text::clipped(job.name(), 12))),
+                styled(
+                    report.state.style(),
+                    report.reason.clone().unwrap_or("free".into()) + &age(host, with_age),
+                ),
             ]);
         }
     }
-    table.print()?;
-    let gpus = || hosts.iter().flat_map(|host| &host.gpus);
-    let unknown = hosts.iter().filter(|host| host.error.is_some()).count();
-    let caveat = if unknown > 0 {
-        format!(", not counting {} that could not be probed", count(unknown, "host"))
-    } else {
-        String::new()
-    };
-    output::line(format!(
-        "{} of {} free{caveat}",
-        gpus().filter(|gpu| gpu.free).count(),
-        count(gpus().count(), "GPU")
-    ))
+    table
+}
+
+/// A row for each kind of card on each host.
+fn free(hosts: &[HostReport], with_age: bool) -> Table {
+    let mut table = Table::new(&["HOST", "FREE", "MODEL", "MEMORY", "GPUS"]);
+    for host in hosts {
+        for alike in host.gpus.chunk_by(|a, b| a.gpu.name == b.gpu.name) {
+            let indices: Vec<String> = alike.iter().map(|report| report.gpu.index.to_string()).collect();
+            let least = alike.iter().filter_map(|report| report.gpu.memory_free_mb).min();
+            table.row([
+                cell(&host.host),
+                cell(alike.len().to_string()),
+                cell(alike[0].gpu.model()),
+                cell(least.map_or("?".into(), gigabytes)),
+                cell(indices.join(",") + &age(host, with_age)),
+            ]);
+        }
+    }
+    table
+}
+
+fn age(host: &HostReport, is_wanted: bool) -> String {
+    let at = host.probed_at.filter(|_| is_wanted);
+    at.map(|at| format!(" ({} ago)", format_elapsed(at.age()))).unwrap_or_default()
 }

@@ -16,10 +16,11 @@ use crate::output;
 use crate::select::{self, Selection};
 
 /// Not `env`, which may hold secrets.
-const RECORDS: [&str; 8] = [
+const RECORDS: [&str; 9] = [
     files::SPEC,
     files::CLAIM,
     files::END,
+    files::USAGE,
     files::STATUS,
     files::EXIT_CODE,
     files::SCRIPT,

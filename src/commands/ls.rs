@@ -125,7 +125,7 @@ fn table(jobs: &[Job], batches: &[Folded], with_user: bool) -> Table {
     table
 }
 
-fn job_row(job: &Job) -> [Cell; 8] {
+pub fn job_row(job: &Job) -> [Cell; 8] {
     let place = job.state.run().map(|run| short_place(&run.host, run.gpus.iter().map(|gpu| gpu.index)));
     let time = if job.is_queued() { Some(job.spec.created_at.age()) } else { job.run_time() };
     let attempt = (job.attempt.id.number > 1).then(|| format!("attempt {}", job.attempt.id.number));

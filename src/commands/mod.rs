@@ -14,9 +14,12 @@ pub mod prune;
 pub mod reorder;
 pub mod retry;
 pub mod run;
+pub mod shell;
 pub mod show;
 pub mod submit;
 pub mod tend;
+pub mod top;
+pub mod usage;
 pub mod wait;
 
 use crate::cli::{Cli, Command};
@@ -48,6 +51,9 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Prune(args) => in_pool(&|context| prune::run(context, args)),
         Command::OnEnd => Ok(gpudibs_remote::on_end::main().is_err().into()),
         Command::Gpus(args) => in_pool(&|context| gpus::run(context, args)),
+        Command::Top(args) => in_pool(&|context| top::run(context, args)),
+        Command::Usage(args) => in_pool(&|context| usage::run(context, args)),
+        Command::Shell(args) => in_pool(&|context| shell::run(context, &args.job)),
         Command::Doctor => in_pool(&doctor::run),
         Command::Locks => in_pool(&locks::run),
         Command::CleanLocks(args) => in_pool(&|context| clean_locks::run(context, args)),

@@ -65,6 +65,11 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
 }
 
 fn retry(context: &Context, args: &Args, job: &Job) -> Result<Job> {
+    if job.spec.interactive {
+        return Err(
+            Failure::usage(format!("{} needs a terminal", job.label())).hint("run `gpudibs shell` again")
+        );
+    }
     let folder = context.pool.jobs()?;
     let mut spec = Spec {
         needs: args.gpus.applied_to(&job.spec.needs, context)?,

@@ -11,7 +11,11 @@ use crate::{interrupt, output};
 pub fn run(context: &Context, args: &submit::Args) -> Result<u8> {
     let Some(job) = submit::submit(context, args)? else { return Ok(0) };
     // With --json, standard output is for the one object.
-    let mut follower = Follower::new(job, None, !context.json)?;
+    follow(context, Follower::new(job, None, !context.json)?)
+}
+
+/// Stays until the job has ended, and returns the exit code that tells how.
+pub fn follow(context: &Context, mut follower: Follower) -> Result<u8> {
     let mut cancelled = false;
     while !follower.catch_up()? {
         if interrupt::is_pressed() && !cancelled {

@@ -1,6 +1,9 @@
 //! `gpudibs show`
 
-use gpudibs_jobs::Stream;
+use std::time::Duration;
+
+use gpudibs_jobs::{Gauge, Stream};
+use gpudibs_policy::gigabytes;
 use gpudibs_pool::{Timestamp, duration};
 
 use super::submit::place;
@@ -9,7 +12,7 @@ use crate::failure::Result;
 use crate::job::{Job, command_line};
 use crate::output::{self, FAINT, style_of};
 use crate::table::{Table, cell, styled};
-use crate::{notes, select, tend};
+use crate::{follow, notes, select, tend};
 
 const LAST_LINES: usize = 10;
 
@@ -43,6 +46,12 @@ fn facts(job: &Job) -> Table {
     let (spec, run, end) = (&job.spec, job.state.run(), job.state.end());
     let when =
         |time: Timestamp| format!("{} UTC, {} ago", time.to_seconds(), duration::format_elapsed(time.age()));
+    let usage = job.usage().unwrap_or_default();
+    let gauge = |gauge: Option<Gauge>, unit: fn(u64) -> String| {
+        gauge.map(|Gauge { peak, mean, .. }| {
+            format!("peak {}, mean {}", unit(peak), unit(mean.round() as u64))
+        })
+    };
     let mut table = Table::default();
     table.row([styled(FAINT, "job"), cell(job.id().as_str())]);
     table.row([styled(FAINT, "state"), styled(style_of(job.status()), job.status().word())]);
@@ -80,6 +89,9 @@ fn facts(job: &Job) -> Table {
         ("ended", end.map(|end| when(end.finished_at))),
         ("run time", job.run_time().map(duration::format_elapsed)),
         ("time limit", spec.time_limit().map(duration::format)),
+        ("idle timeout", spec.idle_timeout_ms.map(|ms| duration::format(Duration::from_millis(ms)))),
+        ("GPU memory", gauge(usage.memory_mb, gigabytes)),
+        ("GPU load", gauge(usage.utilization, |load| format!("{load} %"))),
         ("files", Some(job.attempt.dir.path().display().to_string())),
     ];
     for (name, value) in facts {
@@ -95,11 +107,6 @@ fn last_lines(job: &Job) -> Result<()> {
     let Some((stream, tail)) = tails.iter().find(|(_, tail)| !tail.trim_ascii().is_empty()) else {
         return Ok(());
     };
-    let tail = anstream::adapter::strip_str(&String::from_utf8_lossy(tail).replace("\r\n", "\n")).to_string();
-    // Of a line that a progress bar has rewritten, only the last state is wanted.
-    let lines: Vec<&str> = tail.trim_end().lines().filter_map(|line| line.rsplit('\r').next()).collect();
     output::styled(&format!("\n{FAINT}the end of {}{FAINT:#}\n", stream.file()))?;
-    lines[lines.len().saturating_sub(LAST_LINES)..]
-        .iter()
-        .try_for_each(|line| output::line(format!("  {line}")))
+    follow::last_lines(tail, LAST_LINES).iter().try_for_each(|line| output::line(format!("  {line}")))
 }

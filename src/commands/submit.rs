@@ -26,6 +26,12 @@ pub struct Args {
     options: Options,
 }
 
+impl Args {
+    pub fn for_a_terminal(&self) -> Result<Args> {
+        Ok(Args { options: self.options.for_a_terminal()?, ..*self })
+    }
+}
+
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
     if !args.options.sweep.is_empty() {
         return sweep(context, args).map(|()| 0);

@@ -11,11 +11,10 @@ use gpudibs_remote::protocol::Request;
 use gpudibs_remote::queue::{Book, presence};
 use gpudibs_remote::settle;
 
-use super::gpus;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::ssh::Sessions;
-use crate::{output, runners};
+use crate::{output, overview, runners};
 
 /// After this, a launcher that cannot be proved dead has had its chance.
 const LAUNCH_PATIENCE: Duration = Duration::from_secs(600);
@@ -74,7 +73,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     }
     drop(sessions);
     hints.save(pool);
-    gpus::survey(
+    overview::survey(
         context,
         args.learn
             .iter()

@@ -3,9 +3,9 @@
 use gpudibs_policy::{Criteria, Hold, HostView, Needs, Rules, best_offer};
 use gpudibs_remote::queue::Holdings;
 
-use crate::commands::gpus;
 use crate::context::Context;
 use crate::failure::Result;
+use crate::overview;
 
 pub struct Forecast {
     hosts: Vec<(String, HostView)>,
@@ -20,8 +20,10 @@ type Place = (String, Vec<u32>);
 
 impl Forecast {
     pub fn new(context: &Context, max_running: Option<u32>) -> Result<Forecast> {
-        let (views, hints) =
-            gpus::survey(context, context.hosts()?.iter().filter(|host| host.enabled).cloned().collect())?;
+        let (views, hints) = overview::survey(
+            context,
+            context.hosts()?.iter().filter(|host| host.enabled).cloned().collect(),
+        )?;
         let holds = Holdings::look(&context.pool)?.of(&gpudibs_pool::account::my_name());
         Ok(Forecast {
             hosts: views.into_iter().filter_map(|(host, view)| Some((host.name, view.ok()?))).collect(),

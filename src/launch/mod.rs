@@ -106,7 +106,7 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
     let _ = sign.withdraw(pool);
     attempt.dir.refresh();
     let mut job = Job::of(attempt)?;
-    let note = |why| Note { why, hosts: Vec::new(), ticket: Some((ticket.priority, ticket.held)) };
+    let note = |why| Note { why, ticket: Some((ticket.priority, ticket.held)), ..Note::default() };
     job.note = why_queued.filter(|_| job.is_queued()).map(note);
     Ok(job)
 }

@@ -46,6 +46,11 @@ pub struct Options {
     /// End the job after this long, such as 90m, 2h30m or 1-12:00:00
     #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
     time: Option<Duration>,
+    /// End the job once all its GPUs have been idle for this long
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
+    idle_timeout: Option<Duration>,
+    #[arg(skip)]
+    interactive: bool,
     /// Run from a copy of the code as it is now
     #[arg(long)]
     pub snapshot: bool,
@@ -129,6 +134,23 @@ impl Options {
         Ok(options)
     }
 
+    /// For `shell`, which runs the user's own if there is no command.
+    pub fn for_a_terminal(&self) -> Result<Options> {
+        if !self.sweep.is_empty() || self.retries > 0 || self.hold {
+            return Err(Failure::usage(
+                "a shell is one job, for now: it takes no sweep, --retries or --hold",
+            ));
+        }
+        let mut options = Options { interactive: true, ..self.clone() };
+        if self.argv.is_empty() && self.cmd.is_none() {
+            options.argv.push(variables::path("SHELL").map_or("bash".into(), Into::into));
+            options.name.get_or_insert("shell".into());
+        }
+        // Whoever sits at it needs no word of its end.
+        options.on_end.get_or_insert_default();
+        Ok(options)
+    }
+
     /// What a sweep of these options is called: the name, up to its first placeholder.
     pub fn sweep_name(&self) -> Result<String> {
         let name = self.name.as_ref().map(|name| name.to_string_lossy().into_owned());
@@ -170,6 +192,8 @@ impl Options {
             setup,
             activation,
             time_limit_ms: time_limit(context, self.time)?,
+            idle_timeout_ms: self.idle_timeout.map(|time| time.as_millis() as u64),
+            interactive: self.interactive,
             clean_env: self.clean_env,
             env_names,
             submitted_at: created_at,
@@ -186,6 +210,9 @@ impl Options {
             umask: current_umask(),
             launcher: Launcher::myself(),
         };
+        if self.idle_timeout.is_some_and(|time| spec.needs.gpus == 0 || time < Duration::from_secs(1)) {
+            return Err(Failure::usage("--idle-timeout needs a GPU to watch, and a second or more"));
+        }
         Ok((spec, environment))
     }
 

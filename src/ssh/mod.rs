@@ -18,7 +18,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use trouble::Trouble;
 
 use self::command::Dialler;
-use self::link::{Link, Route};
+pub use self::link::Link;
+use self::link::Route;
 use self::session::Session;
 use crate::context::Context;
 use crate::failure::Result;
@@ -114,8 +115,14 @@ impl<'a> Sessions<'a> {
                 return Some(answer);
             }
             let left = deadline.checked_duration_since(Instant::now())?;
-            self.wait_for_pipes(left.min(Duration::from_millis(25)))?;
+            // Deadlines and redials matter only while an answer is owed.
+            self.wait_for_pipes(if self.is_waiting() { left.min(Duration::from_millis(25)) } else { left })?;
         }
+    }
+
+    /// The connection of the one session, for what follows its last answer.
+    pub fn into_link(mut self) -> Option<Link> {
+        self.sessions.pop()?.links.pop()
     }
 
     /// Closes the sessions that have answered. Their connections stay warm.

@@ -5,6 +5,7 @@ pub mod checker;
 pub mod faults;
 mod ran;
 mod sshd;
+mod tmux;
 mod witness;
 
 use std::ffi::OsStr;
@@ -19,6 +20,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 pub use ran::{Ran, Run};
 use serde_json::{Value, json};
+pub use tmux::Terminal;
 
 pub const GPUDIBS: &str = env!("CARGO_BIN_EXE_gpudibs");
 pub const HELPER: &str = env!("CARGO_BIN_EXE_gpudibs-remote");

@@ -1,7 +1,7 @@
 //! Reading the GPUs through NVML, loaded at run time as `libnvidia-ml.so.1`.
 
 use gpudibs_policy::Gpu;
-use nvml_wrapper::enum_wrappers::device::ComputeMode;
+use nvml_wrapper::enum_wrappers::device::{ComputeMode, TemperatureSensor};
 use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::struct_wrappers::device::ProcessInfo;
@@ -70,6 +70,7 @@ fn read_card(index: u32, device: &Device) -> Result<Reading, NvmlError> {
         memory_free_mb: memory.as_ref().map(|memory| memory.free >> 20),
         memory_reserved_mb: memory.as_ref().map(|memory| memory.reserved >> 20),
         utilization_gpu: device.utilization_rates().ok().map(|rates| rates.gpu.into()),
+        temperature_c: device.temperature(TemperatureSensor::Gpu).ok().map(Into::into),
         fault: broken.or_else(|| health(device)),
         mig,
         ..Gpu::default()

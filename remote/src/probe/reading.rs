@@ -138,6 +138,7 @@ impl Readings {
                 || server_seen
                 || Path::new("/tmp/nvidia-mps/control").exists(),
             driver_version: self.driver_version,
+            machine: None,
             gpus: self.cards.into_iter().map(Reading::into_gpu).collect(),
         }
     }

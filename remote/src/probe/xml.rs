@@ -38,6 +38,7 @@ fn read_card(index: u32, node: Node) -> Reading {
         memory_free_mb: memory("free"),
         memory_reserved_mb: memory("reserved"),
         utilization_gpu: number(node, &["utilization", "gpu_util"]),
+        temperature_c: number(node, &["temperature", "gpu_temp"]),
         mig: value(node, &["mig_mode", "current_mig"]) == Some("Enabled"),
         fault: find_fault(node).map(Into::into),
         ..Gpu::default()

@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, AttemptId, Ticket, Tickets, index};
-use gpudibs_policy::{Criteria, Gpu, Hold, HostView, Rules};
+use gpudibs_policy::{Criteria, Gpu, Hold, HostView, MachineLoad, Report, Rules};
 use gpudibs_pool::{Hints, Pool, Result, Timestamp, account};
 
 use super::cards::Cards;
@@ -22,7 +22,7 @@ use super::roll;
 use crate::probe::{Driver, Prober};
 use crate::protocol::{Outcome, Start};
 use crate::supervisor::Standby;
-use crate::{detach, settle, supervisor};
+use crate::{detach, settle, supervisor, survey};
 
 /// How often it looks at what other machines have written.
 const POLL: Duration = Duration::from_millis(1200);
@@ -39,7 +39,7 @@ const LINGER: Duration = Duration::from_secs(3);
 enum Event {
     Changed(Change),
     /// These two come with the time at which they began.
-    Probed(Result<Vec<Gpu>, String>, Timestamp),
+    Probed(Result<Report, String>, Timestamp),
     Tried(AttemptId, Outcome, Timestamp),
     Standby(Option<Standby>),
     /// With how many jobs were found running here.
@@ -72,6 +72,8 @@ struct Runner {
     settings_fault: Option<String>,
     /// A job has been seen to suit this host, so one odd probe or setting must not make it leave.
     has_suited: bool,
+    /// The last minute that it has seen to in the load history.
+    recorded: Option<i64>,
 }
 
 pub fn main() -> io::Result<()> {
@@ -100,6 +102,8 @@ pub fn main() -> io::Result<()> {
         rest_until: now,
         settings_fault: None,
         has_suited: false,
+        // Whoever started it has just probed.
+        recorded: Some(Timestamp::now().minute()),
         host,
         post,
     };
@@ -231,7 +235,13 @@ impl Runner {
             Event::Standby(standby) => self.standbys.extend(standby),
             Event::Probed(outcome, began) => {
                 self.rules = self.rules.take().filter(|_| self.cards.is_known());
-                self.cards.end_probe(outcome, began);
+                let machine = outcome.as_ref().ok().map(|report| report.machine);
+                self.cards.end_probe(outcome.map(|report| report.gpus), began);
+                if let Some(machine) =
+                    machine.filter(|_| self.recorded.replace(began.minute()) != Some(began.minute()))
+                {
+                    self.record(machine, began);
+                }
             }
             Event::Tried(id, outcome, began) => {
                 self.starting.remove(&id);
@@ -369,8 +379,15 @@ impl Runner {
     fn probe(&mut self) {
         self.cards.is_probing = self.in_thread(|_, prober| {
             let began = Timestamp::now();
-            Event::Probed(prober.probe().map(|report| report.gpus).map_err(|error| error.to_string()), began)
+            Event::Probed(prober.probe().map_err(|error| error.to_string()), began)
         });
+    }
+
+    /// For the load history, from the locks as it remembers them.
+    fn record(&mut self, machine: Option<MachineLoad>, probed_at: Timestamp) {
+        let view = self.cards.view(&self.pool, &self.host, false).ok();
+        let view = || Some(HostView { machine: machine.or_else(survey::machine_load), ..view? });
+        survey::record_if_due(&self.pool, &self.host, probed_at, view);
     }
 
     /// Returns whether they have changed.

@@ -9,6 +9,7 @@ mod finish;
 mod host_memory;
 mod launch;
 mod leader;
+mod meter;
 mod watch;
 
 use std::io;
@@ -18,6 +19,7 @@ use gpudibs_pool::{Pool, fault, text};
 use self::caller::{Place, Word};
 pub use self::caller::{Standby, start};
 pub(crate) use self::leader::job_environment;
+pub(crate) use self::meter::sample;
 use crate::detach;
 use crate::protocol::{Outcome, Start};
 

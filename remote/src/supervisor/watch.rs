@@ -19,6 +19,7 @@ use nix::unistd::Pid;
 
 use super::host_memory::OomKills;
 use super::launch::Job;
+use super::meter::Meter;
 use crate::descendants;
 
 const MOMENT: Duration = Duration::from_millis(50);
@@ -53,10 +54,14 @@ pub fn watch(job: &Job) -> Exit {
     let (running, ended) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         // Without this thread the job still runs, and a cancel still arrives over ssh.
-        let exit =
-            tend_processes(job, || drop(Builder::new().spawn_scoped(scope, || tend_files(job, ended))));
+        let mut meter = None;
+        let exit = tend_processes(job, || {
+            let _ = Builder::new().spawn_scoped(scope, || tend_files(job, ended));
+            meter = Meter::start(job);
+        });
         drop(running);
-        exit
+        let asked_for = meter.and_then(Meter::finish);
+        Exit { stop: exit.stop.map(|stop| asked_for.unwrap_or(stop)), ..exit }
     })
 }
 

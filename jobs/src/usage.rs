@@ -1,0 +1,102 @@
+//! `usage.json`: what an attempt has made of its GPUs, as its supervisor has sampled it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gpudibs_policy::IDLE_BELOW;
+use gpudibs_pool::Timestamp;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    pub sampled_at: Timestamp,
+    /// Of one card.
+    pub memory_mb: Option<Gauge>,
+    pub utilization: Option<Gauge>,
+    /// The part of the utilisation's `gpu_seconds` in which a card did nothing.
+    pub idle_gpu_seconds: f64,
+    /// The cards that have been idle in every sample since then, by index.
+    pub idle_since: BTreeMap<u32, Timestamp>,
+    /// The cards on which it has processes, and which it was not given.
+    pub strays: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Gauge {
+    pub last: u64,
+    pub peak: u64,
+    pub mean: f64,
+    /// How much time the samples stand for, summed over the cards.
+    pub gpu_seconds: f64,
+}
+
+/// One of the attempt's cards in one sample.
+pub struct CardUse {
+    pub index: u32,
+    pub memory_mb: Option<u64>,
+    pub utilization: Option<u64>,
+}
+
+impl Usage {
+    /// The sample stands for the `span` before it. A card that is missing from it is not known to be idle.
+    pub fn add(&mut self, cards: &[CardUse], at: Timestamp, span: Duration) {
+        let (seconds, idle_before) = (span.as_secs_f64(), std::mem::take(&mut self.idle_since));
+        for card in cards {
+            card.memory_mb.inspect(|&mb| self.memory_mb.get_or_insert_default().add(mb, seconds));
+            card.utilization.inspect(|&load| self.utilization.get_or_insert_default().add(load, seconds));
+            if card.utilization.is_some_and(|load| load < IDLE_BELOW) {
+                self.idle_gpu_seconds += seconds;
+                self.idle_since.insert(card.index, idle_before.get(&card.index).copied().unwrap_or(at));
+            }
+        }
+        self.sampled_at = at;
+    }
+
+    /// The cards that had been idle for at least that long at the last sample, each with for how long.
+    pub fn idle_cards(&self, least: Duration) -> impl Iterator<Item = (u32, Duration)> {
+        let lengths = self.idle_since.iter().map(|(&index, &since)| (index, self.sampled_at.since(since)));
+        lengths.filter(move |(_, length)| *length >= least)
+    }
+}
+
+impl Gauge {
+    fn add(&mut self, value: u64, seconds: f64) {
+        self.gpu_seconds += seconds;
+        self.mean += (value as f64 - self.mean) * seconds / self.gpu_seconds.max(f64::MIN_POSITIVE);
+        (self.last, self.peak) = (value, self.peak.max(value));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each sample with the seconds that it stands for.
+    fn after(samples: &[(u64, Option<u64>)]) -> Usage {
+        let (mut usage, mut at) = (Usage::default(), Timestamp::default());
+        for &(seconds, utilization) in samples {
+            let span = Duration::from_secs(seconds);
+            at = at + span;
+            usage.add(&[CardUse { index: 3, memory_mb: None, utilization }], at, span);
+        }
+        usage
+    }
+
+    #[test]
+    fn the_mean_is_over_time_and_not_over_samples() {
+        let usage = after(&[(10, Some(0)), (30, Some(100)), (60, None)]);
+        let load = usage.utilization.unwrap();
+        assert_eq!((load.mean, load.peak, load.gpu_seconds, usage.idle_gpu_seconds), (75.0, 100, 40.0, 10.0));
+        assert!(usage.memory_mb.is_none());
+    }
+
+    #[test]
+    fn an_unknown_load_breaks_an_idle_stretch_as_a_busy_one_does() {
+        let idle_for = |between| {
+            let usage = after(&[(30, Some(0)), (30, between), (30, Some(4)), (30, Some(0))]);
+            usage.idle_cards(Duration::ZERO).map(|(_, length)| length.as_secs()).sum::<u64>()
+        };
+        assert_eq!([Some(0), Some(5), None].map(idle_for), [90, 30, 30]);
+    }
+}

@@ -1,0 +1,181 @@
+//! Three panes: the GPUs, the jobs, and the selected job's log.
+
+use anstyle::AnsiColor;
+use gpudibs_jobs::Status;
+use gpudibs_policy::count;
+use gpudibs_pool::{Timestamp, text};
+use ratatui::Frame;
+use ratatui::layout::{Constraint, Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Block, Borders, Paragraph};
+use unicode_width::UnicodeWidthStr;
+
+use super::hosts::MINUTES;
+use super::state::{HostState, Mode, Screen};
+use crate::overview::{GpuReport, State, short_size};
+
+const BARS: [char; 11] = ['▁', '▂', '▂', '▃', '▃', '▄', '▅', '▆', '▆', '▇', '█'];
+const UNKNOWN: char = '·';
+const NARROWEST_CELL: usize = 17;
+const KEYS: &str = "↑↓ select  tab hosts/jobs  / filter  c cancel  r retry  q quit";
+
+pub fn all(frame: &mut Frame, screen: &Screen) {
+    let (width, height) = (usize::from(frame.area().width), usize::from(frame.area().height));
+    let hosts = host_lines(screen, width, height / 2);
+    let job_rows = (screen.jobs().count() + 2).min(height.saturating_sub(hosts.len() + 2) * 3 / 5);
+    let lengths = [hosts.len() + 1, job_rows].map(|length| Constraint::Length(length as u16));
+    let [top, middle, bottom, keys] =
+        Layout::vertical([lengths[0], lengths[1], Constraint::Fill(1), Constraint::Length(1)])
+            .areas(frame.area());
+    pane(frame, top, host_title(screen), screen.scrolls_hosts, hosts);
+    pane(
+        frame,
+        middle,
+        job_title(screen),
+        !screen.scrolls_hosts,
+        job_lines(screen, job_rows.saturating_sub(2)),
+    );
+
+    let row = screen.selected();
+    let log = screen.log.as_ref().filter(|(id, _)| row.is_some_and(|row| row.id == *id));
+    let log = log.map_or(&[][..], |(_, lines)| lines);
+    let last = log[log.len().saturating_sub(usize::from(bottom.height).saturating_sub(1))..].iter();
+    let title = row.map_or("log".into(), |row| format!("log of {}", row.label));
+    pane(frame, bottom, title, false, last.map(|line| Line::raw(line.as_str())).collect());
+
+    let line = match (&screen.mode, &screen.message) {
+        (Mode::Asking(_, label), _) => format!("cancel {label}? y/n").bold().yellow(),
+        (Mode::Filtering, _) => format!("filter: {}_", screen.filter).bold(),
+        (_, Some(message)) => text::printable(message).bold(),
+        _ if !screen.filter.is_empty() => format!("filter: {} (esc clears it)  {KEYS}", screen.filter).dim(),
+        _ => KEYS.dim(),
+    };
+    frame.render_widget(line, keys);
+}
+
+fn pane(frame: &mut Frame, area: Rect, title: String, has_keys: bool, lines: Vec<Line>) {
+    let title = Span::raw(format!("{title} ")).not_dim();
+    let block = Block::new().borders(Borders::TOP).border_style(Style::new().dim());
+    frame.render_widget(
+        Paragraph::new(lines).block(block.title(if has_keys { title.bold() } else { title })),
+        area,
+    );
+}
+
+fn host_title(screen: &Screen) -> String {
+    let hosts = screen.all_hosts().iter().filter(|host| screen.doubt(host).is_none());
+    let (free, all) = hosts
+        .filter_map(|host| host.report.as_ref())
+        .fold((0, 0), |(free, all), report| (free + report.free(), all + report.gpus.len()));
+    format!(
+        "{free} of {} free on {}, load by the minute",
+        count(all, "GPU"),
+        count(screen.all_hosts().len(), "host")
+    )
+}
+
+fn job_title(screen: &Screen) -> String {
+    let number = |status| screen.all_jobs().iter().filter(|row| row.status == status).count();
+    format!(
+        "{} running, {} queued",
+        number(Status::Running) + number(Status::Starting),
+        number(Status::Queued)
+    )
+}
+
+fn host_lines(screen: &Screen, width: usize, most: usize) -> Vec<Line<'static>> {
+    let hosts = screen.hosts();
+    let names = hosts.iter().map(|host| host.name.len()).max().unwrap_or(0) + 1;
+    let cards =
+        hosts.iter().filter_map(|host| Some(host.report.as_ref()?.gpus.len())).max().unwrap_or(0).max(1);
+    let room = width.saturating_sub(names);
+    let columns =
+        [cards, 8, 4, 2].into_iter().find(|&columns| columns <= cards && columns * NARROWEST_CELL <= room);
+    let (columns, mut lines) = (columns.unwrap_or(1), Vec::new());
+    for (at, host) in hosts.iter().enumerate().skip(screen.first_host) {
+        let (doubt, mut own) = (screen.doubt(host), Vec::new());
+        for gpus in host.report.iter().flat_map(|report| report.gpus.chunks(columns)) {
+            own.push(gpus.iter().flat_map(|gpu| card(host, gpu, room / columns)).collect());
+        }
+        let nothing = if host.report.is_some() { "has no GPU" } else { "being asked" };
+        let remark = doubt.as_deref().or(own.is_empty().then_some(nothing));
+        own.extend(remark.map(|remark| vec![Span::raw(text::printable(remark))]));
+        if lines.len() + own.len() + usize::from(at + 1 < hosts.len()) > most && !lines.is_empty() {
+            lines.push(format!("{} more: tab, then ↓", count(hosts.len() - at, "host")).dim().into());
+            break;
+        }
+        for (number, mut spans) in own.into_iter().enumerate() {
+            spans.insert(0, format!("{:names$}", if number == 0 { &host.name } else { "" }).into());
+            spans.iter_mut().filter(|_| doubt.is_some()).for_each(|span| span.style = Style::new().dim());
+            lines.push(spans.into());
+        }
+    }
+    lines
+}
+
+fn card(host: &HostState, report: &GpuReport, width: usize) -> [Span<'static>; 2] {
+    let (gpu, is_wide) = (&report.gpu, width >= 28);
+    let mark = report.state.mark().map_or(String::new(), |(mark, _)| mark.into());
+    let memory = if is_wide { format!("{:>3} ", short_size(gpu.memory_used_mb)) } else { String::new() };
+    let words = match report.state {
+        State::Free => format!("free {}", short_size(gpu.memory_free_mb)),
+        State::Fault => "FAULT".into(),
+        State::Off => "off".into(),
+        _ => format!("{:>4} {memory}{}", mark + &report.load(), report.users.join(",")),
+    };
+    let room = if is_wide { (width / 2).clamp(17, 26) } else { 10 };
+    let (now, loads) = (Timestamp::now().minute(), host.loads.get(&gpu.uuid));
+    let bar = |minute| {
+        loads.and_then(|loads| loads.get(&minute)).map_or(UNKNOWN, |&tenths| BARS[usize::from(tenths)])
+    };
+    let minutes = (width.saturating_sub(room + 2) as i64).min(MINUTES);
+    let style = convert(report.state.style());
+    let words = padded(&text::clipped(&text::printable(&words), room), room + 1);
+    [
+        Span::styled((now - minutes + 1..=now).map(bar).collect::<String>(), style.cyan()),
+        Span::styled(format!(" {words}"), style),
+    ]
+}
+
+fn job_lines(screen: &Screen, most: usize) -> Vec<Line<'static>> {
+    let selected = screen.selected().map(|row| &row.id);
+    let at = screen.jobs().position(|row| Some(&row.id) == selected).unwrap_or(0);
+    let first = at.saturating_sub(most / 2).min(screen.jobs().count().saturating_sub(most));
+    let rows: Vec<_> = screen.jobs().skip(first).take(most).collect();
+    let titles = ["JOB", "USER", "NAME", "STATE", "WHERE", "TIME", "WHY"];
+    let widths: Vec<usize> = (0..titles.len())
+        .map(|at| rows.iter().map(|row| row.cells[at].text.width()).fold(titles[at].len(), usize::max) + 2)
+        .collect();
+    let header: String = titles.iter().zip(&widths).map(|(title, &width)| padded(title, width)).collect();
+    let lines = rows.iter().map(|row| {
+        let is_selected = Some(&row.id) == selected;
+        let cells = row
+            .cells
+            .iter()
+            .zip(&widths)
+            .map(|(cell, &width)| Span::styled(padded(&cell.text, width), convert(cell.style)));
+        let line =
+            Line::from_iter([Span::raw(if is_selected { "> " } else { "  " })].into_iter().chain(cells));
+        if is_selected { line.bold() } else { line }
+    });
+    [format!("  {header}").dim().into()].into_iter().chain(lines).collect()
+}
+
+fn padded(text: &str, width: usize) -> String {
+    format!("{text}{:1$}", "", width.saturating_sub(text.width()))
+}
+
+fn convert(style: anstyle::Style) -> Style {
+    match style.get_fg_color() {
+        Some(anstyle::Color::Ansi(colour)) => Style::new().fg(match colour {
+            AnsiColor::Red => Color::Red,
+            AnsiColor::Green => Color::Green,
+            AnsiColor::Yellow => Color::Yellow,
+            AnsiColor::Magenta => Color::Magenta,
+            _ => Color::Cyan,
+        }),
+        _ if style.get_effects().contains(anstyle::Effects::DIMMED) => Style::new().dim(),
+        _ => Style::new(),
+    }
+}
