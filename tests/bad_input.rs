@@ -31,13 +31,14 @@ fn a_bad_host_list() {
 #[test]
 fn files_as_people_save_them_read_like_clean_ones() {
     let lab = Lab::new(&[("a", &[24]), ("b", &[24])]);
-    let clean = lab.json("gpus");
+    let cards = || lab.run("gpus --long").ok().stdout;
+    let clean = cards();
     lab.write("pool/hosts.txt", "\u{feff}# ours\r\n\r\n  a \t\r\nb # new\r\na");
     lab.write(
         "pool/pool.toml",
         format!("\u{feff}\r\n{}", lab.read("pool/pool.toml").replace('\n', "  \r\n")),
     );
-    assert_eq!(lab.json("gpus"), clean);
+    assert_eq!(cards(), clean);
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn nvml_gives_figures_and_processes_with_their_owner() {
     let mut gpus = gpus(&lab, "");
     assert!(gpus[0]["processes"][0]["pid"].take().is_u64());
     let busy = json!({"index": 0, "uuid": "GPU-nvml-0", "name": "Simulated A40", "memory_total_mb": 46068, "memory_used_mb": 900,
-        "memory_free_mb": 44668, "memory_reserved_mb": 500, "utilization_gpu": 97, "process_count": 1,
+        "memory_free_mb": 44668, "memory_reserved_mb": 500, "utilization_gpu": 97, "temperature_c": 71, "process_count": 1,
         "processes": [{"pid": null, "user": gpudibs_pool::account::my_name(), "memory_used_mb": 900}]});
     assert_eq!(gpus[0], busy);
     assert_eq!((&gpus[2]["process_count"], &gpus[2]["graphics_memory_mb"]), (&json!(0), &json!(2000)));
