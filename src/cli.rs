@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    batch, cancel, clean_locks, gpus, harvest, init, logs, ls, prune, reorder, retry, shell, show, submit,
-    tend, top, usage, wait,
+    advise, batch, book, bookings, cancel, clean_locks, gpus, harvest, init, logs, ls, prune, reorder, retry,
+    shell, show, submit, tend, top, usage, wait,
 };
 use crate::failure::RUN_FAULT;
 
@@ -100,6 +100,20 @@ pub enum Command {
     /// Sum up GPU-hours by user, host and state, with idle time and waits
     #[command(after_help = "Examples:\n  gpudibs usage --since 30d --csv\n  gpudibs usage --html week.html")]
     Usage(usage::Args),
+    /// Rank the cards for a job, by their state now and their last hours
+    #[command(after_help = "Example:\n  gpudibs advise --gpus 2 --min-free-mem-gb 40")]
+    Advise(advise::Args),
+    /// Book GPUs for a time, and print the booking's id
+    #[command(
+        after_help = "Exit status: 75 if the time is taken; the next free slot is offered.\n\nExamples:\n  gpudibs book --gpus 2 --at 'tomorrow 09:00' --for 8h\n  gpudibs book --share 10 --for 2h --note demo"
+    )]
+    Book(book::Args),
+    /// Draw the bookings on a timeline
+    #[command(after_help = "Example:\n  gpudibs bookings --ahead 2d")]
+    Bookings(bookings::Args),
+    /// Give a booking back
+    #[command(after_help = "Example:\n  gpudibs unbook 3fa1")]
+    Unbook(bookings::UnbookArgs),
     /// Make a pool, and check its hosts
     #[command(
         after_help = "Examples:\n  gpudibs init /nfs/gpudibs 'gpu[01-16]' --group lab\n  gpudibs init /nfs/gpudibs --ssh-config --match 'gpu*'"

@@ -38,6 +38,7 @@ pub enum Flag {
     Idle,
     /// It runs on a card that it was not given.
     Stray,
+    AboveShare,
 }
 
 /// Scripts rely on these names. What is not known yet is null.
@@ -68,6 +69,7 @@ pub struct JobObject {
     workdir: String,
     priority: i32,
     held: bool,
+    share_mb: Option<u64>,
     flags: Vec<Flag>,
     peak_gpu_memory_mb: Option<u64>,
     mean_gpu_memory_mb: Option<u64>,
@@ -233,6 +235,7 @@ impl Job {
             workdir: self.spec.run_dir().to_string(),
             priority: self.standing().0,
             held: self.standing().1,
+            share_mb: self.spec.needs.share_mb,
             flags: self.note.as_ref().map(|note| note.flags.clone()).unwrap_or_default(),
             peak_gpu_memory_mb: memory_mb.map(|gauge| gauge.peak),
             mean_gpu_memory_mb: memory_mb.map(|gauge| gauge.mean.round() as u64),

@@ -4,15 +4,15 @@ use std::cell::{LazyCell, OnceCell};
 use std::collections::{BTreeMap, HashMap};
 
 use gpudibs_jobs::index::{self, Sign};
-use gpudibs_jobs::{AttemptId, Dependency};
-use gpudibs_policy::{Contender, Criteria, Needs, line, shortage};
+use gpudibs_jobs::{AttemptId, Dependency, Spec};
+use gpudibs_policy::{Contender, Criteria, Needs, gigabytes, line, shortage};
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Error, Hints, Pool, Timestamp, account};
 use gpudibs_remote::queue::presence::{self, Runner};
 use gpudibs_remote::queue::{Book, Entry, Holdings, last_start};
 
 use crate::job::{Flag, Job, Note};
-use crate::output;
+use crate::{clock, launch, output};
 
 /// Each host's name, with what it lacks.
 type Lacks = Vec<(String, String)>;
@@ -20,7 +20,7 @@ type Lacks = Vec<(String, String)>;
 pub fn add_to(pool: &Pool, jobs: &mut [Job]) {
     let queue = LazyCell::new(|| Queue::read(pool));
     let mut signs = BTreeMap::new();
-    let mut last_lacks: Option<(String, Needs, Lacks)> = None;
+    let mut last_lacks: Option<((String, Needs, Option<u64>), Lacks)> = None;
     for job in jobs.iter_mut().filter(|job| !job.is_finished()) {
         let user = job.attempt.user();
         if job.state.run().is_some() {
@@ -35,12 +35,10 @@ pub fn add_to(pool: &Pool, jobs: &mut [Job]) {
         let (mut note, needs_room) = queue.explain(job);
         if needs_room {
             // A sweep's jobs all lack the same.
-            let known = last_lacks
-                .take()
-                .filter(|(known_user, needs, _)| (known_user, needs) == (&user, &job.spec.needs));
-            let (_, _, lacks) = last_lacks.insert(known.unwrap_or_else(|| {
-                (user.clone(), job.spec.needs.clone(), queue.lacks(&user, &job.spec.needs))
-            }));
+            let kind = (user.clone(), job.spec.needs.clone(), job.spec.time_limit_ms);
+            let known = last_lacks.take().filter(|(known, _)| *known == kind);
+            let (_, lacks) =
+                last_lacks.insert(known.unwrap_or_else(|| (kind, queue.lacks(&user, &job.spec))));
             let lack = |(host, lack): &(String, String)| {
                 (host.clone(), queue.refusal(&user, host, &job.attempt.id).unwrap_or(lack).clone())
             };
@@ -58,6 +56,14 @@ fn flags(pool: &Pool, job: &Job) -> Vec<(Flag, String)> {
     };
     if !usage.strays.is_empty() {
         flags.push((Flag::Stray, format!("also runs on {}, which it was not given", cards(&usage.strays))));
+    }
+    if let Some((used, share)) =
+        usage.memory_now_mb.zip(job.spec.needs.share_mb).filter(|(used, share)| used > share)
+    {
+        flags.push((
+            Flag::AboveShare,
+            format!("uses {}, above its share of {}", gigabytes(used), gigabytes(share)),
+        ));
     }
     let (idle, lengths): (Vec<_>, Vec<_>) = usage.idle_cards(pool.settings.jobs.idle_after).unzip();
     if let Some(length) = lengths.into_iter().min() {
@@ -176,10 +182,11 @@ impl<'a> Queue<'a> {
             ));
         }
         if let Some(time) = ticket.not_before.filter(|&time| time > Timestamp::now()) {
-            return Some(format!(
-                "its last attempt failed; the next may start in {}",
-                format_elapsed(time.since(Timestamp::now()))
-            ));
+            let left = format_elapsed(time.since(Timestamp::now()));
+            return Some(match entry.id.number {
+                1 => format!("starts no earlier than {}, in {left}", clock::moment(time)),
+                _ => format!("its last attempt failed; the next may start in {left}"),
+            });
         }
         if let Some((_, most)) = ticket.throttle.as_ref().filter(|_| entry.is_throttled) {
             return Some(throttled(*most));
@@ -204,10 +211,11 @@ impl<'a> Queue<'a> {
     }
 
     /// What each host lacks, as the user's runner there last saw it. No host is asked.
-    fn lacks(&self, user: &str, needs: &Needs) -> Lacks {
+    fn lacks(&self, user: &str, spec: &Spec) -> Lacks {
+        let needs = &spec.needs;
         let hints = Hints::load(self.pool);
         let rules = hints.rules(&self.pool.settings);
-        let criteria = Criteria { needs, rules: &rules };
+        let criteria = Criteria::new(needs, &rules).by(launch::asker(user, spec.time_limit()));
         let lack = |host: &gpudibs_pool::Host| match self
             .runner(user, &host.name)
             .map(|runner| (runner, runner.notice.as_ref()))

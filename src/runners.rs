@@ -28,7 +28,7 @@ fn wanted<'a>(pool: &Pool, hints: &Hints, tickets: impl IntoIterator<Item = &'a 
         let view = hints.view(host);
         let fits = |needs: &&Needs| {
             needs.allows_host(&host.name)
-                && view.as_ref().is_none_or(|view| view.could_ever_fit(Criteria { needs, rules: &rules }))
+                && view.as_ref().is_none_or(|view| view.could_ever_fit(Criteria::new(needs, &rules)))
         };
         host.enabled && kinds.iter().any(fits)
     };

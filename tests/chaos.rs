@@ -34,7 +34,12 @@ fn the_promises_hold() {
     let users = USERS.map(|uid| move |arguments: &str| lab.command_as(uid, arguments));
     let is_at_rest = lab.recover(&users.each_ref().map(|user| user as &dyn Fn(&str) -> Command));
     assert!(is_at_rest, "{:#?}", (lab.judge(&accepted), lab.processes()));
+    eventually("the bookings are over", || users[0]("bookings").run().stdout.is_empty());
     users[0]("clean-locks").run().ok();
+    let bookings = chaos.bookings.lock().unwrap();
+    assert_eq!(checker::judge_bookings(&lab.path("pool"), &bookings), [""; 0]);
+    println!("{} bookings", bookings.len());
+    assert!(!bookings.is_empty());
 
     let (verdict, faults) = (lab.judge(&accepted), &chaos.dice.lock().unwrap().faults);
     let total: usize = faults.values().sum();
@@ -83,6 +88,7 @@ struct Chaos {
     lab: Lab,
     dice: Arc<Mutex<Dice>>,
     accepted: Mutex<Vec<String>>,
+    bookings: Mutex<Vec<(serde_json::Value, String)>>,
 }
 
 struct Dice {
@@ -122,7 +128,8 @@ impl Dice {
 impl Chaos {
     fn new(seed: u64, sabotage: fn(&Step) -> Option<Fate>) -> Chaos {
         let lab = Lab::new(&HOSTS.map(|host| (host, &[24; 3][..]))).with_witness().with_accounts();
-        let lab = lab.over_ssh("KexAlgorithms curve25519-sha256\nMaxStartups 100");
+        let mut lab = lab.over_ssh("KexAlgorithms curve25519-sha256\nMaxStartups 100");
+        lab.set("bookings.assumed_time = '300ms'");
         lab.share_keys();
         let dice =
             Arc::new(Mutex::new(Dice { rng: Rng::with_seed(seed), armed: None, faults: BTreeMap::new() }));
@@ -130,7 +137,7 @@ impl Chaos {
         let faults = Faults::serve(&lab, &ACTS, move |step| {
             sabotage(step).unwrap_or_else(|| shared.lock().unwrap().decide(step))
         });
-        Chaos { _faults: faults, lab, dice, accepted: Mutex::default() }
+        Chaos { _faults: faults, lab, dice, accepted: Mutex::default(), bookings: Mutex::default() }
     }
 
     fn rage(&self, pace: Pace, is_enough: impl Fn() -> bool) {
@@ -163,11 +170,22 @@ impl Chaos {
                 (0..2, Some(id)) if !is_busy => format!("cancel {id}"),
                 (2..4, Some(id)) if !is_busy => format!("retry {id}"),
                 (4, _) => "clean-locks".into(),
+                (5..8, _) if !is_busy => {
+                    let kind = ["", "--gpus 2", "--share 10", "--share 10"][rng.usize(..4)];
+                    format!(
+                        "book --json {kind} --host a --at 'in {}ms' --for {}ms",
+                        rng.u16(..1000),
+                        rng.u16(500..3000)
+                    )
+                }
                 (_, recent) if !is_busy => submission(&mut rng, recent, pace),
                 _ => "ls --status running".into(),
             };
             let ran = self.lab.command_as(uid, &arguments).run();
             assert_ne!(ran.code, Some(101), "{ran:?}");
+            if arguments.starts_with("book") && ran.code == Some(0) {
+                self.bookings.lock().unwrap().push((ran.json(), gpudibs_pool::Timestamp::now().to_string()));
+            }
             if arguments.starts_with("submit") {
                 mine.extend(ran.stdout.lines().map(Into::into));
                 self.accepted.lock().unwrap().extend(ran.stdout.lines().map(Into::into));
@@ -225,6 +243,9 @@ fn submission(rng: &mut Rng, recent: Option<String>, pace: Pace) -> String {
     };
     for option in [" --gpus 2", " --retries 1", " --time 150ms", " --setup :"] {
         options += if rng.u8(..6) == 0 { option } else { "" };
+    }
+    if rng.u8(..4) == 0 {
+        options += &format!(" --share {0} --env SHARE={0}", [5, 10, 15][rng.usize(..3)]);
     }
     let code = if rng.u8(..8) == 0 { 3 } else { 0 };
     format!("submit {options} -- ../witness 'sleep 0.{:03}; exit {code}'", rng.u16(..pace.longest_job_ms))

@@ -19,7 +19,11 @@ const HOLD: &str = "../witness 'await $LAB/gate'";
 
 type Story = (&'static str, fn(&Telling));
 
-const STORIES: [Story; 5] = [
+const STORIES: [Story; 6] = [
+    ("sharing", |it| {
+        it.begin();
+        (0..2).for_each(|_| drop(it.submit(&format!("--gpu-ids 0 --share 15 --env SHARE=15 -- {HOLD}"))));
+    }),
     ("a launch", |it| {
         it.begin();
         it.submit("--gpus 2 -- ../witness :");

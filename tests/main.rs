@@ -2,7 +2,9 @@
 //! Only the GPUs are simulated. `scripts/test` provides the tools, and picks suites by module name.
 #![allow(clippy::unwrap_used)]
 
+mod advice;
 mod bad_input;
+mod bookings;
 mod chaos;
 mod choosing;
 mod commands;
@@ -28,6 +30,7 @@ mod queue;
 mod races;
 mod recovery;
 mod retries;
+mod sharing;
 mod shell;
 mod smi;
 mod snapshots;

@@ -42,7 +42,7 @@ fn nvml_gives_figures_and_processes_with_their_owner() {
     let mut gpus = gpus(&lab, "");
     assert!(gpus[0]["processes"][0]["pid"].take().is_u64());
     let busy = json!({"index": 0, "uuid": "GPU-nvml-0", "name": "Simulated A40", "memory_total_mb": 46068, "memory_used_mb": 900,
-        "memory_free_mb": 44668, "memory_reserved_mb": 500, "utilization_gpu": 97, "temperature_c": 71, "process_count": 1,
+        "memory_free_mb": 44668, "memory_reserved_mb": 500, "utilization_gpu": 97, "temperature_c": 71, "pci_path": "ffff:1a:00.0", "process_count": 1,
         "processes": [{"pid": null, "user": gpudibs_pool::account::my_name(), "memory_used_mb": 900}]});
     assert_eq!(gpus[0], busy);
     assert_eq!((&gpus[2]["process_count"], &gpus[2]["graphics_memory_mb"]), (&json!(0), &json!(2000)));
@@ -120,4 +120,31 @@ fn the_probe_before_a_start_is_a_fresh_one_from_the_open_driver() {
     let lab = lab_with_driver(&["-DIDLE_CARDS=1", "-DSCENE=\"taken-meanwhile\""]);
     lab.run("submit --now -- true").exits(75);
     assert_has(lab.file(&lab.names_in("pool/jobs")[0], "launcher.out"), "no longer free when probed again");
+}
+
+#[test]
+fn each_mig_slice_is_a_gpu_with_its_own_lock_and_size() {
+    let lab = lab_with_driver(&["-DIDLE_CARDS=2"]);
+    let run = |arguments: &str| with_driver(&lab, lab.command(arguments), "slices").run();
+    run("gpus").ok().prints("\n  1.0-1.2   free  9G   free 28G\n").prints("3 of 3 GPUs free");
+    run("submit --gpus 2 -- true").exits(2).says("of which a job can use only one");
+    let job = format!("--cmd 'echo $CUDA_VISIBLE_DEVICES >>../ran; {AWAIT_GATE}'");
+    run(&format!("submit --now --gpu-ids 1 --min-free-mem-gb 20 {job}")).ok();
+    lab.await_ran(1);
+    run(&format!("submit --now --gpu-ids 1 {job}")).ok();
+    assert_eq!(lab.await_ran(2), "MIG-nvml-2 MIG-nvml-0");
+    assert_eq!(lab.locks(), ["MIG-nvml-0.lock", "MIG-nvml-2.lock"]);
+    run("submit --now --gpu-ids 1 -- true").exits(75).says("GPU 1 in MIG mode");
+}
+
+#[test]
+fn two_cards_are_those_on_nvlink_or_else_the_nearest_and_an_exclusive_one_is_not_shared() {
+    let lab = lab_with_driver(&["-DIDLE_CARDS=4"]);
+    let run = |scene, options: &str| {
+        with_driver(&lab, lab.command(&format!("submit --dry-run {options} -- true")), scene).run()
+    };
+    run("nvlink", "--gpus 2").ok().prints("GPUs 1,3");
+    run("nvswitch", "--gpus 2").ok().prints("GPUs 0,3");
+    run("", "--gpus 2 --gpu-ids 0,2,3").ok().prints("GPUs 0,2");
+    run("exclusive", "--share 2 --gpu-ids 1").exits(2).says("Exclusive_Process");
 }

@@ -32,6 +32,37 @@ fn each_exit_code_is_taken_for_what_it_means() {
     assert_eq!(of_each(&report, "memory_free_mb"), json!([16274, null, 16274]));
 }
 
+#[test]
+fn mig_slices_get_their_sizes_from_the_xml_and_their_uuids_from_the_listing() {
+    let lab = lab_with_driver(&["-DOLD_DRIVER"]);
+    let instance =
+        |id| format!("<gpu_instance_id>{id}</gpu_instance_id><compute_instance_id>0</compute_instance_id>");
+    let slice = |index, mb| {
+        let memory = format!("<fb_memory_usage><total>{mb} MiB</total></fb_memory_usage>");
+        format!("<mig_device><index>{index}</index>{}{memory}</mig_device>", instance(index + 5))
+    };
+    let xml = format!(
+        "<nvidia_smi_log><gpu><product_name>A100</product_name><uuid>GPU-x</uuid><mig_mode><current_mig>Enabled</current_mig></mig_mode>\
+         <mig_devices>{}</mig_devices><processes><process_info>{}<pid>1</pid></process_info></processes></gpu></nvidia_smi_log>",
+        [slice(0, 9728), slice(1, 19968), slice(2, 1)].concat(),
+        instance(6)
+    );
+    let listing = "GPU 0: A100 (UUID: GPU-x)\n  MIG 2g.20gb     Device  1: (UUID: MIG-b)\n  MIG 1g.10gb     Device  0: (UUID: MIG-a)\n";
+    lab.write("mig.list", listing);
+    let mut probe = with_driver(&lab, lab.program(HELPER), "");
+    let report =
+        probe.env("SMI_SCENE", "file").env("SMI_FILE", lab.write("mig", xml)).arg("probe").run().ok().json();
+    assert_eq!(
+        ["uuid", "name", "memory_total_mb", "process_count"].map(|field| of_each(&report, field)),
+        [
+            json!(["GPU-x", "MIG-a", "MIG-b"]),
+            json!(["A100", "A100 MIG 1g.10gb", "A100 MIG 2g.20gb"]),
+            json!([null, 9728, 19968]),
+            json!([1, 0, 1])
+        ]
+    );
+}
+
 /// Real output is other people's work, so it is not kept here. `GPUDIBS_TEST_CAPTURES` names a folder
 /// of XML files, with an `EXPECTED.json` that says what each holds.
 #[test]

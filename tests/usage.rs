@@ -26,7 +26,7 @@ fn past(
     edit(lab, &id, "end.json", "finished_at", ago(ended));
     if let Some(idle) = idle {
         let seconds = (started - ended) * 3600.0 * gpus;
-        let load = json!({"last": 0, "peak": 100, "mean": 50, "gpu_seconds": seconds});
+        let load = json!({"peak": 100, "mean": 50, "gpu_seconds": seconds});
         let usage = json!({"version": 1, "utilization": load, "idle_gpu_seconds": seconds * idle});
         lab.write(&format!("pool/jobs/{id}/usage.json"), usage.to_string());
     }

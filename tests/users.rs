@@ -308,3 +308,18 @@ impl Drop for Scene {
         self.lab.end_all();
     }
 }
+
+#[test]
+fn a_booking_keeps_others_out_and_ends_nothing_of_theirs_and_sharers_of_two_users_go_together() {
+    let lab = Lab::new(&[("a", &[24, 24])]).with_accounts();
+    let run = |user: usize, arguments: &str| lab.command_as(USERS[user], arguments).run();
+    let running = run(1, &format!("submit --gpu-ids 0 --cmd '{AWAIT_GATE}'")).ok().stdout;
+    let booking = run(0, "book --gpu-ids 0 --at now --for 1h").ok().says("is running user2's job").stdout;
+    run(1, &format!("unbook {booking}")).exits(1).says("is user1's");
+    (0..2).for_each(|user| drop(run(user, &format!("submit --now --share 10 --cmd '{AWAIT_GATE}'")).ok()));
+    run(2, "submit --now --share 10 -- true").exits(75).says("3 GB left");
+    lab.open_gate();
+    run(1, &format!("wait {running}")).ok();
+    run(1, "submit --now --gpu-ids 0 -- true").exits(75).says("booked by user1");
+    run(0, "run --now --gpu-ids 0 -- true").ok();
+}

@@ -1,6 +1,6 @@
 //! Submitting a large sweep, beside one a tenth of its size.
 
-use crate::harness::{Lab, Run};
+use crate::harness::Lab;
 use crate::measure::{Table, now_ms, time_and_peak};
 
 pub fn submitting() -> Vec<Table> {

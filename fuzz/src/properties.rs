@@ -190,7 +190,7 @@ fn choose_from(report: &Report) {
         (2, true, Strategy::Spread),
     ] {
         let needs = Needs { gpus, allow_proc, strategy: Some(strategy), ..Needs::default() };
-        let criteria = Criteria { needs: &needs, rules: &rules };
+        let criteria = Criteria::new(&needs, &rules);
         let free: Vec<_> = view
             .cards
             .iter()

@@ -42,7 +42,7 @@ pub struct Spec {
     pub retries: u32,
     /// How many automatic retries have led to this attempt.
     pub retries_used: u32,
-    /// The brake on an automatic retry.
+    /// From `--at`, or the brake on an automatic retry.
     pub not_before: Option<Timestamp>,
     /// The text is in the private file `env`.
     pub has_on_end: bool,

@@ -16,7 +16,7 @@ const FOLDER: &str = "tickets";
 const CHANGED: &str = ".changed";
 
 /// All that anyone needs in order to place the attempt in the queue.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ticket {
     pub submitted_at: Timestamp,
     pub priority: i32,

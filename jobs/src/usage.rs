@@ -14,6 +14,8 @@ pub struct Usage {
     /// Of one card.
     pub memory_mb: Option<Gauge>,
     pub utilization: Option<Gauge>,
+    /// On its fullest card, in the last sample.
+    pub memory_now_mb: Option<u64>,
     /// The part of the utilisation's `gpu_seconds` in which a card did nothing.
     pub idle_gpu_seconds: f64,
     /// The cards that have been idle in every sample since then, by index.
@@ -24,7 +26,6 @@ pub struct Usage {
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Gauge {
-    pub last: u64,
     pub peak: u64,
     pub mean: f64,
     /// How much time the samples stand for, summed over the cards.
@@ -50,7 +51,7 @@ impl Usage {
                 self.idle_since.insert(card.index, idle_before.get(&card.index).copied().unwrap_or(at));
             }
         }
-        self.sampled_at = at;
+        (self.sampled_at, self.memory_now_mb) = (at, cards.iter().filter_map(|card| card.memory_mb).max());
     }
 
     /// The cards that had been idle for at least that long at the last sample, each with for how long.
@@ -64,7 +65,7 @@ impl Gauge {
     fn add(&mut self, value: u64, seconds: f64) {
         self.gpu_seconds += seconds;
         self.mean += (value as f64 - self.mean) * seconds / self.gpu_seconds.max(f64::MIN_POSITIVE);
-        (self.last, self.peak) = (value, self.peak.max(value));
+        self.peak = self.peak.max(value);
     }
 }
 

@@ -6,29 +6,31 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use fs4::{FileExt, TryLockError};
-use gpudibs_pool::{Dir, Pool, Result, WithPath, fault};
+use gpudibs_pool::{Pool, Result, WithPath, fault};
+
+use crate::Locks;
 
 const PATIENCE: Duration = Duration::from_secs(15);
 
 /// The turn lasts until this is dropped, or its process dies.
 pub struct Guard {
-    pub(crate) dir: Dir,
+    pub locks: Locks,
     file: File,
 }
 
 impl Guard {
     /// Waits for the turn, but not for ever: its holder may be stopped, or stuck on the disk.
     pub fn take(pool: &Pool) -> Result<Guard> {
-        let dir = pool.locks()?;
-        let file = dir.to_file()?;
+        let locks = Locks::open(pool)?;
+        let (file, dir) = (locks.dir.to_file()?, &locks.dir);
         if !fault::point("guard", dir.path()) {
-            return Ok(Guard { dir, file });
+            return Ok(Guard { locks, file });
         }
         let deadline = Instant::now() + PATIENCE;
         let mut pause = Duration::from_micros(200);
         loop {
             let error = match FileExt::try_lock(&file) {
-                Ok(()) => return Ok(Guard { dir, file }),
+                Ok(()) => return Ok(Guard { locks, file }),
                 Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
                     sleep(pause);
                     pause = (pause * 2).min(Duration::from_millis(10));

@@ -126,6 +126,15 @@ impl Holder {
         self.machine.judge(|| self.supervisor.is_gone() && self.group_is_gone() && self.group_is_gone())
     }
 
+    /// Whether it is known to be one of the job's. Its session can be asked for even under `hidepid`.
+    pub fn has_process(&self, pid: u32) -> bool {
+        let Some(pid) = i32::try_from(pid).ok().filter(|&pid| pid > 0 && self.machine.is_here()) else {
+            return false;
+        };
+        let session = nix::unistd::getsid(Some(Pid::from_raw(pid))).map(Pid::as_raw);
+        session.into_iter().chain(processes::ancestors(pid)).any(|pid| pid == self.supervisor.pid)
+    }
+
     /// The live processes of the job's group. A later group of that number is in another session,
     /// or has another leader.
     pub fn members(&self, table: &[Stat]) -> Vec<ProcessId> {

@@ -5,6 +5,7 @@
 //!
 //! - A lock is the file `locks/<gpu uuid>.lock`. A host decides by opening those names, never by
 //!   listing. A job without a GPU takes one of its machine's `.core` files in the same way.
+//! - Jobs that share a card each take a slot, `<gpu uuid>.<slot>.lock`. A card's bookings lie beside its locks.
 //! - Every change happens under the [`Guard`]: `flock` on the folder `locks/` itself, which stays
 //!   inside the kernel even on NFS. It is never held across a probe, a fork or a job.
 //! - A lock holds a token made for this one try, and its [`Holder`]. Release removes only a lock
@@ -13,11 +14,16 @@
 //!   cannot be understood is held.
 //! - Taking a lock removes the dead one that it meets, so a crash needs no operator.
 
+mod booking;
 mod guard;
 mod holder;
 mod lock;
+mod name;
 pub mod processes;
+mod slots;
 
+pub use booking::{Booking, MOST_BOOKINGS};
 pub use guard::Guard;
 pub use holder::{Holder, Life, Machine, ProcessId};
-pub use lock::{Found, Held, LINGER, Lock, LockName, Locks, Taken};
+pub use lock::{Found, Glance, Held, LINGER, Lock, Locks, Taken};
+pub use name::LockName;

@@ -1,60 +1,19 @@
 //! Lock files: reading, taking, releasing and sweeping them.
 
-use std::collections::HashSet;
+use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, digest, record};
+use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, record};
 use serde::{Deserialize, Serialize};
 
-use crate::{Guard, Holder, Life, Machine};
+use crate::name::BOOKINGS;
+use crate::{Guard, Holder, Life, LockName};
 
 /// How long a card's utilisation reading may still be its last job's.
 pub const LINGER: Duration = Duration::from_secs(2);
-
-/// A file name in `locks/`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct LockName(String);
-
-impl LockName {
-    /// `None` if the UUID would not make a plain file name.
-    pub fn gpu(uuid: &str) -> Option<LockName> {
-        LockName::try_from(format!("{uuid}.lock")).ok()
-    }
-
-    /// One for each core of this machine, for jobs without a GPU.
-    pub fn cores() -> impl Iterator<Item = LockName> {
-        let this = Machine::this();
-        let machine = digest(format!("{} {}", this.machine_id, this.host_name).as_bytes());
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        (0..cores).map(move |core| LockName(format!("{machine}.{core}.core")))
-    }
-
-    pub fn gpu_uuid(&self) -> Option<&str> {
-        self.0.strip_suffix(".lock")
-    }
-
-    /// A released lock moves to this name among the hints, where its time says when.
-    fn released(&self) -> String {
-        format!("{}.released", self.0)
-    }
-}
-
-impl TryFrom<String> for LockName {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-:".contains(&byte));
-        let suffixed = name.ends_with(".lock") || name.ends_with(".core");
-        if plain && suffixed && name.len() <= 128 && !name.starts_with('.') {
-            Ok(LockName(name))
-        } else {
-            Err(format!("`{name}` is not a lock's name"))
-        }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Lock {
@@ -68,6 +27,9 @@ pub struct Lock {
     pub locked_at: Timestamp,
     /// When the job's time limit is up.
     pub ends_by: Option<Timestamp>,
+    /// What a sharer has been promised.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share_mb: Option<u64>,
 }
 
 /// What stands under a lock's name.
@@ -121,13 +83,40 @@ pub struct Held {
 
 /// A look at `locks/` without the guard, good for reports and for choosing what to try.
 pub struct Locks {
-    dir: Dir,
-    hints: Option<Dir>,
+    pub(crate) dir: Dir,
+    hints: OnceCell<Option<Dir>>,
+}
+
+/// What a listing shows of one card.
+#[derive(Clone, Copy, Default)]
+pub struct Glance {
+    pub is_locked: bool,
+    pub sharers: usize,
+    pub is_booked: bool,
 }
 
 impl Locks {
     pub fn open(pool: &Pool) -> Result<Locks> {
-        Ok(Locks { dir: pool.locks()?, hints: pool.hints().ok() })
+        Ok(Locks { dir: pool.locks()?, hints: OnceCell::new() })
+    }
+
+    /// For each card that has any file. It is a hint, as any listing is.
+    pub fn glance(&self) -> Result<HashMap<LockName, Glance>> {
+        let mut cards = HashMap::<_, Glance>::new();
+        for (card, file) in
+            self.dir.names()?.into_iter().filter_map(|file| Some((LockName::subject_of(&file)?, file)))
+        {
+            let is_own_name = file == card.0;
+            let glance = cards.entry(card).or_default();
+            glance.is_locked |= is_own_name;
+            glance.sharers += usize::from(!is_own_name && file.ends_with(".lock"));
+            glance.is_booked |= file.ends_with(BOOKINGS);
+        }
+        Ok(cards)
+    }
+
+    fn hints(&self) -> Option<&Dir> {
+        self.hints.get_or_init(|| self.dir.sibling("hosts").ok()?).as_ref()
     }
 
     pub fn path(&self, name: &LockName) -> PathBuf {
@@ -155,7 +144,7 @@ impl Locks {
 
     /// When a job last left the card. Meaningful only on the GPU's own host, whose clock set the time.
     pub fn released_at(&self, name: &LockName) -> Option<Timestamp> {
-        let time = self.hints.as_ref()?.stat(&name.released()).ok()??.modified;
+        let time = self.hints()?.stat(&name.released()).ok()??.modified;
         (time <= Timestamp::now()).then_some(time)
     }
 }
@@ -164,8 +153,8 @@ impl Guard {
     /// Takes all of the locks, which carry one token, or none of them.
     pub fn take_all(&self, wanted: &[(LockName, Lock)]) -> Result<Taken> {
         for (name, _) in wanted {
-            match find(&self.dir, name) {
-                Some(found) if found.life() == Life::Dead => self.dir.remove(&name.0)?,
+            match find(&self.locks.dir, name) {
+                Some(found) if found.life() == Life::Dead => self.locks.dir.remove(&name.0)?,
                 Some(found) => return Ok(Taken::Busy(name.clone(), found)),
                 None => {}
             }
@@ -175,7 +164,7 @@ impl Guard {
             token: wanted.first().map(|(_, lock)| lock.token.clone()).unwrap_or_default(),
         };
         for (name, lock) in wanted {
-            let failure = match record::publish_once(&self.dir, &name.0, lock) {
+            let failure = match record::publish_once(&self.locks.dir, &name.0, lock) {
                 Ok(stands) if stands.token == held.token => continue,
                 Ok(stands) => Ok(Taken::Busy(name.clone(), Found::Lock(Box::new(stands)))),
                 Err(error) => Err(error),
@@ -189,28 +178,31 @@ impl Guard {
     /// Removes a lock whose holder is dead, or if `in_doubt` agrees, one that cannot be judged.
     /// Returns what it removed.
     pub fn sweep(&self, name: &LockName, in_doubt: impl FnOnce(&Found) -> bool) -> Result<Option<Found>> {
-        let stale = find(&self.dir, name).filter(|found| match found.life() {
+        let stale = find(&self.locks.dir, name).filter(|found| match found.life() {
             Life::Alive => false,
             Life::InDoubt => in_doubt(found),
             Life::Dead => true,
         });
         if stale.is_some() {
-            self.dir.remove(&name.0)?;
+            self.locks.dir.remove(&name.0)?;
         }
         Ok(stale)
     }
 
     fn release(&self, held: &Held, hints: Option<&Dir>) -> Result<()> {
         for name in &held.names {
-            if !matches!(find(&self.dir, name), Some(Found::Lock(lock)) if lock.token == held.token) {
+            if !matches!(find(&self.locks.dir, name), Some(Found::Lock(lock)) if lock.token == held.token) {
                 continue;
             }
             let moved = hints.filter(|_| name.gpu_uuid().is_some()).map(|hints| {
-                self.dir.set_time(&name.0, Timestamp::now())?;
-                self.dir.rename(&name.0, hints, &name.released())
+                self.locks.dir.set_time(&name.0, Timestamp::now())?;
+                self.locks.dir.rename(&name.0, hints, &name.released())
             });
             if !matches!(moved, Some(Ok(()))) {
-                self.dir.remove(&name.0)?;
+                self.locks.dir.remove(&name.0)?;
+            }
+            if let Some(card) = name.gpu_uuid().and_then(LockName::gpu).filter(|card| card != name) {
+                self.sweep_sharers(&card)?;
             }
         }
         Ok(())
@@ -220,7 +212,8 @@ impl Guard {
 impl Held {
     /// Releases the cards after a job, whose load may linger in their readings.
     pub fn release(self, pool: &Pool) -> Result<()> {
-        Guard::take(pool)?.release(&self, pool.hints().ok().as_ref())
+        let guard = Guard::take(pool)?;
+        guard.release(&self, guard.locks.hints())
     }
 
     /// Releases cards on which nothing ran. Any load on them is someone else's, and must count.
@@ -270,6 +263,7 @@ mod tests {
             holder: holder.clone(),
             locked_at: Timestamp::now(),
             ends_by: None,
+            share_mb: None,
         };
         let wanted: Vec<_> = uuids.iter().map(|uuid| (name(uuid), lock.clone())).collect();
         match Guard::take(pool).unwrap().take_all(&wanted).unwrap() {

@@ -14,6 +14,24 @@ impl fmt::Display for Obstacle {
                 write!(f, "too small, {}", short_of(*ceiling_mb, "at most", *needed_mb))
             }
             Self::Mig => write!(f, "in MIG mode"),
+            Self::OneSliceAJob => write!(f, "a MIG slice, of which a job can use only one"),
+            Self::ExclusiveMode => write!(f, "not to be shared, in the compute mode Exclusive_Process"),
+            Self::Booked { user, begins_in_s: 0, ends_in_s } => {
+                write!(f, "booked by {user} for another {}", roughly(*ends_in_s))
+            }
+            Self::Booked { user, begins_in_s, .. } => {
+                write!(
+                    f,
+                    "booked by {user} in {}, and the job's --time is not shorter",
+                    roughly(*begins_in_s)
+                )
+            }
+            Self::Shared { jobs: 0 } => write!(f, "booked by as many as may share it"),
+            Self::Shared { jobs } => write!(f, "shared by {}", count(*jobs, "job")),
+            Self::NoRoom { left_mb, needed_mb } => {
+                write!(f, "promised to others, {}", short_of(*left_mb, "left", *needed_mb))
+            }
+            Self::Held(Hold::Refused { why }) => f.write_str(why),
             Self::Fault(why) => write!(f, "fault: {why}"),
             Self::Held(Hold::Kept { job_id, user }) => {
                 write!(f, "kept for the queue, where {user}'s job {} is ahead", short_id(job_id))
@@ -61,8 +79,8 @@ pub fn shortage(view: &HostView, criteria: Criteria) -> String {
             None => continue,
         };
         match groups.iter_mut().find(|(known, _)| *known == why) {
-            Some((_, indices)) => indices.push(card.gpu.index.to_string()),
-            None => groups.push((why, vec![card.gpu.index.to_string()])),
+            Some((_, indices)) => indices.push(card.gpu.label()),
+            None => groups.push((why, vec![card.gpu.label()])),
         }
     }
     let total = view.cards.len();
@@ -89,6 +107,14 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
+fn roughly(seconds: u64) -> String {
+    match seconds.div_ceil(60) {
+        minutes @ ..120 => format!("{minutes}m"),
+        minutes @ ..2880 => format!("{}h", minutes / 60),
+        minutes => format!("{}d", minutes / 1440),
+    }
+}
+
 fn short_of(has_mb: u64, how: &str, needed_mb: u64) -> String {
     let (has, needed) = (gigabytes(has_mb), gigabytes(needed_mb));
     if has == needed {
@@ -108,7 +134,7 @@ mod tests {
     use crate::{Needs, Rules};
 
     fn explain(view: &HostView, needs: Needs) -> String {
-        shortage(view, Criteria { needs: &needs, rules: &Rules::default() })
+        shortage(view, Criteria::new(&needs, &Rules::default()))
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Criteria, Gpu, MachineLoad};
+use crate::{Advice, Booked, Criteria, Gpu, MachineLoad, Sharer};
 
 /// A host as it sees itself: its probe together with its locks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -22,6 +22,15 @@ pub struct Card {
     pub just_released: bool,
     /// The pool's owner keeps it out of the pool.
     pub excluded: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sharers: Vec<Sharer>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bookings: Vec<Booked>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub advice: Option<Advice>,
+    /// Its place in the order that the pool's allocator has had its say in.
+    #[serde(skip)]
+    pub place: u32,
 }
 
 /// Why gpudibs itself does not hand a card out.
@@ -32,6 +41,8 @@ pub enum Hold {
     Job { job_id: String, user: String, ends_by: Option<i64> },
     /// For a job that is ahead in the queue.
     Kept { job_id: String, user: String },
+    /// Its host has just refused it to this job.
+    Refused { why: String },
     /// A lock that cannot be understood.
     Unreadable { why: String },
 }
@@ -43,8 +54,13 @@ pub enum Obstacle {
     OtherModel,
     TooSmall { ceiling_mb: u64, needed_mb: u64 },
     Mig,
+    OneSliceAJob,
+    ExclusiveMode,
     Fault(String),
     Held(Hold),
+    Booked { user: String, begins_in_s: u64, ends_in_s: u64 },
+    Shared { jobs: usize },
+    NoRoom { left_mb: u64, needed_mb: u64 },
     UnknownMemory,
     Wedged { utilization: u64 },
     Processes { users: Vec<String> },
@@ -59,7 +75,19 @@ impl Card {
         self.mismatch(criteria)
             .or_else(|| self.gpu.fault.clone().map(Obstacle::Fault))
             .or_else(|| self.hold.clone().map(Obstacle::Held))
+            .or_else(|| self.booking_in_the_way(criteria))
+            .or_else(|| self.sharers.first().and_then(|_| self.crowding(criteria)))
             .or_else(|| self.outside_use(criteria))
+            .or_else(|| self.crowding(criteria))
+    }
+
+    /// What other jobs and bookings have made of it, whatever the driver says.
+    pub fn prior_claim(&self, criteria: Criteria) -> Option<Obstacle> {
+        self.hold
+            .clone()
+            .map(Obstacle::Held)
+            .or_else(|| self.booking_in_the_way(criteria))
+            .or_else(|| self.crowding(criteria))
     }
 
     /// An obstacle that no waiting removes.
@@ -80,7 +108,15 @@ impl Card {
         if gpu.mig {
             return Some(Obstacle::Mig);
         }
-        let (ceiling_mb, needed_mb) = (gpu.ceiling_mb()?, criteria.min_free_mb());
+        if gpu.slice.is_some() && needs.gpus > 1 {
+            return Some(Obstacle::OneSliceAJob);
+        }
+        if gpu.exclusive_process && needs.share_mb.is_some() {
+            return Some(Obstacle::ExclusiveMode);
+        }
+        let with_reserve =
+            needs.share_mb.map_or(0, |mb| mb.saturating_add(criteria.rules.sharing.reserve_mb));
+        let (ceiling_mb, needed_mb) = (gpu.ceiling_mb()?, criteria.min_free_mb().max(with_reserve));
         (ceiling_mb < needed_mb).then_some(Obstacle::TooSmall { ceiling_mb, needed_mb })
     }
 
@@ -90,19 +126,19 @@ impl Card {
         let (Some(used_mb), Some(free_mb)) = (gpu.memory_used_mb, gpu.memory_free_mb) else {
             return Some(Obstacle::UnknownMemory);
         };
-        let utilization = self.load();
+        // On a shared card, load and memory in use are to be expected.
+        let (utilization, is_shared) =
+            (if self.sharers.is_empty() { self.load() } else { 0 }, !self.sharers.is_empty());
         if utilization > 90 && used_mb <= 16 {
             return Some(Obstacle::Wedged { utilization });
         }
         if !criteria.needs.allow_proc {
-            if gpu.compute_processes() > 0 {
-                let mut users: Vec<_> = gpu.processes.iter().filter_map(|p| p.user.clone()).collect();
-                users.sort();
-                users.dedup();
+            let users = self.intruders();
+            if !users.is_empty() || (!is_shared && gpu.compute_processes() > 0) {
                 return Some(Obstacle::Processes { users });
             }
             let mb = gpu.compute_memory_mb().unwrap_or(used_mb);
-            if mb > criteria.rules.max_used_mem_mb {
+            if !is_shared && mb > criteria.rules.max_used_mem_mb {
                 return Some(Obstacle::MemoryInUse { mb });
             }
         }
@@ -118,6 +154,20 @@ impl Card {
         self.gpu.utilization_gpu.filter(|_| !self.just_released).unwrap_or(0)
     }
 
+    /// Makes it look as it will once that job has its lock.
+    pub fn give_to(&mut self, job_id: &str, user: &str, share_mb: Option<u64>, ends_by: Option<i64>) {
+        let (job_id, user) = (job_id.into(), user.into());
+        match share_mb {
+            Some(share_mb) => self.sharers.push(Sharer { job_id, user, share_mb, ends_by, pids: Vec::new() }),
+            None => self.hold = Some(Hold::Job { job_id, user, ends_by }),
+        }
+    }
+
+    /// Whether a job is on it, or its lock cannot be read.
+    pub fn is_taken(&self) -> bool {
+        !self.sharers.is_empty() || matches!(self.hold, Some(Hold::Job { .. } | Hold::Unreadable { .. }))
+    }
+
     /// Idle cards of one tier are all equally good.
     pub fn is_idle(&self) -> bool {
         let little_memory = self.gpu.memory_used_mb.is_some_and(|mb| mb < 1024);
@@ -126,6 +176,11 @@ impl Card {
 }
 
 impl HostView {
+    /// Whether it is a card in MIG mode, whose slices stand for it.
+    pub fn has_slices_of(&self, gpu: &Gpu) -> bool {
+        gpu.mig && self.cards.iter().any(|card| card.gpu.index == gpu.index && card.gpu.slice.is_some())
+    }
+
     /// Whether the job would fit if everyone else left and every fault were mended.
     pub fn could_ever_fit(&self, criteria: Criteria) -> bool {
         let suitable = self.cards.iter().filter(|card| card.mismatch(criteria).is_none());
@@ -142,7 +197,7 @@ mod tests {
     fn judge(needs: &Needs, change: impl FnOnce(&mut Card)) -> Option<Obstacle> {
         let mut card = card(0, 24_000);
         change(&mut card);
-        card.obstacle(Criteria { needs, rules: &Rules::default() })
+        card.obstacle(Criteria::new(needs, &Rules::default()))
     }
 
     fn plain(change: impl FnOnce(&mut Card)) -> Option<Obstacle> {

@@ -39,6 +39,9 @@ impl Report {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gpu {
     pub index: u32,
+    /// For a MIG slice, which has its card's index: its number there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slice: Option<u32>,
     pub uuid: String,
     #[serde(default)]
     pub name: Option<String>,
@@ -65,6 +68,15 @@ pub struct Gpu {
     pub graphics_memory_mb: Option<u64>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mig: bool,
+    /// Its compute mode allows one process.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub exclusive_process: bool,
+    /// The UUIDs of the cards that NVLink joins it to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nvlinks: Vec<String>,
+    /// The bridges that lead to it, and its own address last, with slashes between them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pci_path: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,
 }
@@ -91,6 +103,26 @@ impl Gpu {
         let name = self.name.as_deref().unwrap_or("GPU");
         let name = name.strip_prefix("NVIDIA ").unwrap_or(name);
         name.strip_prefix("GeForce ").unwrap_or(name)
+    }
+
+    /// `3`, or `3.1` for a slice.
+    pub fn label(&self) -> String {
+        self.slice.map_or(self.index.to_string(), |slice| format!("{}.{slice}", self.index))
+    }
+
+    /// How slow the way to another card is: NVLink, then the fewest bridges, then the nearest bus numbers.
+    pub(crate) fn distance(&self, other: &Gpu) -> u64 {
+        if self.uuid == other.uuid || self.nvlinks.contains(&other.uuid) || other.nvlinks.contains(&self.uuid)
+        {
+            return 0;
+        }
+        let [a, b] = [self, other]
+            .map(|gpu| gpu.pci_path.as_deref().unwrap_or_default().split('/').collect::<Vec<_>>());
+        let common = a.iter().zip(&b).take_while(|(a, b)| a == b).count();
+        // Between two roots lies the link between two processors.
+        let hops = if common == 0 { 99 } else { a.len() + b.len() - 2 * common };
+        let bus = |path: &[&str]| u8::from_str_radix(path.last()?.rsplit(':').nth(1)?, 16).ok();
+        1 + hops as u64 * 256 + bus(&a).zip(bus(&b)).map_or(0, |(a, b)| a.abs_diff(b).into())
     }
 
     /// The same card with nothing running on it.

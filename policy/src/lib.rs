@@ -2,6 +2,8 @@
 //!
 //! Nothing here reads a file, a clock or a GPU, and every refusal carries its reason.
 
+mod advice;
+mod booking;
 mod explain;
 mod free;
 mod gpu;
@@ -11,11 +13,15 @@ mod order;
 mod rank;
 #[cfg(test)]
 mod samples;
+mod sharing;
 
+pub use advice::Advice;
+pub use booking::{Asker, Booked, Opening, earliest_opening};
 pub use explain::{count, gigabytes, shortage};
 pub use free::{Card, Hold, HostView, Obstacle};
 pub use gpu::{Gpu, GpuProcess, MachineLoad, Report};
 pub use load::{IDLE_BELOW, Occupant, Sample};
 pub use needs::{Criteria, Needs, Rules, Strategy, megabytes_in};
 pub use order::{Board, Contender, Keep, Plan, Turn, Waiting, keeping_host, line, plan};
-pub use rank::{Grade, Offer, best_hope, best_offer};
+pub use rank::{Grade, Offer, best_hope, best_offer, card_rank};
+pub use sharing::{Sharer, SharingRules};

@@ -29,7 +29,9 @@ impl Sample {
     pub fn of(card: &Card) -> Option<Sample> {
         let tenths = |load: u64| ((load.min(100) + 10 - IDLE_BELOW) / 10) as u8;
         let load = card.gpu.utilization_gpu?;
-        if matches!(card.hold, Some(Hold::Job { .. } | Hold::Unreadable { .. })) {
+        // The driver lists an outsider beside a job too, and a card that has one is no quiet one.
+        let holder = if let Some(Hold::Job { user, .. }) = &card.hold { Some(user) } else { None };
+        if card.is_taken() && card.intruders().iter().all(|user| Some(user) == holder) {
             return Some(Sample { occupant: Occupant::Job, tenths: tenths(load) });
         }
         // A desktop draws some load, and is in nobody's way.

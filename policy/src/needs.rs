@@ -1,10 +1,11 @@
 //! What a job asks for, what the pool's owner has set, and the two combined.
 
 use std::str::FromStr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Gpu;
+use crate::{Asker, Gpu, SharingRules};
 
 const DEFAULT_MIN_FREE_MB: u64 = 8 * 1024;
 
@@ -57,6 +58,9 @@ pub struct Needs {
     pub allow_proc: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub strategy: Option<Strategy>,
+    /// It shares its cards, and counts on this much of each.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share_mb: Option<u64>,
 }
 
 impl Default for Needs {
@@ -71,6 +75,7 @@ impl Default for Needs {
             max_util: None,
             allow_proc: false,
             strategy: None,
+            share_mb: None,
         }
     }
 }
@@ -90,7 +95,7 @@ pub fn megabytes_in(gigabytes: f64) -> Result<u64, String> {
     Ok((gigabytes * 1024.0).round() as u64)
 }
 
-/// The pool's `[select]` settings.
+/// The pool's settings that bear on the choice of a card.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rules {
     /// `None` is the default of 8 GB, which a pool of small cards waives.
@@ -100,6 +105,9 @@ pub struct Rules {
     /// The least memory of each tier but the last, in any order.
     pub tiers_mb: Vec<u64>,
     pub strategy: Strategy,
+    pub sharing: SharingRules,
+    /// How long a job without a time limit is taken to run, when a booking lies ahead.
+    pub assumed_time: Duration,
 }
 
 impl Default for Rules {
@@ -110,6 +118,8 @@ impl Default for Rules {
             max_util: 10,
             tiers_mb: vec![46_000, 22_000],
             strategy: Strategy::Capacity,
+            sharing: SharingRules::default(),
+            assumed_time: Duration::from_secs(24 * 3600),
         }
     }
 }
@@ -129,11 +139,21 @@ impl Rules {
 pub struct Criteria<'a> {
     pub needs: &'a Needs,
     pub rules: &'a Rules,
+    /// Without one, bookings are left out of account.
+    pub asker: Option<Asker<'a>>,
 }
 
-impl Criteria<'_> {
+impl<'a> Criteria<'a> {
+    pub fn new(needs: &'a Needs, rules: &'a Rules) -> Criteria<'a> {
+        Criteria { needs, rules, asker: None }
+    }
+
+    pub fn by(self, asker: Asker<'a>) -> Criteria<'a> {
+        Criteria { asker: Some(asker), ..self }
+    }
+
     pub fn min_free_mb(&self) -> u64 {
-        let set = self.needs.min_free_mem_mb.or(self.rules.min_free_mem_mb);
+        let set = self.needs.min_free_mem_mb.or(self.needs.share_mb).or(self.rules.min_free_mem_mb);
         set.unwrap_or(DEFAULT_MIN_FREE_MB)
     }
 

@@ -7,10 +7,14 @@
 //! fits. Two kinds of job may use them all the same: one whose time limit is sure to end first, and
 //! one that is ahead of it in the order. Another user gets ahead only once for each keep, so a
 //! newcomer is next and yet no stream of small jobs starves the large one.
+//!
+//! Sharers could starve a job that needs a card to itself. Once it has waited for long, it **drains** a shared
+//! card: no job behind it may join.
 
 use std::time::Duration;
 
-use crate::{Card, Criteria, Gpu, Hold, HostView, Needs, Obstacle, Rules, best_offer};
+use crate::booking::after;
+use crate::{Asker, Card, Criteria, Gpu, Hold, HostView, Needs, Obstacle, Rules, best_offer};
 
 /// A job that could start now, if there were room.
 #[derive(Clone, Copy, Debug)]
@@ -19,6 +23,7 @@ pub struct Waiting<'a> {
     pub key: usize,
     pub needs: &'a Needs,
     pub time_limit: Option<Duration>,
+    pub waited: Duration,
 }
 
 /// A user with jobs that wait. Times are microseconds.
@@ -63,27 +68,36 @@ pub struct Board<'a> {
 pub struct Plan {
     pub starts: Vec<(Turn, Vec<Gpu>)>,
     pub keep: Option<Keep>,
+    pub drain: Option<Turn>,
 }
 
 /// `keeps_here` says whether this is the one host on which a job may keep cards.
-pub fn plan(
-    board: Board,
-    contenders: &[Contender],
-    mut keeps_here: impl FnMut(Turn, &Needs) -> bool,
+pub fn plan<'a>(
+    board: Board<'a>,
+    contenders: &[Contender<'a>],
+    mut keeps_here: impl FnMut(Turn, Criteria) -> bool,
 ) -> Plan {
     let mut host = Host { board, open: board.view.clone(), keeper: None };
     let mut plan = Plan::default();
+    let criteria_of = |turn: Turn, job: &Waiting<'a>| {
+        let asker = Asker { user: contenders[turn.user].user, now: board.now, time_limit: job.time_limit };
+        Criteria::new(job.needs, board.rules).by(asker)
+    };
     let mut walk = Walk::new(contenders, |needs| needs.gpus > 0 && needs.allows_host(board.host));
     if let Some(keep) = board.keep {
         let job = contenders
             .get(keep.turn.user)
             .and_then(|user| user.jobs.iter().find(|job| job.key == keep.turn.key));
-        let stands = |job: &&Waiting| {
+        let stands = |job: &&Waiting<'a>| {
             !walk.exceeds(keep.turn, job, board)
-                && host.missing(job.needs).is_some()
-                && keeps_here(keep.turn, job.needs)
+                && host.missing(criteria_of(keep.turn, job)).is_some()
+                && keeps_here(keep.turn, criteria_of(keep.turn, job))
         };
-        host.keeper = job.filter(stands).map(|job| Keeper { keep, needs: job.needs, is_reached: false });
+        host.keeper = job.filter(stands).map(|job| Keeper {
+            keep,
+            criteria: criteria_of(keep.turn, job),
+            is_reached: false,
+        });
     }
     let mut may_keep = host.keeper.is_none();
     // Sweeps queue thousands of jobs that need the same.
@@ -97,15 +111,16 @@ pub fn plan(
         if is_like_refused && !is_keeper {
             continue;
         }
+        let criteria = criteria_of(turn, job);
         if walk.exceeds(turn, job, board) {
             refused = Some((turn.user, job));
             // As it would keep cards, so it keeps its user's share from that user's smaller jobs.
-            if board.gpus_per_user >= Some(job.needs.gpus) && host.missing(job.needs).is_some() {
+            if board.gpus_per_user >= Some(job.needs.gpus) && host.missing(criteria).is_some() {
                 walk.standing[turn.user].passed = usize::MAX;
             }
             continue;
         }
-        if let Some(gpus) = host.offer(turn, job, walk.standing[turn.user].last_start) {
+        if let Some(gpus) = host.offer(turn, criteria, walk.standing[turn.user].last_start) {
             host.give(&gpus, job, contenders[turn.user].user);
             walk.start(turn, job);
             plan.starts.push((turn, gpus));
@@ -116,12 +131,15 @@ pub fn plan(
             continue;
         }
         refused = Some((turn.user, job));
+        if plan.drain.is_none() && job.waited >= board.rules.sharing.drain_after && host.drain(criteria) {
+            plan.drain = Some(turn);
+        }
         if let Some(keeper) = host.keeper.as_mut().filter(|_| is_keeper) {
             keeper.is_reached = true;
-        } else if may_keep && host.missing(job.needs).is_some() {
-            if job.needs.gpus > 1 && keeps_here(turn, job.needs) {
+        } else if may_keep && host.missing(criteria).is_some() {
+            if job.needs.gpus > 1 && keeps_here(turn, criteria) {
                 let since = contenders.iter().map(|user| user.last_start).max().unwrap_or(0);
-                host.keeper = Some(Keeper { keep: Keep { turn, since }, needs: job.needs, is_reached: true });
+                host.keeper = Some(Keeper { keep: Keep { turn, since }, criteria, is_reached: true });
             }
             may_keep = job.needs.gpus == 1 && host.has_unheld_card();
         }
@@ -173,7 +191,11 @@ fn missing(view: &HostView, criteria: Criteria) -> Option<usize> {
 /// For each card that only a job keeps from being free, when that job's time is up.
 fn ends_of_jobs(view: &HostView, criteria: Criteria) -> Vec<i64> {
     let end = |card: &Card| match card.obstacle(criteria) {
+        _ if card.booking_in_the_way(criteria).is_some() => None,
         Some(Obstacle::Held(Hold::Job { ends_by, .. })) => Some(ends_by.unwrap_or(i64::MAX)),
+        Some(Obstacle::Shared { .. } | Obstacle::NoRoom { .. }) => {
+            card.sharers.iter().map(|sharer| sharer.ends_by.unwrap_or(i64::MAX)).max()
+        }
         _ => None,
     };
     view.cards.iter().filter_map(end).collect()
@@ -181,7 +203,7 @@ fn ends_of_jobs(view: &HostView, criteria: Criteria) -> Vec<i64> {
 
 struct Keeper<'a> {
     keep: Keep,
-    needs: &'a Needs,
+    criteria: Criteria<'a>,
     /// The walk has come to it, so all further jobs are behind it.
     is_reached: bool,
 }
@@ -194,25 +216,30 @@ struct Host<'a> {
 }
 
 impl<'a> Host<'a> {
-    fn criteria(&self, needs: &'a Needs) -> Criteria<'a> {
-        Criteria { needs, rules: self.board.rules }
+    fn missing(&self, criteria: Criteria) -> Option<usize> {
+        missing(&self.open, criteria)
     }
 
-    fn missing(&self, needs: &'a Needs) -> Option<usize> {
-        missing(&self.open, self.criteria(needs))
+    /// Closes as many shared cards as the job lacks, the emptiest first. Returns whether there were any.
+    fn drain(&mut self, criteria: Criteria) -> bool {
+        let lacking = self.missing(criteria).filter(|_| criteria.needs.share_mb.is_none()).unwrap_or(0);
+        let is_shared = |card: &&mut Card| matches!(card.obstacle(criteria), Some(Obstacle::Shared { .. }));
+        let mut shared: Vec<&mut Card> = self.open.cards.iter_mut().filter(is_shared).collect();
+        shared.sort_by_key(|card| card.sharers.len());
+        let hold = Hold::Job { job_id: String::new(), user: String::new(), ends_by: None };
+        shared.into_iter().take(lacking).map(|card| card.hold = Some(hold.clone())).count() > 0
     }
 
     fn has_unheld_card(&self) -> bool {
         self.open.cards.iter().any(|card| card.hold.is_none() && card.gpu.fault.is_none() && !card.excluded)
     }
 
-    fn offer(&self, turn: Turn, job: &Waiting<'a>, last_start: i64) -> Option<Vec<Gpu>> {
-        let criteria = self.criteria(job.needs);
+    fn offer(&self, turn: Turn, criteria: Criteria, last_start: i64) -> Option<Vec<Gpu>> {
         let anywhere = best_offer(&self.open, criteria)?.gpus;
         let Some(keeper) = self.keeper.as_ref().filter(|keeper| keeper.keep.turn != turn) else {
             return Some(anywhere);
         };
-        let kept = self.criteria(keeper.needs);
+        let kept = keeper.criteria;
         let exactly = best_offer(&self.open, kept).map(|offer| offer.gpus);
         let is_kept = |card: &Card| {
             exactly.as_ref().map_or_else(|| card.obstacle(kept).is_none(), |gpus| gpus.contains(&card.gpu))
@@ -228,29 +255,25 @@ impl<'a> Host<'a> {
         let mut ends = ends_of_jobs(&self.open, kept);
         ends.sort();
         let fits_at = self
-            .missing(keeper.needs)
+            .missing(kept)
             .and_then(|missing| ends.get(missing.checked_sub(1)?))
             .filter(|&&end| end < i64::MAX);
-        let ends_first = job
-            .time_limit
+        let ends_first = criteria
+            .asker
+            .and_then(|asker| asker.time_limit)
             .zip(fits_at)
             .is_some_and(|(limit, &fits_at)| self.after(limit + self.board.grace) <= fits_at);
         best_offer(&rest, criteria).map(|offer| offer.gpus).or((is_ahead || ends_first).then_some(anywhere))
     }
 
     fn give(&mut self, gpus: &[Gpu], job: &Waiting, user: &str) {
-        let hold = Hold::Job {
-            job_id: String::new(),
-            user: user.into(),
-            ends_by: job.time_limit.map(|limit| self.after(limit)),
-        };
-        for card in self.open.cards.iter_mut().filter(|card| gpus.contains(&card.gpu)) {
-            card.hold = Some(hold.clone());
-        }
+        let ends_by = job.time_limit.map(|limit| self.after(limit));
+        let given = self.open.cards.iter_mut().filter(|card| gpus.contains(&card.gpu));
+        given.for_each(|card| card.give_to("", user, job.needs.share_mb, ends_by));
     }
 
     fn after(&self, duration: Duration) -> i64 {
-        self.board.now.saturating_add(duration.as_micros().try_into().unwrap_or(i64::MAX))
+        after(self.board.now, duration)
     }
 }
 

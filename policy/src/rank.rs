@@ -1,24 +1,33 @@
 //! Which free cards are best, on one host and between hosts.
 
+use std::cmp::Reverse;
+
 use crate::{Card, Criteria, Gpu, HostView, Strategy};
 
 /// How good an offer is, coarsely; less is better. Any offer of the best grade is a right answer,
 /// which is what lets a launcher stop asking.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Grade {
+    /// From the pool's allocator, which goes before all else.
+    place: u32,
+    /// A card that the user has booked, and then one that is shared already, goes before an ordinary one.
+    tie: (Reverse<bool>, Reverse<bool>),
     /// Where the strategy puts the host.
     host: u64,
     /// The tier, or under `fit` the size, of the worst card.
     size: u64,
+    mixes_models: bool,
     not_idle: bool,
+    /// How much it has been used outside gpudibs lately, from 0 to 2.
+    unrest: u8,
 }
 
 /// The best that one host can do for a job.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Offer {
     pub grade: Grade,
-    /// Processes, memory in use and utilisation: breaks ties within a grade.
-    pub usage: [u64; 3],
+    /// Breaks ties within a grade: the way between its cards, then their [`usage`].
+    pub usage: (u64, [u64; 4]),
     /// In index order.
     pub gpus: Vec<Gpu>,
 }
@@ -27,26 +36,67 @@ pub struct Offer {
 pub fn best_offer(view: &HostView, criteria: Criteria) -> Option<Offer> {
     let wanted = criteria.needs.gpus as usize;
     if wanted == 0 {
-        let usage = [u64::MAX - u64::from(view.free_cores), 0, 0];
+        let usage = (u64::MAX - u64::from(view.free_cores), [0; 4]);
         return (view.free_cores > 0).then(|| Offer { grade: Grade::default(), usage, gpus: Vec::new() });
     }
-    let mut free: Vec<&Card> = view.cards.iter().filter(|card| card.obstacle(criteria).is_none()).collect();
-    let spare = free.len().checked_sub(wanted)? as u64;
-    free.sort_by_key(|card| (size(card, criteria), !card.is_idle(), usage(card), card.gpu.index));
-    free.truncate(wanted);
-
+    let free: Vec<&Card> = view.cards.iter().filter(|card| card.obstacle(criteria).is_none()).collect();
+    let host = standing(free.len().checked_sub(wanted)?, criteria);
+    let class = |card: &Card| Grade { not_idle: false, unrest: 0, ..grade(card, criteria) };
+    let cards = best_set(free, wanted, class, |card| (grade(card, criteria), usage(card, criteria)))?;
+    let grades = || cards.iter().map(|card| grade(card, criteria));
     let grade = Grade {
-        host: match criteria.strategy() {
-            Strategy::Capacity | Strategy::Fit => 0,
-            Strategy::Pack => spare,
-            Strategy::Spread => u64::MAX - spare,
-        },
-        size: free.iter().map(|card| size(card, criteria)).max()?,
-        not_idle: free.iter().any(|card| !card.is_idle()),
+        host,
+        size: grades().map(|grade| grade.size).max()?,
+        mixes_models: mixes_models(&cards),
+        not_idle: grades().any(|grade| grade.not_idle),
+        unrest: grades().map(|grade| grade.unrest).max()?,
+        ..grades().max()?
     };
-    let usage = free.iter().map(|card| usage(card)).max()?;
-    free.sort_by_key(|card| card.gpu.index);
-    Some(Offer { grade, usage, gpus: free.into_iter().map(|card| card.gpu.clone()).collect() })
+    let usage = (longest_way(&cards), cards.iter().map(|card| usage(card, criteria)).max()?);
+    Some(Offer { grade, usage, gpus: cards.into_iter().map(|card| card.gpu.clone()).collect() })
+}
+
+/// Orders single cards of any hosts as their offers would be ordered; less is better.
+pub fn card_rank(view: &HostView, card: &Card, criteria: Criteria) -> impl Ord + use<> {
+    let free = view.cards.iter().filter(|card| card.obstacle(criteria).is_none()).count();
+    let host = standing(free.saturating_sub(criteria.needs.gpus as usize), criteria);
+    (Grade { host, ..grade(card, criteria) }, usage(card, criteria))
+}
+
+/// The cards of the best `class`. Within that: of one model, then close together, then best by `detail`.
+pub(crate) fn best_set<C: Ord, D: Ord>(
+    cards: Vec<&Card>,
+    wanted: usize,
+    class: impl Fn(&Card) -> C,
+    detail: impl Fn(&Card) -> D,
+) -> Option<Vec<&Card>> {
+    if wanted == 1 {
+        return Some(vec![cards.into_iter().min_by_key(|card| (class(card), detail(card), card.gpu.index))?]);
+    }
+    let around = |first: &Card| {
+        let mut set = cards.clone();
+        set.sort_by_cached_key(|card| {
+            let kinship = (card.gpu.name != first.gpu.name, !card.is_idle(), card.gpu.distance(&first.gpu));
+            (class(card).max(class(first)), kinship, detail(card), card.gpu.index)
+        });
+        set.truncate(wanted);
+        set.sort_by_key(|card| card.gpu.index);
+        set
+    };
+    let sets = cards.iter().map(|first| around(first)).filter(|set| set.len() == wanted);
+    sets.min_by_key(|set| {
+        let mut classes: Vec<C> = set.iter().map(|card| class(card)).collect();
+        classes.sort_by(|a, b| b.cmp(a));
+        let (worst, is_busy) = (classes.remove(0), set.iter().any(|card| !card.is_idle()));
+        (
+            worst,
+            mixes_models(set),
+            classes,
+            is_busy,
+            longest_way(set),
+            set.iter().map(|card| detail(card)).max(),
+        )
+    })
 }
 
 /// The best grade that a host could offer, given its cards and locks but not what else runs there.
@@ -58,18 +108,51 @@ pub fn best_hope(view: &HostView, criteria: Criteria) -> Option<Grade> {
     Some(if criteria.strategy() == Strategy::Pack { Grade { host: 0, ..grade } } else { grade })
 }
 
-fn size(card: &Card, criteria: Criteria) -> u64 {
+fn grade(card: &Card, criteria: Criteria) -> Grade {
+    let is_booked = criteria.asker.is_some_and(|asker| card.is_booked_for(asker));
+    let is_shared = !card.sharers.is_empty();
+    Grade {
+        place: card.place,
+        tie: (Reverse(is_booked), Reverse(is_shared)),
+        size: size(card, criteria),
+        not_idle: !is_shared && !card.is_idle(),
+        unrest: card.advice.map_or(0, |advice| u8::from(advice.score < 99) + u8::from(advice.score < 85)),
+        ..Grade::default()
+    }
+}
+
+/// Of a host that would have that many free cards left.
+fn standing(spare: usize, criteria: Criteria) -> u64 {
+    match criteria.strategy() {
+        Strategy::Capacity | Strategy::Fit => 0,
+        Strategy::Pack => spare as u64,
+        Strategy::Spread => u64::MAX - spare as u64,
+    }
+}
+
+fn mixes_models(cards: &[&Card]) -> bool {
+    cards.windows(2).any(|pair| pair[0].gpu.name != pair[1].gpu.name)
+}
+
+fn longest_way(cards: &[&Card]) -> u64 {
+    cards.iter().flat_map(|a| cards.iter().map(|b| a.gpu.distance(&b.gpu))).max().unwrap_or(0)
+}
+
+pub(crate) fn size(card: &Card, criteria: Criteria) -> u64 {
     match criteria.strategy() {
         Strategy::Fit => card.gpu.memory_total_mb.unwrap_or(u64::MAX),
         _ => criteria.tier(&card.gpu),
     }
 }
 
-fn usage(card: &Card) -> [u64; 3] {
-    if card.is_idle() {
-        return [0; 3];
+/// Processes, memory in use, load, and the lack of quiet. Of shared cards, the fullest goes first.
+fn usage(card: &Card, criteria: Criteria) -> [u64; 4] {
+    let unrest = card.advice.map_or(0, |advice| 100u8.saturating_sub(advice.score).into());
+    match card {
+        _ if !card.sharers.is_empty() => [0, card.room(criteria).0, 0, unrest],
+        _ if card.is_idle() => [0, 0, 0, unrest],
+        Card { gpu, .. } => [gpu.compute_processes(), gpu.memory_used_mb.unwrap_or(0), card.load(), unrest],
     }
-    [card.gpu.compute_processes(), card.gpu.memory_used_mb.unwrap_or(0), card.load()]
 }
 
 #[cfg(test)]
@@ -84,11 +167,37 @@ mod tests {
     /// The position of the winning host, and the indices of its cards.
     fn choose(hosts: &[HostView], gpus: u32, strategy: Strategy) -> Option<(usize, Vec<u32>)> {
         let needs = Needs { gpus, strategy: Some(strategy), ..Needs::default() };
-        let criteria = Criteria { needs: &needs, rules: &Rules::default() };
+        let rules = Rules::default();
+        let criteria = Criteria::new(&needs, &rules);
         let offers =
             hosts.iter().enumerate().filter_map(|(at, view)| Some((at, best_offer(view, criteria)?)));
         let (at, offer) = offers.min_by_key(|(_, offer)| (offer.grade, offer.usage))?;
         Some((at, offer.gpus.iter().map(|gpu| gpu.index).collect()))
+    }
+
+    #[test]
+    fn several_cards_are_of_one_model_and_joined_by_nvlink_or_else_near_on_the_bus() {
+        let pair = |view: &HostView| {
+            let offer =
+                best_offer(view, Criteria::new(&Needs { gpus: 2, ..Needs::default() }, &Rules::default()));
+            offer.unwrap().gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>()
+        };
+        let mut view = host(&[48_000; 5]);
+        let paths = [
+            "r0/a/0000:01:00.0",
+            "r1/b/0000:02:00.0",
+            "r1/c/d/0000:03:00.0",
+            "r1/c/e/0000:09:00.0",
+            "r0/f/g/0000:0a:00.0",
+        ];
+        view.cards.iter_mut().zip(paths).for_each(|(card, path)| card.gpu.pci_path = Some(path.into()));
+        view.cards[1].gpu.pci_path = Some("r1/b/x/y/0000:02:00.0".into());
+        assert_eq!(pair(&view), [2, 3]);
+        view.cards[4].gpu.nvlinks = vec!["GPU-1".into()];
+        assert_eq!(pair(&view), [1, 4]);
+        view.cards[4].gpu.name = Some("another".into());
+        view.cards[3].gpu.name = Some("a third".into());
+        assert_eq!(pair(&view), [1, 2]);
     }
 
     #[test]
@@ -131,7 +240,8 @@ mod tests {
                 card.hold = locked.then(|| held("ana"));
             }
             let needs = Needs { gpus, strategy: Some(strategy), ..Needs::default() };
-            let criteria = Criteria { needs: &needs, rules: &Rules::default() };
+            let rules = Rules::default();
+            let criteria = Criteria::new(&needs, &rules);
             let is_free = |index: u32| view.cards[index as usize].obstacle(criteria).is_none();
             let free = view.cards.iter().filter(|card| is_free(card.gpu.index)).count();
 

@@ -51,6 +51,7 @@ fn contenders(users: &[User]) -> Vec<Contender<'_>> {
     named
         .map(|(user, name)| {
             let jobs = user.jobs.iter().enumerate().map(|(key, (needs, time_limit))| Waiting {
+                waited: Duration::ZERO,
                 key,
                 needs,
                 time_limit: *time_limit,
@@ -169,7 +170,7 @@ fn a_job_keeps_cards_on_one_host_only_and_stays_with_it() {
     let choice = |keeping| {
         keeping_host(
             ["a", "b", "c"].into_iter().zip(&views).map(|(name, view)| (name, view, name == keeping)),
-            Criteria { needs: &needs, rules: &rules },
+            Criteria::new(&needs, &rules),
         )
     };
     assert_eq!((choice(""), choice("b"), choice("a")), (Some("c"), Some("b"), Some("c")));

@@ -24,7 +24,7 @@ pub struct Hints {
 pub struct Hint {
     /// `None` until the host has been probed.
     cards: Option<Vec<Alike>>,
-    /// The indices of cards that were in use outside gpudibs.
+    /// The indices of cards that were in use outside gpudibs, or often are.
     pub busy: Vec<u32>,
     /// By user, since keys and start-up files differ between users.
     lapses: BTreeMap<String, (Lapse, Timestamp)>,
@@ -106,10 +106,17 @@ impl Hints {
     }
 
     pub fn note_view(&mut self, host: &str, view: &HostView) {
-        let outside = view.cards.iter().filter(|card| card.hold.is_none() && !card.is_idle());
+        let outside = view.cards.iter().filter(|card| {
+            let is_restless = card.advice.is_some_and(|advice| advice.score < 99);
+            card.hold.is_none() && card.sharers.is_empty() && (!card.is_idle() || is_restless)
+        });
         self.update(host, |hint| {
             let kinds: &mut Vec<Alike> = hint.cards.insert(Vec::new());
-            for gpu in view.cards.iter().map(|card| card.gpu.emptied()) {
+            for gpu in view.cards.iter().map(|card| Gpu {
+                nvlinks: Vec::new(),
+                pci_path: None,
+                ..card.gpu.emptied()
+            }) {
                 let follows = |Alike { first, next }: &Alike| {
                     let index = first.index.saturating_add(next.len() as u32 + 1);
                     gpu == Gpu { index, uuid: gpu.uuid.clone(), ..first.clone() }

@@ -115,6 +115,10 @@ impl Pool {
         self.root.path()
     }
 
+    pub fn owner(&self) -> Result<u32> {
+        self.root.owner()
+    }
+
     pub fn is_removed(&self) -> bool {
         self.root.is_removed()
     }

@@ -27,7 +27,9 @@ pub use hints::{Hint, Hints, Lapse};
 pub use hosts::{Host, Transport};
 pub use layout::Pool;
 pub use os_text::OsText;
-pub use settings::{HostKeys, JobSettings, Limits, ProbeSettings, Settings, SshSettings};
+pub use settings::{
+    Allocator, BookingSettings, HostKeys, JobSettings, Limits, ProbeSettings, Settings, SshSettings,
+};
 pub use threads::side_by_side;
 pub use timestamp::Timestamp;
 

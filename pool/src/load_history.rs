@@ -11,7 +11,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use gpudibs_policy::{HostView, Sample};
+use gpudibs_policy::{Advice, HostView, Sample};
 use serde::{Deserialize, Serialize};
 
 use crate::{Dir, Pool, Result, Timestamp, record};
@@ -94,6 +94,13 @@ pub fn read(pool: &Pool, host: &str, minutes: Range<i64>) -> BTreeMap<String, Ve
         }
     }
     cards
+}
+
+/// By UUID, for the cards that have any sample from the last hours.
+pub fn advice(pool: &Pool, host: &str) -> BTreeMap<String, Advice> {
+    let now = Timestamp::now().minute();
+    let cards = read(pool, host, now + 1 - Advice::MINUTES..now + 1);
+    cards.into_iter().filter_map(|(uuid, samples)| Some((uuid, Advice::of(&samples)?))).collect()
 }
 
 fn sample(letters: &str, minute: i64) -> Option<Sample> {

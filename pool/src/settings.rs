@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gpudibs_policy::{Rules, Strategy};
+use gpudibs_policy::{Rules, SharingRules, Strategy};
 use serde::{Deserialize, Deserializer, de};
 
 use crate::record::FORMAT_VERSION;
@@ -39,6 +39,19 @@ const KEYS: &[&str] = &[
     "limits.default_time",
     "limits.max_time",
     "limits.snapshot_mb",
+    "sharing",
+    "sharing.reserve_gb",
+    "sharing.jobs_per_gpu",
+    "sharing.drain_after",
+    "bookings",
+    "bookings.assumed_time",
+    "bookings.max_length",
+    "bookings.per_user",
+    "bookings.lapse_after",
+    "allocator",
+    "allocator.command",
+    "allocator.timeout",
+    "allocator.weight",
     "hosts",
     "hosts.name",
     "hosts.ssh_alias",
@@ -58,6 +71,8 @@ pub struct Settings {
     pub select: Rules,
     pub jobs: JobSettings,
     pub limits: Limits,
+    pub bookings: BookingSettings,
+    pub allocator: Option<Allocator>,
     pub warnings: Vec<String>,
 }
 
@@ -156,6 +171,51 @@ impl Limits {
     }
 }
 
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, expecting = "a table")]
+pub struct BookingSettings {
+    #[serde(deserialize_with = "some_limit")]
+    assumed_time: Option<Duration>,
+    #[serde(deserialize_with = "some_limit")]
+    pub max_length: Option<Duration>,
+    #[serde(deserialize_with = "at_least_one")]
+    pub per_user: Option<u32>,
+    /// A booking is over once its cards have stood unused for this long.
+    #[serde(deserialize_with = "some_limit")]
+    pub lapse_after: Option<Duration>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(expecting = "a table with a command")]
+pub struct Allocator {
+    #[serde(deserialize_with = "program")]
+    pub command: Vec<String>,
+    #[serde(default = "two_seconds", deserialize_with = "limit")]
+    pub timeout: Duration,
+    /// How far its order counts against the built-in one, from 0 to 1.
+    #[serde(default = "one", deserialize_with = "fraction")]
+    pub weight: f64,
+}
+
+fn two_seconds() -> Duration {
+    Duration::from_secs(2)
+}
+
+fn one() -> f64 {
+    1.0
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "a table")]
+struct TypedSharing {
+    #[serde(deserialize_with = "gigabytes")]
+    reserve_gb: Option<u64>,
+    #[serde(deserialize_with = "sharers")]
+    jobs_per_gpu: Option<u32>,
+    #[serde(deserialize_with = "some_limit")]
+    drain_after: Option<Duration>,
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Typed {
@@ -170,6 +230,9 @@ struct Typed {
     jobs: JobSettings,
     #[serde(deserialize_with = "consistent")]
     limits: Limits,
+    sharing: TypedSharing,
+    bookings: BookingSettings,
+    allocator: Option<Allocator>,
     hosts: Vec<TypedHost>,
 }
 
@@ -199,6 +262,9 @@ struct TypedHost {
 }
 
 impl Settings {
+    /// The most jobs that a pool can let share a card.
+    pub const MOST_SHARERS: u32 = 64;
+
     /// From the texts of the two files in the pool at `root`.
     pub fn parse(root: &Path, pool_toml: &str, hosts_txt: &str) -> Result<Settings> {
         let (typed, warnings): (Typed, _) = toml_file::parse(pool_toml, &root.join("pool.toml"), KEYS)?;
@@ -226,9 +292,17 @@ impl Settings {
                 max_util: select.max_util.unwrap_or(default.max_util),
                 tiers_mb: select.tiers_mb.unwrap_or(default.tiers_mb),
                 strategy: select.strategy.unwrap_or(default.strategy),
+                sharing: SharingRules {
+                    reserve_mb: typed.sharing.reserve_gb.unwrap_or(default.sharing.reserve_mb),
+                    jobs_per_gpu: typed.sharing.jobs_per_gpu.unwrap_or(default.sharing.jobs_per_gpu),
+                    drain_after: typed.sharing.drain_after.unwrap_or(default.sharing.drain_after),
+                },
+                assumed_time: typed.bookings.assumed_time.unwrap_or(default.assumed_time),
             },
             jobs: typed.jobs,
             limits: typed.limits,
+            bookings: typed.bookings,
+            allocator: typed.allocator,
             warnings,
         })
     }
@@ -299,6 +373,20 @@ fn at_least_one<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::E
         } else {
             Err("it must be at least 1; leave it out for no limit".into())
         }
+    })
+}
+
+fn sharers<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
+    checked(input, |number: u32| match number {
+        1..=Settings::MOST_SHARERS => Ok(Some(number)),
+        _ => Err(format!("it must be from 1 to {}", Settings::MOST_SHARERS)),
+    })
+}
+
+fn fraction<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
+    checked(input, |number: f64| match number {
+        0.0..=1.0 => Ok(number),
+        _ => Err(format!("{number} is not from 0 to 1")),
     })
 }
 

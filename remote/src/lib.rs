@@ -3,6 +3,7 @@
 //! A launcher starts it over ssh and speaks the [`protocol`] with it. The same program, started
 //! under other words, is the probe, each job's supervisor and each user's runner.
 
+mod bookings;
 pub mod checkup;
 mod conda;
 mod descendants;

@@ -6,7 +6,7 @@
 use std::io::{self, BufRead, Read, Write};
 
 use gpudibs_jobs::{AttemptId, End, Ticket, Workdir};
-use gpudibs_locks::{Holder, LockName, ProcessId};
+use gpudibs_locks::{Booking, Holder, LockName, ProcessId};
 use gpudibs_policy::{Gpu, Hold, HostView, Needs};
 use gpudibs_pool::{OsText, Timestamp};
 use serde::de::DeserializeOwned;
@@ -72,6 +72,9 @@ pub enum Request {
         revive: bool,
     },
     Sweep(Sweep),
+    /// With its cards, as the host has reported them.
+    Book(Box<Booking>, Vec<Gpu>),
+    Unbook(Box<Booking>),
     Checkup,
     /// After the reply, the session belongs to this attempt's [terminal](crate::terminal).
     Attach(AttemptId),
@@ -80,8 +83,8 @@ pub enum Request {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Start {
     pub attempt: AttemptId,
-    /// UUIDs and indices, as surveyed.
-    pub gpus: Vec<(String, u32)>,
+    /// As surveyed.
+    pub gpus: Vec<Gpu>,
     pub needs: Needs,
 }
 
@@ -103,6 +106,7 @@ pub enum Reply {
     Start(Outcome),
     Done,
     Swept(Swept),
+    Book(BookOutcome),
     Checkup(Checkup),
     Fault(String),
 }
@@ -125,6 +129,13 @@ pub enum Outcome {
     /// Its user has put it on hold.
     Withheld,
     Failed(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum BookOutcome {
+    Booked,
+    Taken,
+    OverLimit(String),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -6,14 +6,14 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::Attempt;
-use gpudibs_pool::load_history::LastProbe;
+use gpudibs_pool::load_history::{self, LastProbe};
 use gpudibs_pool::{Pool, Result, Timestamp, WithPath, fault};
 
 use crate::probe::{Driver, Prober};
 use crate::protocol::{self, Envelope, Reply, Request};
 use crate::queue::{self, presence};
 use crate::supervisor::Standby;
-use crate::{checkup, settle, supervisor, survey, sweep, sys, terminal};
+use crate::{bookings, checkup, settle, supervisor, survey, sweep, sys, terminal};
 
 /// In a session that keeps asking.
 const RECORD_AGAIN: Duration = Duration::from_secs(30);
@@ -81,6 +81,10 @@ fn answer(pool: &Pool, host: &str, request: Request, session: &mut Session) -> R
                 survey::record(pool, host, &seen());
             }
             if let Some((id, ticket)) = newcomer.map(|boxed| *boxed) {
+                if view.cards.iter().any(|card| card.hold.is_none()) {
+                    let advice = load_history::advice(pool, host);
+                    view.cards.iter_mut().for_each(|card| card.advice = advice.get(&card.gpu.uuid).copied());
+                }
                 queue::admit(pool, host, &mut view, id, ticket)?;
             }
             Reply::View(view)
@@ -102,6 +106,8 @@ fn answer(pool: &Pool, host: &str, request: Request, session: &mut Session) -> R
             Reply::Swept(sweep::settle_all(pool, host, &attempts, revive))
         }
         Request::Sweep(request) => Reply::Swept(sweep::sweep(pool, &prober, &request)?),
+        Request::Book(booking, gpus) => Reply::Book(bookings::book(pool, &booking, &gpus)?),
+        Request::Unbook(booking) => bookings::unbook(pool, &booking).map(|()| Reply::Done)?,
         Request::Attach(id) => {
             let attempt = Attempt::open_mine(pool, &id)?;
             session.terminal =

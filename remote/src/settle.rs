@@ -130,6 +130,7 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
     let guard = Guard::take(pool)?;
     for name in run.gpus.iter().filter_map(|gpu| LockName::gpu(&gpu.uuid)) {
         guard.sweep(&name, |_| false)?;
+        guard.sweep_sharers(&name)?;
     }
     drop(guard);
     conclude(pool, attempt, &end)?;

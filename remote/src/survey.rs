@@ -1,7 +1,7 @@
 //! This host as a launcher needs to see it: the probe's report joined with the locks.
 
-use gpudibs_locks::{Found, LINGER, Life, LockName, Locks};
-use gpudibs_policy::{Card, Gpu, Hold, HostView, MachineLoad, Report};
+use gpudibs_locks::{Booking, Found, LINGER, Life, Lock, LockName, Locks};
+use gpudibs_policy::{Booked, Card, Gpu, Hold, HostView, MachineLoad, Report, Sharer};
 use gpudibs_pool::load_history::{Day, LastProbe};
 use gpudibs_pool::{Pool, Timestamp};
 use nix::unistd::SysconfVar;
@@ -35,7 +35,7 @@ pub(crate) fn join(
 ) -> gpudibs_pool::Result<HostView> {
     let (locks, excluded) = (Locks::open(pool)?, pool.settings.host(host).exclude_gpus);
     let card = |gpu: &Gpu| {
-        Some(Slot::read(&locks, &LockName::gpu(&gpu.uuid)?).card(gpu.clone(), &excluded, probed_at))
+        Some(Slot::read(pool, &locks, &LockName::gpu(&gpu.uuid)?).card(gpu.clone(), &excluded, probed_at))
     };
     let cards = report.gpus.iter().filter_map(card).collect();
     Ok(HostView { cards, free_cores: 0, machine: report.machine.or_else(machine_load) })
@@ -77,26 +77,81 @@ fn record_in(day: Day, pool: &Pool, host: &str, probe: &LastProbe) {
 }
 
 /// What the pool says of one card or core.
+#[derive(Default)]
 pub struct Slot {
     pub lock: Option<Found>,
+    pub sharers: Vec<Found>,
+    /// Each with when it ends or lapses.
+    pub bookings: Vec<(Booking, Timestamp)>,
+    /// Why its bookings cannot be read.
+    pub damage: Option<String>,
     pub released_at: Option<Timestamp>,
 }
 
 impl Slot {
-    pub fn read(locks: &Locks, name: &LockName) -> Slot {
-        let lock = locks.read(name);
-        let is_free_card = lock.is_none() && name.gpu_uuid().is_some();
-        Slot { lock, released_at: is_free_card.then(|| locks.released_at(name)).flatten() }
+    pub fn read(pool: &Pool, locks: &Locks, name: &LockName) -> Slot {
+        let mut slot = Slot { lock: locks.read(name), ..Slot::default() };
+        if name.gpu_uuid().is_none() {
+            return slot;
+        }
+        if slot.lock.as_ref().is_none_or(|lock| lock.life() == Life::Dead) {
+            slot.sharers = locks.sharers(name).into_iter().map(|(_, found)| found).collect();
+            slot.released_at = slot.lock.is_none().then(|| locks.released_at(name)).flatten();
+        }
+        match locks.bookings(name, pool.settings.bookings.lapse_after) {
+            Ok(bookings) => slot.bookings = bookings,
+            Err(error) => slot.damage = Some(error.to_string()),
+        }
+        slot
+    }
+
+    /// Dead or alive.
+    pub fn locks(&self) -> impl Iterator<Item = &Found> {
+        self.lock.iter().chain(&self.sharers)
     }
 
     /// `probed_at` is when the probe began: a slow one must not outlast the waiver on a released card.
     pub fn card(&self, gpu: Gpu, excluded: &[u32], probed_at: Timestamp) -> Card {
-        Card {
-            hold: self.lock.as_ref().filter(|found| found.life() != Life::Dead).map(hold),
+        let mut card = Card {
+            hold: self.damage.clone().map(|why| Hold::Unreadable { why }),
+            bookings: self
+                .bookings
+                .iter()
+                .filter(|(_, end)| *end > Timestamp::now())
+                .map(|(it, _)| booked(it))
+                .collect(),
             just_released: self.released_at.is_some_and(|time| probed_at.since(time) < LINGER),
             excluded: excluded.contains(&gpu.index),
             gpu,
+            ..Card::default()
+        };
+        for found in self.locks().filter(|found| found.life() != Life::Dead) {
+            match found {
+                Found::Lock(lock) if lock.share_mb.is_some() => card.sharers.push(sharer(lock, &card.gpu)),
+                _ => card.hold = Some(hold(found)),
+            }
         }
+        card
+    }
+}
+
+pub fn booked(booking: &Booking) -> Booked {
+    let time = booking.starts_at.micros()..booking.ends_at.micros();
+    Booked { user: booking.user.clone(), time, share_mb: booking.share_mb }
+}
+
+fn sharer(lock: &Lock, gpu: &Gpu) -> Sharer {
+    Sharer {
+        job_id: lock.job_id.clone(),
+        user: lock.user.clone(),
+        share_mb: lock.share_mb.unwrap_or_default(),
+        ends_by: lock.ends_by.map(Timestamp::micros),
+        pids: gpu
+            .processes
+            .iter()
+            .map(|process| process.pid)
+            .filter(|&pid| lock.holder.has_process(pid))
+            .collect(),
     }
 }
 

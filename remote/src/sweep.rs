@@ -19,9 +19,10 @@ pub fn sweep(pool: &Pool, prober: &Prober, request: &Sweep) -> Result<Swept> {
         });
     }
     let gpus = probed.unwrap_or_default().gpus;
-    let own: BTreeSet<LockName> =
-        gpus.iter().filter_map(|gpu| LockName::gpu(&gpu.uuid)).chain(LockName::cores()).collect();
-    let locks = Locks::open(pool)?;
+    let (locks, cards): (_, Vec<_>) =
+        (Locks::open(pool)?, gpus.iter().filter_map(|gpu| LockName::gpu(&gpu.uuid)).collect());
+    let slots = cards.iter().flat_map(|card| locks.slots(card));
+    let own: BTreeSet<LockName> = slots.chain(cards.clone()).chain(LockName::cores()).collect();
     let mut reports = Vec::new();
     for name in own.iter().chain(&request.names).collect::<BTreeSet<_>>() {
         // A card that has failed or gone is known only by the host that its lock names.
@@ -43,12 +44,37 @@ pub fn sweep(pool: &Pool, prober: &Prober, request: &Sweep) -> Result<Swept> {
             reports.push(report(&locks, name, found, stale));
         }
     }
+    for card in &cards {
+        reports.extend(tidy(pool, card, request)?);
+    }
     let settled = if request.dry_run {
         for_each(pool, &request.attempts, settle::verdict)
     } else {
         settle_all(pool, prober.host, &request.attempts, request.revive)
     };
     Ok(Swept { locks: reports, ..settled })
+}
+
+/// Clears away what sharers and bookings have left. Reports a list of bookings that cannot be read.
+fn tidy(pool: &Pool, card: &LockName, request: &Sweep) -> Result<Option<SweptLock>> {
+    let (guard, lapse_after) = (Guard::take(pool)?, pool.settings.bookings.lapse_after);
+    let damage = guard.locks.bookings(card, lapse_after).err();
+    if !request.dry_run {
+        guard.sweep_sharers(card)?;
+        match damage {
+            None => drop(guard.sweep_bookings(card, lapse_after)?),
+            Some(_) if request.force => guard.drop_bookings(card)?,
+            Some(_) => {}
+        }
+    }
+    let path = guard.locks.path(card).with_extension("bookings").display().to_string();
+    Ok(damage.map(|error| SweptLock {
+        path,
+        job_id: None,
+        user: None,
+        why: error.to_string(),
+        stale: request.force,
+    }))
 }
 
 /// Settling may make a retry due, which then needs a runner too.

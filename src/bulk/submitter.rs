@@ -118,11 +118,14 @@ impl<'a> Submitter<'a> {
         let (mut table, mut objects) = (Table::new(&["NAME", "WHERE", "PARAMETERS", "COMMAND"]), Vec::new());
         for &at in &pending {
             let ((spec, _), draft) = (self.resolve(at)?, &self.drafts[at]);
-            let must_wait = draft.options.hold || !draft.after.is_empty() || !spec.after.is_empty();
+            let must_wait = draft.options.hold
+                || !draft.after.is_empty()
+                || !spec.after.is_empty()
+                || spec.not_before.is_some();
             let (host, gpus) = forecast
-                .place(&spec.needs)
+                .place(&spec)
                 .filter(|_| !must_wait)
-                .inspect(|place| forecast.take(place))
+                .inspect(|place| forecast.take(place, &spec))
                 .unzip();
             let replaces = matches!(self.ledger.0[at].0, Standing::Outdated(_));
             if self.context.json {

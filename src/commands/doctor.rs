@@ -267,9 +267,9 @@ impl Findings {
             self.ok("driver", groups.join(", "));
         }
         for gpu in view.cards.iter().filter(|card| !card.excluded).map(|card| &card.gpu) {
-            if let Some(fault) = &gpu.fault {
+            if let Some(fault) = gpu.fault.as_ref().filter(|_| !view.has_slices_of(gpu)) {
                 let fix = if gpu.mig {
-                    "turn MIG off to use it".into()
+                    "make MIG slices on it, or turn MIG off".into()
                 } else {
                     format!("reset or replace it, or set exclude_gpus = [{}] in pool.toml", gpu.index)
                 };

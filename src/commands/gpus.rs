@@ -5,10 +5,11 @@ use gpudibs_policy::{Needs, gigabytes};
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Hints, Host, Timestamp};
 
+use crate::clock;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::output::{self, BAD};
-use crate::overview::{self, HostReport, grid};
+use crate::overview::{self, GpuReport, HostReport, grid};
 use crate::table::{Table, cell, styled};
 
 #[derive(clap::Args)]
@@ -34,12 +35,10 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let mut reports = look(context, &hosts, args.cached)?;
     let (total, is_blind) = (grid::total(&reports), reports.iter().all(|host| host.error.is_some()));
     if args.free {
-        reports.retain(|host| host.free() > 0);
+        reports.iter_mut().for_each(|host| host.gpus.retain(|gpu| gpu.free || gpu.room_mb.is_some()));
+        reports.retain(|host| !host.gpus.is_empty());
     }
     let (is_grid, width) = (!args.long && !args.free && !context.json, output::width());
-    if args.free {
-        reports.iter_mut().for_each(|host| host.gpus.retain(|gpu| gpu.free));
-    }
     if context.json {
         output::json(&serde_json::json!({ "hosts": reports }))?;
     } else if is_grid {
@@ -88,7 +87,7 @@ fn long(hosts: &[HostReport], with_age: bool) -> Table {
             let job = report.job_id.as_deref().and_then(JobId::parse);
             table.row([
                 cell(&host.host),
-                cell(gpu.index.to_string()),
+                cell(gpu.label()),
                 cell(gpu.model()),
                 cell(memory.map_or("?".into(), |(used, all)| {
                     format!("{:>2.0}/{}", used as f64 / 1024.0, gigabytes(all))
@@ -98,7 +97,7 @@ fn long(hosts: &[HostReport], with_age: bool) -> Table {
                 cell(job.as_ref().map_or("-".into(), |job| gpudibs_pool::text::clipped(job.name(), 12))),
                 styled(
                     report.state.style(),
-                    report.reason.clone().unwrap_or("free".into()) + &age(host, with_age),
+                    report.reason.clone().unwrap_or_else(|| free_until(report)) + &age(host, with_age),
                 ),
             ]);
         }
@@ -110,12 +109,12 @@ fn long(hosts: &[HostReport], with_age: bool) -> Table {
 fn free(hosts: &[HostReport], with_age: bool) -> Table {
     let mut table = Table::new(&["HOST", "FREE", "MODEL", "MEMORY", "GPUS"]);
     for host in hosts {
-        for alike in host.gpus.chunk_by(|a, b| a.gpu.name == b.gpu.name) {
-            let indices: Vec<String> = alike.iter().map(|report| report.gpu.index.to_string()).collect();
-            let least = alike.iter().filter_map(|report| report.gpu.memory_free_mb).min();
+        for alike in host.gpus.chunk_by(|a, b| a.gpu.name == b.gpu.name && a.free && b.free) {
+            let indices: Vec<String> = alike.iter().map(|report| report.gpu.label()).collect();
+            let least = alike.iter().filter_map(|report| report.room_mb.or(report.gpu.memory_free_mb)).min();
             table.row([
                 cell(&host.host),
-                cell(alike.len().to_string()),
+                cell(if alike[0].free { alike.len().to_string() } else { "share".into() }),
                 cell(alike[0].gpu.model()),
                 cell(least.map_or("?".into(), gigabytes)),
                 cell(indices.join(",") + &age(host, with_age)),
@@ -123,6 +122,12 @@ fn free(hosts: &[HostReport], with_age: bool) -> Table {
         }
     }
     table
+}
+
+fn free_until(report: &GpuReport) -> String {
+    report.booking.as_ref().map_or("free".into(), |it| {
+        format!("free; booked by {}, {}", it.user, clock::span(&(it.starts_at..it.ends_at)))
+    })
 }
 
 fn age(host: &HostReport, is_wanted: bool) -> String {

@@ -20,6 +20,7 @@ struct LockReport {
     user: Option<String>,
     supervisor_pid: Option<i32>,
     locked_at: Option<Timestamp>,
+    share_mb: Option<u64>,
     /// Why the lock cannot be understood.
     error: Option<String>,
 }
@@ -45,6 +46,7 @@ pub fn run(context: &Context) -> Result<u8> {
                 user: Some(lock.user),
                 supervisor_pid: Some(lock.holder.supervisor.pid),
                 locked_at: Some(lock.locked_at),
+                share_mb: lock.share_mb,
                 ..known
             },
         })

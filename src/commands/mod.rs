@@ -1,6 +1,9 @@
 //! One file for each verb. A command returns its exit code.
 
+pub mod advise;
 pub mod batch;
+pub mod book;
+pub mod bookings;
 pub mod cancel;
 pub mod clean_locks;
 pub mod doctor;
@@ -54,6 +57,10 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Top(args) => in_pool(&|context| top::run(context, args)),
         Command::Usage(args) => in_pool(&|context| usage::run(context, args)),
         Command::Shell(args) => in_pool(&|context| shell::run(context, &args.job)),
+        Command::Advise(args) => in_pool(&|context| advise::run(context, args)),
+        Command::Book(args) => in_pool(&|context| book::run(context, args)),
+        Command::Bookings(args) => in_pool(&|context| bookings::run(context, args)),
+        Command::Unbook(args) => in_pool(&|context| bookings::unbook(context, args)),
         Command::Doctor => in_pool(&doctor::run),
         Command::Locks => in_pool(&locks::run),
         Command::CleanLocks(args) => in_pool(&|context| clean_locks::run(context, args)),

@@ -17,7 +17,7 @@ use gpudibs_pool::account;
 #[derive(clap::Args)]
 pub struct Args {
     /// Never queue: exit with 75, and say for each host why not
-    #[arg(long, conflicts_with_all = ["hold", "sweep", "each", "table"])]
+    #[arg(long, conflicts_with_all = ["hold", "at", "sweep", "each", "table"])]
     now: bool,
     /// Show the choice and the reasons, and start nothing
     #[arg(long)]

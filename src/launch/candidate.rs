@@ -1,11 +1,12 @@
 //! What a launcher knows about one host, before and after asking it.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::time::Instant;
 
-use gpudibs_locks::LockName;
+use gpudibs_locks::{Glance, LockName, Locks};
 use gpudibs_policy::{Criteria, Grade, Hold, HostView, Offer, best_hope, best_offer, shortage};
-use gpudibs_pool::{Hints, Host, Lapse};
+use gpudibs_pool::{Hints, Host, Lapse, Pool};
+use gpudibs_remote::survey;
 
 use crate::ssh::Trouble;
 
@@ -32,11 +33,26 @@ pub enum Stage {
 }
 
 impl Candidate {
-    pub fn new(host: &Host, hints: &Hints, locked: &HashSet<LockName>) -> Candidate {
+    pub fn new(
+        pool: &Pool,
+        host: &Host,
+        hints: &Hints,
+        locks: &Locks,
+        glance: &HashMap<LockName, Glance>,
+    ) -> Candidate {
         let mut hinted = hints.view(host);
         for card in hinted.iter_mut().flat_map(|view| &mut view.cards) {
-            let lock = LockName::gpu(&card.gpu.uuid).filter(|name| locked.contains(name));
-            card.hold = lock.map(|_| Hold::Unreadable { why: "by a job".into() });
+            let Some((name, seen)) =
+                LockName::gpu(&card.gpu.uuid).and_then(|name| glance.get_key_value(&name))
+            else {
+                continue;
+            };
+            card.hold = seen.is_locked.then(|| Hold::Unreadable { why: "by a job".into() });
+            (0..seen.sharers).for_each(|_| card.give_to("", "", Some(0), None));
+            if seen.is_booked && !seen.is_locked {
+                let bookings = locks.bookings(name, pool.settings.bookings.lapse_after).unwrap_or_default();
+                card.bookings = bookings.iter().map(|(booking, _)| survey::booked(booking)).collect();
+            }
         }
         Candidate {
             hinted,

@@ -5,13 +5,14 @@
 
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, Spec, Ticket};
+use gpudibs_jobs::{Attempt, AttemptId, Spec, Ticket, Workdir};
 use gpudibs_locks::Locks;
-use gpudibs_policy::{Criteria, Grade, Hold, HostView, Offer, Rules};
-use gpudibs_pool::{Hints, Lapse, Timestamp, text};
+use gpudibs_policy::{Criteria, Grade, Hold, HostView, Obstacle, Offer, Rules};
+use gpudibs_pool::{Hints, Lapse, Timestamp, account, text};
 use gpudibs_remote::protocol::{Outcome, Reply, Request, Start};
 
 use super::candidate::{Candidate, Stage};
+use super::ranking::{self, Allocation, Ranked};
 use super::refusal;
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
@@ -37,10 +38,26 @@ pub enum Aim {
     Wait(String),
 }
 
+/// What is to be placed.
+pub struct Wish<'a> {
+    pub id: AttemptId,
+    pub ticket: &'a Ticket,
+    /// `None` for advice.
+    pub workdir: Option<&'a Workdir>,
+}
+
+impl<'a> Wish<'a> {
+    pub fn of(spec: &'a Spec, ticket: &'a Ticket) -> Wish<'a> {
+        Wish { id: spec.id(), ticket, workdir: Some(&spec.workdir) }
+    }
+}
+
 pub struct Chooser<'a> {
     context: &'a Context,
-    spec: &'a Spec,
-    ticket: &'a Ticket,
+    wish: Wish<'a>,
+    user: String,
+    began: Instant,
+    allocation: Allocation<'a>,
     aim: Aim,
     sessions: Sessions<'a>,
     hints: Hints,
@@ -54,13 +71,15 @@ pub struct Chooser<'a> {
 }
 
 impl<'a> Chooser<'a> {
-    pub fn new(context: &'a Context, spec: &'a Spec, ticket: &'a Ticket, aim: Aim) -> Result<Chooser<'a>> {
-        let allowed =
-            || Ok::<_, Failure>(context.hosts()?.iter().filter(|host| spec.needs.allows_host(&host.name)));
-        let (hints, locked) = (Hints::load(&context.pool), Locks::open(&context.pool)?.names()?);
+    pub fn new(context: &'a Context, wish: Wish<'a>, aim: Aim) -> Result<Chooser<'a>> {
+        let allowed = || {
+            Ok::<_, Failure>(context.hosts()?.iter().filter(|host| wish.ticket.needs.allows_host(&host.name)))
+        };
+        let (hints, locks) = (Hints::load(&context.pool), Locks::open(&context.pool)?);
+        let glance = locks.glance()?;
         let candidates: Vec<_> = allowed()?
             .filter(|host| host.enabled)
-            .map(|host| Candidate::new(host, &hints, &locked))
+            .map(|host| Candidate::new(&context.pool, host, &hints, &locks, &glance))
             .collect();
         if candidates.is_empty() {
             let disabled = allowed()?.map(|host| (host.name.clone(), host.disabled_reason()));
@@ -71,8 +90,10 @@ impl<'a> Chooser<'a> {
         let (sessions, rules) = (Sessions::new(context)?, context.pool.settings.select.clone());
         let mut chooser = Chooser {
             context,
-            spec,
-            ticket,
+            allocation: Allocation::new(context, &wish, &aim),
+            wish,
+            user: account::my_name(),
+            began: Instant::now(),
             aim,
             sessions,
             hints,
@@ -83,6 +104,9 @@ impl<'a> Chooser<'a> {
             unsure: false,
             journal: String::new(),
         };
+        if chooser.allocation.is_due() {
+            chooser.wave = usize::MAX;
+        }
         chooser.weigh_all();
         chooser.update_rules();
         Ok(chooser)
@@ -108,7 +132,8 @@ impl<'a> Chooser<'a> {
                 return Ok(());
             }
             let best = self.best();
-            let rivals = self.rivals(best.as_ref().map(|(_, offer)| offer.grade));
+            let rivals = self
+                .rivals(best.as_ref().map(|(_, offer)| offer.grade).filter(|_| !self.allocation.is_due()));
             let has_fallback = best.is_some() || self.can_wait();
             let is_awaited = |&at: &usize| self.is_awaited(&self.candidates[at], has_fallback);
             match (rivals.iter().any(is_awaited), best) {
@@ -116,6 +141,7 @@ impl<'a> Chooser<'a> {
                     self.widen(&rivals);
                     self.listen();
                 }
+                (false, Some(_)) if self.allocation.is_due() => self.consult_allocator(),
                 (false, None) => return Err(self.refusal()),
                 (false, Some((at, offer))) if self.start(at, &offer, attempt) => return Ok(()),
                 (false, Some(_)) => {}
@@ -153,6 +179,7 @@ impl<'a> Chooser<'a> {
             self.listen();
             self.sessions.hang_up_idle();
         }
+        self.consult_allocator();
         let (at, offer) = self.best().ok_or_else(|| self.refusal())?;
         Ok((self.candidates[at].host.name.clone(), offer))
     }
@@ -191,11 +218,44 @@ impl<'a> Chooser<'a> {
             .find(|candidate| candidate.host.name == host.name)
         {
             Some(candidate) => Some((host.name.clone(), candidate.reason(self.criteria()))),
-            None => {
-                self.spec.needs.allows_host(&host.name).then(|| (host.name.clone(), host.disabled_reason()))
-            }
+            None => self
+                .wish
+                .ticket
+                .needs
+                .allows_host(&host.name)
+                .then(|| (host.name.clone(), host.disabled_reason())),
         };
         self.context.pool.settings.hosts.iter().filter_map(reason).collect()
+    }
+
+    /// All cards that have been seen, the best first.
+    pub fn ranking(&self) -> Vec<Ranked> {
+        ranking::of_cards(&self.candidates, self.criteria())
+    }
+
+    /// The hosts that have shown no cards, with why.
+    pub fn unheard(&self) -> Vec<(String, String)> {
+        let heard = self.hosts_heard();
+        self.reasons().into_iter().filter(|(host, _)| !heard.contains(host)).collect()
+    }
+
+    /// What came of asking the pool's allocator.
+    pub fn allocator_says(&self) -> Option<String> {
+        self.allocation.outcome.clone()
+    }
+
+    fn consult_allocator(&mut self) {
+        let mut allocation = std::mem::take(&mut self.allocation);
+        allocation.consult(&self.context.pool, &self.candidates, self.criteria());
+        self.journal.extend(
+            allocation.outcome.iter().map(|said| format!("{} {}\n", Timestamp::now(), text::printable(said))),
+        );
+        for candidate in &mut self.candidates {
+            if let Stage::Answered(view) = &mut candidate.stage {
+                allocation.mark(view);
+            }
+        }
+        self.allocation = allocation;
     }
 
     /// The text of `launcher.out`.
@@ -213,7 +273,7 @@ impl<'a> Chooser<'a> {
             let is_doubtful = match self.hints.lapse(name) {
                 Some((Lapse::LoginRefused, at)) => at.age() > RECHECK_LOGIN,
                 Some((_, at)) => at.age() > RECHECK_SILENT,
-                None => candidate.hinted.is_none() && self.spec.needs.gpus > 0,
+                None => candidate.hinted.is_none() && self.wish.ticket.needs.gpus > 0,
             };
             if let (Stage::Asked(at), false, true) =
                 (&candidate.stage, candidate.is_written_off(), self.sessions.has_dialled(name))
@@ -231,7 +291,8 @@ impl<'a> Chooser<'a> {
     }
 
     fn criteria(&self) -> Criteria<'_> {
-        Criteria { needs: &self.spec.needs, rules: &self.rules }
+        Criteria::new(&self.wish.ticket.needs, &self.rules)
+            .by(super::asker(&self.user, self.wish.ticket.time_limit()))
     }
 
     fn refusal(&self) -> Failure {
@@ -259,6 +320,8 @@ impl<'a> Chooser<'a> {
     fn rivals(&self, to_beat: Option<Grade>) -> Vec<usize> {
         let (can_wait, has_heard_any) = (self.can_wait(), self.has_heard_any());
         let could_win = |candidate: &Candidate| match (to_beat, &self.aim) {
+            // One that was asked anew has had its place in the allocator's order.
+            (Some(_), _) if self.allocation.has_spoken() => candidate.setbacks > 0,
             (Some(grade), _) => candidate.hope.is_some_and(|hope| hope < grade),
             (None, Aim::Wait(_)) => !can_wait,
             (None, _) => !can_wait || candidate.hope.is_some(),
@@ -310,7 +373,7 @@ impl<'a> Chooser<'a> {
         });
         // If an unknown host comes first, nothing tells the unknown ones apart.
         let is_unknown = |&&at: &&usize| {
-            self.spec.needs.gpus > 0
+            self.wish.ticket.needs.gpus > 0
                 && self.candidates[at].hinted.is_none()
                 && !self.candidates[at].is_written_off()
         };
@@ -322,11 +385,11 @@ impl<'a> Chooser<'a> {
     }
 
     fn ask(&mut self, at: usize) {
-        let newcomer =
-            (!matches!(self.aim, Aim::Wait(_))).then(|| Box::new((self.spec.id(), self.ticket.clone())));
+        let newcomer = (!matches!(self.aim, Aim::Wait(_)))
+            .then(|| Box::new((self.wish.id.clone(), self.wish.ticket.clone())));
         let request = Request::Survey {
-            probe: self.spec.needs.gpus > 0,
-            workdir: Some(self.spec.workdir.clone()),
+            probe: self.wish.ticket.needs.gpus > 0,
+            workdir: self.wish.workdir.cloned(),
             expects_start: newcomer.is_some() && self.candidates[at].hope.is_some() && self.wave <= 4,
             newcomer,
         };
@@ -356,9 +419,10 @@ impl<'a> Chooser<'a> {
         self.update_rules();
     }
 
-    fn take_view(&mut self, at: usize, view: HostView) {
+    fn take_view(&mut self, at: usize, mut view: HostView) {
+        self.allocation.mark(&mut view);
         let name = &self.candidates[at].host.name;
-        if self.spec.needs.gpus > 0 {
+        if self.wish.ticket.needs.gpus > 0 {
             self.hints.note_view(name, &view);
         }
         let gpus: Vec<_> = view.cards.iter().map(|card| &card.gpu).collect();
@@ -384,13 +448,13 @@ impl<'a> Chooser<'a> {
 
     /// Tells a host to start the job. Returns whether the attempt is now claimed.
     fn start(&mut self, at: usize, offer: &Offer, attempt: &Attempt) -> bool {
-        let gpus: Vec<_> = offer.gpus.iter().map(|gpu| (gpu.uuid.clone(), gpu.index)).collect();
+        let gpus = offer.gpus.clone();
         self.note(
             at,
             &format!(
                 "is best under the strategy {:?}: asked to start on GPUs {:?}",
                 self.criteria().strategy(),
-                gpus.iter().map(|gpu| gpu.1).collect::<Vec<_>>()
+                gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>()
             ),
         );
         let request =
@@ -438,7 +502,7 @@ impl<'a> Chooser<'a> {
             }
             Outcome::Locked { hold, .. } if self.is_ours(Some(&hold)) => self.await_earlier_try(at),
             Outcome::Locked { uuid, hold } => {
-                self.note(at, &format!("refused: another job has just locked {uuid}"));
+                self.note(at, &format!("refused: {uuid} is by now {}", Obstacle::Held(hold.clone())));
                 if let Stage::Answered(view) = &mut self.candidates[at].stage {
                     view.cards
                         .iter_mut()
@@ -468,13 +532,13 @@ impl<'a> Chooser<'a> {
 
     /// Whether the lock is from a start of ours whose answer was lost, and not from a rival's retry.
     fn is_ours(&self, hold: Option<&Hold>) -> bool {
-        self.unsure && matches!(hold, Some(Hold::Job { job_id, .. }) if job_id == self.spec.job_id.as_str())
+        self.unsure && matches!(hold, Some(Hold::Job { job_id, .. }) if job_id == self.wish.id.job.as_str())
     }
 
     /// The supervisor from a dropped connection has locked cards and is on its way to the claim.
     fn await_earlier_try(&mut self, at: usize) {
         let settings = &self.context.pool.settings;
-        if self.spec.created_at.age() < 2 * (settings.ssh.connect_timeout + settings.probe.timeout) {
+        if self.began.elapsed() < 2 * (settings.ssh.connect_timeout + settings.probe.timeout) {
             std::thread::sleep(Duration::from_millis(100));
             self.candidates[at].stage = Stage::Unasked;
         } else {
@@ -501,7 +565,8 @@ impl<'a> Chooser<'a> {
     }
 
     fn weigh_all(&mut self) {
-        let criteria = Criteria { needs: &self.spec.needs, rules: &self.rules };
+        let asker = super::asker(&self.user, self.wish.ticket.time_limit());
+        let criteria = Criteria::new(&self.wish.ticket.needs, &self.rules).by(asker);
         self.candidates.iter_mut().for_each(|candidate| candidate.weigh(criteria, &self.hints));
     }
 

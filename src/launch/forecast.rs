@@ -1,6 +1,7 @@
 //! Where a list of jobs would start, if nothing changed meanwhile.
 
-use gpudibs_policy::{Criteria, Hold, HostView, Needs, Rules, best_offer};
+use gpudibs_jobs::Spec;
+use gpudibs_policy::{Criteria, HostView, Rules, best_offer};
 use gpudibs_remote::queue::Holdings;
 
 use crate::context::Context;
@@ -33,8 +34,9 @@ impl Forecast {
         })
     }
 
-    pub fn place(&self, needs: &Needs) -> Option<Place> {
-        let criteria = Criteria { needs, rules: &self.rules };
+    pub fn place(&self, spec: &Spec) -> Option<Place> {
+        let (needs, asker) = (&spec.needs, super::asker(&spec.user, spec.time_limit()));
+        let criteria = Criteria::new(needs, &self.rules).by(asker);
         let hosts = self.hosts.iter().filter(|(host, _)| {
             needs.allows_host(host) && self.jobs_left > 0 && needs.gpus <= self.gpus_left
         });
@@ -44,13 +46,16 @@ impl Forecast {
         Some((host.clone(), offer.gpus.iter().map(|gpu| gpu.index).collect()))
     }
 
-    pub fn take(&mut self, (host, indices): &Place) {
+    pub fn take(&mut self, (host, indices): &Place, spec: &Spec) {
         (self.jobs_left, self.gpus_left) = (self.jobs_left - 1, self.gpus_left - indices.len() as u32);
         for (_, view) in self.hosts.iter_mut().filter(|(name, _)| name == host) {
             view.free_cores = view.free_cores.saturating_sub(indices.is_empty().into());
-            let taken = view.cards.iter_mut().filter(|card| indices.contains(&card.gpu.index));
-            taken
-                .for_each(|card| card.hold = Some(Hold::Kept { job_id: String::new(), user: String::new() }));
+            // Slices share an index, so it is asked again which they are.
+            let criteria =
+                Criteria::new(&spec.needs, &self.rules).by(super::asker(&spec.user, spec.time_limit()));
+            let gpus = best_offer(view, criteria).map(|offer| offer.gpus).unwrap_or_default();
+            let taken = view.cards.iter_mut().filter(|card| gpus.contains(&card.gpu));
+            taken.for_each(|card| card.give_to("", &spec.user, spec.needs.share_mb, None));
         }
     }
 }

@@ -29,6 +29,9 @@ pub struct GpuOptions {
     /// The free memory that each card must have [default: the pool's, or 8]
     #[arg(long, value_name = "GB", value_parser = gigabytes, help_heading = WHERE)]
     min_free_mem_gb: Option<u64>,
+    /// Share each card with other sharing jobs, counting on this much of its memory; 0 shares none
+    #[arg(long, value_name = "GB", value_parser = gigabytes, help_heading = WHERE)]
+    share: Option<u64>,
     /// The most load that a card may have [default: the pool's, or 10]
     #[arg(long, value_name = "PCT", value_parser = clap::value_parser!(u64).range(0..=100), help_heading = WHERE)]
     max_util: Option<u64>,
@@ -77,6 +80,10 @@ impl GpuOptions {
             ))
             .hint("ask for less, or ask the pool's owner to raise limits.gpus_per_user"));
         }
+        let share_mb = self.share.or(old.share_mb).filter(|&mb| mb > 0);
+        if share_mb.is_some() && gpus == 0 {
+            return Err(Failure::usage("--share needs a GPU to share"));
+        }
         let hosts = |given: &[String], old: &[String]| {
             if given.is_empty() { Ok(old.to_vec()) } else { context.hosts_named(given) }
         };
@@ -90,6 +97,7 @@ impl GpuOptions {
                 .or(old.gpu_model.as_deref())
                 .map(|model| model.trim().into()),
             gpu_ids,
+            share_mb,
             min_free_mem_mb: self.min_free_mem_gb.or(old.min_free_mem_mb),
             max_util: self.max_util.or(old.max_util),
             allow_proc: self.allow_proc || old.allow_proc,

@@ -1,33 +1,37 @@
 //! A launch, from the launcher's side: publish the job, then find it a host or a place in the queue.
 
+mod allocator;
 mod candidate;
 mod choose;
 mod forecast;
 mod gpu_options;
 mod naming;
 mod options;
+mod ranking;
 mod refusal;
 mod resolver;
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 pub use forecast::Forecast;
 pub use gpu_options::GpuOptions;
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::index::Sign;
 use gpudibs_jobs::{Attempt, Batch, Claimant, End, Fates, Front, Spec, Status, Ticket, Tickets, files};
-use gpudibs_policy::Offer;
-use gpudibs_pool::{Pool, random_hex, variables};
+use gpudibs_policy::{Asker, Offer};
+use gpudibs_pool::{Pool, Timestamp, random_hex, variables};
 use gpudibs_remote::queue::Holdings;
 use gpudibs_remote::settle;
 pub use options::{Options, time_limit};
+pub use ranking::{Ranked, rank};
 pub use resolver::Resolver;
 
-use self::choose::{Aim, Chooser};
+use self::choose::{Aim, Chooser, Wish};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::{Job, Note};
-use crate::{interrupt, notes, output, runners};
+use crate::{clock, interrupt, notes, output, runners};
 
 /// What to do with a job that cannot start at once.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,9 +50,13 @@ pub struct Rehearsal {
     pub reasons: Vec<(String, String)>,
 }
 
+pub fn asker(user: &str, time_limit: Option<Duration>) -> Asker<'_> {
+    Asker { user, now: Timestamp::now().micros(), time_limit }
+}
+
 pub fn rehearse(context: &Context, spec: &Spec, patience: Patience) -> Result<Rehearsal> {
     let (ticket, _) = first_ticket(&context.pool, spec, patience)?;
-    let mut chooser = Chooser::new(context, spec, &ticket, aim(&context.pool, &ticket, patience)?)?;
+    let mut chooser = Chooser::new(context, Wish::of(spec, &ticket), aim(&context.pool, &ticket, patience)?)?;
     let choice = chooser.hear_everyone();
     chooser.remember();
     Ok(Rehearsal { choice, reasons: chooser.reasons() })
@@ -58,7 +66,7 @@ pub fn rehearse(context: &Context, spec: &Spec, patience: Patience) -> Result<Re
 pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patience: Patience) -> Result<Job> {
     let pool = &context.pool;
     let (ticket, doom) = first_ticket(pool, spec, patience)?;
-    let mut chooser = Chooser::new(context, spec, &ticket, aim(pool, &ticket, patience)?)?;
+    let mut chooser = Chooser::new(context, Wish::of(spec, &ticket), aim(pool, &ticket, patience)?)?;
     interrupt::catch();
     // The folder is written while the first host is being reached.
     chooser.set_out();
@@ -114,7 +122,7 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
 /// Whether any host could ever run the job. Returns the hosts that were heard, and see its workdir.
 pub fn vet(context: &Context, spec: &Spec) -> Result<Vec<String>> {
     let ticket = Ticket::of(spec);
-    let mut chooser = Chooser::new(context, spec, &ticket, Aim::Wait(String::new()))?;
+    let mut chooser = Chooser::new(context, Wish::of(spec, &ticket), Aim::Wait(String::new()))?;
     let failure = chooser.hear_enough();
     chooser.remember();
     if failure.kind == Kind::NoGpuNow { Ok(chooser.hosts_heard()) } else { Err(failure) }
@@ -200,7 +208,10 @@ fn aim(pool: &Pool, ticket: &Ticket, patience: Patience) -> Result<Aim> {
         Some(dependency) => {
             Some(format!("it depends on {} {}", dependency.job.name(), dependency.job.short()))
         }
-        None => Holdings::over_limit(pool, ticket.needs.gpus)?,
+        None => match ticket.not_before.filter(|&time| time > Timestamp::now()) {
+            Some(time) => Some(format!("it starts no earlier than {}", clock::moment(time))),
+            None => Holdings::over_limit(pool, ticket.needs.gpus)?,
+        },
     };
     Ok(match (must_wait, patience) {
         (Some(why), _) => Aim::Wait(why),

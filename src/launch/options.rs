@@ -61,6 +61,9 @@ pub struct Options {
     /// Queue it on hold, until `gpudibs release`
     #[arg(long, help_heading = QUEUE)]
     pub hold: bool,
+    /// Start no earlier than this, such as 22:00, 'tomorrow 09:00' or 'in 2h'
+    #[arg(long, value_name = "TIME", help_heading = QUEUE)]
+    at: Option<String>,
     /// Among your own waiting jobs, higher goes first
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true, help_heading = QUEUE)]
     priority: i32,
@@ -201,7 +204,7 @@ impl Options {
             after: self.dependencies(resolver)?,
             retries: self.retries,
             retries_used: 0,
-            not_before: None,
+            not_before: self.at.as_deref().map(|text| resolver.time(text)).transpose()?,
             has_on_end: on_end.is_some(),
             batch: None,
             params: point.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),

@@ -1,6 +1,6 @@
 //! Why no host took a job. "Busy", "never" and "unreachable" are three different answers.
 
-use gpudibs_policy::{Criteria, count};
+use gpudibs_policy::{Criteria, count, gigabytes};
 
 use super::candidate::{Candidate, Stage};
 use crate::failure::{Failure, Kind};
@@ -34,6 +34,10 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
     } else if heard.iter().all(|candidate| candidate.view().is_none()) {
         Failure::usage(format!("{host} sees the workdir"))
             .hint("submit from a folder on the shared disk, or name one with --workdir")
+    } else if let Some(share_mb) = criteria.needs.share_mb.filter(|_| gpus == 1) {
+        let [share, reserve] = [share_mb, criteria.rules.sharing.reserve_mb].map(gigabytes);
+        Failure::usage(format!("no card could ever give a share of {share}, and keep a reserve of {reserve}"))
+            .hint("ask for less, or leave out --share to have a card to yourself")
     } else {
         Failure::usage(format!("no host could ever give this job {}", count(gpus, "suitable GPU")))
             .hint("ask for less; `gpudibs gpus` shows what there is")

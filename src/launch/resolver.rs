@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use gpudibs_jobs::JobId;
+use gpudibs_pool::Timestamp;
 
 use crate::context::Context;
 use crate::failure::Result;
-use crate::select;
+use crate::{clock, select};
 
 /// Remembers the look-ups that the jobs of a sweep would each repeat. That also keeps `last` from
 /// coming to mean one of them.
@@ -16,16 +17,22 @@ pub struct Resolver<'a> {
     pub context: &'a Context,
     commits: HashMap<PathBuf, Option<String>>,
     jobs: HashMap<String, JobId>,
+    times: HashMap<String, Timestamp>,
 }
 
 impl<'a> Resolver<'a> {
     pub fn new(context: &'a Context) -> Resolver<'a> {
-        Resolver { context, commits: HashMap::new(), jobs: HashMap::new() }
+        Resolver { context, commits: HashMap::new(), jobs: HashMap::new(), times: HashMap::new() }
     }
 
     pub fn commit(&mut self, workdir: &Path) -> Option<String> {
         let checkout = workdir.ancestors().find(|folder| folder.join(".git").exists())?;
         self.commits.entry(checkout.into()).or_insert_with(|| git_commit(checkout)).clone()
+    }
+
+    pub fn time(&mut self, text: &str) -> Result<Timestamp> {
+        let time = self.times.get(text).copied().map_or_else(|| clock::parse_future(text), Ok)?;
+        Ok(*self.times.entry(text.into()).or_insert(time))
     }
 
     pub fn dependency(&mut self, word: &str) -> Result<JobId> {

@@ -45,15 +45,21 @@ pub fn draw(hosts: &[HostReport], width: usize, with_age: bool) -> Table {
             .then(|| host.note.as_ref().map_or("disabled".into(), |note| format!("disabled: {note}")));
         let words = note.iter().flat_map(|note| note.split(' ').map(Into::into)).chain(host.users());
         let mut users = wrap(words, room.saturating_sub(columns * CELL).max(USERS - AGE)).into_iter();
-        let mut rows = host.gpus.chunks(columns);
+        // The slices of a card have rows of their own, which say which they are.
+        let is_sliced = host.gpus.iter().any(|report| report.gpu.slice.is_some());
+        let kin = host
+            .gpus
+            .chunk_by(|a, b| a.gpu.slice.and(Some(a.gpu.index)) == b.gpu.slice.and(Some(b.gpu.index)));
+        let mut rows =
+            is_sliced.then_some(&[][..]).into_iter().chain(kin.flat_map(|gpus| gpus.chunks(columns)));
         for number in 0.. {
             let (gpus, users) = (rows.next().unwrap_or_default(), users.next());
             let label = match gpus {
                 _ if number == 0 => name(),
                 [] if users.is_none() => break,
                 [] => cell(""),
-                [only] => styled(FAINT, format!("  {}", only.gpu.index)),
-                [first, .., last] => styled(FAINT, format!("  {}-{}", first.gpu.index, last.gpu.index)),
+                [only] => styled(FAINT, format!("  {}", only.gpu.label())),
+                [first, .., last] => styled(FAINT, format!("  {}-{}", first.gpu.label(), last.gpu.label())),
             };
             let cells = (0..columns).map(|at| gpus.get(at).map_or(cell(""), draw_card));
             let figures =
@@ -69,12 +75,9 @@ pub fn draw(hosts: &[HostReport], width: usize, with_age: bool) -> Table {
 /// A free card shows what can be had, and any other what is in use.
 fn draw_card(report: &GpuReport) -> Cell {
     let (gpu, mark) = (&report.gpu, report.state.mark().map_or(String::new(), |(mark, _)| mark.into()));
-    let text = match report.state {
-        State::Free => format!("free {:>3}", short_size(gpu.memory_free_mb)),
-        State::Fault => "FAULT".into(),
-        State::Off => "off".into(),
-        _ => format!("{mark}{} {:>3}", report.load(), short_size(gpu.memory_used_mb)),
-    };
+    let text = report
+        .word()
+        .unwrap_or_else(|| format!("{mark}{} {:>3}", report.load(), short_size(gpu.memory_used_mb)));
     styled(report.state.style(), format!("{text:>9}"))
 }
 
@@ -97,7 +100,7 @@ pub fn summary(hosts: &[HostReport], width: usize) -> Table {
     let legend = marks.iter().map(|(mark, meaning)| format!("{mark} {meaning}  "));
     wrap(legend, width).iter().for_each(|line| table.row([styled(FAINT, line.trim_end())]));
     for (host, GpuReport { gpu, reason, .. }) in gpus().filter(|(_, gpu)| gpu.state == State::Fault) {
-        let line = format!("{}, GPU {}: {}", host.host, gpu.index, reason.as_deref().unwrap_or_default());
+        let line = format!("{}, GPU {}: {}", host.host, gpu.label(), reason.as_deref().unwrap_or_default());
         table.row([styled(BAD, text::clipped(&line, width))]);
     }
     const GROUPS: [&str; 5] = ["wholly free", "half or more free", "some free", "full", "not available"];

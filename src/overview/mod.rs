@@ -8,13 +8,16 @@ use std::time::Duration;
 
 use anstyle::Style;
 use gpudibs_jobs::{Attempt, JobId};
-use gpudibs_policy::{Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, MachineLoad, Needs, Obstacle, Rules};
+use gpudibs_policy::{
+    Asker, Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, MachineLoad, Needs, Obstacle, Rules, gigabytes,
+};
 use gpudibs_pool::duration::format_elapsed;
-use gpudibs_pool::{Host, Pool, Timestamp};
+use gpudibs_pool::{Host, Pool, Timestamp, account};
 use serde::Serialize;
 pub use source::{cached, survey, survey_request, view_in};
 
-use crate::output::{BAD, CAUTION, FAINT, GOOD, ODD, PLAIN};
+use crate::launch;
+use crate::output::{BAD, CAUTION, FAINT, GOOD, NOTE, ODD, PLAIN};
 
 #[derive(Clone, Serialize)]
 pub struct HostReport {
@@ -39,6 +42,26 @@ pub struct GpuReport {
     pub user: Option<String>,
     /// With those outside gpudibs.
     pub users: Vec<String>,
+    pub sharers: Vec<SharerReport>,
+    /// The largest share that could join those.
+    pub room_mb: Option<u64>,
+    /// The booking that is on, or else the next.
+    pub booking: Option<BookingReport>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct SharerReport {
+    pub job_id: String,
+    user: String,
+    share_mb: u64,
+    memory_used_mb: u64,
+}
+
+#[derive(Clone, Serialize)]
+pub struct BookingReport {
+    pub user: String,
+    pub starts_at: Timestamp,
+    pub ends_at: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -48,6 +71,11 @@ pub enum State {
     Job,
     /// Held by a job that has done nothing with it for long.
     Idle,
+    Shared,
+    /// Shared, with a job that uses more than its share.
+    AboveShare,
+    /// Unused, and booked by another user.
+    Booked,
     Outside,
     Fault,
     /// Disabled, excluded, or too small.
@@ -55,11 +83,25 @@ pub enum State {
 }
 
 impl State {
+    fn of(obstacle: Option<&Obstacle>, host: &Host) -> State {
+        use Obstacle::*;
+        match obstacle {
+            None if host.enabled => State::Free,
+            Some(Held(_)) => State::Job,
+            Some(Shared { .. } | NoRoom { .. }) => State::Shared,
+            Some(Booked { .. }) => State::Booked,
+            Some(Fault(_) | Wedged { .. } | UnknownMemory) => State::Fault,
+            Some(Processes { .. } | MemoryInUse { .. } | Load { .. } | LowMemory { .. }) => State::Outside,
+            _ => State::Off,
+        }
+    }
+
     pub fn style(self) -> Style {
         match self {
             State::Free => GOOD,
-            State::Job => PLAIN,
-            State::Idle => ODD,
+            State::Job | State::Shared => PLAIN,
+            State::Booked => NOTE,
+            State::Idle | State::AboveShare => ODD,
             State::Outside => CAUTION,
             State::Fault => BAD,
             State::Off => FAINT,
@@ -71,7 +113,9 @@ impl State {
         match self {
             State::Idle => Some(('z', "held but idle")),
             State::Outside => Some(('!', "in use outside gpudibs")),
-            State::Free | State::Job | State::Fault | State::Off => None,
+            State::Shared => Some(('&', "shared")),
+            State::AboveShare => Some(('+', "shared, with a job above its share")),
+            State::Free | State::Job | State::Booked | State::Fault | State::Off => None,
         }
     }
 }
@@ -83,7 +127,8 @@ impl HostReport {
         seen: Result<(HostView, Timestamp), String>,
         rules: &Rules,
     ) -> HostReport {
-        let cards = seen.iter().flat_map(|(view, _)| &view.cards);
+        let cards =
+            seen.iter().flat_map(|(view, _)| view.cards.iter().filter(|card| !view.has_slices_of(&card.gpu)));
         HostReport {
             host: host.name.clone(),
             enabled: host.enabled,
@@ -117,42 +162,89 @@ impl HostReport {
 
 impl GpuReport {
     fn new(pool: &Pool, host: &Host, card: &Card, rules: &Rules) -> GpuReport {
-        // Who is on a card says more than that it is small.
-        let any_size = Needs { min_free_mem_mb: Some(0), ..Needs::default() };
-        let obstacle =
-            [any_size, Needs::default()].iter().find_map(|needs| card.obstacle(Criteria { needs, rules }));
-        let mut state = match &obstacle {
-            None if host.enabled => State::Free,
-            Some(Obstacle::Held(_)) => State::Job,
-            Some(Obstacle::Fault(_) | Obstacle::Wedged { .. } | Obstacle::UnknownMemory) => State::Fault,
-            Some(
-                Obstacle::Processes { .. }
-                | Obstacle::MemoryInUse { .. }
-                | Obstacle::Load { .. }
-                | Obstacle::LowMemory { .. },
-            ) => State::Outside,
-            _ => State::Off,
+        let (me, now) = (account::my_name(), Timestamp::now());
+        let obstacle_to = |needs: &Needs| {
+            card.obstacle(Criteria::new(needs, rules).by(Asker {
+                user: &me,
+                now: now.micros(),
+                time_limit: Some(Duration::ZERO),
+            }))
         };
-        let mut reason = obstacle
-            .map(|obstacle| obstacle.to_string())
-            .or_else(|| (!host.enabled).then(|| host.disabled_reason()));
+        // Who is on a card says more than that it is small.
+        let obstacle = obstacle_to(&Needs { min_free_mem_mb: Some(0), ..Needs::default() })
+            .or_else(|| obstacle_to(&Needs::default()));
+        let sharer = Needs { share_mb: Some(1), ..Needs::default() };
+        let has_room = host.enabled && !card.sharers.is_empty() && obstacle_to(&sharer).is_none();
         let (job_id, user) = match &card.hold {
             Some(Hold::Job { job_id, user, .. }) => (Some(job_id.clone()), Some(user.clone())),
             _ => (None, None),
         };
-        let mut users: Vec<String> = user.iter().cloned().collect();
-        for other in card.gpu.processes.iter().filter_map(|process| process.user.as_ref()) {
-            users.extend((!users.contains(other)).then(|| other.clone()));
-        }
-        let mut add = |new_state, more: String| {
-            (state, reason) = (new_state, Some(format!("{}; {more}", reason.take().unwrap_or_default())));
+        let state = State::of(obstacle.as_ref(), host);
+        let booking =
+            card.bookings.iter().min_by_key(|booked| booked.time.start).map(|booked| BookingReport {
+                user: booked.user.clone(),
+                starts_at: Timestamp::from_micros(booked.time.start),
+                ends_at: Timestamp::from_micros(booked.time.end),
+            });
+        let sharers = card.sharers.iter().map(|it| SharerReport {
+            job_id: it.job_id.clone(),
+            user: it.user.clone(),
+            share_mb: it.share_mb,
+            memory_used_mb: card.used_by(it),
+        });
+        let mut report = GpuReport {
+            gpu: card.gpu.clone(),
+            free: state == State::Free,
+            state,
+            reason: obstacle
+                .map(|obstacle| obstacle.to_string())
+                .or_else(|| (!host.enabled).then(|| host.disabled_reason())),
+            users: user.iter().chain(card.sharers.iter().map(|it| &it.user)).cloned().collect(),
+            sharers: sharers.collect(),
+            room_mb: has_room
+                .then(|| card.room(Criteria::new(&sharer, rules).by(launch::asker(&me, None))).0),
+            job_id,
+            user,
+            booking,
         };
-        if user.is_some() && users.len() > 1 {
-            add(State::Outside, format!("also in use outside gpudibs, by {}", users[1..].join(", ")));
-        } else if let Some(length) = job_id.as_ref().and_then(|job| long_idle(pool, job, &card.gpu)) {
-            add(State::Idle, format!("idle for {}", format_elapsed(length)));
+        report.users.sort();
+        report.users.dedup();
+        report.add_what_is_amiss(pool, card);
+        report
+    }
+
+    fn add_what_is_amiss(&mut self, pool: &Pool, card: &Card) {
+        let outsiders: Vec<String> =
+            card.intruders().into_iter().filter(|user| !self.users.contains(user)).collect();
+        let above = self.sharers.iter().find(|sharer| sharer.memory_used_mb > sharer.share_mb);
+        let amiss = if !self.users.is_empty() && !outsiders.is_empty() {
+            Some((State::Outside, format!("also in use outside gpudibs, by {}", outsiders.join(", "))))
+        } else if let Some(SharerReport { user, share_mb, memory_used_mb, .. }) = above {
+            let [used, share] = [*memory_used_mb, *share_mb].map(gigabytes);
+            Some((State::AboveShare, format!("{user}'s uses {used}, above its share of {share}")))
+        } else {
+            let length = self.job_id.as_ref().and_then(|job| long_idle(pool, job, &card.gpu));
+            length.map(|length| (State::Idle, format!("idle for {}", format_elapsed(length))))
+        };
+        if let Some((state, what)) = amiss {
+            (self.state, self.reason) =
+                (state, Some(format!("{}; {what}", self.reason.take().unwrap_or_default())));
         }
-        GpuReport { gpu: card.gpu.clone(), free: state == State::Free, state, reason, job_id, user, users }
+        self.users.extend(outsiders);
+        if self.state == State::Booked && self.users.is_empty() {
+            self.users.extend(self.booking.iter().map(|booking| booking.user.clone()));
+        }
+    }
+
+    /// What stands in its cell in place of figures.
+    pub fn word(&self) -> Option<String> {
+        match self.state {
+            State::Free => Some(format!("free {:>3}", short_size(self.gpu.memory_free_mb))),
+            State::Booked => Some("booked".into()),
+            State::Fault => Some("FAULT".into()),
+            State::Off => Some("off".into()),
+            _ => None,
+        }
     }
 
     /// `97%`

@@ -1,11 +1,11 @@
 //! Where the hosts' views come from: the hosts themselves, or what their last probes left.
 
 use gpudibs_locks::{LockName, Locks};
-use gpudibs_policy::{Gpu, HostView};
+use gpudibs_policy::{Card, Gpu, HostView};
 use gpudibs_pool::load_history::LastProbe;
 use gpudibs_pool::{Hints, Host, Pool, Timestamp, side_by_side};
 use gpudibs_remote::protocol::{Reply, Request};
-use gpudibs_remote::survey;
+use gpudibs_remote::survey::Slot;
 
 use crate::context::Context;
 use crate::failure::Result;
@@ -39,19 +39,31 @@ pub fn survey(context: &Context, hosts: Vec<Host>) -> Result<(Views, Hints)> {
 
 /// Each host's last probe and its time, with the locks as they are now.
 pub fn cached(pool: &Pool, hosts: &[Host]) -> Result<Vec<Option<(HostView, Timestamp)>>> {
-    let locks = Locks::open(pool)?;
-    let locked = locks.names()?;
+    let glance = Locks::open(pool)?.glance()?;
     Ok(side_by_side(hosts, |host| {
         let LastProbe { probed_at, mut view } = LastProbe::read(pool, &host.name)?;
+        let locks = Locks::open(pool).ok()?;
         for card in &mut view.cards {
-            let name = LockName::gpu(&card.gpu.uuid).filter(|name| locked.contains(name));
-            let hold = name.and_then(|name| locks.read_live(&name)).as_ref().map(survey::hold);
-            // The figures are of another occupant.
-            if hold != card.hold {
-                card.gpu = Gpu { utilization_gpu: None, ..card.gpu.emptied() };
-                card.gpu.memory_used_mb = card.gpu.memory_used_mb.filter(|_| hold.is_none());
+            let name = LockName::gpu(&card.gpu.uuid).filter(|name| glance.contains_key(name));
+            let slot = name.map(|name| Slot::read(pool, &locks, &name)).unwrap_or_default();
+            let mut now = Card {
+                just_released: card.just_released,
+                ..slot.card(card.gpu.clone(), &host.exclude_gpus, probed_at)
+            };
+            let jobs = |card: &Card| {
+                (card.hold.clone(), Vec::from_iter(card.sharers.iter().map(|it| it.job_id.clone())))
+            };
+            if jobs(&now) == jobs(card) {
+                now.sharers = card.sharers.clone();
+            } else {
+                // The figures are of another occupant.
+                now.gpu = Gpu {
+                    utilization_gpu: None,
+                    memory_used_mb: (!now.is_taken()).then_some(0),
+                    ..card.gpu.emptied()
+                };
             }
-            (card.hold, card.excluded) = (hold, host.exclude_gpus.contains(&card.gpu.index));
+            *card = now;
         }
         Some((view, probed_at))
     }))

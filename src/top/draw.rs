@@ -13,7 +13,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::hosts::MINUTES;
 use super::state::{HostState, Mode, Screen};
-use crate::overview::{GpuReport, State, short_size};
+use crate::overview::{GpuReport, short_size};
 
 const BARS: [char; 11] = ['▁', '▂', '▂', '▃', '▃', '▄', '▅', '▆', '▆', '▇', '█'];
 const UNKNOWN: char = '·';
@@ -118,12 +118,8 @@ fn card(host: &HostState, report: &GpuReport, width: usize) -> [Span<'static>; 2
     let (gpu, is_wide) = (&report.gpu, width >= 28);
     let mark = report.state.mark().map_or(String::new(), |(mark, _)| mark.into());
     let memory = if is_wide { format!("{:>3} ", short_size(gpu.memory_used_mb)) } else { String::new() };
-    let words = match report.state {
-        State::Free => format!("free {}", short_size(gpu.memory_free_mb)),
-        State::Fault => "FAULT".into(),
-        State::Off => "off".into(),
-        _ => format!("{:>4} {memory}{}", mark + &report.load(), report.users.join(",")),
-    };
+    let figures = || format!("{:>4} {memory}{}", mark + &report.load(), report.users.join(","));
+    let words = report.word().unwrap_or_else(figures);
     let room = if is_wide { (width / 2).clamp(17, 26) } else { 10 };
     let (now, loads) = (Timestamp::now().minute(), host.loads.get(&gpu.uuid));
     let bar = |minute| {

@@ -40,6 +40,46 @@ pub fn judge(pool: &Path, records: &Path, accepted: &[String]) -> Verdict {
     verdict
 }
 
+/// `bookings` are what `book --json` has printed for cards of 24 GB, each with the time by which it had.
+pub fn judge_bookings(pool: &Path, bookings: &[(Value, String)]) -> Vec<String> {
+    let covers = |booking: &Value, card: &Value, time: &Value| {
+        booking["gpu_uuids"].as_array().unwrap().contains(card)
+            && (booking["starts_at"].as_str()..booking["ends_at"].as_str()).contains(&time.as_str())
+    };
+    let mut breaches = Vec::new();
+    for (booking, _) in bookings {
+        for card in booking["gpu_uuids"].as_array().unwrap() {
+            let at_once = bookings.iter().filter(|(other, _)| covers(other, card, &booking["starts_at"]));
+            let mb: u64 = at_once.map(|(other, _)| other["share_mb"].as_u64().unwrap_or(23 << 10)).sum();
+            breaches.extend((mb > 23 << 10).then(|| format!("{DOUBLE_BOOKED}: {booking} overlaps others")));
+        }
+    }
+    for attempt in names(&pool.join("jobs")) {
+        let json = |file| {
+            serde_json::from_str(&text(&pool.join("jobs").join(&attempt).join(file))).unwrap_or(Value::Null)
+        };
+        let (spec, claim) = (json("job.json"), json("claim.json"));
+        for card in claim["gpus"].as_array().into_iter().flatten() {
+            // Its lock lies between these two times.
+            let intrudes = |(booking, known_at): &&(Value, String)| {
+                [&spec["created_at"], &claim["started_at"]]
+                    .iter()
+                    .all(|time| covers(booking, &card["uuid"], time))
+                    && spec["created_at"].as_str() > Some(known_at)
+                    && spec["user"] != booking["user"]
+                    && (booking["share_mb"].is_null() || spec["needs"]["share_mb"].is_null())
+            };
+            breaches.extend(
+                bookings
+                    .iter()
+                    .filter(intrudes)
+                    .map(|(it, _)| format!("{DOUBLE_BOOKED}: {attempt} began in {it}")),
+            );
+        }
+    }
+    breaches
+}
+
 /// The locks, tickets and signs of life, of which a pool at rest has none.
 pub fn leftovers(pool: &Path) -> Vec<String> {
     let of_users = names(&pool.join("users"))
@@ -70,6 +110,7 @@ impl Verdict {
         };
 
         require(!saw("in use"), DOUBLE_BOOKED, "shared a card");
+        require(!saw("overbooked"), DOUBLE_BOOKED, "met more promises than fit");
         require(runs.len() <= 1, RAN_TWICE, "ran again");
 
         require(!end.is_null(), LOST, "has no end");

@@ -29,6 +29,7 @@ macro_rules! scenarios {
 
 const SCENARIOS: &[Scenario] = &scenarios![
     races::submits_from_three_machines_and_two_users_never_collide: true,
+    races::bookings_never_overlap_and_sharers_never_get_more_than_fits: false,
     races::one_user_clears_anothers_dead_lock_and_never_a_live_one: false,
     news::starts_output_and_ends_show_on_other_machines_at_once: true,
     calls::each_thing_takes_few_calls: true,

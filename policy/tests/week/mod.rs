@@ -138,7 +138,12 @@ impl Lab<'_> {
             jobs: waiting
                 .iter()
                 .filter(|&&key| jobs[key].user == user)
-                .map(|&key| Waiting { key, needs: &jobs[key].needs, time_limit: jobs[key].limit })
+                .map(|&key| Waiting {
+                    waited: Duration::ZERO,
+                    key,
+                    needs: &jobs[key].needs,
+                    time_limit: jobs[key].limit,
+                })
                 .collect(),
         };
         let contenders: Vec<_> = USERS.into_iter().enumerate().map(contender).collect();
@@ -152,10 +157,10 @@ impl Lab<'_> {
             gpus_per_user: None,
             keep: self.keeps[host],
         };
-        let plan = plan(board, &contenders, |turn, needs| {
+        let plan = plan(board, &contenders, |turn, criteria: Criteria| {
             let hosts = (0..4)
                 .map(|at| (HOSTS[at], &views[at], self.keeps[at].is_some_and(|keep| keep.turn == turn)));
-            keeping_host(hosts, Criteria { needs, rules: &rules }) == Some(HOSTS[host])
+            keeping_host(hosts, criteria) == Some(HOSTS[host])
         });
         self.keeps[host] = plan.keep;
         plan.starts.into_iter().for_each(|(turn, _)| self.start(turn.key, host));

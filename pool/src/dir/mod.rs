@@ -131,6 +131,12 @@ impl Dir {
         Ok(fd.map(|fd| Dir { file: Some(fd.into()), path: self.join(name), kind: self.kind }))
     }
 
+    /// Opens a folder beside this one.
+    pub fn sibling(&self, name: &str) -> Result<Option<Dir>> {
+        let found = self.child(&format!("../{name}"))?;
+        Ok(found.map(|found| Dir { path: self.path.with_file_name(name), ..found }))
+    }
+
     /// Opens a subfolder that must exist.
     pub fn existing_child(&self, name: &str) -> Result<Dir> {
         self.child(name)?.ok_or(Errno::ENOENT).with_path("open", self.join(name))

@@ -9,6 +9,7 @@ mod nvml;
 mod reading;
 mod smi;
 mod stuck;
+mod topology;
 pub mod xml;
 
 use std::os::fd::BorrowedFd;
@@ -201,13 +202,14 @@ pub fn parse(output: &[u8]) -> Result<Report, String> {
     if report.gpus.len() > MOST_GPUS {
         return Err(format!("it lists more than {MOST_GPUS} GPUs"));
     }
-    report.gpus.sort_by_key(|gpu| gpu.index);
+    report.gpus.sort_by_key(|gpu| (gpu.index, gpu.slice));
     for (at, gpu) in report.gpus.iter().enumerate() {
         if LockName::gpu(&gpu.uuid).is_none() {
             return Err(format!("the uuid of GPU {} is not made of letters, digits and dashes", gpu.index));
         }
-        if let Some(twin) =
-            report.gpus[..at].iter().find(|other| other.uuid == gpu.uuid || other.index == gpu.index)
+        if let Some(twin) = report.gpus[..at]
+            .iter()
+            .find(|other| other.uuid == gpu.uuid || (other.index, other.slice) == (gpu.index, gpu.slice))
         {
             return Err(format!("GPUs {} and {} have the same index or uuid", twin.index, gpu.index));
         }

@@ -1,5 +1,7 @@
 //! Reading the GPUs through NVML, loaded at run time as `libnvidia-ml.so.1`.
 
+use std::sync::OnceLock;
+
 use gpudibs_policy::Gpu;
 use nvml_wrapper::enum_wrappers::device::{ComputeMode, TemperatureSensor};
 use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
@@ -12,6 +14,7 @@ use nvml_wrapper::sys_exports::field_id::{
 use nvml_wrapper::{Device, Nvml};
 
 use super::reading::{Kind, Reading, Readings, SeenProcess, fault};
+use super::topology;
 
 #[derive(Clone)]
 pub enum Unfit {
@@ -45,7 +48,33 @@ pub fn read(nvml: &Nvml) -> Result<Readings, Unfit> {
             Err(error) => Reading::failed(index, describe(&error)),
         });
     }
+    // It takes many calls, and does not change.
+    static LINKS: OnceLock<Vec<Vec<usize>>> = OnceLock::new();
+    let uuids: Vec<String> = cards.iter().map(|card| card.gpu.uuid.clone()).collect();
+    for (card, peers) in cards.iter_mut().zip(LINKS.get_or_init(|| nvlinks(nvml, uuids.len()))) {
+        card.gpu.nvlinks = peers.iter().filter_map(|&peer| uuids.get(peer).cloned()).collect();
+    }
     Ok(Readings { driver_version: Some(version), cards, incomplete: false })
+}
+
+/// For each card, those that it is joined to, directly or through a switch.
+fn nvlinks(nvml: &Nvml, cards: usize) -> Vec<Vec<usize>> {
+    const MOST_LINKS: u32 = 18;
+    let ends = |index: usize| {
+        let device = nvml.device_by_index(index as u32).ok()?;
+        let links = (0..MOST_LINKS).map(|link| device.link_wrapper_for(link));
+        let active =
+            links.map_while(|link| Some((link.is_active().ok()?, link))).filter(|(is_active, _)| *is_active);
+        let far: Vec<_> = active.map(|(_, link)| link.remote_pci_info().ok().map(|far| far.bus_id)).collect();
+        Some((device.pci_info().ok()?.bus_id, far))
+    };
+    let ends: Vec<(String, Vec<Option<String>>)> =
+        (0..cards).map(|index| ends(index).unwrap_or_default()).collect();
+    let is_card = |far: &Option<String>| ends.iter().any(|(own, _)| Some(own) == far.as_ref());
+    let has_switch = |at: usize| ends[at].1.iter().any(|far| !is_card(far));
+    let are_joined =
+        |a: usize, b: usize| ends[a].1.contains(&Some(ends[b].0.clone())) || (has_switch(a) && has_switch(b));
+    (0..cards).map(|a| (0..cards).filter(|&b| a != b && are_joined(a, b)).collect()).collect()
 }
 
 fn garbles_processes(version: &str) -> bool {
@@ -60,7 +89,7 @@ fn read_card(index: u32, device: &Device) -> Result<Reading, NvmlError> {
     let memory = figure(device.memory_info(), &mut broken)?;
     let compute = figure(device.running_compute_processes(), &mut broken)?;
     let graphics = figure(device.running_graphics_processes(), &mut broken)?.unwrap_or_default();
-    let mig = device.mig_mode().is_ok_and(|mode| mode.current == 1);
+    let mig = !uuid.starts_with("MIG-") && device.mig_mode().is_ok_and(|mode| mode.current == 1);
     let gpu = Gpu {
         index,
         uuid,
@@ -73,10 +102,27 @@ fn read_card(index: u32, device: &Device) -> Result<Reading, NvmlError> {
         temperature_c: device.temperature(TemperatureSensor::Gpu).ok().map(Into::into),
         fault: broken.or_else(|| health(device)),
         mig,
+        exclusive_process: matches!(device.compute_mode(), Ok(ComputeMode::ExclusiveProcess)),
+        pci_path: device
+            .pci_info()
+            .ok()
+            .and_then(|pci| topology::bus_id(&pci.bus_id))
+            .map(|id| topology::pci_path(&id)),
         ..Gpu::default()
     };
     let clients = device.mps_running_compute_processes().unwrap_or_default();
-    Ok(Reading { gpu, processes: compute.map(|compute| merge(compute.into_iter().chain(clients), graphics)) })
+    let processes = compute.map(|compute| merge(compute.into_iter().chain(clients), graphics));
+    Ok(Reading { gpu, processes, slices: if mig { read_slices(index, device) } else { Vec::new() } })
+}
+
+/// Their numbers may have gaps.
+fn read_slices(index: u32, device: &Device) -> Vec<Reading> {
+    let read = |slice| {
+        let mut reading = read_card(index, &device.mig_device_by_index(slice).ok()?).ok()?;
+        (reading.gpu.slice, reading.gpu.pci_path) = (Some(slice), None);
+        Some(reading)
+    };
+    (0..device.mig_device_count().unwrap_or(0)).filter_map(read).collect()
 }
 
 fn figure<T>(result: Result<T, NvmlError>, broken: &mut Option<String>) -> Result<Option<T>, NvmlError> {

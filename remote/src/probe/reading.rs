@@ -3,6 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use gpudibs_locks::LockName;
 use gpudibs_policy::{Gpu, GpuProcess, Report};
 use gpudibs_pool::account;
 
@@ -53,6 +54,8 @@ pub struct Reading {
     pub gpu: Gpu,
     /// `None` if the driver does not tell.
     pub processes: Option<Vec<SeenProcess>>,
+    /// In MIG mode. Those whose UUID is not known are left out of the report.
+    pub slices: Vec<Reading>,
 }
 
 #[derive(Debug)]
@@ -89,7 +92,17 @@ impl SeenProcess {
 impl Reading {
     /// A card that could not be read at all.
     pub fn failed(index: u32, why: String) -> Reading {
-        Reading { gpu: Gpu { index, fault: Some(why), ..Gpu::default() }, processes: None }
+        Reading { gpu: Gpu { index, fault: Some(why), ..Gpu::default() }, ..Reading::default() }
+    }
+
+    /// The card, and then its slices, which share its faults.
+    fn into_gpus(mut self) -> impl Iterator<Item = Gpu> {
+        let (index, fault) = (self.gpu.index, self.gpu.fault.clone());
+        let slices = std::mem::take(&mut self.slices)
+            .into_iter()
+            .filter(|slice| LockName::gpu(&slice.gpu.uuid).is_some());
+        let of_card = move |slice: Gpu| Gpu { index, fault: slice.fault.clone().or(fault.clone()), ..slice };
+        [self.into_gpu()].into_iter().chain(slices.map(Reading::into_gpu).map(of_card))
     }
 
     pub fn into_gpu(self) -> Gpu {
@@ -139,7 +152,7 @@ impl Readings {
                 || Path::new("/tmp/nvidia-mps/control").exists(),
             driver_version: self.driver_version,
             machine: None,
-            gpus: self.cards.into_iter().map(Reading::into_gpu).collect(),
+            gpus: self.cards.into_iter().flat_map(Reading::into_gpus).collect(),
         }
     }
 }
@@ -176,6 +189,7 @@ mod tests {
             memory_mb: Some(100),
         };
         Reading {
+            slices: Vec::new(),
             gpu: Gpu { uuid: "GPU-a".into(), ..Gpu::default() },
             processes: Some(processes.iter().map(seen).collect()),
         }

@@ -27,6 +27,39 @@ pub fn find() -> Option<PathBuf> {
 }
 
 pub fn read(program: &Path) -> Result<Readings, String> {
+    let mut readings = read_cards(program)?;
+    if readings.cards.iter().any(|card| !card.slices.is_empty()) {
+        let listing = Command::new(program).arg("-L").stdin(Stdio::null()).output();
+        name_slices(
+            &mut readings,
+            &String::from_utf8_lossy(&listing.map(|output| output.stdout).unwrap_or_default()),
+        );
+    }
+    Ok(readings)
+}
+
+/// After each line `GPU 0: … (UUID: GPU-…)` come its `  MIG 1g.10gb  Device  0: (UUID: MIG-…)`.
+fn name_slices(readings: &mut Readings, listing: &str) {
+    let mut card = None;
+    for line in listing.lines() {
+        let Some((about, uuid)) = line.trim_end().trim_end_matches(')').rsplit_once("(UUID: ") else {
+            continue;
+        };
+        let ["MIG", profile, "Device", number] = about.split_whitespace().collect::<Vec<_>>()[..] else {
+            card = readings.cards.iter().position(|card| card.gpu.uuid == uuid);
+            continue;
+        };
+        let slices =
+            card.and_then(|at| readings.cards.get_mut(at)).into_iter().flat_map(|card| &mut card.slices);
+        for Reading { gpu, .. } in
+            slices.filter(|it| it.gpu.slice == number.trim_end_matches(':').parse().ok())
+        {
+            (gpu.uuid, gpu.name) = (uuid.into(), gpu.name.take().map(|name| format!("{name} MIG {profile}")));
+        }
+    }
+}
+
+fn read_cards(program: &Path) -> Result<Readings, String> {
     match query(program, None) {
         Ok(readings) => Ok(readings),
         Err(Failure { code: Some(VERSION_MISMATCH), .. }) => Err(MISMATCH.into()),

@@ -4,6 +4,7 @@ use gpudibs_policy::Gpu;
 use roxmltree::{Document, Node};
 
 use super::reading::{Kind, Reading, Readings, SeenProcess, fault};
+use super::topology;
 
 pub fn parse(output: &[u8]) -> Result<Readings, String> {
     // Process names come raw, with any bytes in them, and warnings and a DOCTYPE may surround the log.
@@ -28,25 +29,51 @@ pub fn parse(output: &[u8]) -> Result<Readings, String> {
 
 /// Cards come in PCI order, which is their index. `minor_number` is another order.
 fn read_card(index: u32, node: Node) -> Reading {
-    let memory = |figure| number(node, &["fb_memory_usage", figure]);
     let gpu = Gpu {
         index,
         uuid: value(node, &["uuid"]).filter(|uuid| uuid.starts_with("GPU-")).unwrap_or_default().into(),
         name: value(node, &["product_name"]).map(Into::into),
-        memory_total_mb: memory("total"),
-        memory_used_mb: memory("used"),
-        memory_free_mb: memory("free"),
-        memory_reserved_mb: memory("reserved"),
         utilization_gpu: number(node, &["utilization", "gpu_util"]),
         temperature_c: number(node, &["temperature", "gpu_temp"]),
         mig: value(node, &["mig_mode", "current_mig"]) == Some("Enabled"),
         fault: find_fault(node).map(Into::into),
-        ..Gpu::default()
+        exclusive_process: value(node, &["compute_mode"]) == Some("Exclusive_Process"),
+        pci_path: node.attribute("id").and_then(topology::bus_id).map(|id| topology::pci_path(&id)),
+        ..with_memory(node)
     };
     let list = children(node, "processes")
         .next()
         .filter(|list| list.text().is_none_or(|text| text.trim().is_empty()));
-    Reading { gpu, processes: list.map(|list| children(list, "process_info").map(read_process).collect()) }
+    let processes = |is_wanted: &dyn Fn(&Node) -> bool| {
+        list.map(|list| children(list, "process_info").filter(is_wanted).map(read_process).collect())
+    };
+    // The XML has no UUIDs for them.
+    let slice = |slice: Node| {
+        let instance = |node: Node| ["gpu_instance_id", "compute_instance_id"].map(|id| number(node, &[id]));
+        Reading {
+            gpu: Gpu {
+                slice: number(slice, &["index"]).map(|number| number as u32),
+                name: gpu.name.clone(),
+                ..with_memory(slice)
+            },
+            processes: processes(&|process| instance(*process) == instance(slice)),
+            slices: Vec::new(),
+        }
+    };
+    let slices =
+        children(node, "mig_devices").flat_map(|list| children(list, "mig_device")).map(slice).collect();
+    Reading { gpu, processes: processes(&|_| true), slices }
+}
+
+fn with_memory(node: Node) -> Gpu {
+    let memory = |figure| number(node, &["fb_memory_usage", figure]);
+    Gpu {
+        memory_total_mb: memory("total"),
+        memory_used_mb: memory("used"),
+        memory_free_mb: memory("free"),
+        memory_reserved_mb: memory("reserved"),
+        ..Gpu::default()
+    }
 }
 
 fn read_process(node: Node) -> SeenProcess {

@@ -1,8 +1,8 @@
 //! A job that has just been submitted, and the queue that was there before it.
 
 use gpudibs_jobs::{AttemptId, Ticket};
-use gpudibs_policy::{Card, Criteria, Hold, HostView, best_offer};
-use gpudibs_pool::{Hints, Pool, Result, account};
+use gpudibs_policy::{Asker, Card, Criteria, Hold, HostView, best_offer};
+use gpudibs_pool::{Hints, Pool, Result, Timestamp, account};
 
 use super::desk::{Desk, Outlook};
 use super::presence::{self, Runner};
@@ -10,11 +10,13 @@ use super::presence::{self, Runner};
 /// A fresh submit obeys the order too: of the host's free cards, it is shown only those that the
 /// queue would give it.
 pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket: Ticket) -> Result<()> {
-    let (rules, needs) = (Hints::rules_on(pool, view), ticket.needs.clone());
-    if best_offer(view, Criteria { needs: &ticket.needs, rules: &rules }).is_none() {
+    let (rules, needs, me) = (Hints::rules_on(pool, view), ticket.needs.clone(), account::my_name());
+    let asker = Asker { user: &me, now: Timestamp::now().micros(), time_limit: ticket.time_limit() };
+    let criteria = Criteria::new(&needs, &rules).by(asker);
+    if best_offer(view, criteria).is_none() {
         return Ok(());
     }
-    let (mut desk, me) = (Desk::new(host), account::my_name());
+    let mut desk = Desk::new(host);
     desk.mine().refresh(pool);
     desk.mine().check_conditions(pool)?;
     if desk.mine().entries.is_empty() && desk.look_at_others(pool)?.0.len() == 1 {
@@ -31,7 +33,7 @@ pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket
     let given =
         decision.starts.iter().find(|(key, _)| desk.books[0].entries[*key].id == id).map(|(_, gpus)| gpus);
     let first_of_mine =
-        desk.books[0].entries.iter().find(|entry| entry.id != id).map(|entry| (me, entry.id.clone()));
+        desk.books[0].entries.iter().find(|entry| entry.id != id).map(|entry| (me.clone(), entry.id.clone()));
     let Some((user, ahead)) = decision
         .first
         .clone()
@@ -43,7 +45,7 @@ pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket
     if given.is_none() {
         view.free_cores = 0;
     }
-    let is_free = |card: &Card| card.obstacle(Criteria { needs: &needs, rules: &rules }).is_none();
+    let is_free = |card: &Card| card.obstacle(criteria).is_none();
     for card in view
         .cards
         .iter_mut()

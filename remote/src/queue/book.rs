@@ -306,6 +306,7 @@ impl Book {
                 key,
                 needs: &entry.ticket.needs,
                 time_limit: entry.ticket.time_limit(),
+                waited: now.since(entry.ticket.not_before.unwrap_or(entry.ticket.submitted_at)),
             })
             .collect()
     }

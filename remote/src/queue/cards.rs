@@ -4,11 +4,11 @@
 //! job probes it anyway, and so a hand-off wakes the driver only once. Only this host changes its
 //! locks, so each is read once, and again when inotify says so.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use gpudibs_locks::{Found, Holder, Life, LockName, Locks};
-use gpudibs_policy::{Gpu, HostView};
+use gpudibs_policy::{Advice, Card, Gpu, HostView};
 use gpudibs_pool::{Pool, Result, Timestamp, account};
 
 use crate::survey::Slot;
@@ -22,6 +22,7 @@ pub struct Cards {
     reading: Option<(Vec<Gpu>, Timestamp)>,
     pub fault: Option<String>,
     pub is_probing: bool,
+    pub advice: BTreeMap<String, Advice>,
     probed_at: Instant,
     pause: Duration,
     locks: Option<Locks>,
@@ -35,6 +36,7 @@ impl Cards {
             reading: None,
             fault: None,
             is_probing: false,
+            advice: BTreeMap::new(),
             probed_at: Instant::now(),
             pause: Duration::ZERO,
             locks: None,
@@ -49,7 +51,10 @@ impl Cards {
 
     /// Returns whether it had been read.
     pub fn forget_lock(&mut self, name: &LockName) -> bool {
-        self.slots.remove(name).is_some()
+        let was_read = self.slots.remove(name).is_some();
+        // Whether a booking lapses depends on all its cards.
+        self.slots.retain(|_, slot| slot.bookings.is_empty());
+        was_read
     }
 
     pub fn forget_locks(&mut self) {
@@ -61,17 +66,20 @@ impl Cards {
         let locks = self.locks.take().map_or_else(|| Locks::open(pool), Ok)?;
         let locks = self.locks.insert(locks);
         // The fault may pass, or be mended from another machine.
-        self.slots.retain(|_, slot| !matches!(slot.lock, Some(Found::Unreadable(_))));
+        self.slots.retain(|_, slot| {
+            slot.damage.is_none() && slot.locks().all(|found| matches!(found, Found::Lock(_)))
+        });
         let (mut view, excluded) = (HostView::default(), pool.settings.host(host).exclude_gpus);
         for name in self.cores.iter().filter(|_| counts_cores) {
-            let slot = self.slots.entry(name.clone()).or_insert_with(|| Slot::read(locks, name));
+            let slot = self.slots.entry(name.clone()).or_insert_with(|| Slot::read(pool, locks, name));
             view.free_cores += u32::from(slot.lock.as_ref().is_none_or(|lock| lock.life() == Life::Dead));
         }
         let Some((gpus, read_at)) = &self.reading else { return Ok(view) };
         for (gpu, name) in gpus.iter().filter_map(|gpu| Some((gpu, LockName::gpu(&gpu.uuid)?))) {
-            let slot = self.slots.entry(name).or_insert_with_key(|name| Slot::read(locks, name));
+            let slot = self.slots.entry(name).or_insert_with_key(|name| Slot::read(pool, locks, name));
             let gpu = if slot.released_at > Some(*read_at) { gpu.emptied() } else { gpu.clone() };
-            view.cards.push(slot.card(gpu, &excluded, Timestamp::now()));
+            let advice = self.advice.get(&gpu.uuid).copied();
+            view.cards.push(Card { advice, ..slot.card(gpu, &excluded, Timestamp::now()) });
         }
         Ok(view)
     }
@@ -79,8 +87,8 @@ impl Cards {
     /// The holders of this user's locks, dead or alive, as of the last view.
     pub fn my_holders(&self) -> impl Iterator<Item = &Holder> {
         let me = account::my_name();
-        self.slots.values().filter_map(move |slot| match &slot.lock {
-            Some(Found::Lock(lock)) if lock.user == me => Some(&lock.holder),
+        self.slots.values().flat_map(Slot::locks).filter_map(move |found| match found {
+            Found::Lock(lock) if lock.user == me => Some(&lock.holder),
             _ => None,
         })
     }

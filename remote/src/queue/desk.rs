@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, AttemptId, Fates, Ticket, Tickets};
 use gpudibs_policy::{
-    Board, Contender, Criteria, Gpu, HostView, Keep, Needs, Plan, Rules, Turn, keeping_host, plan,
+    Board, Contender, Criteria, Gpu, HostView, Keep, Plan, Rules, Turn, keeping_host, plan,
 };
 use gpudibs_pool::{Pool, Result, Timestamp, account};
 
@@ -115,11 +115,15 @@ impl Desk {
 
         // Others only ever take away, so with nothing to gain alone there is no need to look at them.
         let alone = self.plan(pool, outlook, &[0], &mut holdings, self.keeps.clone());
-        if alone.starts.is_empty() && alone.keep.is_none() {
+        if alone.starts.is_empty()
+            && alone.keep.is_none()
+            && (alone.drain.is_none() || self.newcomer.is_none())
+        {
             (self.keeps, self.at_rest) = (None, Some(facts));
             return Ok(self.nothing_to_start());
         }
-        let has_idle_card = outlook.view.cards.iter().any(|card| card.hold.is_none() && card.is_idle());
+        let has_idle_card =
+            outlook.view.cards.iter().any(|card| card.hold.is_none() && (card.is_idle() || card.is_taken()));
         let rest = (alone.starts.is_empty() && !has_idle_card).then_some(facts);
         let (users, their_keep) = self.look_at_others(pool)?;
         if users.len() > 1 && holdings.is_none() {
@@ -135,7 +139,12 @@ impl Desk {
             }
             let plan =
                 alone.take().unwrap_or_else(|| self.plan(pool, outlook, &users, &mut holdings, keep.clone()));
-            let turns = plan.starts.iter().map(|(turn, _)| *turn).chain(plan.keep.map(|keep| keep.turn));
+            let turns = plan
+                .starts
+                .iter()
+                .map(|(turn, _)| *turn)
+                .chain(plan.keep.map(|keep| keep.turn))
+                .chain(plan.drain);
             if turns
                 .collect::<Vec<_>>()
                 .into_iter()
@@ -154,6 +163,7 @@ impl Desk {
             .first()
             .map(|(turn, _)| *turn)
             .or(plan.keep.map(|keep| keep.turn))
+            .or(plan.drain)
             .map(|turn| (user_of(turn), id_of(turn)));
         let (mine, theirs): (Vec<_>, Vec<_>) = plan.starts.into_iter().partition(|(turn, _)| turn.user == 0);
         let theirs: Vec<String> = theirs.into_iter().map(|(turn, _)| user_of(turn)).collect();
@@ -227,7 +237,7 @@ impl Desk {
             gpus_per_user: settings.limits.gpus_per_user,
             keep,
         };
-        plan(board, &contenders, |turn, needs: &Needs| {
+        plan(board, &contenders, |turn, criteria: Criteria| {
             let book = &books[users[turn.user]];
             let look = || (Instant::now(), presence::runners(pool, &book.user, None));
             let seen = self.runners.entry(book.user.clone()).or_insert_with(look);
@@ -248,7 +258,7 @@ impl Desk {
                     ))
                 });
             let here = (host, outlook.view, keep.is_some_and(|keep| keep.turn == turn));
-            keeping_host(elsewhere.chain([here]), Criteria { needs, rules: outlook.rules }) == Some(host)
+            keeping_host(elsewhere.chain([here]), criteria) == Some(host)
         })
     }
 

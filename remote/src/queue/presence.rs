@@ -54,6 +54,8 @@ impl Notice {
     pub(super) fn gist(&self) -> Notice {
         let mut gist = self.clone();
         for card in gist.view.iter_mut().flat_map(|view| &mut view.cards) {
+            card.sharers.iter_mut().for_each(|sharer| sharer.pids.clear());
+            card.advice = None;
             let process_count = Some(u64::from(!card.is_idle()));
             (card.gpu, card.just_released) = (Gpu { process_count, ..card.gpu.emptied() }, false);
         }

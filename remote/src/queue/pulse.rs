@@ -50,7 +50,9 @@ impl Alarm {
             let meaning = move |event: InotifyEvent| match event.name.and_then(|name| name.into_string().ok())
             {
                 Some(name) if name.starts_with('.') => None,
-                Some(name) if event.wd == locks => name.try_into().ok().map(Change::Lock),
+                // The last write of a booking makes it count on its other cards too.
+                Some(name) if name.ends_with(".bookings") => Some(Change::Anything),
+                Some(name) if event.wd == locks => LockName::subject_of(&name).map(Change::Lock),
                 Some(_) if event.wd == inbox => Some(Change::Inbox),
                 _ if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) => Some(Change::Anything),
                 _ => Some(Change::Tickets),

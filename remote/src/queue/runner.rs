@@ -10,8 +10,8 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, AttemptId, Ticket, Tickets, index};
-use gpudibs_policy::{Criteria, Gpu, Hold, HostView, MachineLoad, Report, Rules};
-use gpudibs_pool::{Hints, Pool, Result, Timestamp, account};
+use gpudibs_policy::{Card, Criteria, Gpu, HostView, MachineLoad, Report, Rules};
+use gpudibs_pool::{Hints, Pool, Result, Timestamp, account, load_history};
 
 use super::cards::Cards;
 use super::chores::{self, Chores};
@@ -33,6 +33,7 @@ const SETTINGS_IN_THE_WAY: Duration = Duration::from_secs(10);
 const SETTINGS_AT_REST: Duration = Duration::from_secs(30);
 /// How often it doubts all that it remembers.
 const REVIEW: Duration = Duration::from_secs(120);
+const ADVICE: Duration = Duration::from_secs(300);
 /// How long after a start another is expected, with a supervisor on standby and the driver open.
 const LINGER: Duration = Duration::from_secs(3);
 
@@ -46,6 +47,13 @@ enum Event {
     ChoresDone(usize),
 }
 
+/// A start that is under way.
+struct Starting {
+    uuids: Vec<String>,
+    share_mb: Option<u64>,
+    ends_by: Option<i64>,
+}
+
 struct Runner {
     pool: Arc<Pool>,
     host: String,
@@ -57,8 +65,7 @@ struct Runner {
     standbys: Vec<Standby>,
     /// The pool's rules, once the cards are known.
     rules: Option<Rules>,
-    /// The starts under way, each with its cards' UUIDs and when its time would be up.
-    starting: HashMap<AttemptId, (Vec<String>, Option<i64>)>,
+    starting: HashMap<AttemptId, Starting>,
     events: (Sender<Event>, Receiver<Event>),
     has_mail: bool,
     has_new_tickets: bool,
@@ -74,6 +81,7 @@ struct Runner {
     has_suited: bool,
     /// The last minute that it has seen to in the load history.
     recorded: Option<i64>,
+    advised_at: Option<Instant>,
 }
 
 pub fn main() -> io::Result<()> {
@@ -102,6 +110,7 @@ pub fn main() -> io::Result<()> {
         rest_until: now,
         settings_fault: None,
         has_suited: false,
+        advised_at: None,
         // Whoever started it has just probed.
         recorded: Some(Timestamp::now().minute()),
         host,
@@ -170,7 +179,7 @@ impl Runner {
         let (rules, host) = (self.rules(&view), pool.settings.host(&self.host));
         let mut decision = Decision::default();
         if host.enabled && self.settings_fault.is_none() && Instant::now() >= self.rest_until {
-            let claimed: Vec<String> = self.starting.values().flat_map(|(uuids, _)| uuids.clone()).collect();
+            let claimed: Vec<String> = self.starting.values().flat_map(|start| start.uuids.clone()).collect();
             decision = self.desk.decide(&pool, Outlook { view: &view, rules: &rules, claimed: &claimed })?;
         }
         let oldest = match () {
@@ -235,6 +244,11 @@ impl Runner {
             Event::Standby(standby) => self.standbys.extend(standby),
             Event::Probed(outcome, began) => {
                 self.rules = self.rules.take().filter(|_| self.cards.is_known());
+                // It moves slowly, and reading it takes calls.
+                if self.advised_at.is_none_or(|at| at.elapsed() > ADVICE) {
+                    (self.cards.advice, self.advised_at) =
+                        (load_history::advice(&self.pool, &self.host), Some(Instant::now()));
+                }
                 let machine = outcome.as_ref().ok().map(|report| report.machine);
                 self.cards.end_probe(outcome.map(|report| report.gpus), began);
                 if let Some(machine) =
@@ -278,10 +292,10 @@ impl Runner {
     fn view(&mut self) -> Result<HostView> {
         let counts_cores = self.tickets().any(|ticket| ticket.needs.gpus == 0);
         let mut view = self.cards.view(&self.pool, &self.host, counts_cores)?;
-        for (id, (uuids, ends_by)) in &self.starting {
-            let hold = Hold::Job { job_id: id.job.to_string(), user: account::my_name(), ends_by: *ends_by };
-            let cards = view.cards.iter_mut().filter(|card| uuids.contains(&card.gpu.uuid));
-            cards.for_each(|card| card.hold = Some(hold.clone()));
+        for (id, Starting { uuids, share_mb, ends_by }) in &self.starting {
+            let has_it = |card: &Card| card.sharers.iter().any(|sharer| sharer.job_id == id.job.as_str());
+            let cards = view.cards.iter_mut().filter(|card| uuids.contains(&card.gpu.uuid) && !has_it(card));
+            cards.for_each(|card| card.give_to(id.job.as_str(), &account::my_name(), *share_mb, *ends_by));
             view.free_cores = view.free_cores.saturating_sub(uuids.is_empty().into());
             // Even if its ticket was read anew.
             self.desk.books[0].find(id).into_iter().for_each(|entry| entry.is_starting = true);
@@ -306,7 +320,7 @@ impl Runner {
             let could_fit = || {
                 !is_known
                     || ticket.needs.gpus == 0
-                    || view.could_ever_fit(Criteria { needs: &ticket.needs, rules: &rules })
+                    || view.could_ever_fit(Criteria::new(&ticket.needs, &rules))
             };
             ticket.needs.allows_host(&self.host) && (self.has_suited || (is_listed && could_fit()))
         });
@@ -358,10 +372,15 @@ impl Runner {
         let entry = &self.desk.books[0].entries[key];
         let (id, ticket) = (entry.id.clone(), &entry.ticket);
         let ends_by = ticket.time_limit().map(|limit| (Timestamp::now() + limit).micros());
+        let starting = Starting {
+            uuids: gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
+            share_mb: ticket.needs.share_mb,
+            ends_by,
+        };
         let start = Start {
             attempt: id.clone(),
-            gpus: gpus.iter().map(|gpu| (gpu.uuid.clone(), gpu.index)).collect(),
-            needs: Criteria { needs: &ticket.needs, rules }.spelled_out(),
+            gpus: gpus.into(),
+            needs: Criteria::new(&ticket.needs, rules).spelled_out(),
         };
         let (standby, began, events) = (self.standbys.pop(), Timestamp::now(), self.events.0.clone());
         let more_wait = self.desk.books[0].entries.len() > self.starting.len() + self.standbys.len() + 1;
@@ -372,7 +391,7 @@ impl Runner {
             Event::Standby(more_wait.then(|| Standby::new(pool, prober.host)).flatten())
         };
         if self.in_thread(work) {
-            self.starting.insert(id, (gpus.iter().map(|gpu| gpu.uuid.clone()).collect(), ends_by));
+            self.starting.insert(id, starting);
         }
     }
 

@@ -1,6 +1,6 @@
 //! What fair share goes by: how many GPUs each user holds, and when each last had a start.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
 use gpudibs_jobs::{Attempt, JobId};
 use gpudibs_locks::{Found, Life, LockName, Locks};
@@ -8,9 +8,9 @@ use gpudibs_pool::{Pool, Result, account};
 
 const LAST_START: &str = "last-start";
 
-/// Who owns each GPU lock in the pool. No lock is opened, but for the caller's own under a limit.
+/// Each locked card's UUID, with each user on it. No lock is opened, but for the caller's own under a limit.
 #[derive(Default)]
-pub struct Holdings(HashMap<LockName, String>);
+pub struct Holdings(HashSet<(String, String)>);
 
 impl Holdings {
     pub fn look(pool: &Pool) -> Result<Holdings> {
@@ -29,18 +29,18 @@ impl Holdings {
         Ok(Holdings(
             owned
                 .filter(|(uid, name)| counts(name, *uid))
-                .map(|(uid, name)| (name, account::name_of(uid)))
+                .filter_map(|(uid, name)| Some((name.gpu_uuid()?.into(), account::name_of(uid))))
                 .collect(),
         ))
     }
 
     /// Counts a card that the caller is about to lock.
     pub(super) fn add_mine(&mut self, uuid: &str) {
-        self.0.extend(LockName::gpu(uuid).map(|name| (name, account::my_name())));
+        self.0.insert((uuid.into(), account::my_name()));
     }
 
     pub fn of(&self, user: &str) -> u32 {
-        self.0.values().filter(|owner| *owner == user).count() as u32
+        self.0.iter().filter(|(_, owner)| owner == user).count() as u32
     }
 
     /// Why the caller may not take that many more GPUs now, if the pool's limit forbids it.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::index::Sign;
 use gpudibs_jobs::{Attempt, Claim, Claimant, End, GivenGpu, Run, Spec, Status, Stream, Tickets, files};
-use gpudibs_locks::{Guard, Held, Holder, Lock, LockName, Locks, Machine, ProcessId, Taken};
-use gpudibs_policy::{Criteria, Gpu, Report};
+use gpudibs_locks::{Found, Guard, Held, Holder, Lock, LockName, Locks, Machine, ProcessId, Taken};
+use gpudibs_policy::{Asker, Criteria, Gpu, Hold, Obstacle, Report};
 use gpudibs_pool::{Error, OsText, Pool, Timestamp, account, fault, random_hex};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
@@ -145,35 +145,33 @@ fn read_job(pool: &Pool, attempt: &Attempt) -> Result<(Spec, Environment), Refus
 
 impl Try<'_> {
     fn lock(&self) -> Result<Held, Refusal> {
-        let lock = |gpu: Option<&(String, u32)>| Lock {
+        let lock = |gpu: Option<&Gpu>| Lock {
             job_id: self.attempt.id.job.to_string(),
             user: account::my_name(),
             host: self.host.into(),
-            gpu_index: gpu.map(|(_, index)| *index),
-            gpu_uuid: gpu.map(|(uuid, _)| uuid.clone()),
+            gpu_index: gpu.map(|gpu| gpu.index),
+            gpu_uuid: gpu.map(|gpu| gpu.uuid.clone()),
             token: self.token.into(),
             holder: self.holder.clone(),
             locked_at: Timestamp::now(),
             ends_by: self.spec.time_limit().map(|limit| Timestamp::now() + limit),
+            share_mb: self.start.needs.share_mb,
         };
         let guard = Guard::take(self.pool)?;
         if let Some(why) = Holdings::over_limit(self.pool, self.start.gpus.len() as u32)? {
             return Err(Refusal(Outcome::OverLimit(why)));
         }
         if self.start.gpus.is_empty() {
-            let locks = Locks::open(self.pool)?;
             let core = LockName::cores()
-                .find(|name| locks.read_live(name).is_none())
+                .find(|name| guard.locks.read_live(name).is_none())
                 .ok_or(Refusal(Outcome::NoFreeCore))?;
             return match guard.take_all(&[(core, lock(None))])? {
                 Taken::All(held) => Ok(held),
                 Taken::Busy(..) => Err(Refusal(Outcome::NoFreeCore)),
             };
         }
-        let named = self.start.gpus.iter().map(|gpu| Some((LockName::gpu(&gpu.0)?, lock(Some(gpu)))));
-        let wanted: Vec<_> = named
-            .collect::<Option<_>>()
-            .ok_or_else(|| io::Error::other("a GPU's UUID cannot name a lock"))?;
+        let named = self.start.gpus.iter().map(|gpu| Ok((self.admission(&guard, gpu)?, lock(Some(gpu)))));
+        let wanted: Vec<_> = named.collect::<Result<_, Refusal>>()?;
         match guard.take_all(&wanted)? {
             Taken::All(held) => Ok(held),
             Taken::Busy(name, found) => Err(Refusal(Outcome::Locked {
@@ -183,16 +181,53 @@ impl Try<'_> {
         }
     }
 
+    /// Decides what a lock's name alone cannot: whether sharers and bookings leave room. Returns the name to take.
+    fn admission(&self, guard: &Guard, gpu: &Gpu) -> Result<LockName, Refusal> {
+        let (settings, needs) = (&self.pool.settings, &self.start.needs);
+        let name =
+            LockName::gpu(&gpu.uuid).ok_or_else(|| io::Error::other("a GPU's UUID cannot name a lock"))?;
+        let refusal = |hold| Refusal(Outcome::Locked { uuid: gpu.uuid.clone(), hold });
+        let bookings = guard.sweep_bookings(&name, settings.bookings.lapse_after)?;
+        let slot = Slot {
+            lock: needs.share_mb.and_then(|_| guard.locks.read_live(&name)),
+            sharers: guard.sweep_sharers(&name)?,
+            bookings: bookings.into_iter().map(|booking| (booking.clone(), booking.ends_at)).collect(),
+            ..Slot::default()
+        };
+        let (user, now) = (account::my_name(), Timestamp::now());
+        let asker = Asker { user: &user, now: now.micros(), time_limit: self.spec.time_limit() };
+        match slot.card(gpu.emptied(), &[], now).prior_claim(Criteria::new(needs, &settings.select).by(asker))
+        {
+            Some(Obstacle::Held(hold)) => Err(refusal(hold)),
+            Some(obstacle) => Err(refusal(Hold::Refused { why: obstacle.to_string() })),
+            None if needs.share_mb.is_none() => Ok(name),
+            None => guard
+                .open_slot(&name)?
+                .ok_or_else(|| refusal(Hold::Refused { why: "all its slots are taken".into() })),
+        }
+    }
+
     /// Someone may have got to the cards by other means since they were surveyed.
     fn verify(&self) -> Result<(Run, Report), Refusal> {
         let probed_at = Timestamp::now();
         let probe = || caller::probe(self.pool, self.host).map_err(|why| Refusal(Outcome::Failed(why)));
         let report = if self.start.gpus.is_empty() { Report::default() } else { probe()? };
-        let criteria = Criteria { needs: &self.start.needs, rules: &self.pool.settings.select };
+        let criteria = Criteria::new(&self.start.needs, &self.pool.settings.select);
         let (locks, excluded) = (Locks::open(self.pool)?, self.pool.settings.host(self.host).exclude_gpus);
         let given = |gpu: &Gpu| {
-            self.start.gpus.iter().find(|(uuid, _)| *uuid == gpu.uuid)?;
-            let slot = Slot { lock: None, released_at: locks.released_at(&LockName::gpu(&gpu.uuid)?) };
+            let name =
+                self.start.gpus.iter().find(|given| given.uuid == gpu.uuid).and(LockName::gpu(&gpu.uuid))?;
+            let sharers = self
+                .start
+                .needs
+                .share_mb
+                .into_iter()
+                .flat_map(|_| locks.sharers(&name))
+                .map(|(_, found)| found);
+            let others =
+                sharers.filter(|found| !matches!(found, Found::Lock(lock) if lock.token == self.token));
+            let slot =
+                Slot { sharers: others.collect(), released_at: locks.released_at(&name), ..Slot::default() };
             slot.card(gpu.clone(), &excluded, probed_at).obstacle(criteria).is_none().then(|| GivenGpu {
                 index: gpu.index,
                 uuid: gpu.uuid.clone(),

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, AttemptId, CardUse, Stop, Usage};
-use gpudibs_locks::processes;
+use gpudibs_locks::Holder;
 use gpudibs_policy::{Gpu, Report};
 use gpudibs_pool::{Pool, ProbeSettings, Timestamp};
 use nix::sys::signal::{Signal, kill};
@@ -38,7 +38,9 @@ struct Sampler {
     pool: Arc<Pool>,
     attempt: AttemptId,
     host: String,
+    holder: Holder,
     uuids: Vec<String>,
+    shares: bool,
     idle_timeout: Option<Duration>,
     state: Arc<Mutex<State>>,
 }
@@ -52,6 +54,8 @@ impl Meter {
             pool: job.pool.clone(),
             attempt: job.attempt.id.clone(),
             host: job.run.host.clone(),
+            holder: job.run.holder.clone(),
+            shares: job.spec.needs.share_mb.is_some(),
             uuids: job.run.gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
             idle_timeout: job.spec.idle_timeout_ms.map(Duration::from_millis),
             state: state.clone(),
@@ -82,7 +86,8 @@ impl Sampler {
             let (given, others): (Vec<&Gpu>, Vec<&Gpu>) =
                 gpus.iter().partition(|gpu| self.uuids.contains(&gpu.uuid));
             usage.add(&given.iter().map(|gpu| self.use_of(gpu)).collect::<Vec<_>>(), probed_at, span);
-            let is_stray = |gpu: &&Gpu| gpu.processes.iter().any(|process| is_ours(process.pid));
+            let is_stray =
+                |gpu: &&Gpu| gpu.processes.iter().any(|process| self.holder.has_process(process.pid));
             usage.strays = others.into_iter().filter(is_stray).map(|gpu| gpu.index).collect();
             self.act_on(&usage);
             if let Some(report) =
@@ -96,7 +101,12 @@ impl Sampler {
     }
 
     fn use_of(&self, gpu: &Gpu) -> CardUse {
-        CardUse { index: gpu.index, memory_mb: gpu.compute_memory_mb(), utilization: gpu.utilization_gpu }
+        let own = gpu.processes.iter().filter(|process| self.holder.has_process(process.pid));
+        let memory_mb = match self.shares {
+            true => own.filter_map(|process| process.memory_used_mb).reduce(u64::saturating_add),
+            false => gpu.compute_memory_mb(),
+        };
+        CardUse { index: gpu.index, memory_mb, utilization: gpu.utilization_gpu }
     }
 
     fn act_on(&self, usage: &Usage) {
@@ -119,10 +129,6 @@ impl Sampler {
         role.send(&(&self.host, &settings.command, settings.timeout)).ok()?;
         role.receive().ok()?
     }
-}
-
-fn is_ours(pid: u32) -> bool {
-    processes::ancestors(pid as i32).any(|pid| pid == Pid::this().as_raw())
 }
 
 /// The process apart. It stays as long as anything that the probe left, which the supervisor would inherit.

@@ -1,0 +1,45 @@
+//! A host's share of `book` and `unbook`: the decision.
+
+use gpudibs_locks::{Booking, Guard, LockName, Locks, MOST_BOOKINGS};
+use gpudibs_policy::{Card, Criteria, Gpu, Needs, count};
+use gpudibs_pool::{Pool, Result};
+
+use crate::protocol::BookOutcome;
+use crate::survey;
+
+/// `gpus` are the booking's cards, as this host has reported them. It may be asked again.
+pub fn book(pool: &Pool, booking: &Booking, gpus: &[Gpu]) -> Result<BookOutcome> {
+    let (settings, needs) = (&pool.settings, Needs { share_mb: booking.share_mb, ..Needs::default() });
+    let (time, guard) = (booking.starts_at.micros()..booking.ends_at.micros(), Guard::take(pool)?);
+    let mut fits = true;
+    for (name, gpu) in booking.cards().zip(gpus) {
+        let others = guard.sweep_bookings(&name, settings.bookings.lapse_after)?;
+        if others.contains(booking) {
+            return Ok(BookOutcome::Booked);
+        } else if others.len() >= MOST_BOOKINGS {
+            return Ok(BookOutcome::OverLimit(format!("a card can have {MOST_BOOKINGS} bookings at most")));
+        }
+        let card = Card {
+            gpu: gpu.clone(),
+            bookings: others.iter().map(survey::booked).collect(),
+            ..Card::default()
+        };
+        fits &= card.can_be_booked(&time, Criteria::new(&needs, &settings.select));
+    }
+    // This spans hosts, and so is a courtesy, like the limit on GPUs.
+    if let Some(most) = settings.bookings.per_user {
+        let (all, _) = Locks::open(pool)?.all_bookings(settings.bookings.lapse_after)?;
+        if all.iter().filter(|other| other.user == booking.user).count() >= most as usize {
+            return Ok(BookOutcome::OverLimit(format!(
+                "the pool allows {} per user",
+                count(most as usize, "booking")
+            )));
+        }
+    }
+    if fits { guard.book(booking).map(|()| BookOutcome::Booked) } else { Ok(BookOutcome::Taken) }
+}
+
+pub fn unbook(pool: &Pool, booking: &Booking) -> Result<()> {
+    let guard = Guard::take(pool)?;
+    booking.cards().try_for_each(|card: LockName| guard.unbook(&card, booking))
+}
