@@ -64,6 +64,7 @@ const REVERSED: &str =
 #[test]
 fn an_allocator_reorders_the_safe_cards_by_its_weight_and_learns_nothing_secret() {
     let mut lab = with_allocator(&format!("cat >question; env >environment; {REVERSED}"), "timeout = '60s'");
+    lab.run("gpus").ok();
     lab.run("book --host b --gpu-ids 1 --at 'in 9d' --for 1h").ok();
     let id = lab.command("submit --time 1h -- true secret").env("TOKEN", "secret").run().ok().stdout;
     assert_eq!(place(&lab.wait(&id)), "b:0");

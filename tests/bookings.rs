@@ -128,14 +128,18 @@ fn the_owner_caps_length_and_number_and_lets_an_unused_booking_lapse() {
     lab.run("book --for 1h --at '2020-01-01 09:00'").exits(2).says("is in the past");
     lab.run("book --for 1h --at '01/02/2099 09:00'").exits(2).says("not a clear time");
     let used = lab.json("book --host a --gpus 2 --for 1h");
-    lab.hold("--host a");
+    let job = lab.hold("--host a");
     lab.run("book --host b --for 1h").ok();
     lab.run("book --for 1h").exits(2).says("the pool allows 2 bookings per user");
 
     lab.set("bookings.lapse_after = '1s'");
     eventually("one has lapsed", || lab.json("bookings")["bookings"] == json!([used]));
     lab.hold("--host b");
+    lab.crash(&job);
     assert_eq!(lab.json("bookings")["bookings"], json!([used]));
+    lab.run("clean-locks").ok();
+    assert!(lab.locks().contains(&"GPU-a-0.used".into()));
+    eventually("it lapses in its turn", || lab.json("bookings")["bookings"] == json!([]));
 }
 
 #[test]

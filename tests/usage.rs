@@ -83,7 +83,7 @@ fn running_and_waiting_jobs_count_until_now() {
 #[test]
 fn a_name_stays_text_in_a_spreadsheet() {
     let lab = Lab::with_one_gpu();
-    let id = past(&lab, "", "true", [3.0, 2.0, 1.0], Some(0.5));
+    let id = past(&lab, "--share 12", "true", [4.0, 3.0, 1.0], Some(0.5));
     edit(&lab, &id, "claim.json", "host", json!("=cmd|' /C calc'!A0,\"\n"));
     let csv = lab.run("usage --csv").ok().prints("by,name,jobs,gpu_hours,idle_gpu_hours,").stdout;
     assert_eq!(csv.lines().nth(2), Some(r#"host,"'=cmd|' /C calc'!A0,"" ",1,1.0,0.5,0.0,3600.0,3600.0"#));

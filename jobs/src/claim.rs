@@ -44,6 +44,8 @@ pub struct GivenGpu {
     pub index: u32,
     pub uuid: String,
     pub model: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_total_mb: Option<u64>,
     /// At the start.
     pub memory_free_mb: Option<u64>,
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use gpudibs_pool::{Result, Timestamp, record};
 use serde::{Deserialize, Serialize};
 
-use crate::name::BOOKINGS;
-use crate::{Guard, Life, LockName, Locks};
+use crate::name::{BOOKINGS, USED};
+use crate::{Guard, LockName, Locks};
 
 pub const MOST_BOOKINGS: usize = 1000;
 
@@ -88,14 +88,12 @@ impl Locks {
 
     /// Another's job that runs on into a booking counts as use, since it keeps the booker out.
     fn unused_since(&self, booking: &Booking, now: Timestamp) -> Option<Timestamp> {
-        let is_in_use = |card: LockName| {
-            self.read_live(&card).is_some()
-                || self.sharers(&card).iter().any(|(_, found)| found.life() != Life::Dead)
-        };
+        // A dead lock's card was in use until a time that is noted when the lock goes.
+        let is_in_use = |card: LockName| self.read(&card).is_some() || !self.sharers(&card).is_empty();
         if booking.starts_at > now {
             return Some(booking.starts_at);
         }
-        let released = || booking.cards().filter_map(|card| self.released_at(&card));
+        let released = || booking.cards().filter_map(|card| self.dir.touched_at(&card.beside(USED)).ok()?);
         (!booking.cards().any(is_in_use)).then(|| released().fold(booking.starts_at, Ord::max))
     }
 
@@ -136,6 +134,14 @@ impl Guard {
         if gone.is_empty() { Ok(()) } else { self.write_bookings(card, left) }
     }
 
+    /// Before a lock on the card goes, so that a booking does not lapse for the time in which it was used.
+    pub(crate) fn note_use(&self, card: &LockName) {
+        let dir = &self.locks.dir;
+        if self.bookings_lapse && dir.has(&card.beside(BOOKINGS)).unwrap_or(false) {
+            let _ = dir.replace_unsynced(&card.beside(USED), b"");
+        }
+    }
+
     /// For a list that cannot be read.
     pub fn drop_bookings(&self, card: &LockName) -> Result<()> {
         self.write_bookings(card, Vec::new())
@@ -144,7 +150,7 @@ impl Guard {
     fn write_bookings(&self, card: &LockName, bookings: Vec<Booking>) -> Result<()> {
         let (dir, name) = (&self.locks.dir, card.beside(BOOKINGS));
         if bookings.is_empty() {
-            dir.remove(&name)
+            dir.remove(&name).and(dir.remove(&card.beside(USED)))
         } else {
             dir.replace(&name, &record::encode(&Listed { bookings }))
         }?;

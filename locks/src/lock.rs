@@ -184,6 +184,7 @@ impl Guard {
             Life::Dead => true,
         });
         if stale.is_some() {
+            self.note_use(name);
             self.locks.dir.remove(&name.0)?;
         }
         Ok(stale)
@@ -194,6 +195,7 @@ impl Guard {
             if !matches!(find(&self.locks.dir, name), Some(Found::Lock(lock)) if lock.token == held.token) {
                 continue;
             }
+            hints.inspect(|_| self.note_use(name));
             let moved = hints.filter(|_| name.gpu_uuid().is_some()).map(|hints| {
                 self.locks.dir.set_time(&name.0, Timestamp::now())?;
                 self.locks.dir.rename(&name.0, hints, &name.released())

@@ -6,6 +6,7 @@
 //! | `<uuid>.<slot>.lock` | a job shares it |
 //! | `<uuid>.shared` | how many slots there are to look at. It is there before any of them |
 //! | `<uuid>.bookings` | who has booked it |
+//! | `<uuid>.used` | by its time, when a job last left it while it was booked |
 //! | `<machine>.<n>.core` | a job without a GPU runs |
 
 use gpudibs_pool::digest;
@@ -18,6 +19,7 @@ use crate::Machine;
 pub struct LockName(pub(crate) String);
 
 pub(crate) const SHARED: &str = "shared";
+pub(crate) const USED: &str = "used";
 pub(crate) const BOOKINGS: &str = "bookings";
 
 impl LockName {

@@ -1,5 +1,6 @@
 //! What a booking means for jobs and for other bookings. Times are microseconds.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -49,15 +50,23 @@ impl Card {
         })
     }
 
-    /// What other users have booked of it for the job's time, beyond what their jobs have there now.
-    pub(crate) fn shares_booked_by_others(&self, criteria: Criteria) -> impl Iterator<Item = u64> {
-        let mut spent = vec![false; self.sharers.len()];
-        self.met_by(criteria).filter_map(move |booked| {
-            let theirs = self.sharers.iter().zip(&mut spent).filter(|(sharer, _)| sharer.user == booked.user);
-            let running = theirs
-                .filter_map(|(sharer, spent)| (!std::mem::replace(spent, true)).then_some(sharer.share_mb));
-            Some(running.fold(booked.share_mb?, u64::saturating_sub)).filter(|&mb| mb > 0)
-        })
+    /// The most memory and the most shares that other users have booked at any one moment of the job's time,
+    /// beyond what their jobs have there now.
+    pub(crate) fn shares_booked_by_others(&self, criteria: Criteria) -> (u64, usize) {
+        let at = |moment: i64| {
+            let mut booked = BTreeMap::<&str, (u64, usize)>::new();
+            for it in self.met_by(criteria).filter(|it| it.time.contains(&moment)) {
+                let (mb, shares) = booked.entry(&it.user).or_default();
+                (*mb, *shares) = (mb.saturating_add(it.share_mb.unwrap_or(0)), *shares + 1);
+            }
+            for sharer in &self.sharers {
+                if let Some((mb, shares)) = booked.get_mut(sharer.user.as_str()) {
+                    (*mb, *shares) = (mb.saturating_sub(sharer.share_mb), shares.saturating_sub(1));
+                }
+            }
+            booked.into_values().fold((0u64, 0), |a, b| (a.0.saturating_add(b.0), a.1 + b.1))
+        };
+        self.met_by(criteria).map(|it| at(it.time.start)).fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)))
     }
 
     pub fn is_booked_for(&self, asker: Asker) -> bool {
@@ -198,6 +207,17 @@ mod tests {
             .map(|share| may_start(booked("a", 0..8, Some(10)), "b", 1, Some(1), share));
         assert_eq!(outcomes, [true, false, false]);
         assert!(!may_start(booked("a", 0..8, None), "b", 1, Some(1), Some(1)));
+    }
+
+    #[test]
+    fn booked_shares_that_follow_each_other_are_not_added_up() {
+        let bookings = (0..6).map(|hour| booked("a", hour..hour + 1, Some(10))).collect();
+        let card = Card { bookings, ..host(&[24 * 1024]).cards.remove(0) };
+        let asker = Asker { user: "b", now: 0, time_limit: None };
+        assert_eq!(
+            card.room(Criteria::new(&needs(1, Some(1)), &Rules::default()).by(asker)),
+            (13 * 1024, true)
+        );
     }
 
     #[test]

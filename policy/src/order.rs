@@ -131,7 +131,12 @@ pub fn plan<'a>(
             continue;
         }
         refused = Some((turn.user, job));
-        if plan.drain.is_none() && job.waited >= board.rules.sharing.drain_after && host.drain(criteria) {
+        if plan.drain.is_none()
+            && job.waited >= board.rules.sharing.drain_after
+            && host.has_shared_card()
+            && keeps_here(turn, criteria)
+            && host.drain(criteria)
+        {
             plan.drain = Some(turn);
         }
         if let Some(keeper) = host.keeper.as_mut().filter(|_| is_keeper) {
@@ -228,6 +233,10 @@ impl<'a> Host<'a> {
         shared.sort_by_key(|card| card.sharers.len());
         let hold = Hold::Job { job_id: String::new(), user: String::new(), ends_by: None };
         shared.into_iter().take(lacking).map(|card| card.hold = Some(hold.clone())).count() > 0
+    }
+
+    fn has_shared_card(&self) -> bool {
+        self.open.cards.iter().any(|card| !card.sharers.is_empty())
     }
 
     fn has_unheld_card(&self) -> bool {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Card, Criteria, Obstacle};
+use crate::{Card, Criteria, GpuProcess, Obstacle};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sharer {
@@ -47,13 +47,18 @@ impl Card {
     pub fn room(&self, criteria: Criteria) -> (u64, bool) {
         let (gpu, rules) = (&self.gpu, &criteria.rules.sharing);
         let promised = self.sharers.iter().map(|sharer| sharer.share_mb.max(self.used_by(sharer)));
-        // Memory that cannot be traced to a sharer is taken to be within the promises, as far as those go.
-        let taken = promised.fold(0, u64::saturating_add).max(gpu.compute_memory_mb().unwrap_or(0));
-        let booked: Vec<u64> = self.shares_booked_by_others(criteria).collect();
-        let all = gpu.emptied().memory_free_mb.unwrap_or(0);
-        let kept = [taken, gpu.graphics_memory_mb.unwrap_or(0), rules.reserve_mb];
-        let left = kept.iter().chain(&booked).fold(all, |left, &mb| left.saturating_sub(mb));
-        (left, self.sharers.len() + booked.len() < rules.jobs_per_gpu as usize)
+        // A process whose user can be seen can be traced, so one that leads to no sharer is nobody's.
+        let is_foreign = |it: &&GpuProcess| {
+            it.user.is_some() && self.sharers.iter().all(|sharer| !sharer.pids.contains(&it.pid))
+        };
+        let foreign = gpu.processes.iter().filter(is_foreign).filter_map(|process| process.memory_used_mb);
+        // Other memory is taken to be within the promises, as far as those go.
+        let taken =
+            promised.chain(foreign).fold(0, u64::saturating_add).max(gpu.compute_memory_mb().unwrap_or(0));
+        let (booked_mb, booked_jobs) = self.shares_booked_by_others(criteria);
+        let kept = [taken, booked_mb, gpu.graphics_memory_mb.unwrap_or(0), rules.reserve_mb];
+        let left = kept.into_iter().fold(gpu.emptied().memory_free_mb.unwrap_or(0), u64::saturating_sub);
+        (left, self.sharers.len() + booked_jobs < rules.jobs_per_gpu as usize)
     }
 
     /// Sharing and exclusive jobs never mix.
@@ -86,7 +91,7 @@ impl Card {
 mod tests {
     use super::*;
     use crate::samples::card;
-    use crate::{GpuProcess, Needs, Rules};
+    use crate::{Needs, Rules};
 
     const GB: u64 = 1024;
 
@@ -127,6 +132,9 @@ mod tests {
         assert_eq!(largest(shared(&[(4, 9), (10, 0)], 0)), Some(4));
         assert_eq!(largest(shared(&[(4, 0), (4, 0)], 6)), Some(15));
         assert_eq!(largest(shared(&[(4, 0), (4, 0)], 20)), Some(3));
+        let mut with_stranger = shared(&[(10, 0), (0, 12)], 0);
+        with_stranger.sharers.pop();
+        assert_eq!(largest(with_stranger), Some(1));
         assert_eq!(largest(shared(&[(1, 0); 4], 0)), None);
     }
 

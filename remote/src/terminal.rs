@@ -96,7 +96,13 @@ fn show(screen: &mut File, socket: &mut UnixStream, child: &mut Child) -> io::Re
     let (mut buffer, mut exited_at) = ([0; 16 << 10], None);
     while exited_at.is_none_or(|at: Instant| at.elapsed() < Duration::from_secs(1)) {
         exited_at = exited_at.or(child.try_wait()?.map(|_| Instant::now()));
-        if poll(&mut [PollFd::new(screen.as_fd(), PollFlags::POLLIN)], 200u8) != Ok(1) {
+        let mut fds =
+            [PollFd::new(screen.as_fd(), PollFlags::POLLIN), PollFd::new(socket.as_fd(), PollFlags::empty())];
+        let _ = poll(&mut fds, 200u8);
+        // The thread that reads the socket may be stuck on keys that the command does not take.
+        if fds[1].any() == Some(true) {
+            hang_up();
+        } else if fds[0].any() != Some(true) {
             continue;
         }
         let Ok(length @ 1..) = screen.read(&mut buffer) else { break };

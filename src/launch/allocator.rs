@@ -16,6 +16,8 @@ use nix::unistd::Pid;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::interrupt;
+
 const VERSION: u64 = 1;
 const MOST_OUTPUT: usize = 64 << 10;
 const LONGEST_REASON: usize = 500;
@@ -85,6 +87,8 @@ fn run(pool: &Pool, allocator: &Allocator, question: String) -> Result<Vec<u8>, 
         Command::new(if program.contains('/') { pool.path().join(program) } else { program.into() });
     let kept = ["PATH", "HOME", "LANG"].into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
     command.args(arguments).current_dir(pool.path()).env_clear().envs(kept).process_group(0);
+    // Ctrl-C does not reach its group.
+    interrupt::catch();
     let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -103,7 +107,14 @@ fn hear(child: &mut Child, question: String, timeout: Duration) -> Result<Vec<u8
         (Instant::now() + timeout, || format!("it did not finish in {}", duration::format(timeout)));
     child.stdin.take().map(|mut stdin| thread::spawn(move || stdin.write_all(question.as_bytes())));
     let (stdout, stderr) = (collect(child.stdout.take(), false), collect(child.stderr.take(), true));
-    let output = stdout.recv_timeout(timeout).map_err(|_| late())?;
+    let gives_up = || interrupt::is_pressed() || Instant::now() > deadline;
+    let output = loop {
+        match stdout.recv_timeout(Duration::from_millis(20)) {
+            Ok(output) => break output,
+            Err(_) if gives_up() => return Err(late()),
+            Err(_) => {}
+        }
+    };
     if output.len() > MOST_OUTPUT {
         return Err(format!("it printed more than {} KiB", MOST_OUTPUT >> 10));
     }
@@ -117,7 +128,7 @@ fn hear(child: &mut Child, question: String, timeout: Duration) -> Result<Vec<u8
                     .and_then(|bytes| text::last_line(&bytes));
                 return Err(said.map_or(status.to_string(), |line| format!("{line} ({status})")));
             }
-            None if Instant::now() > deadline => return Err(late()),
+            None if gives_up() => return Err(late()),
             None => thread::sleep(Duration::from_millis(1)),
         }
     }

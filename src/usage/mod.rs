@@ -6,7 +6,7 @@ mod timeline;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use gpudibs_jobs::{Attempt, AttemptId, Run, State, Status};
+use gpudibs_jobs::{Attempt, AttemptId, GivenGpu, Run, State, Status};
 use gpudibs_pool::{Dir, Pool, Timestamp, side_by_side};
 use serde::Serialize;
 pub use timeline::Timeline;
@@ -54,6 +54,8 @@ struct Entry {
     status: Status,
     /// With the part of it that lies in the period.
     run: Option<(Run, Range<Timestamp>)>,
+    /// A sharer has a part of each.
+    gpus: f64,
     /// The shares of its time with a sample of the load, and with an idle one.
     sampled: f64,
     idle: f64,
@@ -100,12 +102,19 @@ impl Entry {
         let share = |seconds: f64| if held > 0.0 { (seconds / held).clamp(0.0, 1.0) } else { 0.0 };
         let usage = state.run().and_then(|_| attempt.usage()).unwrap_or_default();
         let sampled = share(usage.utilization.map_or(0.0, |load| load.gpu_seconds));
+        let part_of = |gpu: &GivenGpu| {
+            spec.needs
+                .share_mb
+                .zip(gpu.memory_total_mb)
+                .map_or(1.0, |(share, all)| (share as f64 / all as f64).min(1.0))
+        };
         Ok(Some(Entry {
             user: attempt.user(),
             status: state.status(),
             run: state
                 .run()
                 .map(|run| (run.clone(), run.started_at.max(period.start)..until.min(period.end))),
+            gpus: state.run().iter().flat_map(|run| &run.gpus).map(part_of).sum(),
             sampled,
             idle: share(usage.idle_gpu_seconds).min(sampled),
             wait: started_at.map(|at| at.since(spec.not_before.unwrap_or(spec.created_at)).as_secs_f32()),
@@ -116,10 +125,9 @@ impl Entry {
 
 impl Sum {
     fn add(&mut self, entry: &Entry) {
-        let hours = |(run, stay): &(Run, Range<Timestamp>)| {
-            stay.end.since(stay.start).as_secs_f64() / 3600.0 * run.gpus.len() as f64
-        };
-        let hours = entry.run.as_ref().map_or(0.0, hours);
+        let hours =
+            entry.run.as_ref().map_or(0.0, |(_, stay)| stay.end.since(stay.start).as_secs_f64() / 3600.0)
+                * entry.gpus;
         self.jobs += 1;
         self.hours += hours;
         self.idle_hours += hours * entry.idle;

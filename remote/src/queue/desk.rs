@@ -115,10 +115,7 @@ impl Desk {
 
         // Others only ever take away, so with nothing to gain alone there is no need to look at them.
         let alone = self.plan(pool, outlook, &[0], &mut holdings, self.keeps.clone());
-        if alone.starts.is_empty()
-            && alone.keep.is_none()
-            && (alone.drain.is_none() || self.newcomer.is_none())
-        {
+        if alone.starts.is_empty() && alone.keep.is_none() && alone.drain.is_none() {
             (self.keeps, self.at_rest) = (None, Some(facts));
             return Ok(self.nothing_to_start());
         }

@@ -232,6 +232,7 @@ impl Try<'_> {
                 index: gpu.index,
                 uuid: gpu.uuid.clone(),
                 model: gpu.model().into(),
+                memory_total_mb: gpu.memory_total_mb,
                 memory_free_mb: gpu.memory_free_mb,
             })
         };
