@@ -116,7 +116,7 @@ pub enum Command {
     Unbook(bookings::UnbookArgs),
     /// Make a pool, and check its hosts
     #[command(
-        after_help = "Examples:\n  gpudibs init /nfs/gpudibs 'gpu[01-16]' --group lab\n  gpudibs init /nfs/gpudibs --ssh-config --match 'gpu*'"
+        after_help = "Examples:\n  gpudibs init /nfs/gpudibs 'gpu[01-16]' --group lab\n  gpudibs init /nfs/gpudibs --ssh-config --match 'gpu*'\n  gpudibs init ~/gpudibs --slurm"
     )]
     Init(init::Args),
     /// Check the pool and every host, and give the fix for each fault

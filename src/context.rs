@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use gpudibs_pool::{Dir, Host, Pool, WithPath, account, hosts, text, variables};
+use gpudibs_pool::{Backend, Dir, Host, Pool, WithPath, account, hosts, text, variables};
 
 use crate::failure::{Failure, Result};
 use crate::user_settings::{UserSettings, expand_home, in_home};
@@ -36,6 +36,10 @@ impl Context {
         Ok(Context { pool, json, tended: Cell::new(false), helper: OnceCell::new() })
     }
 
+    pub fn is_slurm(&self) -> bool {
+        self.pool.settings.backend == Backend::Slurm
+    }
+
     /// This release's helper in the pool, put there if it is missing.
     pub fn helper(&self) -> Result<&Path> {
         if let Some(path) = self.helper.get() {
@@ -57,16 +61,10 @@ impl Context {
 
     /// The hosts in values such as `gpu01,gpu[04-06]`, all of which must be in the pool.
     pub fn hosts_named(&self, values: &[String]) -> Result<Vec<String>> {
-        let mut depth = 0;
-        let mut is_separator = |c| {
-            depth += i32::from(c == '[') - i32::from(c == ']');
-            c == ',' && depth == 0
-        };
-        let mut names = Vec::new();
-        for value in values {
-            for pattern in value.split(&mut is_separator) {
-                names.extend(hosts::expand(pattern.trim()).map_err(Failure::usage)?);
-            }
+        let lists = values.iter().map(|list| hosts::expand_list(list).map_err(Failure::usage));
+        let names = lists.collect::<Result<Vec<_>>>()?.concat();
+        if self.is_slurm() {
+            return Ok(names);
         }
         let known = || self.pool.settings.hosts.iter().map(|host| host.name.as_str());
         if let Some(unknown) = names.iter().find(|name| known().all(|host| host != *name)) {

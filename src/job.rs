@@ -58,6 +58,9 @@ pub struct JobObject {
     gpu_indices: Option<Vec<u32>>,
     gpu_uuids: Option<Vec<String>>,
     remote_pid: Option<i32>,
+    slurm_job_id: Option<String>,
+    /// All that it runs on, of which `host` is the first.
+    hosts: Option<Vec<String>>,
     exit_code: Option<i32>,
     attempt: u32,
     created_at: Timestamp,
@@ -202,6 +205,12 @@ impl Job {
         Some(until.since(self.state.run()?.started_at))
     }
 
+    pub fn slurm_job_id(&self) -> Option<String> {
+        self.spec.slurm.as_ref()?;
+        let ran_as = self.state.run().and_then(|run| Some(run.slurm.as_ref()?.slurm_job_id.clone()));
+        ran_as.or_else(|| Some(self.attempt.sent().ok()??.slurm_job_id))
+    }
+
     pub fn usage(&self) -> Option<Usage> {
         self.state.run().and_then(|_| self.attempt.usage())
     }
@@ -224,6 +233,8 @@ impl Job {
             gpu_indices: run.map(|run| run.gpus.iter().map(|gpu| gpu.index).collect()),
             gpu_uuids: run.map(|run| run.gpus.iter().map(|gpu| gpu.uuid.clone()).collect()),
             remote_pid: run.map(|run| run.holder.group.pid),
+            slurm_job_id: self.slurm_job_id(),
+            hosts: run.map(|run| run.nodes().into()),
             exit_code: end.and_then(|end| end.exit_code),
             attempt: self.attempt.id.number,
             created_at: self.spec.created_at,

@@ -16,6 +16,7 @@ mod output;
 mod overview;
 mod runners;
 mod select;
+mod slurm;
 mod snapshot;
 mod ssh;
 mod table;

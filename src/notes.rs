@@ -7,19 +7,19 @@ use gpudibs_jobs::index::{self, Sign};
 use gpudibs_jobs::{AttemptId, Dependency, Spec};
 use gpudibs_policy::{Contender, Criteria, Needs, gigabytes, line, shortage};
 use gpudibs_pool::duration::format_elapsed;
-use gpudibs_pool::{Error, Hints, Pool, Timestamp, account};
+use gpudibs_pool::{Backend, Error, Hints, Pool, Timestamp, account};
 use gpudibs_remote::queue::presence::{self, Runner};
 use gpudibs_remote::queue::{Book, Entry, Holdings, last_start};
 
 use crate::job::{Flag, Job, Note};
-use crate::{clock, launch, output};
+use crate::{clock, launch, output, slurm};
 
 /// Each host's name, with what it lacks.
 type Lacks = Vec<(String, String)>;
 
 pub fn add_to(pool: &Pool, jobs: &mut [Job]) {
     let queue = LazyCell::new(|| Queue::read(pool));
-    let mut signs = BTreeMap::new();
+    let (mut signs, is_slurm) = (BTreeMap::new(), pool.settings.backend == Backend::Slurm);
     let mut last_lacks: Option<((String, Needs, Option<u64>), Lacks)> = None;
     for job in jobs.iter_mut().filter(|job| !job.is_finished()) {
         let user = job.attempt.user();
@@ -30,6 +30,9 @@ pub fn add_to(pool: &Pool, jobs: &mut [Job]) {
             remarks.extend(silence(job, signs));
             job.note =
                 (!remarks.is_empty()).then(|| Note { why: remarks.join("; "), flags, ..Note::default() });
+            continue;
+        }
+        if is_slurm {
             continue;
         }
         let (mut note, needs_room) = queue.explain(job);
@@ -46,6 +49,7 @@ pub fn add_to(pool: &Pool, jobs: &mut [Job]) {
         }
         job.note = Some(note);
     }
+    slurm::explain(pool, jobs.iter_mut().filter(|job| is_slurm && !job.is_finished()));
 }
 
 fn flags(pool: &Pool, job: &Job) -> Vec<(Flag, String)> {

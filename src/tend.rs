@@ -83,7 +83,8 @@ impl Vigil {
         if Instant::now() >= self.next_check && !is_running(&mut self.child) {
             let due = overdue(context, jobs);
             self.checks = if due.is_empty() { 0 } else { self.checks + 1 };
-            self.next_check = Instant::now() + Duration::from_secs(u64::from(self.checks).clamp(1, 10));
+            self.next_check = Instant::now()
+                + Duration::from_secs(if context.is_slurm() { 1 } else { self.checks.clamp(1, 10).into() });
             self.child = if due.is_empty() { None } else { spawn(context, &due, &[]) };
         }
     }
@@ -96,6 +97,11 @@ struct Due {
 }
 
 fn overdue(context: &Context, jobs: &[Job]) -> Vec<Due> {
+    if context.is_slurm() {
+        return Vec::from_iter(
+            crate::slurm::is_sync_due(&context.pool).then_some(Due { attempt: None, host: None }),
+        );
+    }
     let (pool, me) = (&context.pool, account::my_name());
     let signs = index::signs(pool, &me).unwrap_or_default();
     let tickets = Tickets::of(pool, &me).ok().flatten();

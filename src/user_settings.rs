@@ -15,6 +15,7 @@ use crate::output;
 pub struct UserSettings {
     pub pool: Option<PathBuf>,
     pub on_end: Option<String>,
+    pub sbatch_template: Option<PathBuf>,
 }
 
 impl UserSettings {
@@ -33,8 +34,11 @@ impl UserSettings {
         let Some(path) = Self::path().filter(|path| path.exists()) else {
             return Ok(UserSettings::default());
         };
-        let (mut settings, warnings): (UserSettings, _) =
-            toml_file::parse(&text::read(&path).map_err(Failure::as_usage)?, &path, &["pool", "on_end"])?;
+        let (mut settings, warnings): (UserSettings, _) = toml_file::parse(
+            &text::read(&path).map_err(Failure::as_usage)?,
+            &path,
+            &["pool", "on_end", "sbatch_template"],
+        )?;
         warnings.iter().for_each(output::warn);
         settings.pool = settings.pool.map(|pool| expand_home(&pool));
         if let Some(pool) = settings.pool.as_ref().filter(|pool| pool.is_relative()) {

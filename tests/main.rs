@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod advice;
+mod back_ends;
 mod bad_input;
 mod bookings;
 mod chaos;
@@ -32,6 +33,7 @@ mod recovery;
 mod retries;
 mod sharing;
 mod shell;
+mod slurm;
 mod smi;
 mod snapshots;
 mod ssh;

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod chart;
+mod cluster;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/harness/mod.rs"]
 mod harness;
@@ -20,7 +21,7 @@ use measure::Table;
 
 type Part = (&'static str, fn() -> Vec<Table>);
 
-const PARTS: [Part; 11] = [
+const PARTS: [Part; 12] = [
     ("launch", launch::near),
     ("far", launch::far),
     ("rivals", launch::rivals),
@@ -32,6 +33,7 @@ const PARTS: [Part; 11] = [
     ("top", reports::top),
     ("memory", memory::private),
     ("sweep", sweep::submitting),
+    ("slurm", cluster::calls),
 ];
 
 fn main() {

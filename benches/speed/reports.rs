@@ -16,8 +16,9 @@ pub fn waiting() -> Vec<Table> {
     singles.submit("", "true");
     sweep.submit("--sweep n=1..1000", "true");
     let slurm = peers::slurm().inspect(|slurm| (0..=1000).for_each(|_| slurm.submit("exec sleep 3600", 1)));
-    let mut cases =
-        Vec::from_iter(slurm.as_ref().map(|slurm| case("`squeue`", || time(&mut slurm.command("squeue")))));
+    let mut cases = Vec::from_iter(
+        slurm.as_ref().map(|slurm| case("`squeue`", || time(&mut slurm.lab.program("squeue")))),
+    );
     cases.push(case("`gpudibs ls`, a row for each", || time(&mut singles.command("ls"))));
     cases.push(case("`gpudibs ls`, as one sweep", || time(&mut sweep.command("ls"))));
     let table = Table::interleave("1,000 jobs waiting", 31, cases);

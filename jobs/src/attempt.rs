@@ -21,6 +21,9 @@ pub mod files {
     pub const DRAFT_EXIT_CODE: &str = ".exit_code";
     pub const SCRIPT: &str = "launch.sh";
     pub const USAGE: &str = "usage.json";
+    pub const SENT: &str = "slurm.json";
+    pub const BATCH_SCRIPT: &str = "sbatch.sh";
+    pub const SLURM_OUTPUT: &str = "slurm.out";
     pub const BASHRC: &str = "bashrc";
     pub const ON_END_MARK: &str = "on_end.started";
     pub const ON_END_LOG: &str = "on_end.log";
@@ -312,11 +315,15 @@ impl Attempt {
         }
     }
 
-    /// The last 32 KB of a log.
     pub fn tail(&self, stream: Stream) -> Vec<u8> {
+        self.tail_of(stream.file())
+    }
+
+    /// The last 32 KB of a log.
+    pub fn tail_of(&self, name: &str) -> Vec<u8> {
         const LENGTH: u64 = 32 << 10;
         let read = || {
-            let mut file = self.dir.open_file(stream.file()).ok()??;
+            let mut file = self.dir.open_file(name).ok()??;
             file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(LENGTH))).ok()?;
             let mut tail = Vec::new();
             file.take(LENGTH).read_to_end(&mut tail).ok()?;

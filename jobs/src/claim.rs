@@ -30,9 +30,26 @@ pub struct Run {
     /// The file name of the helper that supervises it.
     pub helper: String,
     pub started_at: Timestamp,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slurm: Option<InSlurm>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InSlurm {
+    pub slurm_job_id: String,
+    /// Each has as many GPUs as the first, where the supervisor is.
+    pub nodes: Vec<String>,
 }
 
 impl Run {
+    pub fn nodes(&self) -> &[String] {
+        self.slurm
+            .as_ref()
+            .map(|place| &place.nodes[..])
+            .filter(|nodes| !nodes.is_empty())
+            .unwrap_or(std::slice::from_ref(&self.host))
+    }
+
     /// `0,1`
     pub fn indices(&self) -> String {
         self.gpus.iter().map(|gpu| gpu.index.to_string()).collect::<Vec<_>>().join(",")

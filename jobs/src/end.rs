@@ -105,6 +105,8 @@ pub enum Stop {
     Cancel,
     TimeLimit(Duration),
     Idle(Duration),
+    /// Slurm has ended it, as that and for that reason.
+    Slurm(Status, &'static str),
     /// Something else told the supervisor to stop.
     Signal,
 }
@@ -147,6 +149,7 @@ impl End {
                 Status::Timeout,
                 Some(format!("its GPUs were idle for {}, its --idle-timeout", duration::format(limit))),
             ),
+            (Some(Stop::Slurm(status, reason)), _) => (status, Some(reason.into())),
             (Some(Stop::Signal), _) => {
                 (Status::Lost, Some("its supervisor was told to stop, as at a shutdown or a logout".into()))
             }

@@ -13,7 +13,7 @@ const EXCEPTION: &str = r"^(\[\w+\]: ?)?[\w.]*(Error|Exception)(:|$)";
 const ECHO: &str = "ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError|DistBackendError|DistNetworkError\
     |Connection (closed|reset) by peer|ResourceExhaustedError|initialization failed";
 /// What libraries print after the error.
-const EPILOGUE: &str = "^wandb:|destroy_process_group|resource_tracker|warnings\\.warn|^traceback ?:|TORCH_USE_CUDA_DSA|CUDA_LAUNCH_BLOCKING";
+const EPILOGUE: &str = "^wandb:|^srun:|^slurmstepd|destroy_process_group|resource_tracker|warnings\\.warn|^traceback ?:|TORCH_USE_CUDA_DSA|CUDA_LAUNCH_BLOCKING";
 /// How far from the end an error can still be the cause.
 const LINES: usize = 150;
 
@@ -30,7 +30,9 @@ pub fn error(tail: &[u8]) -> Option<String> {
     let last = lines.first()?;
     if matcher(EPILOGUE)(last) || matcher(ECHO)(last) {
         let is_cause = causes();
-        return Some(lines.iter().find(|line| is_cause(line)).unwrap_or(last).clone());
+        let is_epilogue = matcher(EPILOGUE);
+        let own = || lines.iter().find(|line| !is_epilogue(line)).filter(|_| last.starts_with("srun:"));
+        return Some(lines.iter().find(|line| is_cause(line)).or_else(own).unwrap_or(last).clone());
     }
     Some(last.clone())
 }

@@ -8,7 +8,7 @@ use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, Dependency, JobId, Membership, Workdir};
+use crate::{AttemptId, Dependency, JobId, Membership, SlurmAsk, Workdir};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
@@ -52,6 +52,8 @@ pub struct Spec {
     /// Patterns, relative to the workdir, for the job's results.
     pub artifacts: Vec<String>,
     pub snapshot: Option<Snapshot>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slurm: Option<SlurmAsk>,
     pub launcher: Launcher,
 }
 

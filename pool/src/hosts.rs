@@ -104,6 +104,20 @@ pub fn expand(pattern: &str) -> Result<Vec<String>, String> {
     names.into_iter().map(|name| name + rest).map(|name| check_name(&name).map(|()| name)).collect()
 }
 
+/// The parts of a list with commas, but for those within brackets.
+pub fn split_list(list: &str) -> impl Iterator<Item = &str> {
+    let mut depth = 0;
+    list.split(move |c| {
+        depth += i32::from(matches!(c, '[' | '(')) - i32::from(matches!(c, ']' | ')'));
+        c == ',' && depth == 0
+    })
+}
+
+/// The names in a list such as `gpu01,gpu[04-06]`.
+pub fn expand_list(list: &str) -> Result<Vec<String>, String> {
+    Ok(split_list(list).map(|pattern| expand(pattern.trim())).collect::<Result<Vec<_>, _>>()?.concat())
+}
+
 /// The inverse of [`expand`], for neighbours that differ only in a last number.
 pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
     let split = |name: &'a str| name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());

@@ -28,7 +28,7 @@ pub use hosts::{Host, Transport};
 pub use layout::Pool;
 pub use os_text::OsText;
 pub use settings::{
-    Allocator, BookingSettings, HostKeys, JobSettings, Limits, ProbeSettings, Settings, SshSettings,
+    Allocator, Backend, BookingSettings, HostKeys, JobSettings, Limits, ProbeSettings, Settings, SshSettings,
 };
 pub use threads::side_by_side;
 pub use timestamp::Timestamp;

@@ -52,6 +52,18 @@ const KEYS: &[&str] = &[
     "allocator.command",
     "allocator.timeout",
     "allocator.weight",
+    "backend",
+    "slurm",
+    "slurm.partition",
+    "slurm.qos",
+    "slurm.account",
+    "slurm.cpus",
+    "slurm.mem",
+    "slurm.options",
+    "slurm.template",
+    "slurm.array_size",
+    "slurm.interval",
+    "slurm.timeout",
     "hosts",
     "hosts.name",
     "hosts.ssh_alias",
@@ -71,6 +83,8 @@ pub struct Settings {
     pub select: Rules,
     pub jobs: JobSettings,
     pub limits: Limits,
+    pub backend: Backend,
+    pub slurm: SlurmSettings,
     pub bookings: BookingSettings,
     pub allocator: Option<Allocator>,
     pub warnings: Vec<String>,
@@ -197,6 +211,43 @@ pub struct Allocator {
     pub weight: f64,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    #[default]
+    Ssh,
+    Slurm,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, expecting = "a table")]
+pub struct SlurmSettings {
+    pub partition: Option<String>,
+    pub qos: Option<String>,
+    pub account: Option<String>,
+    #[serde(deserialize_with = "at_least_one")]
+    pub cpus: Option<u32>,
+    pub mem: Option<String>,
+    pub options: Vec<String>,
+    pub template: Option<PathBuf>,
+    /// Where a site allows fewer tasks than its configuration shows.
+    #[serde(deserialize_with = "at_least_one")]
+    pub array_size: Option<u32>,
+    /// Between two calls of `squeue` for one user.
+    #[serde(deserialize_with = "limit")]
+    pub interval: Duration,
+    #[serde(deserialize_with = "limit")]
+    pub timeout: Duration,
+}
+
+impl Default for SlurmSettings {
+    fn default() -> Self {
+        let (partition, qos, account, cpus, mem, options, template, array_size) = Default::default();
+        let (interval, timeout) = (Duration::from_secs(10), Duration::from_secs(60));
+        SlurmSettings { partition, qos, account, cpus, mem, options, template, array_size, interval, timeout }
+    }
+}
+
 fn two_seconds() -> Duration {
     Duration::from_secs(2)
 }
@@ -230,6 +281,8 @@ struct Typed {
     jobs: JobSettings,
     #[serde(deserialize_with = "consistent")]
     limits: Limits,
+    backend: Backend,
+    slurm: SlurmSettings,
     sharing: TypedSharing,
     bookings: BookingSettings,
     allocator: Option<Allocator>,
@@ -301,6 +354,8 @@ impl Settings {
             },
             jobs: typed.jobs,
             limits: typed.limits,
+            backend: typed.backend,
+            slurm: typed.slurm,
             bookings: typed.bookings,
             allocator: typed.allocator,
             warnings,

@@ -37,6 +37,8 @@ pub const REASON: &str = "GPUDIBS_REASON";
 /// The text itself, which is kept with the job's private variables.
 pub const ON_END: &str = "GPUDIBS_ON_END";
 
+/// Digests of the variables that Slurm was given, for the supervisor there.
+pub const SENT_TO_SLURM: &str = "GPUDIBS_SENT_TO_SLURM";
 /// Tells `launch.sh` that a supervisor started it, and that it should record what happens.
 pub const SUPERVISED: &str = "GPUDIBS_SUPERVISED";
 

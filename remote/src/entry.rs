@@ -36,6 +36,10 @@ pub fn main() -> ExitCode {
         (SUPERVISE, []) => supervisor::main().map_err(|error| error.to_string()),
         (RUNNER, []) => queue::main().map_err(|error| error.to_string()),
         (ON_END, []) => on_end::main().map_err(|error| error.to_string()),
+        ("slurm-job", [pool, tasks @ ..]) => match supervisor::in_slurm::main(Path::new(pool), tasks) {
+            Ok(code) => std::process::exit(code),
+            Err(error) => Err(format!("gpudibs: {error}")),
+        },
         (SAMPLE, []) => supervisor::sample().map_err(|error| error.to_string()),
         (TERMINAL, [program, arguments @ ..]) => match terminal::run(program, arguments) {
             Ok(code) => std::process::exit(code),

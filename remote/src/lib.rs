@@ -17,6 +17,7 @@ pub mod queue;
 pub mod script;
 mod serve;
 pub mod settle;
+pub mod slurm;
 mod supervisor;
 pub mod survey;
 mod sweep;

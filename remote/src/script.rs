@@ -52,28 +52,40 @@ fi
 exit $gpudibs_code
 "#;
 
+/// The setup has run once, and `srun` carries the environment to the other nodes.
+const ON_EACH_NODE: &str = r#" srun --export=ALL --kill-on-bad-exit=1 --chdir="$PWD" ${SLURM_CPUS_PER_TASK:+-c $SLURM_CPUS_PER_TASK} "$BASH" -c '
+    export NODE_RANK=$SLURM_NODEID PET_NODE_RANK=$SLURM_NODEID GPUDIBS_HOST=$SLURMD_NODENAME; exec "$@"' gpudibs"#;
+
 pub(crate) struct Script<'a> {
     pub spec: &'a Spec,
     pub run: &'a Run,
     pub job_dir: &'a Path,
     pub helper: &'a Path,
     pub conda: Option<&'a Path>,
-    pub by_uuid: bool,
+    pub devices: &'a Devices,
+}
+
+/// What a job is told of where it runs.
+pub(crate) struct Devices {
+    pub visible: String,
+    /// For a job across nodes.
+    pub ranks: Vec<(String, String)>,
 }
 
 impl Script<'_> {
     /// What the job is told, whatever its environment or activation said.
-    pub fn variables(&self) -> [(&'static str, OsString); 7] {
-        let uuids = self.run.gpus.iter().map(|gpu| gpu.uuid.as_str()).collect::<Vec<_>>().join(",");
+    pub fn variables(&self) -> impl Iterator<Item = (&str, OsString)> {
         [
             ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
-            ("CUDA_VISIBLE_DEVICES", if self.by_uuid { uuids } else { self.run.indices() }.into()),
+            ("CUDA_VISIBLE_DEVICES", self.devices.visible.as_str().into()),
             (variables::JOB_ID, self.spec.job_id.as_str().into()),
             (variables::JOB_DIR, self.job_dir.into()),
             (variables::HOST, self.run.host.as_str().into()),
             (variables::GPU_COUNT, self.run.gpus.len().to_string().into()),
             (variables::ATTEMPT, self.spec.attempt.to_string().into()),
         ]
+        .into_iter()
+        .chain(self.devices.ranks.iter().map(|(name, value)| (name.as_str(), value.into())))
     }
 
     /// Whether anything runs before the command. If nothing does, the job is never `starting`, and the
@@ -158,6 +170,9 @@ impl Script<'_> {
             text.code(" || gpudibs_fail ").word(format!("command not found: {program}")).code(" 127\n");
         }
         text.code(BEFORE_COMMAND).code("(exec 2>&3 3>&- --");
+        if self.run.nodes().len() > 1 {
+            text.code(ON_EACH_NODE);
+        }
         if self.spec.interactive {
             text.code(" ").word(self.helper).code(" ").code(TERMINAL);
         }

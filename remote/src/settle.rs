@@ -4,13 +4,15 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{
-    Attempt, AttemptId, Claimant, End, Evidence, Run, Spec, State, Status, Stop, Ticket, Tickets, index,
+    Attempt, AttemptId, Claimant, End, Evidence, Run, Sent, Spec, State, Status, Stop, Ticket, Tickets,
+    files, index,
 };
 use gpudibs_locks::{Guard, Life, LockName, ProcessId};
 use gpudibs_pool::{Pool, Result, Timestamp};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use crate::slurm::{self, SlurmState};
 use crate::{descendants, on_end};
 
 const LONGEST_BRAKE: Duration = Duration::from_secs(600);
@@ -57,6 +59,14 @@ fn retry(pool: &Pool, attempt: &Attempt, end: &End, tickets: &Tickets) -> Result
         return cancel(pool, &next).map(drop);
     }
     if next.claim()?.is_none() {
+        if let Some(sent) = attempt.sent()?.filter(|_| !next.dir.has(files::SENT).unwrap_or(true)) {
+            // One that was sent twice goes on in the twin that ran it.
+            let ran_as = attempt.state_as_opened()?.run().and_then(|run| run.slurm.clone());
+            let slurm_job_id = ran_as.map_or(sent.slurm_job_id, |place| place.slurm_job_id);
+            let _ =
+                std::fs::hard_link(attempt.dir.join(files::BATCH_SCRIPT), next.dir.join(files::BATCH_SCRIPT));
+            next.set_sent(&Sent { slurm_job_id, is_inherited: true, ..sent })?;
+        }
         let workdir_seen_by = old.map(|ticket| ticket.workdir_seen_by).unwrap_or_default();
         tickets.issue(&next.id, &Ticket { workdir_seen_by, ..Ticket::of(&next.spec()?) })?;
     }
@@ -126,7 +136,7 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
     if run.holder.life() != Life::Dead {
         return Ok(None);
     }
-    let end = attempt.publish_end(&judge(attempt, &run, stop))?;
+    let end = attempt.publish_end(&judge(attempt, run.holder.machine.has_rebooted(), stop))?;
     let guard = Guard::take(pool)?;
     for name in run.gpus.iter().filter_map(|gpu| LockName::gpu(&gpu.uuid)) {
         guard.sweep(&name, |_| false)?;
@@ -137,11 +147,23 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
     Ok(Some(end))
 }
 
+/// Settles an attempt whose Slurm job has left it, in that state.
+pub fn settle_after_slurm(pool: &Pool, attempt: &Attempt, state: SlurmState) -> Result<End> {
+    // What Slurm printed at the time says more than a mere cancel or requeue does.
+    let printed = || slurm::stop_in_output(attempt);
+    let stop = match state {
+        SlurmState::Requeued if attempt.exit_code().is_some() => printed(),
+        SlurmState::Requeued | SlurmState::Cancelled => printed().or(state.stop()),
+        _ => state.stop().or_else(printed),
+    };
+    declare(pool, attempt, &judge(attempt, false, stop))
+}
+
 /// The end that [`settle`] would write now, without writing it.
 pub(crate) fn verdict(attempt: &Attempt) -> Result<Option<End>> {
     Ok(match attempt.claim()?.map(|claim| claim.by) {
         Some(Claimant::Run(run)) if run.holder.life() == Life::Dead => {
-            Some(attempt.end()?.unwrap_or_else(|| judge(attempt, &run, None)))
+            Some(attempt.end()?.unwrap_or_else(|| judge(attempt, run.holder.machine.has_rebooted(), None)))
         }
         _ => None,
     })
@@ -166,12 +188,11 @@ fn is_orphaned(run: &Run) -> bool {
     run.holder.life() == Life::Alive && run.holder.supervisor.is_gone()
 }
 
-fn judge(attempt: &Attempt, run: &Run, stop: Option<Stop>) -> End {
+fn judge(attempt: &Attempt, host_rebooted: bool, stop: Option<Stop>) -> End {
     let stop = attempt.is_cancel_requested().then_some(Stop::Cancel).or(stop);
     let recorded = attempt.evidence(attempt.spec().is_ok_and(|spec| spec.may_retry()));
     // Only `lost` goes without an exit code, and only a kill keeps `launch.sh` from leaving one.
     let killed = (stop.is_some() && recorded.command_ran).then_some(128 + Signal::SIGKILL as i32);
-    let host_rebooted = run.holder.machine.has_rebooted();
     let evidence = Evidence { stop, host_rebooted, exit_code: recorded.exit_code.or(killed), ..recorded };
     End::judge(&evidence, attempt.exited_at().unwrap_or_else(Timestamp::now))
 }

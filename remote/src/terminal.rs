@@ -13,13 +13,14 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Command};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, files};
 use gpudibs_pool::{account, digest, variables};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{getsockopt, sockopt};
-use rustix::termios::{Winsize, tcsetwinsize};
+use rustix::termios::{OptionalActions, Winsize, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize};
 use serde::{Deserialize, Serialize};
 
 use crate::{protocol, sys};
@@ -147,6 +148,35 @@ pub(crate) fn attach(mut socket: UnixStream) -> io::Result<()> {
         inputs.shutdown(std::net::Shutdown::Both)
     });
     relay(&mut socket, &mut io::stdout())
+}
+
+/// As [`attach`], where this process has the user's terminal itself. The thread ends with the job's command.
+pub(crate) fn attach_own(attempt: Attempt) -> Option<JoinHandle<io::Result<()>>> {
+    let serve = move || {
+        let (mut socket, stdin) = (connect(&attempt)?, io::stdin());
+        let mut modes = tcgetattr(&stdin)?;
+        modes.make_raw();
+        tcsetattr(&stdin, OptionalActions::Now, &modes)?;
+        let mut inputs = socket.try_clone()?;
+        std::thread::spawn(move || {
+            let _ = send_keys(&mut inputs);
+            inputs.shutdown(std::net::Shutdown::Both)
+        });
+        relay(&mut socket, &mut io::stdout())
+    };
+    std::thread::Builder::new().spawn(serve).ok()
+}
+
+fn send_keys(socket: &mut UnixStream) -> io::Result<()> {
+    let (stdin, mut keys) = (io::stdin(), [0; 4096]);
+    loop {
+        let Winsize { ws_col: columns, ws_row: rows, .. } = tcgetwinsize(&stdin)?;
+        protocol::send(socket, &Input::Size { columns, rows })?;
+        if poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)], 250u8) == Ok(1) {
+            let length @ 1.. = nix::unistd::read(&stdin, &mut keys)? else { return Ok(()) };
+            protocol::send(socket, &Input::Keys(keys[..length].into()))?;
+        }
+    }
 }
 
 fn relay(from: &mut impl Read, to: &mut impl Write) -> io::Result<()> {

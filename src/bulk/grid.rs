@@ -26,6 +26,11 @@ pub struct SweepOptions {
 }
 
 impl SweepOptions {
+    /// The keys that stand for files.
+    pub fn file_keys(&self) -> Vec<&str> {
+        self.each.iter().filter_map(|each| Some(each.split_once('=')?.0)).collect()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.sweep.is_empty() && self.each.is_empty() && self.table.is_empty()
     }

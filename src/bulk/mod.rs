@@ -4,6 +4,7 @@
 //! small, and is worked out into a job again when its turn comes, so memory stays low.
 
 mod batch_options;
+pub mod fields;
 pub mod grid;
 pub mod job_file;
 mod ledger;

@@ -22,7 +22,7 @@ impl From<NotInert> for Failure {
 pub fn unused<'a>(options: &'a Options, points: &'a [Point]) -> impl Iterator<Item = String> + 'a {
     points.first().into_iter().flatten().filter_map(|(key, _)| {
         let (placeholder, variable) = (format!("{{{key}}}"), variables::parameter(key));
-        let mentions = |text: &OsStr| [&placeholder, &variable].iter().any(|mark| text.to_string_lossy().contains(*mark));
+        let mentions = |text: &OsStr| [&placeholder, &variable, &format!("{{{key}.")].iter().any(|mark| text.to_string_lossy().contains(*mark));
         let warning = format!("the key {key} is used neither as {placeholder} nor as ${variable}; unless the program reads that variable, its values make no difference");
         (!options.clone().templates(false).any(|(text, _)| mentions(text))).then_some(warning)
     })

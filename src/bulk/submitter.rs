@@ -16,6 +16,7 @@ use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::{Job, JobStream, command_line};
 use crate::launch::{self, Depositor, Patience, Resolver};
+use crate::slurm::Outbox;
 use crate::snapshot::Snapshots;
 use crate::table::{Table, cell};
 use crate::{interrupt, output, runners};
@@ -173,15 +174,22 @@ impl<'a> Submitter<'a> {
         interrupt::catch();
         let progress = output::progress("submitting", pending.len());
         let (mut tickets, mut told_at, mut done): (Vec<Ticket>, Option<Instant>, usize) = Default::default();
+        let mut outbox = Outbox::new(context);
+        let mut accept = |job: &Job| {
+            done += 1;
+            progress.inc(1);
+            // Whoever reads the ids may stop, and the rest of the jobs are still wanted.
+            let _ = output::above(&progress, || stream.push(job));
+        };
         let outcome = pending.iter().try_for_each(|&at| {
             if interrupt::is_pressed() {
                 return Err(Failure::new(Kind::Interrupted, "interrupted"));
             }
             let Some((job, ticket)) = self.submit_one(&batch, at)? else { return Ok(()) };
-            done += 1;
-            progress.inc(1);
-            // Whoever reads the ids may stop, and the rest of the jobs are still wanted.
-            let _ = output::above(&progress, || stream.push(&job));
+            if context.is_slurm() {
+                return outbox.push(job).map(|sent| sent.iter().for_each(&mut accept));
+            }
+            accept(&job);
             if let Some(ticket) = ticket.filter(|ticket| {
                 !ticket.held
                     && tickets.iter().all(|known| {
@@ -197,6 +205,7 @@ impl<'a> Submitter<'a> {
             }
             Ok(())
         });
+        let outcome = outbox.flush().map(|sent| sent.iter().for_each(accept)).and(outcome);
         progress.finish_and_clear();
         if !tickets.is_empty() {
             runners::tell(context, &tickets, Vec::new())?;
@@ -259,8 +268,11 @@ impl<'a> Submitter<'a> {
 
         let class = self.classes.iter_mut().find(|class| class.needs == spec.needs);
         let patience = if draft.options.hold { Patience::Hold } else { Patience::Queue };
-        let may_start =
-            is_mine && patience == Patience::Queue && draft.after.is_empty() && self.launches < MOST_LAUNCHES;
+        let may_start = is_mine
+            && patience == Patience::Queue
+            && draft.after.is_empty()
+            && self.launches < MOST_LAUNCHES
+            && !self.context.is_slurm();
         let submitted = match class {
             Some(class) if may_start && !class.has_queued && class.workdir == spec.workdir.path => {
                 self.launches += 1;

@@ -13,9 +13,10 @@ use gpudibs_remote::settle;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::{Job, JobList};
-use crate::output;
 use crate::select::Selection;
 use crate::ssh::Sessions;
+use crate::tend::Vigil;
+use crate::{output, slurm};
 
 /// How long a supervisor gets to find the `cancel` file, and to write the end.
 const SLACK: Duration = Duration::from_secs(5);
@@ -67,7 +68,9 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
     let pool = &context.pool;
     let (mut sessions, mut cancelled) = (Sessions::new(context)?, HashSet::new());
     let (mut first_round, grace) = (None, pool.settings.jobs.kill_grace);
-    let (mut troubles, mut warned) = (Vec::new(), false);
+    let (mut troubles, mut warned, mut vigil) = (Vec::new(), false, Vigil::new());
+    let mut in_slurm: Vec<String> =
+        jobs.iter().filter(|job| !job.is_finished()).filter_map(Job::slurm_job_id).collect();
     loop {
         // The newest first: a dependant would otherwise be skipped, or a waiting job take the freed card.
         let mut by_host: BTreeMap<String, Vec<AttemptId>> = BTreeMap::new();
@@ -76,9 +79,15 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
                 by_host.entry(run.host).or_default().push(job.attempt.id.clone());
             }
         }
-        by_host
-            .into_iter()
-            .for_each(|(host, attempts)| sessions.ask(&pool.settings.host(&host), Request::Cancel(attempts)));
+        if !context.is_slurm() {
+            by_host.into_iter().for_each(|(host, attempts)| {
+                sessions.ask(&pool.settings.host(&host), Request::Cancel(attempts))
+            });
+        } else if !in_slurm.is_empty() {
+            slurm::cancel(pool, &std::mem::take(&mut in_slurm));
+        } else if warned {
+            vigil.check(context, jobs);
+        }
         // Thousands of waiting jobs take a while, which must not count against those that run.
         let began = *first_round.get_or_insert_with(Instant::now);
         let left: Vec<&Job> = jobs.iter().filter(|job| !job.is_finished()).collect();
@@ -117,7 +126,7 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
 /// A host whose shared disk hangs can neither start the helper nor find the `cancel` file.
 fn signal_supervisors(sessions: &mut Sessions, pool: &Pool, jobs: &[&Job]) {
     let mut by_host: BTreeMap<&str, Vec<Holder>> = BTreeMap::new();
-    for run in jobs.iter().filter_map(|job| job.state.run()) {
+    for run in jobs.iter().filter_map(|job| job.state.run()).filter(|run| run.slurm.is_none()) {
         by_host.entry(&run.host).or_default().push(run.holder.clone());
     }
     for (host, holders) in by_host {

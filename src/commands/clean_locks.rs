@@ -14,7 +14,7 @@ use super::tend::{triage, unmanned_hosts};
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::ssh::{self, Trouble};
-use crate::{output, runners};
+use crate::{output, runners, slurm};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -65,6 +65,17 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let pool = &context.pool;
     let active = index::signs(pool, &account::my_name())?.into_iter().map(|(sign, _)| sign.attempt);
     let mine = triage(pool, active.collect(), args.dry_run);
+    if context.is_slurm() {
+        if args.dry_run || !args.force.is_empty() {
+            return Err(slurm::refuse(
+                "--dry-run or --force",
+                "there are no locks, and only jobs that Slurm is done with are settled",
+            ));
+        }
+        let mut report = Report::default();
+        report.add_settled([mine.stranded, slurm::sync(context)?].concat());
+        return if context.json { output::json(&report) } else { report.print() }.map(|()| 0);
+    }
     // A host that has left the list may still have jobs.
     let (unlisted, listed): (Vec<String>, Vec<String>) =
         args.force.iter().cloned().partition(|host| mine.by_host.contains_key(host));

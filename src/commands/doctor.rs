@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use gpudibs_policy::{HostView, count};
-use gpudibs_pool::{Dir, Hints, Host, Pool, Timestamp, account, duration, random_hex, scratch};
+use gpudibs_pool::{Backend, Dir, Hints, Host, Pool, Timestamp, account, duration, random_hex, scratch};
 use gpudibs_remote::checkup::try_files;
 use gpudibs_remote::protocol::{Checkup, LogoutPolicy, Reply, Request};
 use serde::Serialize;
@@ -61,6 +61,16 @@ pub fn run(context: &Context) -> Result<u8> {
 pub fn examine(context: &Context) -> Result<Vec<Finding>> {
     let mut findings = Findings::default();
     findings.of_pool(&context.pool);
+    if context.is_slurm() {
+        findings.host = Some("slurm".into());
+        for finding in crate::slurm::checkup(context) {
+            match finding {
+                Ok(detail) => findings.ok("slurm", detail),
+                Err((detail, fix)) => findings.problem(Level::Fault, "slurm", detail, fix),
+            }
+        }
+        return Ok(findings.all);
+    }
     let hosts = context.hosts()?.iter().filter(|host| host.enabled);
     let questions: Vec<_> = hosts.map(|host| (host.clone(), Request::Checkup)).collect();
     let mut answers = Vec::new();
@@ -116,7 +126,7 @@ pub fn print(findings: &[Finding]) -> Result<()> {
         let problems: Vec<_> = group.iter().filter(|finding| finding.status != Level::Ok).collect();
         if problems.iter().all(|finding| finding.status != Level::Fault) {
             let details = group.iter().filter(|finding| {
-                finding.status == Level::Ok && ["settings", "driver"].contains(&finding.check)
+                finding.status == Level::Ok && ["settings", "driver", "slurm"].contains(&finding.check)
             });
             table.row([
                 cell(name),
@@ -178,7 +188,12 @@ impl Findings {
 
     fn of_pool(&mut self, pool: &Pool) {
         let (path, settings) = (pool.path().display(), &pool.settings);
-        self.ok("settings", format!("{path}, {}", count(settings.hosts.len(), "host")));
+        let hosts = if settings.backend == Backend::Slurm {
+            "on Slurm".into()
+        } else {
+            count(settings.hosts.len(), "host")
+        };
+        self.ok("settings", format!("{path}, {hosts}"));
         for warning in &settings.warnings {
             self.problem(Level::Warning, "settings", warning, "correct or remove that key");
         }

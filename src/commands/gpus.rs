@@ -10,6 +10,7 @@ use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::output::{self, BAD};
 use crate::overview::{self, GpuReport, HostReport, grid};
+use crate::slurm::{self, nodes};
 use crate::table::{Table, cell, styled};
 
 #[derive(clap::Args)]
@@ -30,10 +31,9 @@ pub struct Args {
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let needs = Needs { hosts: context.hosts_named(&args.host)?, ..Needs::default() };
-    let hosts: Vec<Host> =
-        context.hosts()?.iter().filter(|host| needs.allows_host(&host.name)).cloned().collect();
-    let mut reports = look(context, &hosts, args.cached)?;
-    let (total, is_blind) = (grid::total(&reports), reports.iter().all(|host| host.error.is_some()));
+    let mut reports = look(context, &needs, args.cached)?;
+    let (total, is_blind) =
+        (grid::total(&reports), !context.is_slurm() && reports.iter().all(|host| host.error.is_some()));
     if args.free {
         reports.iter_mut().for_each(|host| host.gpus.retain(|gpu| gpu.free || gpu.room_mb.is_some()));
         reports.retain(|host| !host.gpus.is_empty());
@@ -41,6 +41,13 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let (is_grid, width) = (!args.long && !args.free && !context.json, output::width());
     if context.json {
         output::json(&serde_json::json!({ "hosts": reports }))?;
+    } else if context.is_slurm() {
+        let mut table = Table::new(&nodes::TITLES);
+        reports
+            .iter()
+            .filter_map(|host| Some(host.slurm.as_ref()?.cells(host)))
+            .for_each(|cells| table.row(cells));
+        table.print()?;
     } else if is_grid {
         grid::draw(&reports, width, args.cached).print()?;
         output::line("")?;
@@ -60,8 +67,17 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     }
 }
 
-fn look(context: &Context, hosts: &[Host], is_cached: bool) -> Result<Vec<HostReport>> {
+fn look(context: &Context, needs: &Needs, is_cached: bool) -> Result<Vec<HostReport>> {
     let pool = &context.pool;
+    if context.is_slurm() {
+        return if is_cached {
+            Err(slurm::refuse("--cached", "no host is probed"))
+        } else {
+            nodes::reports(pool, needs)
+        };
+    }
+    let hosts: &[Host] =
+        &Vec::from_iter(context.hosts()?.iter().filter(|host| needs.allows_host(&host.name)).cloned());
     let (seen, hints): (Vec<_>, _) = if is_cached {
         let seen = overview::cached(pool, hosts)?.into_iter().map(|seen| seen.ok_or("not probed yet".into()));
         (seen.collect(), Hints::load(pool))

@@ -16,11 +16,14 @@ use crate::output;
 use crate::select::{self, Selection};
 
 /// Not `env`, which may hold secrets.
-const RECORDS: [&str; 9] = [
+const RECORDS: [&str; 12] = [
     files::SPEC,
     files::CLAIM,
     files::END,
     files::USAGE,
+    files::SENT,
+    files::BATCH_SCRIPT,
+    files::SLURM_OUTPUT,
     files::STATUS,
     files::EXIT_CODE,
     files::SCRIPT,

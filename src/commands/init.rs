@@ -35,6 +35,9 @@ pub struct Args {
     /// Only the aliases that match, such as 'gpu*'
     #[arg(long = "match", value_name = "GLOB", requires = "ssh_config")]
     pattern: Option<glob::Pattern>,
+    /// Let Slurm place the jobs, in place of hosts
+    #[arg(long, conflicts_with_all = ["hosts", "hosts_file", "ssh_config"])]
+    slurm: bool,
     /// Open the pool to this Unix group only [default: to everyone]
     #[arg(long, value_name = "G")]
     group: Option<String>,
@@ -44,11 +47,19 @@ pub fn run(args: &Args, json: bool) -> Result<u8> {
     let (path, names) = (absolute(&args.dir)?, hosts_given(args)?);
     let group = args.group.as_deref().map(group_id).transpose()?;
     let is_new = make(&path, &names, group, args.ssh_config.as_deref())?;
+    if args.slurm {
+        Dir::open(&path)?.publish_once("pool.toml", b"version = 1\nbackend = \"slurm\"\n", 0o644)?;
+    }
     let context = Context::open(&path, json)?;
+    if args.slurm && !context.is_slurm() {
+        return Err(Failure::usage("that pool has settings already")
+            .hint("put backend = \"slurm\" at the top of its pool.toml"));
+    }
     output::say(format!("{} the pool {}", if is_new { "made" } else { "updated" }, path.display()));
 
     let listed: Vec<&str> = context.pool.settings.hosts.iter().map(|host| host.name.as_str()).collect();
-    let findings = if listed.is_empty() { Vec::new() } else { doctor::examine(&context)? };
+    let is_empty = listed.is_empty() && !context.is_slurm();
+    let findings = if is_empty { Vec::new() } else { doctor::examine(&context)? };
     if json {
         output::json(
             &serde_json::json!({"pool": path.display().to_string(), "hosts": listed, "checks": findings}),
@@ -56,7 +67,7 @@ pub fn run(args: &Args, json: bool) -> Result<u8> {
     } else {
         doctor::print(&findings)?;
     }
-    if listed.is_empty() {
+    if is_empty {
         output::warn(format!(
             "it has no hosts yet: list them in {}, then run `gpudibs doctor`",
             path.join("hosts.txt").display()

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpudibs_jobs::{Batch, Status};
 use gpudibs_policy::count;
 use gpudibs_pool::duration::format_elapsed;
-use gpudibs_pool::{Timestamp, account, text};
+use gpudibs_pool::{Timestamp, account, hosts, text};
 use serde::Serialize;
 
 use crate::bulk::describe;
@@ -126,7 +126,12 @@ fn table(jobs: &[Job], batches: &[Folded], with_user: bool) -> Table {
 }
 
 pub fn job_row(job: &Job) -> [Cell; 8] {
-    let place = job.state.run().map(|run| short_place(&run.host, run.gpus.iter().map(|gpu| gpu.index)));
+    let place = job.state.run().map(|run| {
+        short_place(
+            &hosts::fold(run.nodes().iter().map(String::as_str)).join(","),
+            run.gpus.iter().map(|gpu| gpu.index),
+        )
+    });
     let time = if job.is_queued() { Some(job.spec.created_at.age()) } else { job.run_time() };
     let attempt = (job.attempt.id.number > 1).then(|| format!("attempt {}", job.attempt.id.number));
     [

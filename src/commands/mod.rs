@@ -36,6 +36,10 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         crate::tend::afterwards(&context);
         outcome
     };
+    let on_hosts = |name: &str, command: &dyn Fn(&Context) -> Result<u8>| {
+        let refusal = || crate::slurm::refuse(name, "Slurm picks the cards, and has reservations of its own");
+        in_pool(&|context| if context.is_slurm() { Err(refusal()) } else { command(context) })
+    };
     match &command {
         Command::Init(args) => init::run(args, json),
         Command::Submit(args) => in_pool(&|context| submit::run(context, args)),
@@ -57,10 +61,10 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Top(args) => in_pool(&|context| top::run(context, args)),
         Command::Usage(args) => in_pool(&|context| usage::run(context, args)),
         Command::Shell(args) => in_pool(&|context| shell::run(context, &args.job)),
-        Command::Advise(args) => in_pool(&|context| advise::run(context, args)),
-        Command::Book(args) => in_pool(&|context| book::run(context, args)),
-        Command::Bookings(args) => in_pool(&|context| bookings::run(context, args)),
-        Command::Unbook(args) => in_pool(&|context| bookings::unbook(context, args)),
+        Command::Advise(args) => on_hosts("advise", &|context| advise::run(context, args)),
+        Command::Book(args) => on_hosts("book", &|context| book::run(context, args)),
+        Command::Bookings(args) => on_hosts("bookings", &|context| bookings::run(context, args)),
+        Command::Unbook(args) => on_hosts("unbook", &|context| bookings::unbook(context, args)),
         Command::Doctor => in_pool(&doctor::run),
         Command::Locks => in_pool(&locks::run),
         Command::CleanLocks(args) => in_pool(&|context| clean_locks::run(context, args)),

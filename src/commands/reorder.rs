@@ -10,7 +10,7 @@ use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::{Job, JobList};
 use crate::select::Selection;
-use crate::{notes, output, runners};
+use crate::{notes, output, runners, slurm};
 
 /// How long a job's own submit, or a supervisor that is about to claim it, is waited for.
 const MOMENT: Duration = Duration::from_secs(3);
@@ -51,6 +51,16 @@ pub fn priority(context: &Context, args: &PriorityArgs) -> Result<u8> {
 
 fn run(context: &Context, selection: &Selection, change: Change) -> Result<u8> {
     let mut jobs = selection.resolve_mine(context)?;
+    if context.is_slurm() {
+        if let Change::Priority(_) = change {
+            return Err(slurm::refuse_priority());
+        }
+        slurm::set_held(
+            &context.pool,
+            &Vec::from_iter(jobs.iter().filter(|job| job.is_queued())),
+            change == Change::Hold,
+        )?;
+    }
     let (mut changed, mut code) = (Vec::new(), 0);
     for job in &mut jobs {
         match apply(context, job, change) {
@@ -71,7 +81,7 @@ fn run(context: &Context, selection: &Selection, change: Change) -> Result<u8> {
     if jobs.is_empty() {
         output::say("no such job is waiting");
     }
-    if change == Change::Release && !changed.is_empty() {
+    if change == Change::Release && !changed.is_empty() && !context.is_slurm() {
         let (ids, tickets): (Vec<_>, Vec<_>) = changed.into_iter().unzip();
         runners::tell(context, &tickets, ids)?;
     }

@@ -9,9 +9,10 @@ use super::submit;
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::{Job, JobList};
-use crate::launch::{self, GpuOptions, Patience};
+use crate::launch::{self, GpuOptions, Patience, Resolver};
 use crate::output;
 use crate::select::Selection;
+use crate::slurm::SlurmOptions;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,6 +23,8 @@ pub struct Args {
     time: Option<Duration>,
     #[command(flatten)]
     gpus: GpuOptions,
+    #[command(flatten)]
+    slurm: SlurmOptions,
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
@@ -76,6 +79,12 @@ fn retry(context: &Context, args: &Args, job: &Job) -> Result<Job> {
         time_limit_ms: launch::time_limit(context, args.time.or(job.spec.time_limit()))?,
         ..job.spec.again(job.attempt.next_id(&folder)?.0.number)
     };
+    spec.slurm = args.slurm.applied_to(
+        job.spec.slurm.as_ref(),
+        &mut spec.needs,
+        args.gpus.has_count(),
+        &mut Resolver::new(context),
+    )?;
     if job.state.run().is_some() {
         spec.after.retain(|dependency| folder.has(dependency.job.as_str()).unwrap_or(true));
     }

@@ -17,7 +17,7 @@ use crate::failure::{Failure, Kind, Result};
 use crate::follow::Follower;
 use crate::job::Job;
 use crate::ssh::{Link, Sessions};
-use crate::{bulk, interrupt, output};
+use crate::{bulk, interrupt, output, slurm};
 
 #[derive(clap::Args)]
 #[command(mut_arg("argv", |argv| argv.required_unless_present(Resettable::Reset).help("A program to run in place of your $SHELL")))]
@@ -43,6 +43,9 @@ pub fn run(context: &Context, args: &submit::Args) -> Result<u8> {
     let mut follower = Follower::new(job, None, true)?;
     let mut is_over = false;
     let attached = (|| {
+        if context.is_slurm() {
+            return slurm::shell::attach(context, &follower.job);
+        }
         while !matches!(follower.job.state, State::Running(_)) && !is_over && !interrupt::is_pressed() {
             is_over = follower.catch_up()?;
             follower.pause(context);

@@ -89,6 +89,7 @@ fn facts(job: &Job) -> Table {
         ("ended", end.map(|end| when(end.finished_at))),
         ("run time", job.run_time().map(duration::format_elapsed)),
         ("time limit", spec.time_limit().map(duration::format)),
+        ("Slurm job", job.slurm_job_id()),
         ("share", spec.needs.share_mb.map(gigabytes)),
         ("idle timeout", spec.idle_timeout_ms.map(|ms| duration::format(Duration::from_millis(ms)))),
         ("GPU memory", gauge(usage.memory_mb, gigabytes)),

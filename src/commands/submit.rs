@@ -11,7 +11,7 @@ use crate::failure::{Failure, Kind, Result};
 use crate::job::Job;
 use crate::launch::{self, Options, Patience, Resolver};
 use crate::snapshot::Snapshots;
-use crate::{interrupt, output};
+use crate::{interrupt, output, slurm};
 use gpudibs_pool::account;
 
 #[derive(clap::Args)]
@@ -86,6 +86,9 @@ pub fn submit(context: &Context, args: &Args) -> Result<Option<Job>> {
         (_, true) => Patience::Hold,
         _ => Patience::Queue,
     };
+    if context.is_slurm() && args.now {
+        return Err(slurm::refuse("--now", "every job goes through Slurm's queue"));
+    }
     if args.dry_run {
         return dry_run(context, &spec, patience).map(|()| None);
     }
@@ -113,6 +116,16 @@ pub fn announce(context: &Context, job: &mut Job) -> Result<()> {
 }
 
 fn dry_run(context: &Context, spec: &Spec, patience: Patience) -> Result<()> {
+    if context.is_slurm() {
+        let (script, start) = slurm::rehearse(context, spec)?;
+        output::say(format!("Slurm would start it at {start}"));
+        return match context.json {
+            true => output::json(
+                &json!({"dry_run": true, "would_queue": true, "job_name": spec.job_name, "script": script}),
+            ),
+            false => script.lines().try_for_each(output::line),
+        };
+    }
     let launch::Rehearsal { choice, reasons } = launch::rehearse(context, spec, patience)?;
     let would_queue =
         patience != Patience::Refuse && choice.as_ref().is_err_and(|failure| failure.kind == Kind::NoGpuNow);
@@ -143,7 +156,10 @@ fn dry_run(context: &Context, spec: &Spec, patience: Patience) -> Result<()> {
 
 /// `gpu03, GPU 1 (A40, 45 GB free)`
 pub fn place(run: &Run) -> String {
-    describe(&run.host, run.gpus.iter().map(|gpu| (gpu.index, gpu.model.as_str(), gpu.memory_free_mb)))
+    describe(
+        &run.nodes().join(" "),
+        run.gpus.iter().map(|gpu| (gpu.index, gpu.model.as_str(), gpu.memory_free_mb)),
+    )
 }
 
 fn describe<'a>(host: &str, gpus: impl Iterator<Item = (u32, &'a str, Option<u64>)>) -> String {

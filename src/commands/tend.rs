@@ -14,7 +14,7 @@ use gpudibs_remote::settle;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::ssh::Sessions;
-use crate::{output, overview, runners};
+use crate::{output, overview, runners, slurm};
 
 /// After this, a launcher that cannot be proved dead has had its chance.
 const LAUNCH_PATIENCE: Duration = Duration::from_secs(600);
@@ -41,6 +41,11 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         .filter_map(|name| AttemptId::parse(name))
         .chain(stale.map(|(sign, _)| sign.attempt));
     let mut by_host = triage(pool, attempts.collect(), false).by_host;
+    if context.is_slurm() {
+        let mut turns = Turns::new(pool);
+        let is_due = turns.take("sync", "") && slurm::is_sync_due(pool);
+        return is_due.then(|| slurm::sync(context)).transpose().map(|_| 0);
+    }
     let unmanned = unmanned_hosts(pool)?;
     by_host.extend(
         unmanned

@@ -8,6 +8,7 @@ use gpudibs_pool::duration;
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
+use crate::slurm::nodes;
 use crate::top;
 
 #[derive(clap::Args)]
@@ -27,8 +28,19 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         );
     }
     let needs = Needs { hosts: context.hosts_named(&args.host)?, ..Needs::default() };
-    let hosts = context.hosts()?.iter().filter(|host| needs.allows_host(&host.name)).cloned().collect();
+    let hosts = match context.is_slurm() {
+        true => nodes::reports(&context.pool, &needs)?
+            .iter()
+            .map(|node| context.pool.settings.host(&node.host))
+            .collect(),
+        false => context.hosts()?.iter().filter(|host| needs.allows_host(&host.name)).cloned().collect(),
+    };
+    let interval = if context.is_slurm() {
+        args.interval.max(context.pool.settings.slurm.interval)
+    } else {
+        args.interval
+    };
     // What can fail does so while there is a screen to say it on.
     context.helper()?;
-    top::show(context, hosts, args.interval).map(|()| 0)
+    top::show(context, hosts, interval).map(|()| 0)
 }

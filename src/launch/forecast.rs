@@ -21,10 +21,9 @@ type Place = (String, Vec<u32>);
 
 impl Forecast {
     pub fn new(context: &Context, max_running: Option<u32>) -> Result<Forecast> {
-        let (views, hints) = overview::survey(
-            context,
-            context.hosts()?.iter().filter(|host| host.enabled).cloned().collect(),
-        )?;
+        let hosts = if context.is_slurm() { &[] } else { context.hosts()? };
+        let (views, hints) =
+            overview::survey(context, hosts.iter().filter(|host| host.enabled).cloned().collect())?;
         let holds = Holdings::look(&context.pool)?.of(&gpudibs_pool::account::my_name());
         Ok(Forecast {
             hosts: views.into_iter().filter_map(|(host, view)| Some((host.name, view.ok()?))).collect(),

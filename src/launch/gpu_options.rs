@@ -1,6 +1,6 @@
 //! The options that say where a job may run, for `submit`, `run` and `retry`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 use gpudibs_policy::{Needs, Strategy, count, megabytes_in};
 
@@ -47,18 +47,51 @@ fn gigabytes(text: &str) -> Result<u64, String> {
     megabytes_in(text.parse().map_err(|_| "give a number of gigabytes, such as 20 or 1.5")?)
 }
 
+/// A number, or a product such as `4*2`. It is text until now, since it may have been a sweep's placeholder.
+pub fn parse_count(text: &OsStr, of: &str, least: u32) -> Result<u32> {
+    let product = text
+        .to_string_lossy()
+        .split('*')
+        .try_fold(1u32, |product, factor| product.checked_mul(factor.trim().parse().ok()?));
+    product
+        .filter(|&count| count >= least)
+        .ok_or_else(|| Failure::usage(format!("`{}` is not a number of {of}", text.display())))
+}
+
 impl GpuOptions {
+    pub fn has_count(&self) -> bool {
+        self.gpus.is_some()
+    }
+
+    fn check_for_slurm(&self) -> Result<()> {
+        const WHOLE: &str = "Slurm hands out whole, unused cards";
+        let given = [
+            (!self.gpu_ids.is_empty(), "--gpu-ids", "Slurm picks the cards"),
+            (self.strategy.is_some(), "--strategy", "Slurm picks the cards"),
+            (
+                self.min_free_mem_gb.is_some(),
+                "--min-free-mem-gb",
+                "Slurm knows cards by type; use --gpu-model or --partition",
+            ),
+            (self.share.is_some(), "--share", WHOLE),
+            (self.max_util.is_some(), "--max-util", WHOLE),
+            (self.allow_proc, "--allow-proc", WHOLE),
+        ];
+        given
+            .into_iter()
+            .find(|(is_given, ..)| *is_given)
+            .map_or(Ok(()), |(_, option, why)| Err(crate::slurm::refuse(option, why)))
+    }
+
     /// What is not given stays as it is in `old`.
     pub fn applied_to(&self, old: &Needs, context: &Context) -> Result<Needs> {
         let mut gpu_ids = self.gpu_ids.clone();
         gpu_ids.sort();
         gpu_ids.dedup();
-        // It is text until now, since it may have been a sweep's placeholder.
-        let number = |text: &OsString| {
-            text.to_string_lossy()
-                .parse()
-                .map_err(|_| Failure::usage(format!("`{}` is not a number of GPUs", text.display())))
-        };
+        if context.is_slurm() {
+            self.check_for_slurm()?;
+        }
+        let number = |text: &OsString| parse_count(text, "GPUs", 0);
         let gpus: u32 = self.gpus.as_ref().map(number).transpose()?.unwrap_or(if gpu_ids.is_empty() {
             old.gpus
         } else {

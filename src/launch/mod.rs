@@ -15,7 +15,7 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 pub use forecast::Forecast;
-pub use gpu_options::GpuOptions;
+pub use gpu_options::{GpuOptions, parse_count};
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::index::Sign;
 use gpudibs_jobs::{Attempt, Batch, Claimant, End, Fates, Front, Spec, Status, Ticket, Tickets, files};
@@ -31,7 +31,7 @@ use self::choose::{Aim, Chooser, Wish};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::{Job, Note};
-use crate::{clock, interrupt, notes, output, runners};
+use crate::{clock, interrupt, notes, output, runners, slurm};
 
 /// What to do with a job that cannot start at once.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,6 +64,10 @@ pub fn rehearse(context: &Context, spec: &Spec, patience: Patience) -> Result<Re
 
 /// Returns only once the attempt has a claim, or a ticket that a runner knows of.
 pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patience: Patience) -> Result<Job> {
+    if context.is_slurm() {
+        interrupt::catch();
+        return slurm::launch(context, spec, environment, patience);
+    }
     let pool = &context.pool;
     let (ticket, doom) = first_ticket(pool, spec, patience)?;
     let mut chooser = Chooser::new(context, Wish::of(spec, &ticket), aim(pool, &ticket, patience)?)?;
@@ -121,11 +125,29 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
 
 /// Whether any host could ever run the job. Returns the hosts that were heard, and see its workdir.
 pub fn vet(context: &Context, spec: &Spec) -> Result<Vec<String>> {
+    if context.is_slurm() {
+        return slurm::rehearse(context, spec).map(|_| Vec::new());
+    }
     let ticket = Ticket::of(spec);
     let mut chooser = Chooser::new(context, Wish::of(spec, &ticket), Aim::Wait(String::new()))?;
     let failure = chooser.hear_enough();
     chooser.remember();
     if failure.kind == Kind::NoGpuNow { Ok(chooser.hosts_heard()) } else { Err(failure) }
+}
+
+/// Publishes a job with its ticket, and tells nobody.
+pub fn enqueue_unsent(
+    pool: &Pool,
+    spec: &Spec,
+    environment: &Environment,
+    patience: Patience,
+) -> Result<Job> {
+    let (sign, attempt) = publish_under_sign(pool, spec, environment, None)?;
+    enrol(pool, spec)?;
+    Tickets::mine(pool)?
+        .issue(&attempt.id, &Ticket { held: patience == Patience::Hold, ..Ticket::of(spec) })?;
+    let _ = sign.withdraw(pool);
+    Ok(Job::of(attempt)?)
 }
 
 /// Puts vetted jobs of a batch into the queue, without telling any runner.

@@ -15,10 +15,11 @@ use super::naming::default_name;
 use super::{GpuOptions, Resolver};
 use crate::bulk::grid::SweepOptions;
 use crate::bulk::placeholders::{Medium, fill};
-use crate::bulk::{BatchOptions, Point};
+use crate::bulk::{BatchOptions, Point, fields};
 use crate::context::{Context, absolute};
 use crate::failure::{Failure, Result};
 use crate::output;
+use crate::slurm::{self, SlurmOptions};
 use crate::user_settings::UserSettings;
 
 const QUEUE: &str = "When it may run, and what follows";
@@ -83,6 +84,8 @@ pub struct Options {
     #[command(flatten)]
     gpus: GpuOptions,
     #[command(flatten)]
+    slurm: SlurmOptions,
+    #[command(flatten)]
     pub sweep: SweepOptions,
     #[command(flatten)]
     pub batch: BatchOptions,
@@ -117,7 +120,8 @@ impl Options {
             .chain(&mut self.name)
             .chain(&mut self.env)
             .chain(&mut self.workdir)
-            .chain(&mut self.gpus.gpus);
+            .chain(&mut self.gpus.gpus)
+            .chain(self.slurm.templates());
         let others = self.setup.iter_mut().chain(&mut self.on_end).filter(move |_| !only_filled);
         let shell = self.cmd.iter_mut().chain(others).map(|text| (text, Medium::Shell));
         texts
@@ -130,6 +134,8 @@ impl Options {
     pub fn filled(&self, point: &Point) -> Result<Options> {
         let mut options = self.clone();
         let script = shell_script_in(&self.argv);
+        let texts = options.templates(true).map(|(text, _)| text.as_os_str());
+        let point = &fields::added_to(point, &self.sweep.file_keys(), texts)?;
         // The arguments come first.
         for (at, (text, medium)) in options.templates(true).enumerate() {
             *text = fill(text, point, if script == Some(at) { Medium::Shell } else { medium })?;
@@ -181,6 +187,14 @@ impl Options {
             &absolute(self.workdir.as_deref().map_or(Path::new("."), Path::new))?,
             &context.pool.settings.shared_roots,
         )?;
+        let mut needs = self.gpus.applied_to(&Needs::default(), context)?;
+        let slurm = self.slurm.applied_to(None, &mut needs, self.gpus.has_count(), resolver)?;
+        if slurm.is_some() && self.priority != 0 {
+            return Err(slurm::refuse_priority());
+        }
+        if self.interactive && slurm.as_ref().is_some_and(|ask| ask.nodes > Some(1)) {
+            return Err(Failure::usage("a shell runs on one node"));
+        }
         let created_at = Timestamp::now();
         let spec = Spec {
             job_id: JobId::new(&name, created_at),
@@ -189,7 +203,8 @@ impl Options {
             user: account::my_name(),
             created_at,
             command,
-            needs: self.gpus.applied_to(&Needs::default(), context)?,
+            needs,
+            slurm,
             git_commit: resolver.commit(workdir.path.as_path()),
             workdir,
             setup,

@@ -9,6 +9,7 @@ use gpudibs_pool::Timestamp;
 
 use crate::context::Context;
 use crate::failure::Result;
+use crate::slurm::nodes::{self, Node};
 use crate::{clock, select};
 
 /// Remembers the look-ups that the jobs of a sweep would each repeat. That also keeps `last` from
@@ -18,16 +19,28 @@ pub struct Resolver<'a> {
     commits: HashMap<PathBuf, Option<String>>,
     jobs: HashMap<String, JobId>,
     times: HashMap<String, Timestamp>,
+    nodes: Option<Vec<Node>>,
 }
 
 impl<'a> Resolver<'a> {
     pub fn new(context: &'a Context) -> Resolver<'a> {
-        Resolver { context, commits: HashMap::new(), jobs: HashMap::new(), times: HashMap::new() }
+        Resolver {
+            context,
+            commits: HashMap::new(),
+            jobs: HashMap::new(),
+            times: HashMap::new(),
+            nodes: None,
+        }
     }
 
     pub fn commit(&mut self, workdir: &Path) -> Option<String> {
         let checkout = workdir.ancestors().find(|folder| folder.join(".git").exists())?;
         self.commits.entry(checkout.into()).or_insert_with(|| git_commit(checkout)).clone()
+    }
+
+    pub fn nodes(&mut self) -> Result<&[Node]> {
+        let nodes = self.nodes.take().map_or_else(|| nodes::all(&self.context.pool), Ok)?;
+        Ok(self.nodes.insert(nodes))
     }
 
     pub fn time(&mut self, text: &str) -> Result<Timestamp> {

@@ -18,6 +18,7 @@ pub use source::{cached, survey, survey_request, view_in};
 
 use crate::launch;
 use crate::output::{BAD, CAUTION, FAINT, GOOD, NOTE, ODD, PLAIN};
+use crate::slurm::nodes::Node;
 
 #[derive(Clone, Serialize)]
 pub struct HostReport {
@@ -28,6 +29,8 @@ pub struct HostReport {
     pub probed_at: Option<Timestamp>,
     pub machine: Option<MachineLoad>,
     pub gpus: Vec<GpuReport>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slurm: Option<Node>,
 }
 
 #[derive(Clone, Serialize)]
@@ -137,6 +140,7 @@ impl HostReport {
             probed_at: seen.as_ref().ok().map(|(_, at)| *at),
             machine: seen.as_ref().ok().and_then(|(view, _)| view.machine),
             error: seen.err(),
+            slurm: None,
         }
     }
 
@@ -161,6 +165,22 @@ impl HostReport {
 }
 
 impl GpuReport {
+    pub fn bare(gpu: Gpu, state: State, reason: Option<String>) -> GpuReport {
+        let (job_id, user, users, sharers, room_mb, booking) = Default::default();
+        GpuReport {
+            gpu,
+            free: state == State::Free,
+            state,
+            reason,
+            job_id,
+            user,
+            users,
+            sharers,
+            room_mb,
+            booking,
+        }
+    }
+
     fn new(pool: &Pool, host: &Host, card: &Card, rules: &Rules) -> GpuReport {
         let (me, now) = (account::my_name(), Timestamp::now());
         let obstacle_to = |needs: &Needs| {
@@ -192,13 +212,10 @@ impl GpuReport {
             share_mb: it.share_mb,
             memory_used_mb: card.used_by(it),
         });
+        let reason = obstacle
+            .map(|obstacle| obstacle.to_string())
+            .or_else(|| (!host.enabled).then(|| host.disabled_reason()));
         let mut report = GpuReport {
-            gpu: card.gpu.clone(),
-            free: state == State::Free,
-            state,
-            reason: obstacle
-                .map(|obstacle| obstacle.to_string())
-                .or_else(|| (!host.enabled).then(|| host.disabled_reason())),
             users: user.iter().chain(card.sharers.iter().map(|it| &it.user)).cloned().collect(),
             sharers: sharers.collect(),
             room_mb: has_room
@@ -206,6 +223,7 @@ impl GpuReport {
             job_id,
             user,
             booking,
+            ..GpuReport::bare(card.gpu.clone(), state, reason)
         };
         report.users.sort();
         report.users.dedup();

@@ -13,7 +13,10 @@ use unicode_width::UnicodeWidthStr;
 
 use super::hosts::MINUTES;
 use super::state::{HostState, Mode, Screen};
+use crate::output::FAINT;
 use crate::overview::{GpuReport, short_size};
+use crate::slurm::nodes;
+use crate::table::Cell;
 
 const BARS: [char; 11] = ['▁', '▂', '▂', '▃', '▃', '▄', '▅', '▆', '▆', '▇', '█'];
 const UNKNOWN: char = '·';
@@ -22,7 +25,7 @@ const KEYS: &str = "↑↓ select  tab hosts/jobs  / filter  c cancel  r retry  
 
 pub fn all(frame: &mut Frame, screen: &Screen) {
     let (width, height) = (usize::from(frame.area().width), usize::from(frame.area().height));
-    let hosts = host_lines(screen, width, height / 2);
+    let hosts = node_lines(screen, height / 2).unwrap_or_else(|| host_lines(screen, width, height / 2));
     let job_rows = (screen.jobs().count() + 2).min(height.saturating_sub(hosts.len() + 2) * 3 / 5);
     let lengths = [hosts.len() + 1, job_rows].map(|length| Constraint::Length(length as u16));
     let [top, middle, bottom, keys] =
@@ -65,14 +68,12 @@ fn pane(frame: &mut Frame, area: Rect, title: String, has_keys: bool, lines: Vec
 
 fn host_title(screen: &Screen) -> String {
     let hosts = screen.all_hosts().iter().filter(|host| screen.doubt(host).is_none());
+    let has_bars = screen.all_hosts().iter().any(|host| !host.loads.is_empty());
+    let bars = if has_bars { ", load by the minute" } else { "" };
     let (free, all) = hosts
         .filter_map(|host| host.report.as_ref())
         .fold((0, 0), |(free, all), report| (free + report.free(), all + report.gpus.len()));
-    format!(
-        "{free} of {} free on {}, load by the minute",
-        count(all, "GPU"),
-        count(screen.all_hosts().len(), "host")
-    )
+    format!("{free} of {} free on {}{bars}", count(all, "GPU"), count(screen.all_hosts().len(), "host"))
 }
 
 fn job_title(screen: &Screen) -> String {
@@ -139,15 +140,31 @@ fn job_lines(screen: &Screen, most: usize) -> Vec<Line<'static>> {
     let at = screen.jobs().position(|row| Some(&row.id) == selected).unwrap_or(0);
     let first = at.saturating_sub(most / 2).min(screen.jobs().count().saturating_sub(most));
     let rows: Vec<_> = screen.jobs().skip(first).take(most).collect();
-    let titles = ["JOB", "USER", "NAME", "STATE", "WHERE", "TIME", "WHY"];
+    let rows = rows.iter().map(|row| (Some(&row.id) == selected, &row.cells[..]));
+    table(&["JOB", "USER", "NAME", "STATE", "WHERE", "TIME", "WHY"], rows.collect())
+}
+
+/// In a Slurm pool, where no load is known.
+fn node_lines(screen: &Screen, most: usize) -> Option<Vec<Line<'static>>> {
+    let cells = |host: &HostState| {
+        let report = host.report.as_ref()?;
+        let mut cells = report.slurm.as_ref()?.cells(report);
+        cells.iter_mut().filter(|_| screen.doubt(host).is_some()).for_each(|cell| cell.style = FAINT);
+        Some(cells)
+    };
+    let rows: Vec<_> =
+        screen.hosts().into_iter().skip(screen.first_host).filter_map(cells).take(most.max(2) - 1).collect();
+    (!rows.is_empty()).then(|| table(&nodes::TITLES, rows.iter().map(|cells| (false, &cells[..])).collect()))
+}
+
+/// Each row with whether it is selected.
+fn table(titles: &[&str], rows: Vec<(bool, &[Cell])>) -> Vec<Line<'static>> {
     let widths: Vec<usize> = (0..titles.len())
-        .map(|at| rows.iter().map(|row| row.cells[at].text.width()).fold(titles[at].len(), usize::max) + 2)
+        .map(|at| rows.iter().map(|(_, cells)| cells[at].text.width()).fold(titles[at].len(), usize::max) + 2)
         .collect();
     let header: String = titles.iter().zip(&widths).map(|(title, &width)| padded(title, width)).collect();
-    let lines = rows.iter().map(|row| {
-        let is_selected = Some(&row.id) == selected;
-        let cells = row
-            .cells
+    let lines = rows.into_iter().map(|(is_selected, cells)| {
+        let cells = cells
             .iter()
             .zip(&widths)
             .map(|(cell, &width)| Span::styled(padded(&cell.text, width), convert(cell.style)));

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use gpudibs_policy::Sample;
+use gpudibs_policy::{Needs, Sample};
 use gpudibs_pool::{Hints, Host, Timestamp, load_history};
 
 use super::News;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::overview::{self, HostReport};
+use crate::slurm::nodes;
 use crate::ssh::{Sessions, Trouble};
 
 /// How many minutes a sparkline can show.
@@ -27,6 +28,9 @@ pub struct Update {
 }
 
 pub fn watch(context: &Context, hosts: &[Host], interval: Duration, news: &Sender<News>) -> Result<()> {
+    if context.is_slurm() {
+        return watch_slurm(context, hosts, interval, news);
+    }
     let (pool, mut sessions) = (&context.pool, Sessions::new(context)?);
     let rules = Hints::load(pool).rules(&pool.settings);
     // When each may be asked next: not while it owes an answer, and never after a refused login.
@@ -58,6 +62,23 @@ pub fn watch(context: &Context, hosts: &[Host], interval: Duration, news: &Sende
                 return Ok(());
             }
         }
+    }
+}
+
+fn watch_slurm(context: &Context, hosts: &[Host], interval: Duration, news: &Sender<News>) -> Result<()> {
+    let update = |report: HostReport| {
+        let at = hosts.iter().position(|host| host.name == report.host)?;
+        Some(News::Host(at, Update { report, loads: Loads::new() }.into()))
+    };
+    loop {
+        let items = match nodes::reports(&context.pool, &Needs::default()) {
+            Ok(reports) => reports.into_iter().filter_map(update).collect(),
+            Err(failure) => vec![News::Message(failure.message)],
+        };
+        if items.into_iter().any(|item| news.send(item).is_err()) {
+            return Ok(());
+        }
+        std::thread::sleep(interval);
     }
 }
 

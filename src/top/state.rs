@@ -88,7 +88,8 @@ impl Screen {
         let matches = |host: &&HostState| {
             let gpus = host.report.iter().flat_map(|report| &report.gpus);
             let words = gpus.flat_map(|report| report.users.iter().chain(&report.gpu.name));
-            self.matches(words.chain([&host.name]).map(String::as_str))
+            let of_node = host.report.iter().flat_map(|report| &report.slurm).flat_map(|node| node.words());
+            self.matches(words.chain(of_node).chain([&host.name]).map(String::as_str))
         };
         let found: Vec<_> = self.hosts.iter().filter(matches).collect();
         if found.is_empty() { self.hosts.iter().collect() } else { found }

@@ -73,11 +73,14 @@ pub fn gather(pool: &Pool, period: Range<Timestamp>, mut timeline: Option<&mut T
                 .ok()?
         };
         for entry in side_by_side(names, read).into_iter().flatten() {
-            report.total.add(&entry);
-            report.users.entry(entry.user.clone()).or_default().add(&entry);
-            report.states.entry(entry.status).or_default().add(&entry);
+            let nodes = entry.run.as_ref().map_or(1, |(run, _)| run.nodes().len());
+            report.total.add(&entry, nodes);
+            report.users.entry(entry.user.clone()).or_default().add(&entry, nodes);
+            report.states.entry(entry.status).or_default().add(&entry, nodes);
             if let Some((run, stay)) = &entry.run {
-                report.hosts.entry(run.host.clone()).or_default().add(&entry);
+                run.nodes()
+                    .iter()
+                    .for_each(|node| report.hosts.entry(node.clone()).or_default().add(&entry, 1));
                 timeline.iter_mut().for_each(|timeline| timeline.add(run, stay, &entry.user, &entry.name));
             }
         }
@@ -124,10 +127,11 @@ impl Entry {
 }
 
 impl Sum {
-    fn add(&mut self, entry: &Entry) {
+    fn add(&mut self, entry: &Entry, nodes: usize) {
         let hours =
             entry.run.as_ref().map_or(0.0, |(_, stay)| stay.end.since(stay.start).as_secs_f64() / 3600.0)
-                * entry.gpus;
+                * entry.gpus
+                * nodes as f64;
         self.jobs += 1;
         self.hours += hours;
         self.idle_hours += hours * entry.idle;

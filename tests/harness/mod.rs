@@ -4,6 +4,7 @@ mod accounts;
 pub mod checker;
 pub mod faults;
 mod ran;
+mod slurm;
 mod sshd;
 mod tmux;
 mod witness;
@@ -31,6 +32,7 @@ pub const AWAIT_GATE: &str = r#"until [ -e "$LAB/gate" ]; do sleep 0.02; done"#;
 pub struct Lab {
     root: tempfile::TempDir,
     sshd: Option<Child>,
+    cluster: Option<slurm::Cluster>,
     settings: toml::Table,
 }
 
@@ -47,7 +49,7 @@ impl Lab {
             .permissions(Permissions::from_mode(0o755))
             .tempdir_in(parent)
             .unwrap();
-        let mut lab = Lab { root, sshd: None, settings: toml::Table::new() };
+        let mut lab = Lab { root, sshd: None, cluster: None, settings: toml::Table::new() };
         fs::set_permissions(lab.root(), Permissions::from_mode(0o755)).unwrap();
         for folder in ["pool", "home", "work", "gpus"] {
             lab.make_folder(folder, 0o755);
@@ -151,6 +153,11 @@ impl Lab {
         command.env_clear().env("PATH", SYSTEM_PATH).env("LAB", self.root()).env("HOME", self.path("home"));
         command.env("GPUDIBS_POOL", self.path("pool")).env("GPUDIBS_SCRATCH", self.path("scratch"));
         command.env("GPUDIBS_FAULTS", self.path("faults"));
+        if self.path("slurm").exists() {
+            command
+                .env("SLURM_CONF", self.path("slurm/slurm.conf"))
+                .env("PATH", format!("{}:{SYSTEM_PATH}", self.path("bin").display()));
+        }
         command.envs(self.driver_path().map(|path| ("LD_LIBRARY_PATH", path)));
         command
             .current_dir(self.path("work"))
@@ -312,6 +319,7 @@ impl Drop for Lab {
             self.open_gate();
         }
         self.stop_sshd();
+        self.stop_slurm();
         let is_clean = !std::thread::panicking()
             && within(Duration::from_secs(30), || {
                 self.close_connections();

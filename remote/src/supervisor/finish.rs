@@ -9,7 +9,7 @@ use gpudibs_pool::{Pool, Timestamp};
 
 use super::launch::Job;
 use super::watch::Exit;
-use crate::settle;
+use crate::{settle, slurm};
 
 pub fn finish(job: Job, exit: Exit) {
     let finished_at = Timestamp::now();
@@ -19,9 +19,12 @@ pub fn finish(job: Job, exit: Exit) {
         .iter()
         .filter(|log| log.metadata().is_ok_and(|about| about.len() > 0))
         .find_map(|log| log.sync_data().err());
+    // Slurm signals every process at once, so the job may be gone before this one has heard.
+    let by_slurm = job.run.slurm.as_ref().filter(|_| exit.stop.is_none_or(|stop| stop == Stop::Signal));
+    let stop = by_slurm.and_then(|_| slurm::stop_in_output(&job.attempt)).or(exit.stop);
     let recorded = job.attempt.evidence(job.spec.may_retry());
     let evidence = Evidence {
-        stop: exit.stop.map(|stop| if job.attempt.is_cancel_requested() { Stop::Cancel } else { stop }),
+        stop: stop.map(|stop| if job.attempt.is_cancel_requested() { Stop::Cancel } else { stop }),
         exit_code: recorded.exit_code.or(Some(exit.code)),
         killed_for_memory: exit.killed_for_memory,
         ..recorded
@@ -35,10 +38,10 @@ pub fn finish(job: Job, exit: Exit) {
 }
 
 /// If the disk is full, the GPUs are released anyway, and the writing is tried until it works.
-pub fn record(pool: &Pool, attempt: &Attempt, end: &End, held: Held) {
+pub fn record(pool: &Pool, attempt: &Attempt, end: &End, held: Option<Held>) {
     let mut written = attempt.publish_end(end);
     // Should this fail, the locks die with this process.
-    let _ = held.release(pool);
+    let _ = held.map(|held| held.release(pool));
     let mut pause = Duration::from_millis(100);
     while written.and_then(|end| settle::conclude(pool, attempt, &end)).is_err_and(|error| is_passing(&error))
         && !attempt.dir.is_removed()

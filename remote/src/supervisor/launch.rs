@@ -1,25 +1,29 @@
 //! Lock, re-verify, claim, go.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::index::Sign;
-use gpudibs_jobs::{Attempt, Claim, Claimant, End, GivenGpu, Run, Spec, Status, Stream, Tickets, files};
+use gpudibs_jobs::{
+    Attempt, AttemptId, Claim, Claimant, End, GivenGpu, InSlurm, Run, Spec, Status, Stream, Tickets, files,
+};
 use gpudibs_locks::{Found, Guard, Held, Holder, Lock, LockName, Locks, Machine, ProcessId, Taken};
 use gpudibs_policy::{Asker, Criteria, Gpu, Hold, Obstacle, Report};
 use gpudibs_pool::{Error, OsText, Pool, Timestamp, account, fault, random_hex};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
+use super::in_slurm::Allocation;
 use super::leader::{self, Leader};
 use super::{caller, finish, watch};
 use crate::protocol::{Outcome, Start};
 use crate::queue::{self, Holdings};
-use crate::script::Script;
+use crate::script::{Devices, Script};
 use crate::survey::{self, Slot};
-use crate::{entry, settle, sys};
+use crate::{entry, settle, slurm, sys};
 
 /// An attempt that this supervisor has claimed and started.
 pub struct Job {
@@ -28,7 +32,8 @@ pub struct Job {
     pub spec: Spec,
     pub run: Run,
     pub sign: Sign,
-    pub held: Held,
+    /// In Slurm there are no locks.
+    pub held: Option<Held>,
     pub logs: [File; 2],
     pub leader: Pid,
     pub signals: SignalFd,
@@ -43,13 +48,18 @@ impl<E: std::error::Error> From<E> for Refusal {
     }
 }
 
+/// How a job comes by its GPUs.
+pub enum Placing<'a> {
+    Locking(&'a Start),
+    InSlurm(Allocation),
+}
+
 /// One supervisor's try for one attempt.
 struct Try<'a> {
     pool: &'a Pool,
     attempt: &'a Attempt,
     spec: &'a Spec,
     host: &'a str,
-    start: &'a Start,
     token: &'a str,
     holder: Holder,
 }
@@ -60,13 +70,16 @@ pub fn warm_up(pool: &Pool) {
     let _ = pool.in_my_home(|_| Ok(()));
 }
 
-pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
-    let attempt = Attempt::open_mine(&pool, &start.attempt)?;
+pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Result<Job, Refusal> {
+    let attempt = Attempt::open_mine(&pool, id)?;
     if attempt.has_claim()? {
         return Err(Refusal(Outcome::Claimed));
     }
     let (spec, sent) = read_job(&pool, &attempt)?;
-    let environment = leader::job_environment(&spec, sent, pool.settings.host(host).transport);
+    let environment = match placing {
+        Placing::Locking(_) => leader::job_environment(&spec, sent, pool.settings.host(host).transport),
+        Placing::InSlurm(_) => slurm::job_environment(sent),
+    };
     let logs = [attempt.dir.append(Stream::Stdout.file())?, attempt.dir.append(Stream::Stderr.file())?];
     let leader = Leader::fork(&attempt, &spec, &environment, &logs)?;
 
@@ -77,14 +90,18 @@ pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
         supervisor: ProcessId::myself(),
         group: ProcessId::of(leader.pid.as_raw()),
     };
-    let this = Try { pool: &pool, attempt: &attempt, spec: &spec, host, start, token: &sign.token, holder };
-    let held = this.lock()?;
-    let claimed =
-        this.verify().and_then(|(run, report)| Ok((watch::listen()?, this.claim(run, &sign)?, report)));
-    let (signals, run, report) = match claimed {
+    let this = Try { pool: &pool, attempt: &attempt, spec: &spec, host, token: &sign.token, holder };
+    let (held, placed) = match placing {
+        Placing::Locking(start) => (Some(this.lock(start)?), this.verify(start, &environment)),
+        Placing::InSlurm(Allocation { gpus, place, visible, ranks }) => {
+            (None, Ok((this.run(gpus, Some(place)), Devices { visible, ranks })))
+        }
+    };
+    let claimed = placed.and_then(|(run, devices)| Ok((watch::listen()?, this.claim(run, &sign)?, devices)));
+    let (signals, run, devices) = match claimed {
         Ok(claimed) => claimed,
         Err(refusal) => {
-            let _ = held.release_unused(&pool);
+            let _ = held.map(|held| held.release_unused(&pool));
             // A runner elsewhere may have counted these cards against its user's limit.
             let _ = pool.settings.limits.gpus_per_user.map(|_| Tickets::mine(&pool)?.ring());
             return Err(refusal);
@@ -98,12 +115,10 @@ pub fn launch(pool: Pool, host: &str, start: &Start) -> Result<Job, Refusal> {
     }
 
     // The attempt is ours now, so whatever goes wrong must end it.
-    let by_uuid =
-        report.needs_uuids() || environment.contains_key(std::ffi::OsStr::new("CUDA_MPS_PIPE_DIRECTORY"));
     let prepared = if attempt.is_cancel_requested() {
         Err(End::declared(Status::Cancelled, "cancelled by its user"))
     } else {
-        this.prepare(&run, by_uuid)
+        this.prepare(&run, &devices)
             .map_err(|error| End::declared(Status::Failed, format!("did not start: {error}")))
     };
     match prepared {
@@ -144,7 +159,7 @@ fn read_job(pool: &Pool, attempt: &Attempt) -> Result<(Spec, Environment), Refus
 }
 
 impl Try<'_> {
-    fn lock(&self) -> Result<Held, Refusal> {
+    fn lock(&self, start: &Start) -> Result<Held, Refusal> {
         let lock = |gpu: Option<&Gpu>| Lock {
             job_id: self.attempt.id.job.to_string(),
             user: account::my_name(),
@@ -155,13 +170,13 @@ impl Try<'_> {
             holder: self.holder.clone(),
             locked_at: Timestamp::now(),
             ends_by: self.spec.time_limit().map(|limit| Timestamp::now() + limit),
-            share_mb: self.start.needs.share_mb,
+            share_mb: start.needs.share_mb,
         };
         let guard = Guard::take(self.pool)?;
-        if let Some(why) = Holdings::over_limit(self.pool, self.start.gpus.len() as u32)? {
+        if let Some(why) = Holdings::over_limit(self.pool, start.gpus.len() as u32)? {
             return Err(Refusal(Outcome::OverLimit(why)));
         }
-        if self.start.gpus.is_empty() {
+        if start.gpus.is_empty() {
             let core = LockName::cores()
                 .find(|name| guard.locks.read_live(name).is_none())
                 .ok_or(Refusal(Outcome::NoFreeCore))?;
@@ -170,7 +185,7 @@ impl Try<'_> {
                 Taken::Busy(..) => Err(Refusal(Outcome::NoFreeCore)),
             };
         }
-        let named = self.start.gpus.iter().map(|gpu| Ok((self.admission(&guard, gpu)?, lock(Some(gpu)))));
+        let named = start.gpus.iter().map(|gpu| Ok((self.admission(start, &guard, gpu)?, lock(Some(gpu)))));
         let wanted: Vec<_> = named.collect::<Result<_, Refusal>>()?;
         match guard.take_all(&wanted)? {
             Taken::All(held) => Ok(held),
@@ -182,8 +197,8 @@ impl Try<'_> {
     }
 
     /// Decides what a lock's name alone cannot: whether sharers and bookings leave room. Returns the name to take.
-    fn admission(&self, guard: &Guard, gpu: &Gpu) -> Result<LockName, Refusal> {
-        let (settings, needs) = (&self.pool.settings, &self.start.needs);
+    fn admission(&self, start: &Start, guard: &Guard, gpu: &Gpu) -> Result<LockName, Refusal> {
+        let (settings, needs) = (&self.pool.settings, &start.needs);
         let name =
             LockName::gpu(&gpu.uuid).ok_or_else(|| io::Error::other("a GPU's UUID cannot name a lock"))?;
         let refusal = |hold| Refusal(Outcome::Locked { uuid: gpu.uuid.clone(), hold });
@@ -208,22 +223,17 @@ impl Try<'_> {
     }
 
     /// Someone may have got to the cards by other means since they were surveyed.
-    fn verify(&self) -> Result<(Run, Report), Refusal> {
+    fn verify(&self, start: &Start, environment: &Environment) -> Result<(Run, Devices), Refusal> {
         let probed_at = Timestamp::now();
         let probe = || caller::probe(self.pool, self.host).map_err(|why| Refusal(Outcome::Failed(why)));
-        let report = if self.start.gpus.is_empty() { Report::default() } else { probe()? };
-        let criteria = Criteria::new(&self.start.needs, &self.pool.settings.select);
+        let report = if start.gpus.is_empty() { Report::default() } else { probe()? };
+        let criteria = Criteria::new(&start.needs, &self.pool.settings.select);
         let (locks, excluded) = (Locks::open(self.pool)?, self.pool.settings.host(self.host).exclude_gpus);
         let given = |gpu: &Gpu| {
             let name =
-                self.start.gpus.iter().find(|given| given.uuid == gpu.uuid).and(LockName::gpu(&gpu.uuid))?;
-            let sharers = self
-                .start
-                .needs
-                .share_mb
-                .into_iter()
-                .flat_map(|_| locks.sharers(&name))
-                .map(|(_, found)| found);
+                start.gpus.iter().find(|given| given.uuid == gpu.uuid).and(LockName::gpu(&gpu.uuid))?;
+            let sharers =
+                start.needs.share_mb.into_iter().flat_map(|_| locks.sharers(&name)).map(|(_, found)| found);
             let others =
                 sharers.filter(|found| !matches!(found, Found::Lock(lock) if lock.token == self.token));
             let slot =
@@ -237,19 +247,18 @@ impl Try<'_> {
             })
         };
         let gpus: Vec<GivenGpu> = report.gpus.iter().filter_map(given).collect();
-        if gpus.len() != self.start.gpus.len() {
+        if gpus.len() != start.gpus.len() {
             return Err(Refusal(Outcome::Changed(report.gpus)));
         }
-        Ok((
-            Run {
-                host: self.host.into(),
-                gpus,
-                holder: self.holder.clone(),
-                helper: entry::helper_name(),
-                started_at: Timestamp::now(),
-            },
-            report,
-        ))
+        let by_uuid = report.needs_uuids() || environment.contains_key(OsStr::new("CUDA_MPS_PIPE_DIRECTORY"));
+        let names: Vec<String> =
+            gpus.iter().map(|gpu| if by_uuid { gpu.uuid.clone() } else { gpu.index.to_string() }).collect();
+        Ok((self.run(gpus, None), Devices { visible: names.join(","), ranks: Vec::new() }))
+    }
+
+    fn run(&self, gpus: Vec<GivenGpu>, slurm: Option<InSlurm>) -> Run {
+        let (holder, helper) = (self.holder.clone(), entry::helper_name());
+        Run { host: self.host.into(), gpus, holder, helper, started_at: Timestamp::now(), slurm }
     }
 
     /// If the claim fails with an error it may stand all the same, so the sign of life stays, and
@@ -261,7 +270,8 @@ impl Try<'_> {
             Ok(ticket) => ticket.is_some_and(|ticket| ticket.held),
             Err(error) => matches!(error, Error::LaterFormat { .. }),
         };
-        if is_withheld {
+        // Slurm keeps its own holds.
+        if is_withheld && run.slurm.is_none() {
             let _ = sign.withdraw(self.pool);
             return Err(Refusal(Outcome::Withheld));
         }
@@ -275,7 +285,7 @@ impl Try<'_> {
         Ok(run)
     }
 
-    fn prepare(&self, run: &Run, by_uuid: bool) -> Result<leader::Variables, Box<dyn std::error::Error>> {
+    fn prepare(&self, run: &Run, devices: &Devices) -> Result<leader::Variables, Box<dyn std::error::Error>> {
         let (helper, conda) = (std::env::current_exe()?, self.pool.settings.jobs.conda.as_deref());
         let script = Script {
             spec: self.spec,
@@ -283,7 +293,7 @@ impl Try<'_> {
             job_dir: self.attempt.dir.path(),
             helper: &helper,
             conda,
-            by_uuid,
+            devices,
         };
         self.attempt.dir.replace_with_mode(files::SCRIPT, &script.render(), 0o755)?;
         if script.has_start_up() {
@@ -291,6 +301,6 @@ impl Try<'_> {
         } else {
             self.attempt.set_running(run.holder.group.pid)?;
         }
-        Ok(script.variables().map(|(name, value)| (name.into(), OsText(value))).into())
+        Ok(script.variables().map(|(name, value)| (name.into(), OsText(value))).collect())
     }
 }

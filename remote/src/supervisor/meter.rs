@@ -41,6 +41,8 @@ struct Sampler {
     holder: Holder,
     uuids: Vec<String>,
     shares: bool,
+    /// In Slurm nothing tells whose the other cards are.
+    keeps_history: bool,
     idle_timeout: Option<Duration>,
     state: Arc<Mutex<State>>,
 }
@@ -55,6 +57,7 @@ impl Meter {
             attempt: job.attempt.id.clone(),
             host: job.run.host.clone(),
             holder: job.run.holder.clone(),
+            keeps_history: job.run.slurm.is_none(),
             shares: job.spec.needs.share_mb.is_some(),
             uuids: job.run.gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
             idle_timeout: job.spec.idle_timeout_ms.map(Duration::from_millis),
@@ -90,9 +93,9 @@ impl Sampler {
                 |gpu: &&Gpu| gpu.processes.iter().any(|process| self.holder.has_process(process.pid));
             usage.strays = others.into_iter().filter(is_stray).map(|gpu| gpu.index).collect();
             self.act_on(&usage);
-            if let Some(report) =
-                report.filter(|_| recorded.replace(probed_at.minute()) != Some(probed_at.minute()))
-            {
+            if let Some(report) = report.filter(|_| {
+                self.keeps_history && recorded.replace(probed_at.minute()) != Some(probed_at.minute())
+            }) {
                 let view = || survey::join(&self.pool, &self.host, &report, probed_at).ok();
                 survey::record_if_due(&self.pool, &self.host, probed_at, view);
             }

@@ -7,6 +7,7 @@
 mod caller;
 mod finish;
 mod host_memory;
+pub(crate) mod in_slurm;
 mod launch;
 mod leader;
 mod meter;
@@ -28,8 +29,9 @@ pub fn main() -> io::Result<()> {
     let pool = Pool::open(place.pool.as_path());
     let _ = pool.as_ref().map(launch::warm_up);
     let start: Start = detach::next_order()?;
-    let launched =
-        pool.map_err(launch::Refusal::from).and_then(|pool| launch::launch(pool, &place.host, &start));
+    let launched = pool
+        .map_err(launch::Refusal::from)
+        .and_then(|pool| launch::launch(pool, &place.host, &start.attempt, launch::Placing::Locking(&start)));
     let answer = |outcome| detach::answer(&Word::Done(outcome));
     match launched {
         Ok(job) => {

@@ -1,0 +1,183 @@
+//! The supervisor as a Slurm job's one command.
+
+use std::error::Error;
+use std::ffi::OsString;
+use std::net::TcpListener;
+use std::path::Path;
+use std::time::Duration;
+
+use gpudibs_jobs::{Attempt, AttemptId, Claimant, Fates, GivenGpu, InSlurm, Sent, Spec, Status};
+use gpudibs_pool::{Pool, hosts};
+
+use super::launch::{self, Placing, Refusal};
+use super::{finish, watch};
+use crate::probe::{Driver, Prober};
+use crate::protocol::Outcome;
+use crate::slurm::{self, SlurmState};
+use crate::{settle, sys, terminal};
+
+/// Slurm's KILL follows its TERM after 30 s by default, and the end must be written by then.
+const LONGEST_GRACE: Duration = Duration::from_secs(25);
+
+/// What Slurm has given the job.
+pub struct Allocation {
+    pub gpus: Vec<GivenGpu>,
+    pub place: InSlurm,
+    /// `CUDA_VISIBLE_DEVICES`, as Slurm has set it.
+    pub visible: String,
+    /// What each node is told of the others.
+    pub ranks: Vec<(String, String)>,
+}
+
+/// Returns the exit code, which is what `afterok` goes by.
+pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
+    let task = variable("SLURM_ARRAY_TASK_ID").map_or(Ok(0), |task| task.parse())?;
+    let first = &tasks
+        .get(task)
+        .and_then(|id: &OsString| AttemptId::parse(id.to_str()?))
+        .ok_or("it has no such task")?;
+    sys::allow_waiting();
+    let (mut pool, slurm_job_id) = (Pool::open(pool)?, own_id().ok_or("this is no Slurm job")?);
+    pool.settings.jobs.kill_grace = pool.settings.jobs.kill_grace.min(LONGEST_GRACE);
+    let (path, host) = (pool.path().to_owned(), variable("SLURMD_NODENAME").ok_or("this is no Slurm node")?);
+    let mut attempt = Attempt::open_mine(&pool, first)?;
+    // After a requeue, the attempts that this Slurm job has run before come first.
+    while let Some(claim) = attempt.claim()? {
+        let is_ours = |place: &InSlurm| place.slurm_job_id == slurm_job_id;
+        let Claimant::Run(run) = claim.by else { return Ok(1) };
+        if !run.slurm.as_ref().is_some_and(is_ours) {
+            // It was sent twice. What waits for this twin looks at the job itself before it starts.
+            return Ok(0);
+        }
+        let end = settle::settle_after_slurm(&pool, &attempt, SlurmState::Requeued)?;
+        let Some(next) = attempt.successor(&pool.jobs()?)?.filter(|_| end.retry) else {
+            return Ok((end.status != Status::Completed).into());
+        };
+        attempt = Attempt::open_mine(&pool, &next.id)?;
+    }
+    slurm::collect_output(&pool, &attempt, &slurm_job_id);
+    let spec = attempt.spec()?;
+    if let Some(end) = await_dependencies(&pool, &spec)? {
+        return Ok(settle::forestall(&pool, &attempt, end).map(|_| 1)?);
+    }
+    if spec.interactive {
+        attempt.set_sent(&Sent {
+            slurm_job_id: slurm_job_id.clone(),
+            array_size: None,
+            is_inherited: false,
+        })?;
+    }
+    let allocation = Allocation::look(&pool, &host, &spec, slurm_job_id.clone())?;
+    let job = match launch::launch(pool, &host, &attempt.id, Placing::InSlurm(allocation)) {
+        Ok(job) => job,
+        Err(Refusal(Outcome::Failed(why))) => return Err(why.into()),
+        Err(_) => return Ok(attempt.outcome()?.is_some_and(|end| end.status != Status::Completed).into()),
+    };
+    let relay = spec
+        .interactive
+        .then(|| terminal::attach_own(Attempt::open_mine(&job.pool, &attempt.id).ok()?))
+        .flatten();
+    let exit = watch::watch(&job);
+    finish::finish(job, exit);
+    relay.map(std::thread::JoinHandle::join);
+    let end = attempt.end()?.ok_or("its end could not be written")?;
+    if end.retry && !attempt.is_cancel_requested() {
+        slurm::call(&Pool::open(&path)?, "scontrol", &["requeue", &slurm_job_id])?;
+    }
+    Ok((end.status != Status::Completed).into())
+}
+
+/// Slurm has waited for them already, unless one of them was sent twice or has been retried by hand.
+fn await_dependencies(pool: &Pool, spec: &Spec) -> gpudibs_pool::Result<Option<gpudibs_jobs::End>> {
+    let mut after = spec.after.clone();
+    loop {
+        let doom = Fates::new(&pool.jobs()?).strike_off(&mut after);
+        if doom.is_some() || after.is_empty() {
+            return Ok(doom);
+        }
+        if slurm::Listing::is_due(pool) {
+            settle_the_dead(pool, &after);
+        }
+        std::thread::sleep(Duration::from_secs(1));
+    }
+}
+
+/// One that died with its supervisor has no end until somebody asks Slurm.
+fn settle_the_dead(pool: &Pool, after: &[gpudibs_jobs::Dependency]) {
+    let jobs = pool.jobs().ok();
+    let attempts =
+        after.iter().filter_map(|dependency| Attempt::last_of(jobs.as_ref()?, &dependency.job).ok()?);
+    let _ = crate::slurm::sync(pool, attempts.filter(Attempt::is_mine).collect());
+}
+
+impl Allocation {
+    fn look(
+        pool: &Pool,
+        host: &str,
+        spec: &Spec,
+        slurm_job_id: String,
+    ) -> Result<Allocation, Box<dyn Error>> {
+        let numbers =
+            ["SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES"].into_iter().find_map(variable);
+        let numbers = numbers.filter(|_| spec.needs.gpus > 0).unwrap_or_default();
+        let indices: Vec<u32> = numbers.split(',').filter_map(|index| index.parse().ok()).collect();
+        let prober =
+            Prober { settings: &pool.settings.probe, host, caller: None, driver: &Driver::default() };
+        let seen = indices.first().and_then(|_| prober.probe().ok()).unwrap_or_default().gpus;
+        let given = |(at, &index): (usize, &u32)| {
+            // Where Slurm hides the other cards, the driver counts these from 0.
+            let gpu = if seen.len() == indices.len() {
+                seen.get(at)
+            } else {
+                seen.iter().find(|gpu| gpu.index == index)
+            };
+            GivenGpu {
+                index,
+                uuid: gpu.map_or(format!("unknown-{index}"), |gpu| gpu.uuid.clone()),
+                model: gpu.map_or("GPU", |gpu| gpu.model()).into(),
+                memory_total_mb: gpu.and_then(|gpu| gpu.memory_total_mb),
+                memory_free_mb: gpu.and_then(|gpu| gpu.memory_free_mb),
+            }
+        };
+        let nodes = hosts::expand_list(&variable("SLURM_JOB_NODELIST").unwrap_or(host.into()))?;
+        let is_ranked = spec.slurm.as_ref().is_some_and(|ask| ask.nodes.is_some());
+        Ok(Allocation {
+            gpus: indices.iter().enumerate().map(given).collect(),
+            visible: variable("CUDA_VISIBLE_DEVICES").filter(|_| spec.needs.gpus > 0).unwrap_or_default(),
+            ranks: if is_ranked {
+                ranks(pool, host, nodes.len() as u32, spec.needs.gpus.max(1))?
+            } else {
+                Vec::new()
+            },
+            place: InSlurm { slurm_job_id, nodes },
+        })
+    }
+}
+
+/// Under the usual names, and under those from which torchrun takes its options.
+fn ranks(pool: &Pool, host: &str, nodes: u32, per_node: u32) -> std::io::Result<Vec<(String, String)>> {
+    // A node's name in Slurm need not resolve.
+    let said = slurm::call(pool, "sinfo", &["--noheader", "--all", "--Node", "--format=%o", "--nodes", host]);
+    let address = said.ok().and_then(|said| Some(said.stdout.lines().last()?.trim().to_owned()));
+    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let options = [
+        ("MASTER_ADDR", address.unwrap_or_else(gpudibs_pool::account::host_name)),
+        ("MASTER_PORT", port.to_string()),
+        ("NNODES", nodes.to_string()),
+        ("NPROC_PER_NODE", per_node.to_string()),
+        ("NODE_RANK", "0".into()),
+    ];
+    let both = options
+        .into_iter()
+        .flat_map(|(name, value)| [(name.into(), value.clone()), (format!("PET_{name}"), value)]);
+    Ok(both.chain([("WORLD_SIZE".into(), (nodes * per_node).to_string())]).collect())
+}
+
+fn own_id() -> Option<String> {
+    let task = variable("SLURM_ARRAY_JOB_ID").zip(variable("SLURM_ARRAY_TASK_ID"));
+    task.map(|(array, task)| format!("{array}_{task}")).or_else(|| variable("SLURM_JOB_ID"))
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}

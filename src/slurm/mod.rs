@@ -1,0 +1,188 @@
+//! The launcher's side of a pool with `backend = "slurm"`.
+//!
+//! A job is published and gets its ticket as in any pool, and is then sent to `sbatch` in place of a host. No
+//! runner serves the ticket: it only leads commands to the job. Nothing has to stay alive here.
+
+mod batch_script;
+mod checkup;
+pub mod nodes;
+mod options;
+mod order;
+mod outbox;
+pub mod shell;
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+pub use checkup::checkup;
+use gpudibs_jobs::environment::Environment;
+use gpudibs_jobs::{Attempt, AttemptId, End, Spec, Status, Tickets, index};
+use gpudibs_locks::Life;
+use gpudibs_pool::{Pool, account};
+use gpudibs_remote::settle;
+use gpudibs_remote::slurm::{self, CallError, Listing};
+pub use options::SlurmOptions;
+pub use outbox::Outbox;
+
+use self::batch_script::Unit;
+use crate::context::Context;
+use crate::failure::{Failure, Result};
+use crate::job::{Job, Note};
+use crate::launch::{self, Patience};
+use crate::output;
+
+/// After this, a launcher that cannot be proved dead has had its chance to send a job.
+const LAUNCH_PATIENCE: Duration = Duration::from_secs(600);
+
+impl From<CallError> for Failure {
+    fn from(error: CallError) -> Failure {
+        match error {
+            CallError::Refused(why) => Failure::usage(format!("Slurm refuses: {why}")),
+            CallError::NoProgram(..) => Failure::failed(error.to_string())
+                .hint("a Slurm pool is used from a login node of its cluster"),
+            CallError::Silent(_) => {
+                Failure::failed(error.to_string()).hint("`scontrol ping` tells whether its controller is up")
+            }
+        }
+    }
+}
+
+/// What Slurm would be sent, and what it says to that. Nothing is submitted.
+pub fn rehearse(context: &Context, spec: &Spec) -> Result<(String, String)> {
+    let unit = Unit { spec, attempts: vec![spec.id()], is_held: false, dependencies: Vec::new() };
+    let arguments =
+        [vec!["--test-only".into()], unit.options(&context.pool), vec!["--wrap=true".into()]].concat();
+    let said = slurm::call(&context.pool, "sbatch", &arguments)?.stderr;
+    let forecast =
+        said.lines().find_map(|line| line.split_once(" to start at ")).map(|(_, rest)| rest.to_owned());
+    Ok((
+        String::from_utf8_lossy(&unit.script(context)?).into(),
+        forecast.unwrap_or("a time that it does not tell".into()),
+    ))
+}
+
+/// Returns once Slurm has the job.
+pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patience: Patience) -> Result<Job> {
+    let job = launch::enqueue_unsent(&context.pool, spec, environment, patience)?;
+    let mut outbox = Outbox::new(context);
+    let mut jobs = if spec.interactive {
+        vec![job]
+    } else {
+        [outbox.push(job)?, outbox.flush()?].into_iter().flatten().collect()
+    };
+    let mut job = jobs.pop().ok_or_else(|| Failure::failed("the job was not sent"))?;
+    let id = job.slurm_job_id().map(|id| format!(", as its job {id}")).unwrap_or_default();
+    job.note = job.is_queued().then(|| Note { why: format!("in Slurm{id}"), ..Note::default() });
+    Ok(job)
+}
+
+/// Whether it is time to ask Slurm about this user's jobs.
+pub fn is_sync_due(pool: &Pool) -> bool {
+    Listing::is_due(pool) && active(pool).is_ok_and(|attempts| !attempts.is_empty())
+}
+
+/// Ends the user's jobs that Slurm is done with, and sends those that it lacks. Returns the ends.
+pub fn sync(context: &Context) -> Result<Vec<(AttemptId, End)>> {
+    let (pool, folder) = (&context.pool, context.pool.jobs()?);
+    let (mut open, mut unsent) = (Vec::new(), Vec::new());
+    for id in active(pool)? {
+        let Some(mut attempt) = Attempt::open(&folder, &id)?.filter(Attempt::is_mine) else { continue };
+        attempt.dir.park();
+        match (attempt.outcome(), attempt.sent()) {
+            (Ok(Some(end)), _) if end.finished_at.age() > index::STALE => settle::audit_ticket(pool, &id)?,
+            (Ok(Some(_)), _) => {}
+            (Ok(None), Ok(None)) if !attempt.has_claim()? => unsent.push(attempt),
+            (Ok(None), _) => open.push(attempt),
+            (Err(error), _) => output::warn(error.to_string()),
+        }
+    }
+    let ids: Vec<AttemptId> = open.iter().map(|attempt| attempt.id.clone()).collect();
+    let mut jobs: Vec<Job> =
+        slurm::sync(pool, open)??.into_iter().filter_map(|attempt| Job::of(attempt).ok()).collect();
+    for job in unsent.into_iter().filter_map(|attempt| Job::of(attempt).ok()) {
+        let (life, has_ticket) = (job.spec.launcher.life(), Tickets::mine(pool)?.has(&job.attempt.id)?);
+        if job.spec.interactive && life == Life::Dead {
+            settle::forestall(
+                pool,
+                &job.attempt,
+                End::declared(Status::Cancelled, "its `gpudibs shell` is gone"),
+            )?;
+        } else if has_ticket
+            && !job.spec.interactive
+            && (life == Life::Dead || job.spec.created_at.age() > LAUNCH_PATIENCE)
+        {
+            jobs.push(job);
+        }
+    }
+    jobs.sort_by_key(|job| job.spec.submitted_at);
+    Outbox::for_accepted(context).send_all(jobs)?;
+    let end = |id: AttemptId| Some((id.clone(), Attempt::open(&folder, &id).ok()??.outcome().ok()??));
+    Ok(ids.into_iter().filter_map(end).collect())
+}
+
+/// The oldest first, so that a job has its end before those that wait for it are judged.
+fn active(pool: &Pool) -> Result<BTreeSet<AttemptId>> {
+    Ok(Tickets::mine(pool)?.ids()?.into_iter().chain(index::attempts(pool, &account::my_name())?).collect())
+}
+
+/// Says why each job waits, by what its user last heard from Slurm.
+pub fn explain<'a>(pool: &Pool, jobs: impl Iterator<Item = &'a mut Job>) {
+    let mut listings = HashMap::new();
+    for job in jobs {
+        let listing: &Listing = listings
+            .entry(job.attempt.user())
+            .or_insert_with_key(|user| Listing::last(pool, user).unwrap_or_default());
+        let id =
+            job.slurm_job_id().or_else(|| listing.find(&slurm::comment(&job.attempt.id)).map(Into::into));
+        let row = id.as_ref().and_then(|id| listing.jobs.get(id));
+        let is_held = is_held(pool, job);
+        let why = match (row, &listing.error) {
+            (_, Some(error)) => error.clone(),
+            (Some(row), _) if !job.is_queued() && ["SUSPENDED", "STOPPED"].contains(&row.state.as_str()) => {
+                "suspended in Slurm".into()
+            }
+            _ if !job.is_queued() => continue,
+            _ if is_held => format!("on hold, until `gpudibs release {}`", job.id().short()),
+            (Some(row), _) if row.reason != "None" => format!("waits in Slurm: {}", row.reason),
+            _ if id.is_some() => "waits in Slurm".into(),
+            _ => "being sent to Slurm".into(),
+        };
+        job.note.take_if(|_| job.state.run().is_none());
+        let note = job.note.get_or_insert_default();
+        (note.why, note.ticket) =
+            (if note.why.is_empty() { why } else { format!("{}; {why}", note.why) }, Some((0, is_held)));
+    }
+}
+
+fn is_held(pool: &Pool, job: &Job) -> bool {
+    let ticket = || Tickets::of(pool, &job.attempt.user()).ok()??.read(&job.attempt.id).ok()?;
+    job.is_queued() && ticket().is_some_and(|ticket| ticket.held)
+}
+
+/// The cancel is recorded already. If Slurm misses this, the jobs find that record when they start or look.
+pub fn cancel(pool: &Pool, ids: &[String]) {
+    for some in ids.chunks(1000) {
+        if let Err(error) = slurm::call(pool, "scancel", &[&["--quiet".into()], some].concat()) {
+            output::warn(error.to_string());
+        }
+    }
+    Listing::forget(pool);
+}
+
+pub fn set_held(pool: &Pool, jobs: &[&Job], is_held: bool) -> Result<()> {
+    let ids: Vec<String> = jobs.iter().filter_map(|job| job.slurm_job_id()).collect();
+    for some in ids.chunks(1000) {
+        slurm::call(pool, "scontrol", &[if is_held { "uhold" } else { "release" }, &some.join(",")])?;
+    }
+    Listing::forget(pool);
+    Ok(())
+}
+
+/// The error for what has no meaning in a Slurm pool.
+pub fn refuse(what: &str, why: &str) -> Failure {
+    Failure::usage(format!("{what} has no meaning in a Slurm pool: {why}"))
+}
+
+pub fn refuse_priority() -> Failure {
+    refuse("a priority", "Slurm orders its queue").hint("--sbatch-option=--nice=N lets a job go later")
+}
