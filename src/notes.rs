@@ -16,11 +16,13 @@ use crate::{clock, launch, output, slurm};
 
 /// Each host's name, with what it lacks.
 type Lacks = Vec<(String, String)>;
+/// All on which that depends: the user, the needs and the time limit.
+type Asked = (String, Needs, Option<u64>);
 
 pub fn add_to(pool: &Pool, jobs: &mut [Job]) {
     let queue = LazyCell::new(|| Queue::read(pool));
     let (mut signs, is_slurm) = (BTreeMap::new(), pool.settings.backend == Backend::Slurm);
-    let mut last_lacks: Option<((String, Needs, Option<u64>), Lacks)> = None;
+    let mut last_lacks: Option<(Asked, Lacks)> = None;
     for job in jobs.iter_mut().filter(|job| !job.is_finished()) {
         let user = job.attempt.user();
         if job.state.run().is_some() {

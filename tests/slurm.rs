@@ -23,11 +23,17 @@ fn await_reason(lab: &Lab, id: &str, part: &str) {
 fn options_defaults_and_a_template_reach_slurm_and_a_token_does_not() {
     let mut lab = Lab::on_slurm("");
     lab.set("slurm.partition = 'urgent'\nslurm.cpus = 3\nslurm.mem = '1G'\nslurm.template = 'site.sh'");
-    lab.write("pool/site.sh", "\u{feff}#!/bin/bash\r\n#SBATCH --nice=7\r\n\r\nexport SITE=ours\r\n{run}\r\n");
+    lab.write(
+        "pool/site.sh",
+        "\u{feff}#!/bin/bash\r\n#SBATCH --nice=7\r\n\r\nexport SITE=ours PATH=/module:$PATH\r\n{run}\r\n",
+    );
     lab.wrap("sbatch", "env >$LAB/sbatch-env; echo Welcome to room 101; real \"$@\"");
-    let options = "--cpus 2 --account physics --env TOKEN=hunter2 --time 90s --sbatch-option=--mail-user=me";
-    let id = lab.submit(options, &format!("echo $SITE $TOKEN $SLURM_CPUS_PER_TASK >$LAB/said; {AWAIT_GATE}"));
-    assert_eq!(lab.await_file("said"), "ours hunter2 2");
+    let options = "--cpus 2 --account physics --env TOKEN=hunter2 --env PATH=/bin --env TMPDIR=/var/tmp --time 90s --sbatch-option=--mail-user=me";
+    let id = lab.submit(
+        options,
+        &format!("echo $SITE $TOKEN $SLURM_CPUS_PER_TASK $PATH $TMPDIR >$LAB/said; {AWAIT_GATE}"),
+    );
+    assert_eq!(lab.await_file("said"), "ours hunter2 2 /module:/bin /var/tmp");
     let shown = lab.slurm(&format!("scontrol show job {}", slurm_id(&lab, &id))).ok().stdout;
     for part in [
         "Partition=urgent",
@@ -144,10 +150,10 @@ fn a_sweep_goes_as_arrays_and_the_rest_as_chains_and_nothing_stays_on_the_login_
     let ids = lab.submit("--batch b --max-running 1 --sweep n=1..6", &text);
     assert_eq!(lab.read("calls/sbatch").lines().filter(|call| !call.contains("--test-only")).count(), 2);
     assert_has(lab.read("calls/sbatch"), "--array=0-3%1");
-    ["7", "8"].into_iter().for_each(|name| drop(lab.queue(name, "--batch b")));
+    let [_, last] = ["7", "8"].map(|name| lab.queue(name, "--batch b"));
     lab.await_status(ids.lines().next().unwrap(), "running");
     await_reason(&lab, ids.lines().nth(1).unwrap(), "JobArrayTaskLimit");
-    await_reason(&lab, "8", "Dependency");
+    await_reason(&lab, &last, "Dependency");
     let is_ours =
         |line: &str| line.contains("gpudibs") && !line.contains("slurm-job") && !line.contains("launch.sh");
     eventually("only jobs are left", || !lab.processes().iter().any(|(_, line)| is_ours(line)));
@@ -231,6 +237,55 @@ fn a_job_runs_once_whatever_becomes_of_sbatch() {
     assert_eq!(lab.wait("killed")["status"], "completed");
     eventually("Slurm is done", || lab.slurm("squeue --noheader").stdout.is_empty());
     assert_eq!(lab.await_ran(5), "lost-answer hung lost-request twice killed");
+}
+
+#[test]
+fn a_retry_that_slurm_does_not_requeue_is_sent_anew_with_those_that_wait_for_it() {
+    let lab = Lab::on_slurm("");
+    lab.wrap("scontrol", "[ $1 != requeue ] && real \"$@\"");
+    let first = lab.submit("--retries 1", &format!("{AWAIT_GATE}; [ $GPUDIBS_ATTEMPT = 2 ]"));
+    let second = lab.queue("second", &format!("--after-ok {first}"));
+    let third = lab.queue("third", &format!("--after-ok {second}"));
+    lab.open_gate();
+    assert_eq!(
+        (&lab.wait(&third)["status"], lab.await_ran(2).as_str()),
+        (&json!("completed"), "second third")
+    );
+    assert_has(lab.read("calls/scontrol"), "requeue");
+}
+
+#[test]
+fn a_job_does_not_sit_on_the_gpus_that_a_retry_of_its_dependency_needs() {
+    let lab = Lab::on_slurm("");
+    let first = lab.submit("--host n1 --gpus 4", "echo first >>$LAB/ran; false");
+    let second = lab.queue("second", &format!("--host n1 --gpus 4 --hold --after-any {first}"));
+    lab.wait(&first);
+    lab.hold("--host n1");
+    lab.run(&format!("release {second}")).ok();
+    lab.run(&format!("retry {first}")).ok();
+    lab.open_gate();
+    assert_eq!(
+        (&lab.wait(&second)["status"], lab.await_ran(3).as_str()),
+        (&json!("completed"), "first first second")
+    );
+}
+
+#[test]
+fn a_hook_ends_within_its_slurm_job_and_a_replaced_job_leaves_the_queue() {
+    let lab = Lab::on_slurm("");
+    let hook = format!("echo >$LAB/began; {AWAIT_GATE}");
+    let id = lab.submit(&format!("--on-end '{hook}'"), "true");
+    lab.await_file("began");
+    for word in ["old", "new"] {
+        lab.write(
+            "work/jobs.toml",
+            format!("[[jobs]]\nname = 'revised'\ncommand = 'echo {word}'\nhold = true"),
+        );
+        lab.run("batch jobs.toml").ok();
+    }
+    assert_eq!(lab.wait(&lab.submit("", "true"))["status"], "completed");
+    let expected = format!("{} RUNNING\n{} PENDING\n", slurm_id(&lab, &id), slurm_id(&lab, "revised"));
+    eventually(&expected, || lab.slurm("squeue --noheader --sort=i --format='%i %T'").stdout == expected);
 }
 
 #[test]

@@ -31,7 +31,7 @@ pub struct Run {
     pub helper: String,
     pub started_at: Timestamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub slurm: Option<InSlurm>,
+    pub slurm: Option<Box<InSlurm>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -29,9 +29,9 @@ pub struct Sent {
     pub slurm_job_id: String,
     /// How many tasks that array has.
     pub array_size: Option<usize>,
-    /// The Slurm job is that of the attempt before, which was to be requeued.
+    /// If Slurm is done with that job before the attempt has started, it needs a new one.
     #[serde(default)]
-    pub is_inherited: bool,
+    pub send_again: bool,
 }
 
 impl Sent {

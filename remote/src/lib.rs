@@ -5,6 +5,7 @@
 
 mod bookings;
 pub mod checkup;
+mod child;
 mod conda;
 mod descendants;
 mod detach;

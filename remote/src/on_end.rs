@@ -55,7 +55,15 @@ pub fn main() -> io::Result<()> {
             Batch::open(&pool, &account::my_name(), &id)?.map_or(Ok(()), |batch| for_batch(&pool, batch))
         }
     });
+    if is_in_slurm() {
+        detach::answer(&());
+    }
     Ok(())
+}
+
+/// Slurm kills what a job leaves behind, so there the caller is kept waiting until the text has run.
+fn is_in_slurm() -> bool {
+    std::env::var_os(variables::SENT_TO_SLURM).is_some()
 }
 
 fn for_job(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
@@ -121,7 +129,9 @@ fn run_once(pool: &Pool, dir: &Dir, [mark, log_name]: [&str; 2], mut command: Co
     dir.publish_once(mark, token.as_bytes(), 0o644)?;
     let is_mine = dir.read(mark, 64)?.is_some_and(|stands| stands == token.as_bytes());
     let _ = dir.sync();
-    detach::answer(&());
+    if !is_in_slurm() {
+        detach::answer(&());
+    }
     sys::restore_signals();
     if !is_mine {
         return Ok(());

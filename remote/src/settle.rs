@@ -65,7 +65,7 @@ fn retry(pool: &Pool, attempt: &Attempt, end: &End, tickets: &Tickets) -> Result
             let slurm_job_id = ran_as.map_or(sent.slurm_job_id, |place| place.slurm_job_id);
             let _ =
                 std::fs::hard_link(attempt.dir.join(files::BATCH_SCRIPT), next.dir.join(files::BATCH_SCRIPT));
-            next.set_sent(&Sent { slurm_job_id, is_inherited: true, ..sent })?;
+            next.set_sent(&Sent { slurm_job_id, send_again: true, ..sent })?;
         }
         let workdir_seen_by = old.map(|ticket| ticket.workdir_seen_by).unwrap_or_default();
         tickets.issue(&next.id, &Ticket { workdir_seen_by, ..Ticket::of(&next.spec()?) })?;

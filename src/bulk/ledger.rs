@@ -73,6 +73,7 @@ impl Ledger {
             if settle::forestall(pool, &attempt, end)?.is_some() {
                 return Err(changed_too_late(name, job));
             }
+            crate::slurm::cancel(pool, attempt.sent()?.map(|sent| sent.slurm_job_id).as_slice());
         }
         Ok(())
     }

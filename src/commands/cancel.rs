@@ -69,8 +69,7 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
     let (mut sessions, mut cancelled) = (Sessions::new(context)?, HashSet::new());
     let (mut first_round, grace) = (None, pool.settings.jobs.kill_grace);
     let (mut troubles, mut warned, mut vigil) = (Vec::new(), false, Vigil::new());
-    let mut in_slurm: Vec<String> =
-        jobs.iter().filter(|job| !job.is_finished()).filter_map(Job::slurm_job_id).collect();
+    let mut in_slurm: Vec<usize> = (0..jobs.len()).filter(|&at| !jobs[at].is_finished()).collect();
     loop {
         // The newest first: a dependant would otherwise be skipped, or a waiting job take the freed card.
         let mut by_host: BTreeMap<String, Vec<AttemptId>> = BTreeMap::new();
@@ -84,7 +83,7 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
                 sessions.ask(&pool.settings.host(&host), Request::Cancel(attempts))
             });
         } else if !in_slurm.is_empty() {
-            slurm::cancel(pool, &std::mem::take(&mut in_slurm));
+            slurm::cancel(pool, &Vec::from_iter(in_slurm.drain(..).filter_map(|at| jobs[at].slurm_job_id())));
         } else if warned {
             vigil.check(context, jobs);
         }
@@ -101,10 +100,13 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
                 if left.len() == 1 { "the job has".into() } else { format!("{} jobs have", left.len()) }
             ))
             .details(output::by_host(troubles))
-            .hint(format!(
-                "it acts when the host can; if the host is gone for good: gpudibs clean-locks --force {}",
-                hosts.min().unwrap_or("HOST")
-            )));
+            .hint(match context.is_slurm() {
+                true => "it acts when the node can; `squeue --me` shows what Slurm is doing".into(),
+                false => format!(
+                    "it acts when the host can; if the host is gone for good: gpudibs clean-locks --force {}",
+                    hosts.min().unwrap_or("HOST")
+                ),
+            }));
         }
         if !warned && began.elapsed() > Duration::from_secs(2) {
             output::say(format!(

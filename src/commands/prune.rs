@@ -218,7 +218,10 @@ fn unused_helpers(context: &Context, spared: &BTreeSet<String>) -> Result<Vec<St
     let (pool, me) = (&context.pool, account::my_name());
     // A runner whose notice is late or unreadable may have been forgotten, and still be at work.
     let tickets = Book::read(pool, &me);
-    if !tickets.damaged.is_empty() || tickets.entries.iter().any(|entry| !entry.ticket.held) {
+    // The script of a job on hold in Slurm names its helper.
+    if !tickets.damaged.is_empty()
+        || tickets.entries.iter().any(|entry| !entry.ticket.held || context.is_slurm())
+    {
         return Ok(Vec::new());
     }
     let mut used = spared.clone();

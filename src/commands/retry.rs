@@ -12,7 +12,7 @@ use crate::job::{Job, JobList};
 use crate::launch::{self, GpuOptions, Patience, Resolver};
 use crate::output;
 use crate::select::Selection;
-use crate::slurm::SlurmOptions;
+use crate::slurm::{self, SlurmOptions};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +28,10 @@ pub struct Args {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
+    if context.is_slurm() {
+        // Jobs that Slurm has dropped get their ends, and so are among those to retry.
+        slurm::sync(context)?;
+    }
     let mut jobs = args.selection.resolve_mine(context)?;
     if args.selection.batch.is_some() && !args.selection.has_states() {
         jobs.retain(|job| job.is_finished() && job.status() != Status::Completed);

@@ -97,8 +97,11 @@ pub fn sync(context: &Context) -> Result<Vec<(AttemptId, End)>> {
         }
     }
     let ids: Vec<AttemptId> = open.iter().map(|attempt| attempt.id.clone()).collect();
-    let mut jobs: Vec<Job> =
-        slurm::sync(pool, open)??.into_iter().filter_map(|attempt| Job::of(attempt).ok()).collect();
+    Listing::announce(pool)?;
+    let mut jobs: Vec<Job> = slurm::sync(pool, open, |listing| listing.keep(pool))??
+        .into_iter()
+        .filter_map(|attempt| Job::of(attempt).ok())
+        .collect();
     for job in unsent.into_iter().filter_map(|attempt| Job::of(attempt).ok()) {
         let (life, has_ticket) = (job.spec.launcher.life(), Tickets::mine(pool)?.has(&job.attempt.id)?);
         if job.spec.interactive && life == Life::Dead {
@@ -163,10 +166,12 @@ fn is_held(pool: &Pool, job: &Job) -> bool {
 pub fn cancel(pool: &Pool, ids: &[String]) {
     for some in ids.chunks(1000) {
         if let Err(error) = slurm::call(pool, "scancel", &[&["--quiet".into()], some].concat()) {
-            output::warn(error.to_string());
+            output::warn(format!(
+                "{error}; the cancel holds, but a job on hold stays in Slurm's queue until `scancel`"
+            ));
         }
+        Listing::forget(pool);
     }
-    Listing::forget(pool);
 }
 
 pub fn set_held(pool: &Pool, jobs: &[&Job], is_held: bool) -> Result<()> {

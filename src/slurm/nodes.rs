@@ -54,7 +54,10 @@ pub fn all(pool: &Pool) -> Result<Vec<Node>> {
         .filter_map(Node::parse)
     {
         match nodes.last_mut().filter(|last| last.name == node.name) {
-            Some(last) => last.partitions.extend(node.partitions),
+            Some(last) => {
+                last.partitions.extend(node.partitions);
+                last.partitions.sort();
+            }
             None => nodes.push(node),
         }
     }

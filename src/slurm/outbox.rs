@@ -56,12 +56,12 @@ impl<'a> Outbox<'a> {
         };
         let sent = if self.jobs.first().is_none_or(joins) { Ok(Vec::new()) } else { self.flush() };
         self.jobs.push(job);
-        sent.inspect_err(|failure| self.give_up(failure))
+        sent.map_err(|failure| self.give_up(failure))
     }
 
     pub fn flush(&mut self) -> Result<Vec<Job>> {
         if !self.jobs.is_empty() {
-            self.send().inspect_err(|failure| self.give_up(failure))?;
+            self.send().map_err(|failure| self.give_up(failure))?;
             Listing::forget(&self.context.pool);
             self.context.tended.set(true);
         }
@@ -70,17 +70,26 @@ impl<'a> Outbox<'a> {
         Ok(jobs)
     }
 
-    /// Slurm may have them all the same. They then find the claim, and do not run.
-    fn give_up(&mut self, failure: &Failure) {
+    /// Slurm may have them all the same. They then find the claim and do not run, unless they were quicker.
+    fn give_up(&mut self, failure: Failure) -> Failure {
         let why = format!("not started: {}", failure.message);
         let end = match (self.are_accepted, failure.kind) {
             (false, _) => Some(End { withdrawn: true, ..End::declared(Status::Cancelled, why) }),
             (true, Kind::Usage) => Some(End::declared(Status::Failed, why)),
             (true, _) => None,
         };
-        for (job, end) in self.jobs.drain(..).filter_map(|job| Some((job, end.clone()?))) {
-            let _ = settle::forestall(&self.context.pool, &job.attempt, end);
-        }
+        let has_started = |job: &Job| {
+            end.clone().is_some_and(|end| {
+                matches!(settle::forestall(&self.context.pool, &job.attempt, end), Ok(Some(_)))
+            })
+        };
+        let started = Vec::from_iter(
+            self.jobs
+                .drain(..)
+                .filter(has_started)
+                .map(|job| format!("{} has started all the same", job.id())),
+        );
+        if started.is_empty() { failure } else { failure.details(started) }
     }
 
     fn send(&self) -> Result<()> {
@@ -126,10 +135,18 @@ impl<'a> Outbox<'a> {
             }
         };
         let array_size = Some(self.jobs.len()).filter(|&size| size > 1);
+        let mut overtaken = Vec::new();
         for (task, job) in self.jobs.iter().enumerate() {
             let slurm_job_id = array_size.map_or(id.clone(), |_| format!("{id}_{task}"));
-            job.attempt.set_sent(&Sent { slurm_job_id, array_size, is_inherited: false })?;
+            job.attempt.set_sent(&Sent {
+                slurm_job_id: slurm_job_id.clone(),
+                array_size,
+                send_again: false,
+            })?;
+            // A cancel writes its file and then looks for the id, so one of us sees the other.
+            overtaken.extend(job.attempt.is_cancel_requested().then_some(slurm_job_id));
         }
+        super::cancel(pool, &overtaken);
         Ok(())
     }
 
@@ -152,7 +169,7 @@ fn sbatch(pool: &Pool, unit: &Unit, first: &Job) -> Result<String, CallError> {
     let options = ["--parsable".into()].into_iter().chain(unit.options(pool)).map(Into::into);
     let arguments: Vec<std::ffi::OsString> =
         options.chain([first.attempt.dir.join(files::BATCH_SCRIPT).into()]).collect();
-    let said = slurm::call(pool, "sbatch", &arguments)?;
+    let said = slurm::call_for(Some(&first.attempt), pool, "sbatch", &arguments)?;
     id_in(&said.stdout).ok_or_else(|| CallError::Silent("sbatch has printed no job id".into()))
 }
 

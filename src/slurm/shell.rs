@@ -17,7 +17,7 @@ use crate::job::Job;
 
 /// Returns once `srun` has.
 pub fn attach(context: &Context, job: &Job) -> Result<()> {
-    let (pool, mut srun) = (&context.pool, slurm::command("srun"));
+    let (pool, mut srun) = (&context.pool, slurm::command("srun", Some(&job.attempt)));
     let dependencies = order::dependencies(pool, &job.spec.after)?.join(",");
     srun.arg("--pty")
         .args((!dependencies.is_empty()).then(|| format!("--dependency={dependencies}")))

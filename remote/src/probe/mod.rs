@@ -4,7 +4,6 @@
 //! abandoned. That child reads NVML, or `nvidia-smi` where NVML is absent or unfit, unless the pool
 //! has a probe command of its own.
 
-mod child;
 mod nvml;
 mod reading;
 mod smi;
@@ -22,11 +21,13 @@ use gpudibs_policy::Report;
 use gpudibs_pool::{ProbeSettings, duration, text, variables};
 pub use reading::{Kind, Reading, Readings, SeenProcess};
 
-use self::child::{Answer, Child};
+use crate::child::{self, Answer, Child, HearError};
 use crate::entry;
 
 const MOST_GPUS: usize = 1024;
 const MISMATCH: &str = "the NVIDIA driver and its library differ in version; the host needs a reboot";
+
+const MOST_OUTPUT: usize = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProbeError {
@@ -34,7 +35,7 @@ pub enum ProbeError {
     Hung(Duration),
     #[error("the probe command timed out after {}", duration::format(*.0))]
     TimedOut(Duration),
-    #[error("the probe printed more than {} MB", child::MOST_OUTPUT >> 20)]
+    #[error("the probe printed more than {} MB", MOST_OUTPUT >> 20)]
     Endless,
     #[error("the probe printed no valid report: {0}")]
     Rubbish(String),
@@ -44,6 +45,15 @@ pub enum ProbeError {
     Driver(String),
     #[error("the probe could not be run: {0}")]
     Io(#[from] std::io::Error),
+}
+
+impl From<HearError> for ProbeError {
+    fn from(error: HearError) -> ProbeError {
+        match error {
+            HearError::Endless(_) => ProbeError::Endless,
+            HearError::Io(error) => error.into(),
+        }
+    }
 }
 
 pub struct Prober<'a> {
@@ -90,7 +100,7 @@ impl Prober<'_> {
             Some(text) => {
                 let mut shell = Command::new("sh");
                 shell.args(["-c", text]).env(variables::HOST, self.host);
-                let start = || Ok(Child::start(shell, false)?);
+                let start = || Ok(Child::start(shell, false, MOST_OUTPUT)?);
                 self.ask(&format!("{} {text}", self.host), start)?.ok_or(ProbeError::TimedOut(timeout))?.0
             }
             None => self.ask_driver()?.ok_or(ProbeError::Hung(timeout))?,
@@ -123,7 +133,7 @@ impl Prober<'_> {
                 }
                 child.end();
             }
-            Ok(Child::start(entry::again_as(entry::READ_DRIVER)?, true)?)
+            Ok(Child::start(entry::again_as(entry::READ_DRIVER)?, true, MOST_OUTPUT)?)
         };
         let Some((answer, child)) = self.ask("", start)? else { return Ok(None) };
         *open =

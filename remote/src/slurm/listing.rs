@@ -72,6 +72,21 @@ impl Listing {
             .is_none_or(|time| time.age().max(time.since(Timestamp::now())) >= pool.settings.slurm.interval)
     }
 
+    /// For the user's other commands, which then do not ask for an interval.
+    pub fn keep(&self, pool: &Pool) -> Result<()> {
+        pool.my_folder(OUTPUT_FOLDER)?.replace_unsynced(FILE, &record::encode(self))
+    }
+
+    /// Tells them that an answer is on its way.
+    pub fn announce(pool: &Pool) -> Result<()> {
+        pool.my_folder(OUTPUT_FOLDER)?.touch(FILE)
+    }
+
+    fn has_unfinished(&self, sent: &Sent) -> bool {
+        let state = self.jobs.get(&sent.slurm_job_id).map(|row| SlurmState::named(&row.state));
+        matches!(state, Some(SlurmState::Waiting | SlurmState::Active))
+    }
+
     /// For when Slurm has been told something new.
     pub fn forget(pool: &Pool) {
         let _ = pool.my_folder(OUTPUT_FOLDER).and_then(|folder| folder.remove(FILE));
@@ -87,9 +102,11 @@ impl Listing {
 }
 
 /// Settles those of these attempts that Slurm is done with. Returns those that have to be sent again.
-pub fn sync(pool: &Pool, attempts: Vec<Attempt>) -> Result<Result<Vec<Attempt>, CallError>> {
-    let folder = pool.my_folder(OUTPUT_FOLDER)?;
-    folder.touch(FILE)?;
+pub fn sync(
+    pool: &Pool,
+    attempts: Vec<Attempt>,
+    heard: impl FnOnce(&Listing) -> Result<()>,
+) -> Result<Result<Vec<Attempt>, CallError>> {
     let known: Vec<(Attempt, Known)> = attempts
         .into_iter()
         .filter_map(|attempt| Known::of(&attempt).map(|known| (attempt, known)))
@@ -98,10 +115,10 @@ pub fn sync(pool: &Pool, attempts: Vec<Attempt>) -> Result<Result<Vec<Attempt>, 
         Ok(listing) => listing,
         Err(error) => {
             let listing = Listing { error: Some(error.to_string()), ..Listing::default() };
-            return folder.replace_unsynced(FILE, &record::encode(&listing)).map(|()| Err(error));
+            return heard(&listing).map(|()| Err(error));
         }
     };
-    folder.replace_unsynced(FILE, &record::encode(&listing))?;
+    heard(&listing)?;
     let forgotten = known
         .iter()
         .map(|(_, known)| &known.sent)
@@ -121,14 +138,51 @@ pub fn sync(pool: &Pool, attempts: Vec<Attempt>) -> Result<Result<Vec<Attempt>, 
         attempt.dir.refresh();
         if has_run {
             settle::settle_after_slurm(pool, &attempt, state)?;
-        } else if sent.is_inherited && state != SlurmState::Cancelled {
-            unsent.extend((!attempt.has_claim()?).then_some(attempt));
-        } else if !attempt.has_claim()? {
-            collect_output(pool, &attempt, &sent.slurm_job_id);
-            settle::forestall(pool, &attempt, end_unstarted(pool, &attempt, state)?)?;
+        } else if attempt.has_claim()? {
+            continue;
+        } else if sent.send_again && state != SlurmState::Cancelled {
+            unsent.push(attempt);
+        } else {
+            match Parents::of(pool, &attempt, &sent, &listing)? {
+                Parents::InDoubt => {}
+                Parents::SentAnew => unsent.push(attempt),
+                Parents::AsTheyWere => {
+                    collect_output(pool, &attempt, &sent.slurm_job_id);
+                    settle::forestall(pool, &attempt, end_unstarted(pool, &attempt, state)?)?;
+                }
+            }
         }
     }
     Ok(Ok(unsent))
+}
+
+/// Slurm drops a job when one that it waits for fails there, though that one may go on as another Slurm job.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Parents {
+    AsTheyWere,
+    SentAnew,
+    /// One of them has yet to be settled, or sent again.
+    InDoubt,
+}
+
+impl Parents {
+    fn of(pool: &Pool, attempt: &Attempt, own: &Sent, listing: &Listing) -> Result<Parents> {
+        let (jobs, mut found) = (pool.jobs()?, Parents::AsTheyWere);
+        let number = |sent: &Sent| sent.whole().parse::<u64>().ok();
+        for dependency in attempt.spec()?.after.iter().filter(|dependency| dependency.must_complete) {
+            let Some(parent) = Attempt::last_of(&jobs, &dependency.job)?.filter(Attempt::is_mine) else {
+                continue;
+            };
+            found = found.max(match parent.sent()? {
+                Some(sent) if number(&sent) > number(own) => Parents::SentAnew,
+                Some(sent) if !listing.has_unfinished(&sent) && parent.outcome()?.is_none() => {
+                    Parents::InDoubt
+                }
+                _ => Parents::AsTheyWere,
+            });
+        }
+        Ok(found)
+    }
 }
 
 struct Known {
@@ -142,7 +196,7 @@ impl Known {
         match attempt.claim().ok()?.map(|claim| claim.by) {
             Some(Claimant::Run(run)) => {
                 let sent =
-                    Sent { slurm_job_id: run.slurm?.slurm_job_id, array_size: None, is_inherited: false };
+                    Sent { slurm_job_id: run.slurm?.slurm_job_id, array_size: None, send_again: false };
                 Some(Known { sent, has_run: true })
             }
             Some(Claimant::End(_)) => None,

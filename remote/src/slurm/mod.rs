@@ -8,22 +8,21 @@ mod listing;
 mod state;
 
 use std::ffi::{OsStr, OsString};
-use std::io::Read;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
-use std::sync::mpsc;
+use std::process::Command;
+use std::time::Instant;
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::{Attempt, Stop, files};
 use gpudibs_pool::{Pool, digest, duration, text, variables};
 pub use listing::{Listing, comment, sync};
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
 pub use state::SlurmState;
+
+use crate::child::{Answer, Child};
 
 /// Under `users/<user>/`. Slurm writes there, since the tasks of an array cannot each name a folder.
 pub const OUTPUT_FOLDER: &str = "slurm";
-const MOST_OUTPUT: u64 = 256 << 20;
+const STARTS_AGAIN: &str = "gpudibs: Slurm has started the script again";
+const MOST_OUTPUT: usize = 256 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CallError {
@@ -43,25 +42,29 @@ pub struct Said {
 
 /// Slurm keeps a job's environment where its administrators can read it, so it is given little. A digest of
 /// each value lets the supervisor tell what Slurm and the template have set since.
-pub fn command(program: &str) -> Command {
+pub fn command(program: &str, job: Option<&Attempt>) -> Command {
     const KEPT: [&str; 9] =
         ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "TERM", "LD_LIBRARY_PATH", "KRB5CCNAME"];
-    const FAMILIES: [&str; 9] = [
+    const FAMILIES: [&str; 10] = [
         "SLURM_CONF",
         "SLURM_CLUSTERS",
         "SBATCH_ACCOUNT",
         "SBATCH_PARTITION",
         "SBATCH_QOS",
-        "MODULE",
+        "MODULEPATH",
+        "MODULESHOME",
         "LMOD_",
         variables::SCRATCH,
         "GPUDIBS_FAULTS",
     ];
     let is_kept = |name: &str| KEPT.contains(&name) || FAMILIES.iter().any(|start| name.starts_with(start));
-    let kept: Environment =
+    let mut kept: Environment =
         std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_kept)).collect();
+    // A template's `module load` adds to these, so it must start from the job's, whoever sends it.
+    let of_job = job.and_then(|attempt| attempt.environment().ok()).into_iter().flatten();
+    kept.extend(of_job.filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));
     let marks: Vec<String> = kept.iter().map(|(name, value)| mark(name, value)).collect();
-    let mut command = Command::new(program);
+    let mut command = Command::new(which::which(program).unwrap_or_else(|_| program.into()));
     command.env_clear().envs(kept).env(variables::SENT_TO_SLURM, marks.join(" "));
     command
 }
@@ -72,8 +75,9 @@ pub(crate) fn job_environment(mut sent: Environment) -> Environment {
     sent.retain(|name, _| !name.as_encoded_bytes().starts_with(b"SLURM"));
     let marks = std::env::var(variables::SENT_TO_SLURM).unwrap_or_default();
     let own = std::env::vars_os().filter(|(name, _)| name != variables::SENT_TO_SLURM);
-    let (unchanged, set): (Vec<(OsString, OsString)>, Vec<_>) =
-        own.partition(|(name, value)| marks.contains(&mark(name, value)));
+    let (unchanged, set): (Vec<(OsString, OsString)>, Vec<_>) = own.partition(|(name, value)| {
+        marks.contains(&mark(name, value)) || (name == "TMPDIR" && value == "/tmp")
+    });
     let mut environment: Environment = unchanged.into_iter().chain(sent).chain(set).collect();
     environment.retain(|name, value| name != "TMPDIR" || std::path::Path::new(value).is_dir());
     environment
@@ -85,30 +89,36 @@ fn mark(name: &OsStr, value: &OsStr) -> String {
 
 /// Runs one of Slurm's programs to its end, or for the pool's `slurm.timeout`.
 pub fn call(pool: &Pool, program: &str, arguments: &[impl AsRef<OsStr>]) -> Result<Said, CallError> {
-    let mut command = command(program);
-    command
-        .args(arguments)
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .process_group(0);
-    let mut child = command.spawn().map_err(|error| CallError::NoProgram(program.into(), error))?;
-    let (group, (done, finished)) = (Pid::from_raw(child.id() as i32), mpsc::channel());
-    std::thread::spawn(move || {
-        let stderr = child.stderr.take();
-        let errors = std::thread::spawn(|| read_all(stderr));
-        let said = Said { stdout: read_all(child.stdout.take()), stderr: errors.join().unwrap_or_default() };
-        done.send((child.wait(), said))
-    });
-    let timeout = pool.settings.slurm.timeout;
-    let Ok((status, said)) = finished.recv_timeout(timeout) else {
-        let _ = killpg(group, Signal::SIGKILL);
-        return Err(CallError::Silent(format!("{program} took more than {}", duration::format(timeout))));
+    call_for(None, pool, program, arguments)
+}
+
+/// The same, for a program that hands its environment on to that job.
+pub fn call_for(
+    job: Option<&Attempt>,
+    pool: &Pool,
+    program: &str,
+    arguments: &[impl AsRef<OsStr>],
+) -> Result<Said, CallError> {
+    let mut command = command(program, job);
+    command.args(arguments);
+    let cannot_run = |error| CallError::NoProgram(program.into(), error);
+    let (mut child, timeout) =
+        (Child::start(command, false, MOST_OUTPUT).map_err(cannot_run)?, pool.settings.slurm.timeout);
+    let why = match child.hear(Instant::now() + timeout, None) {
+        Ok(Some(Answer { status: Some(status), stdout, stderr })) => {
+            let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
+            let said = Said { stdout, stderr };
+            return if status.success() {
+                Ok(said)
+            } else {
+                Err(failure(program, &said, status.code().is_some()))
+            };
+        }
+        Ok(_) => format!("{program} took more than {}", duration::format(timeout)),
+        Err(error) => format!("{program}: {error}"),
     };
-    match status {
-        Ok(status) if status.success() => Ok(said),
-        status => Err(failure(program, &said, status.is_ok_and(|status| status.code().is_some()))),
-    }
+    child.end();
+    Err(CallError::Silent(why))
 }
 
 fn failure(program: &str, said: &Said, has_exited: bool) -> CallError {
@@ -131,12 +141,6 @@ fn failure(program: &str, said: &Said, has_exited: bool) -> CallError {
     }
 }
 
-fn read_all(pipe: Option<impl Read>) -> String {
-    let mut bytes = Vec::new();
-    let _ = pipe.map(|pipe| pipe.take(MOST_OUTPUT).read_to_end(&mut bytes));
-    String::from_utf8_lossy(&bytes).into()
-}
-
 /// Moves what Slurm and the batch script have printed into the attempt's folder.
 pub fn collect_output(pool: &Pool, attempt: &Attempt, slurm_job_id: &str) {
     let name = format!("{slurm_job_id}.out");
@@ -147,5 +151,13 @@ pub fn collect_output(pool: &Pool, attempt: &Attempt, slurm_job_id: &str) {
 
 /// Why Slurm has stopped the attempt, by what it printed then. That outlasts the controller's memory.
 pub fn stop_in_output(attempt: &Attempt) -> Option<Stop> {
-    SlurmState::in_output(&String::from_utf8_lossy(&attempt.tail_of(files::SLURM_OUTPUT)))?.stop()
+    let output = attempt.tail_of(files::SLURM_OUTPUT);
+    SlurmState::in_output(String::from_utf8_lossy(&output).rsplit(STARTS_AGAIN).next()?)?.stop()
+}
+
+/// Slurm may have stopped the batch script before it got to the attempt, and has then started it again.
+pub(crate) fn disown_earlier_stop(attempt: &Attempt) {
+    if stop_in_output(attempt).is_some() {
+        eprintln!("{STARTS_AGAIN}");
+    }
 }

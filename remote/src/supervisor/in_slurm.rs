@@ -6,7 +6,9 @@ use std::net::TcpListener;
 use std::path::Path;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, AttemptId, Claimant, Fates, GivenGpu, InSlurm, Sent, Spec, Status};
+use gpudibs_jobs::{
+    Attempt, AttemptId, Claimant, Dependency, End, Fates, GivenGpu, InSlurm, Sent, Spec, Status,
+};
 use gpudibs_pool::{Pool, hosts};
 
 use super::launch::{self, Placing, Refusal};
@@ -18,6 +20,9 @@ use crate::{settle, sys, terminal};
 
 /// Slurm's KILL follows its TERM after 30 s by default, and the end must be written by then.
 const LONGEST_GRACE: Duration = Duration::from_secs(25);
+
+/// A second apart, at the jobs that this one waits for.
+const LOOKS: u32 = 10;
 
 /// What Slurm has given the job.
 pub struct Allocation {
@@ -45,7 +50,7 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
     while let Some(claim) = attempt.claim()? {
         let is_ours = |place: &InSlurm| place.slurm_job_id == slurm_job_id;
         let Claimant::Run(run) = claim.by else { return Ok(1) };
-        if !run.slurm.as_ref().is_some_and(is_ours) {
+        if !run.slurm.as_deref().is_some_and(is_ours) {
             // It was sent twice. What waits for this twin looks at the job itself before it starts.
             return Ok(0);
         }
@@ -57,15 +62,20 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
     }
     slurm::collect_output(&pool, &attempt, &slurm_job_id);
     let spec = attempt.spec()?;
-    if let Some(end) = await_dependencies(&pool, &spec)? {
+    slurm::disown_earlier_stop(&attempt);
+    let sent = |send_again| {
+        let array_size = attempt.sent()?.and_then(|sent| sent.array_size);
+        Ok::<_, gpudibs_pool::Error>(Sent { slurm_job_id: slurm_job_id.clone(), array_size, send_again })
+    };
+    let mut after = spec.after.clone();
+    if let Some(end) = await_dependencies(&pool, &mut after)? {
         return Ok(settle::forestall(&pool, &attempt, end).map(|_| 1)?);
+    } else if !after.is_empty() {
+        attempt.set_sent(&sent(!spec.interactive)?)?;
+        return Err("a job that it waits for has not ended".into());
     }
     if spec.interactive {
-        attempt.set_sent(&Sent {
-            slurm_job_id: slurm_job_id.clone(),
-            array_size: None,
-            is_inherited: false,
-        })?;
+        attempt.set_sent(&sent(false)?)?;
     }
     let allocation = Allocation::look(&pool, &host, &spec, slurm_job_id.clone())?;
     let job = match launch::launch(pool, &host, &attempt.id, Placing::InSlurm(allocation)) {
@@ -82,32 +92,32 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
     relay.map(std::thread::JoinHandle::join);
     let end = attempt.end()?.ok_or("its end could not be written")?;
     if end.retry && !attempt.is_cancel_requested() {
-        slurm::call(&Pool::open(&path)?, "scontrol", &["requeue", &slurm_job_id])?;
+        let pool = Pool::open(&path)?;
+        slurm::call(&pool, "scontrol", &["requeue", &slurm_job_id])?;
+        attempt.successor(&pool.jobs()?)?.map(|next| next.set_sent(&sent(false)?)).transpose()?;
     }
     Ok((end.status != Status::Completed).into())
 }
 
-/// Slurm has waited for them already, unless one of them was sent twice or has been retried by hand.
-fn await_dependencies(pool: &Pool, spec: &Spec) -> gpudibs_pool::Result<Option<gpudibs_jobs::End>> {
-    let mut after = spec.after.clone();
-    loop {
-        let doom = Fates::new(&pool.jobs()?).strike_off(&mut after);
+/// Slurm has waited for them already, unless one of them was sent twice or has been retried by hand. That one may
+/// need these very GPUs, so the wait is short.
+fn await_dependencies(pool: &Pool, after: &mut Vec<Dependency>) -> gpudibs_pool::Result<Option<End>> {
+    let jobs = pool.jobs()?;
+    for look in 0..LOOKS {
+        let doom = Fates::new(&jobs).strike_off(after);
         if doom.is_some() || after.is_empty() {
             return Ok(doom);
         }
-        if slurm::Listing::is_due(pool) {
-            settle_the_dead(pool, &after);
+        if look == 0 {
+            // One that died with its supervisor has no end until somebody asks Slurm.
+            let attempts =
+                after.iter().filter_map(|dependency| Attempt::last_of(&jobs, &dependency.job).ok()?);
+            let _ = slurm::sync(pool, attempts.filter(Attempt::is_mine).collect(), |_| Ok(()));
         }
         std::thread::sleep(Duration::from_secs(1));
+        jobs.refresh();
     }
-}
-
-/// One that died with its supervisor has no end until somebody asks Slurm.
-fn settle_the_dead(pool: &Pool, after: &[gpudibs_jobs::Dependency]) {
-    let jobs = pool.jobs().ok();
-    let attempts =
-        after.iter().filter_map(|dependency| Attempt::last_of(jobs.as_ref()?, &dependency.job).ok()?);
-    let _ = crate::slurm::sync(pool, attempts.filter(Attempt::is_mine).collect());
+    Ok(None)
 }
 
 impl Allocation {

@@ -258,7 +258,14 @@ impl Try<'_> {
 
     fn run(&self, gpus: Vec<GivenGpu>, slurm: Option<InSlurm>) -> Run {
         let (holder, helper) = (self.holder.clone(), entry::helper_name());
-        Run { host: self.host.into(), gpus, holder, helper, started_at: Timestamp::now(), slurm }
+        Run {
+            host: self.host.into(),
+            gpus,
+            holder,
+            helper,
+            started_at: Timestamp::now(),
+            slurm: slurm.map(Box::new),
+        }
     }
 
     /// If the claim fails with an error it may stand all the same, so the sign of life stays, and

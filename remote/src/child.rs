@@ -1,4 +1,4 @@
-//! A probe's child, which may print without end, hang, or never die.
+//! A child that may print without end, hang, or never die. It takes no thread, since a supervisor has yet to fork.
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,9 +10,13 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
-use super::ProbeError;
-
-pub const MOST_OUTPUT: usize = 4 << 20;
+#[derive(Debug, thiserror::Error)]
+pub enum HearError {
+    #[error("it printed more than {} MB", .0 >> 20)]
+    Endless(usize),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
 
 pub struct Child {
     process: process::Child,
@@ -21,6 +25,7 @@ pub struct Child {
     pipes: [Option<PipeReader>; 2],
     /// What has come through them since the last answer.
     streams: [Vec<u8>; 2],
+    most_output: usize,
 }
 
 #[derive(Clone)]
@@ -32,7 +37,7 @@ pub struct Answer {
 }
 
 impl Child {
-    pub fn start(mut command: Command, stays: bool) -> io::Result<Child> {
+    pub fn start(mut command: Command, stays: bool, most_output: usize) -> io::Result<Child> {
         let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
         let (stdin, questions) = stays.then(io::pipe).transpose()?.unzip();
         command.stdin(stdin.map_or_else(Stdio::null, Stdio::from)).stdout(stdout_end).stderr(stderr_end);
@@ -41,6 +46,7 @@ impl Child {
             questions,
             pipes: [Some(stdout), Some(stderr)],
             streams: Default::default(),
+            most_output,
         })
     }
 
@@ -59,7 +65,7 @@ impl Child {
         &mut self,
         deadline: Instant,
         caller: Option<BorrowedFd>,
-    ) -> Result<Option<Answer>, ProbeError> {
+    ) -> Result<Option<Answer>, HearError> {
         let mut pause = Duration::from_micros(20);
         while Instant::now() < deadline && !has_hung_up(caller, 0) {
             let status = self.process.try_wait()?;
@@ -82,7 +88,9 @@ impl Child {
                 let mut chunk = [0; 16 << 10];
                 match pipe.as_mut().map_or(Ok(0), |pipe| pipe.read(&mut chunk))? {
                     0 => *pipe = None,
-                    length if bytes.len() + length > MOST_OUTPUT => return Err(ProbeError::Endless),
+                    length if bytes.len() + length > self.most_output => {
+                        return Err(HearError::Endless(self.most_output));
+                    }
                     length => bytes.extend(&chunk[..length]),
                 }
             }
