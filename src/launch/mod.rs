@@ -1,5 +1,6 @@
 //! A launch, from the launcher's side: publish the job, then find it a host or a place in the queue.
 
+mod activation;
 mod allocator;
 mod candidate;
 mod choose;
@@ -7,6 +8,7 @@ mod forecast;
 mod gpu_options;
 mod naming;
 mod options;
+mod paths;
 mod ranking;
 mod refusal;
 mod resolver;

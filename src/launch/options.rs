@@ -2,16 +2,18 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpudibs_jobs::environment::{self, Environment};
-use gpudibs_jobs::{Activation, Command, Dependency, JobId, Launcher, Spec, Workdir};
+use gpudibs_jobs::{Activation, Command, Dependency, JobId, Launcher, Spec};
 use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Timestamp, account, duration, variables};
 use nix::sys::stat::{Mode, umask};
 
+use super::activation::{conda_named_in, leave_venv};
 use super::naming::default_name;
+use super::paths::{artifact, workdir};
 use super::{GpuOptions, Resolver};
 use crate::bulk::grid::SweepOptions;
 use crate::bulk::placeholders::{Medium, fill};
@@ -342,21 +344,6 @@ fn shell_script_in(argv: &[OsString]) -> Option<usize> {
     Some(after_shell + flags.len()).filter(|&at| has_c && at < argv.len())
 }
 
-fn artifact(pattern: &OsStr) -> Result<String> {
-    let (text, path) = (pattern.to_string_lossy(), Path::new(pattern));
-    if text.is_empty()
-        || text.starts_with('~')
-        || path.is_absolute()
-        || path.components().any(|part| part == Component::ParentDir)
-    {
-        return Err(Failure::usage(format!("the artifact `{text}` must lie inside the workdir"))
-            .hint("give it relative to the workdir, without .."));
-    }
-    glob::Pattern::new(&text)
-        .map_err(|error| Failure::usage(format!("`{text}` is not a pattern: {}", error.msg)))?;
-    Ok(text.into())
-}
-
 /// The limit that a job gets in this pool, in milliseconds.
 pub fn time_limit(context: &Context, asked: Option<Duration>) -> Result<Option<u64>> {
     let limits = &context.pool.settings.limits;
@@ -368,77 +355,8 @@ pub fn time_limit(context: &Context, asked: Option<Duration>) -> Result<Option<u
     Ok(asked.or(limits.default_time).or(limits.max_time).map(|time| time.as_millis() as u64))
 }
 
-/// The environment that `--conda-activate` names, unless it is setup text.
-fn conda_named_in(text: &OsStr) -> Option<OsString> {
-    if !text.as_bytes().iter().any(|byte| b" \t\n;&|$`'\"".contains(byte))
-        || Path::new(text).join("conda-meta").is_dir()
-    {
-        return Some(text.into());
-    }
-    let words = shlex::split(text.to_str()?)?;
-    match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["conda" | "mamba" | "micromamba", "run", "-n" | "--name" | "-p" | "--prefix", name, "true"]
-        | ["conda" | "mamba" | "micromamba", "activate", name] => Some(name.into()),
-        _ => None,
-    }
-}
-
-/// The submitter's venv would stay ahead of a conda environment that is already active under it.
-fn leave_venv(environment: &mut Environment) {
-    if let Some((venv, path)) =
-        environment.remove(OsStr::new("VIRTUAL_ENV")).zip(environment.get_mut(OsStr::new("PATH")))
-    {
-        let bin = Path::new(&venv).join("bin");
-        *path = std::env::join_paths(std::env::split_paths(path).filter(|folder| *folder != bin))
-            .unwrap_or_else(|_| path.clone());
-    }
-}
-
-fn workdir(path: &Path, shared_roots: &[PathBuf]) -> Result<Workdir> {
-    let workdir = Workdir::identified(path)
-        .map_err(|error| Failure::usage(format!("the workdir is unusable: {error}")))?;
-    if shared_roots.is_empty() {
-        return Ok(workdir);
-    }
-    // A link or a `..` may lead into a root, or out of one.
-    let real = path.canonicalize().unwrap_or_else(|_| path.into());
-    let under_root = |root: &PathBuf| {
-        Some(root.join(real.strip_prefix(root.canonicalize().ok()?).ok()?).components().collect::<PathBuf>())
-    };
-    match shared_roots.iter().find_map(under_root) {
-        Some(path) => Ok(Workdir { path: OsText::new(path), identity: None }),
-        None => {
-            let roots =
-                shared_roots.iter().map(|root| root.display().to_string()).collect::<Vec<_>>().join(" or ");
-            Err(Failure::usage(format!(
-                "the workdir {} is not on a shared disk, by the pool's shared_roots",
-                path.display()
-            ))
-            .hint(format!("work under {roots}, or name a folder there with --workdir")))
-        }
-    }
-}
-
 fn current_umask() -> u32 {
     let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
     umask(mask);
     mask.bits()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn conda_activate_takes_a_name_a_prefix_or_a_conda_run_line() {
-        for (text, named) in [
-            ("torch", Some("torch")),
-            ("/envs/torch", Some("/envs/torch")),
-            ("conda run -n torch true", Some("torch")),
-            ("conda run -p '/my envs/t' true", Some("/my envs/t")),
-            ("source ~/conda.sh && conda activate torch", None),
-        ] {
-            assert_eq!(conda_named_in(OsStr::new(text)), named.map(OsString::from), "{text}");
-        }
-    }
 }

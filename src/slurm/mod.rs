@@ -71,8 +71,10 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
         [outbox.push(job)?, outbox.flush()?].into_iter().flatten().collect()
     };
     let mut job = jobs.pop().ok_or_else(|| Failure::failed("the job was not sent"))?;
-    let id = job.slurm_job_id().map(|id| format!(", as its job {id}")).unwrap_or_default();
-    job.note = job.is_queued().then(|| Note { why: format!("in Slurm{id}"), ..Note::default() });
+    let why = job
+        .slurm_job_id()
+        .map_or("Slurm is to find it a node".into(), |id| format!("it is Slurm's job {id}"));
+    job.note = job.is_queued().then(|| Note { why, ..Note::default() });
     Ok(job)
 }
 

@@ -1,166 +1,33 @@
-//! `gpudibs doctor`
+//! What `doctor` makes of the pool, and of each host's check-up.
 
 use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use gpudibs_policy::{HostView, count};
-use gpudibs_pool::{Backend, Dir, Hints, Host, Pool, Timestamp, account, duration, random_hex, scratch};
+use gpudibs_pool::{Backend, Dir, Host, Pool, Timestamp, account, duration, random_hex, scratch};
 use gpudibs_remote::checkup::try_files;
-use gpudibs_remote::protocol::{Checkup, LogoutPolicy, Reply, Request};
-use serde::Serialize;
+use gpudibs_remote::protocol::{Checkup, LogoutPolicy};
 
-use crate::context::Context;
+use super::{Finding, Level};
 use crate::failure::Result;
-use crate::output::{self, BAD, CAUTION, GOOD};
-use crate::ssh::{self, Trouble};
-use crate::table::{Table, cell, styled};
+use crate::ssh::Trouble;
 
 /// Beyond this, signs of life look old when they are not.
 const MOST_SKEW: Duration = Duration::from_secs(5);
 const LITTLE_SPACE: u64 = 100 << 20;
 const SET_CLOCK: &str = "turn on time synchronisation: sudo timedatectl set-ntp true";
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Level {
-    Ok,
-    Warning,
-    Fault,
-}
-
-#[derive(Serialize)]
-pub struct Finding {
-    /// `None` for the pool itself.
-    pub host: Option<String>,
-    check: &'static str,
-    pub status: Level,
-    detail: String,
-    fix: Option<String>,
-}
-
-pub fn run(context: &Context) -> Result<u8> {
-    let findings = examine(context)?;
-    let is_ok = findings.iter().all(|finding| finding.status != Level::Fault);
-    if context.json {
-        output::json(
-            &serde_json::json!({"ok": is_ok, "pool": context.pool.path().display().to_string(), "checks": findings}),
-        )?;
-    } else {
-        print(&findings)?;
-        let number = |level| findings.iter().filter(|finding| finding.status == level).count();
-        output::line(format!(
-            "{}, {}",
-            count(number(Level::Fault), "fault"),
-            count(number(Level::Warning), "warning")
-        ))?;
-    }
-    Ok(u8::from(!is_ok))
-}
-
-pub fn examine(context: &Context) -> Result<Vec<Finding>> {
-    let mut findings = Findings::default();
-    findings.of_pool(&context.pool);
-    if context.is_slurm() {
-        findings.host = Some("slurm".into());
-        for finding in crate::slurm::checkup(context) {
-            match finding {
-                Ok(detail) => findings.ok("slurm", detail),
-                Err((detail, fix)) => findings.problem(Level::Fault, "slurm", detail, fix),
-            }
-        }
-        return Ok(findings.all);
-    }
-    let hosts = context.hosts()?.iter().filter(|host| host.enabled);
-    let questions: Vec<_> = hosts.map(|host| (host.clone(), Request::Checkup)).collect();
-    let mut answers = Vec::new();
-    ssh::ask_each(context, &questions, |at, answer| answers.push((at, answer, Timestamp::now())))?;
-    answers.sort_by_key(|(at, ..)| *at);
-
-    let mut hints = Hints::load(&context.pool);
-    for (at, answer, heard_at) in answers {
-        let host = &questions[at].0;
-        findings.host = Some(host.name.clone());
-        match answer.and_then(|reply| {
-            if let Reply::Checkup(checkup) = reply { Ok(checkup) } else { Err(Trouble::OffTopic) }
-        }) {
-            Ok(checkup) => {
-                match &checkup.view {
-                    Ok(view) => hints.note_view(&host.name, view),
-                    Err(_) => hints.note_lapse(&host.name, gpudibs_pool::Lapse::Silent),
-                }
-                findings.of_host(host, checkup, heard_at);
-            }
-            Err(trouble) => {
-                hints.note_lapse(&host.name, trouble.lapse());
-                let is_helper = matches!(
-                    trouble,
-                    Trouble::NoPool(_)
-                        | Trouble::OtherUser
-                        | Trouble::HelperFails(_)
-                        | Trouble::NoAnswer(_)
-                        | Trouble::Fault(_)
-                );
-                findings.problem(
-                    Level::Fault,
-                    if is_helper { "helper" } else { "ssh" },
-                    trouble.to_string(),
-                    trouble.fix(host),
-                );
-            }
-        }
-    }
-    hints.save(&context.pool);
-    for host in context.hosts()?.iter().filter(|host| !host.enabled) {
-        findings.host = Some(host.name.clone());
-        findings.ok("settings", host.disabled_reason());
-    }
-    Ok(findings.all)
-}
-
-/// A line for each host that is well, and for each problem.
-pub fn print(findings: &[Finding]) -> Result<()> {
-    let mut table = Table::default();
-    for group in findings.chunk_by(|a, b| a.host == b.host) {
-        let name = group[0].host.as_deref().unwrap_or("pool");
-        let problems: Vec<_> = group.iter().filter(|finding| finding.status != Level::Ok).collect();
-        if problems.iter().all(|finding| finding.status != Level::Fault) {
-            let details = group.iter().filter(|finding| {
-                finding.status == Level::Ok && ["settings", "driver", "slurm"].contains(&finding.check)
-            });
-            table.row([
-                cell(name),
-                styled(GOOD, "ok"),
-                cell(details.map(|finding| finding.detail.as_str()).collect::<Vec<_>>().join("; ")),
-            ]);
-        }
-        for finding in problems {
-            let level = if finding.status == Level::Fault {
-                styled(BAD, "fault")
-            } else {
-                styled(CAUTION, "warning")
-            };
-            table.row([cell(name), level, cell(&finding.detail)]);
-            table.row([
-                cell(""),
-                cell(""),
-                cell(format!("fix: {}", finding.fix.as_deref().unwrap_or_default())),
-            ]);
-        }
-    }
-    table.print()
-}
-
 #[derive(Default)]
-struct Findings {
-    all: Vec<Finding>,
-    host: Option<String>,
+pub struct Findings {
+    pub all: Vec<Finding>,
+    pub host: Option<String>,
     /// Which host showed each UUID first.
     cards: HashMap<String, String>,
 }
 
 impl Findings {
-    fn ok(&mut self, check: &'static str, detail: impl Into<String>) {
+    pub fn ok(&mut self, check: &'static str, detail: impl Into<String>) {
         self.all.push(Finding {
             host: self.host.clone(),
             check,
@@ -170,7 +37,7 @@ impl Findings {
         });
     }
 
-    fn problem(
+    pub fn problem(
         &mut self,
         status: Level,
         check: &'static str,
@@ -186,7 +53,7 @@ impl Findings {
         });
     }
 
-    fn of_pool(&mut self, pool: &Pool) {
+    pub fn of_pool(&mut self, pool: &Pool) {
         let (path, settings) = (pool.path().display(), &pool.settings);
         let hosts = if settings.backend == Backend::Slurm {
             "on Slurm".into()
@@ -239,7 +106,7 @@ impl Findings {
         }
     }
 
-    fn of_host(&mut self, host: &Host, checkup: Checkup, heard_at: Timestamp) {
+    pub fn of_host(&mut self, host: &Host, checkup: Checkup, heard_at: Timestamp) {
         self.ok("ssh", "logged in");
         if checkup.has_bash {
             self.ok("helper", "runs");

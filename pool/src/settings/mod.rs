@@ -1,77 +1,16 @@
 //! `pool.toml` and `hosts.txt`: what the owner typed, and the settings that follow from it.
 
+mod checks;
+mod keys;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpudibs_policy::{Rules, SharingRules, Strategy};
-use serde::{Deserialize, Deserializer, de};
+use serde::Deserialize;
 
-use crate::record::FORMAT_VERSION;
-use crate::{Host, Result, Transport, duration, hosts, toml_file};
-
-const KEYS: &[&str] = &[
-    "version",
-    "shared_roots",
-    "transport",
-    "ssh",
-    "ssh.command",
-    "ssh.connect_timeout",
-    "ssh.host_keys",
-    "ssh.keep_warm",
-    "probe",
-    "probe.command",
-    "probe.timeout",
-    "probe.interval",
-    "select",
-    "select.min_free_mem_gb",
-    "select.max_used_mem_mb",
-    "select.max_util",
-    "select.tiers_mb",
-    "select.strategy",
-    "jobs",
-    "jobs.kill_grace",
-    "jobs.conda",
-    "jobs.idle_after",
-    "jobs.retry_delay",
-    "jobs.on_end_timeout",
-    "limits",
-    "limits.gpus_per_user",
-    "limits.default_time",
-    "limits.max_time",
-    "limits.snapshot_mb",
-    "sharing",
-    "sharing.reserve_gb",
-    "sharing.jobs_per_gpu",
-    "sharing.drain_after",
-    "bookings",
-    "bookings.assumed_time",
-    "bookings.max_length",
-    "bookings.per_user",
-    "bookings.lapse_after",
-    "allocator",
-    "allocator.command",
-    "allocator.timeout",
-    "allocator.weight",
-    "backend",
-    "slurm",
-    "slurm.partition",
-    "slurm.qos",
-    "slurm.account",
-    "slurm.cpus",
-    "slurm.mem",
-    "slurm.options",
-    "slurm.template",
-    "slurm.array_size",
-    "slurm.interval",
-    "slurm.timeout",
-    "hosts",
-    "hosts.name",
-    "hosts.ssh_alias",
-    "hosts.transport",
-    "hosts.enabled",
-    "hosts.note",
-    "hosts.exclude_gpus",
-];
+use self::keys::KEYS;
+use crate::{Host, Result, Transport, hosts, toml_file};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -93,13 +32,13 @@ pub struct Settings {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, expecting = "a table")]
 pub struct SshSettings {
-    #[serde(deserialize_with = "program")]
+    #[serde(deserialize_with = "checks::program")]
     pub command: Vec<String>,
-    #[serde(deserialize_with = "limit")]
+    #[serde(deserialize_with = "checks::limit")]
     pub connect_timeout: Duration,
     pub host_keys: HostKeys,
     /// How long an unused connection stays open; zero keeps none.
-    #[serde(deserialize_with = "length")]
+    #[serde(deserialize_with = "checks::length")]
     pub keep_warm: Duration,
 }
 
@@ -125,10 +64,10 @@ pub enum HostKeys {
 #[serde(default, expecting = "a table")]
 pub struct ProbeSettings {
     pub command: Option<String>,
-    #[serde(deserialize_with = "limit")]
+    #[serde(deserialize_with = "checks::limit")]
     pub timeout: Duration,
     /// Between two samples of a running job's cards.
-    #[serde(deserialize_with = "limit")]
+    #[serde(deserialize_with = "checks::limit")]
     pub interval: Duration,
 }
 
@@ -141,17 +80,17 @@ impl Default for ProbeSettings {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, expecting = "a table")]
 pub struct JobSettings {
-    #[serde(deserialize_with = "length")]
+    #[serde(deserialize_with = "checks::length")]
     pub kill_grace: Duration,
     /// The conda, mamba or micromamba program, where the search would miss it.
     pub conda: Option<PathBuf>,
     /// The pause before the first automatic retry. It doubles with each further one.
-    #[serde(deserialize_with = "length")]
+    #[serde(deserialize_with = "checks::length")]
     pub retry_delay: Duration,
-    #[serde(deserialize_with = "limit")]
+    #[serde(deserialize_with = "checks::limit")]
     pub on_end_timeout: Duration,
     /// How long a job may hold a card idle before it is flagged.
-    #[serde(deserialize_with = "limit")]
+    #[serde(deserialize_with = "checks::limit")]
     pub idle_after: Duration,
 }
 
@@ -170,11 +109,11 @@ impl Default for JobSettings {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, expecting = "a table")]
 pub struct Limits {
-    #[serde(deserialize_with = "at_least_one")]
+    #[serde(deserialize_with = "checks::at_least_one")]
     pub gpus_per_user: Option<u32>,
-    #[serde(deserialize_with = "some_limit")]
+    #[serde(deserialize_with = "checks::some_limit")]
     pub default_time: Option<Duration>,
-    #[serde(deserialize_with = "some_limit")]
+    #[serde(deserialize_with = "checks::some_limit")]
     pub max_time: Option<Duration>,
     snapshot_mb: Option<u64>,
 }
@@ -188,26 +127,26 @@ impl Limits {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, expecting = "a table")]
 pub struct BookingSettings {
-    #[serde(deserialize_with = "some_limit")]
+    #[serde(deserialize_with = "checks::some_limit")]
     assumed_time: Option<Duration>,
-    #[serde(deserialize_with = "some_limit")]
+    #[serde(deserialize_with = "checks::some_limit")]
     pub max_length: Option<Duration>,
-    #[serde(deserialize_with = "at_least_one")]
+    #[serde(deserialize_with = "checks::at_least_one")]
     pub per_user: Option<u32>,
     /// A booking is over once its cards have stood unused for this long.
-    #[serde(deserialize_with = "some_limit")]
+    #[serde(deserialize_with = "checks::some_limit")]
     pub lapse_after: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(expecting = "a table with a command")]
 pub struct Allocator {
-    #[serde(deserialize_with = "program")]
+    #[serde(deserialize_with = "checks::program")]
     pub command: Vec<String>,
-    #[serde(default = "two_seconds", deserialize_with = "limit")]
+    #[serde(default = "two_seconds", deserialize_with = "checks::limit")]
     pub timeout: Duration,
     /// How far its order counts against the built-in one, from 0 to 1.
-    #[serde(default = "one", deserialize_with = "fraction")]
+    #[serde(default = "one", deserialize_with = "checks::fraction")]
     pub weight: f64,
 }
 
@@ -225,18 +164,18 @@ pub struct SlurmSettings {
     pub partition: Option<String>,
     pub qos: Option<String>,
     pub account: Option<String>,
-    #[serde(deserialize_with = "at_least_one")]
+    #[serde(deserialize_with = "checks::at_least_one")]
     pub cpus: Option<u32>,
     pub mem: Option<String>,
     pub options: Vec<String>,
     pub template: Option<PathBuf>,
     /// Where a site allows fewer tasks than its configuration shows.
-    #[serde(deserialize_with = "at_least_one")]
+    #[serde(deserialize_with = "checks::at_least_one")]
     pub array_size: Option<u32>,
     /// Between two calls of `squeue` for one user.
-    #[serde(deserialize_with = "limit")]
+    #[serde(deserialize_with = "checks::limit")]
     pub interval: Duration,
-    #[serde(deserialize_with = "limit")]
+    #[serde(deserialize_with = "checks::limit")]
     pub timeout: Duration,
 }
 
@@ -259,27 +198,27 @@ fn one() -> f64 {
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "a table")]
 struct TypedSharing {
-    #[serde(deserialize_with = "gigabytes")]
+    #[serde(deserialize_with = "checks::gigabytes")]
     reserve_gb: Option<u64>,
-    #[serde(deserialize_with = "sharers")]
+    #[serde(deserialize_with = "checks::sharers")]
     jobs_per_gpu: Option<u32>,
-    #[serde(deserialize_with = "some_limit")]
+    #[serde(deserialize_with = "checks::some_limit")]
     drain_after: Option<Duration>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Typed {
-    #[serde(rename = "version", deserialize_with = "version")]
+    #[serde(rename = "version", deserialize_with = "checks::version")]
     _version: (),
-    #[serde(deserialize_with = "absolute_paths")]
+    #[serde(deserialize_with = "checks::absolute_paths")]
     shared_roots: Vec<PathBuf>,
     transport: Transport,
     ssh: SshSettings,
     probe: ProbeSettings,
     select: TypedSelect,
     jobs: JobSettings,
-    #[serde(deserialize_with = "consistent")]
+    #[serde(deserialize_with = "checks::consistent")]
     limits: Limits,
     backend: Backend,
     slurm: SlurmSettings,
@@ -292,10 +231,10 @@ struct Typed {
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "a table")]
 struct TypedSelect {
-    #[serde(deserialize_with = "gigabytes")]
+    #[serde(deserialize_with = "checks::gigabytes")]
     min_free_mem_gb: Option<u64>,
     max_used_mem_mb: Option<u64>,
-    #[serde(deserialize_with = "percentage")]
+    #[serde(deserialize_with = "checks::percentage")]
     max_util: Option<u64>,
     tiers_mb: Option<Vec<u64>>,
     strategy: Option<Strategy>,
@@ -304,9 +243,9 @@ struct TypedSelect {
 #[derive(Deserialize)]
 #[serde(expecting = "a [[hosts]] table with a name")]
 struct TypedHost {
-    #[serde(deserialize_with = "host_names")]
+    #[serde(deserialize_with = "checks::host_names")]
     name: Vec<String>,
-    #[serde(default, deserialize_with = "destination")]
+    #[serde(default, deserialize_with = "checks::destination")]
     ssh_alias: Option<String>,
     transport: Option<Transport>,
     enabled: Option<bool>,
@@ -382,114 +321,6 @@ impl TypedHost {
         host.note = self.note.clone().or(host.note.take());
         host.exclude_gpus.extend(self.exclude_gpus.iter().flatten());
     }
-}
-
-/// Checks a value while it is being read, so that the error knows its line.
-fn checked<'de, D: Deserializer<'de>, Raw: Deserialize<'de>, T>(
-    input: D,
-    check: impl FnOnce(Raw) -> Result<T, String>,
-) -> Result<T, D::Error> {
-    check(Raw::deserialize(input)?).map_err(de::Error::custom)
-}
-
-/// A bare number gets the same advice as it does in quotes.
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a length of time in quotes, such as \"10s\"")]
-enum Length {
-    Text(String),
-    Number(u64),
-}
-
-impl Length {
-    fn text(self) -> String {
-        match self {
-            Length::Text(text) => text,
-            Length::Number(number) => number.to_string(),
-        }
-    }
-}
-
-fn length<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    checked(input, |length: Length| duration::parse(&length.text()))
-}
-
-fn limit<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    checked(input, |length: Length| duration::parse_positive(&length.text()))
-}
-
-fn some_limit<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
-    limit(input).map(Some)
-}
-
-fn at_least_one<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
-    checked(input, |number: u32| {
-        if number > 0 {
-            Ok(Some(number))
-        } else {
-            Err("it must be at least 1; leave it out for no limit".into())
-        }
-    })
-}
-
-fn sharers<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
-    checked(input, |number: u32| match number {
-        1..=Settings::MOST_SHARERS => Ok(Some(number)),
-        _ => Err(format!("it must be from 1 to {}", Settings::MOST_SHARERS)),
-    })
-}
-
-fn fraction<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
-    checked(input, |number: f64| match number {
-        0.0..=1.0 => Ok(number),
-        _ => Err(format!("{number} is not from 0 to 1")),
-    })
-}
-
-fn consistent<'de, D: Deserializer<'de>>(input: D) -> Result<Limits, D::Error> {
-    checked(input, |limits: Limits| match limits.default_time.zip(limits.max_time) {
-        Some((default, most)) if default > most => Err("default_time is longer than max_time".into()),
-        _ => Ok(limits),
-    })
-}
-
-fn version<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
-    checked(input, |version: u64| match version {
-        FORMAT_VERSION => Ok(()),
-        _ => Err(format!("this release of gpudibs reads version {FORMAT_VERSION}, not {version}")),
-    })
-}
-
-fn program<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
-    checked(input, |words: Vec<String>| match words.first() {
-        Some(program) if !program.is_empty() => Ok(words),
-        _ => Err("the command must name a program, as in [\"ssh\"]".into()),
-    })
-}
-
-fn absolute_paths<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
-    checked(input, |paths: Vec<PathBuf>| match paths.iter().find(|path| path.is_relative()) {
-        Some(path) => Err(format!("`{}` must start with /", path.display())),
-        None => Ok(paths),
-    })
-}
-
-fn gigabytes<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
-    checked(input, |gb: f64| gpudibs_policy::megabytes_in(gb).map(Some))
-}
-
-fn percentage<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
-    checked(input, |percent: i64| match percent {
-        0..=100 => Ok(Some(percent as u64)),
-        _ => Err(format!("{percent} is not a percentage from 0 to 100")),
-    })
-}
-
-fn host_names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
-    checked(input, |pattern: String| hosts::expand(pattern.trim()))
-}
-
-fn destination<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
-    checked(input, |name: String| hosts::check_name(name.trim()).map(|()| Some(name.trim().into())))
 }
 
 #[cfg(test)]

@@ -3,31 +3,30 @@
 //! The most promising host is asked first. An offer is taken as soon as no other host could beat it,
 //! and the circle widens when an answer is slow or disappointing.
 
+mod report;
+mod start;
+
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, AttemptId, Spec, Ticket, Workdir};
 use gpudibs_locks::Locks;
-use gpudibs_policy::{Criteria, Grade, Hold, HostView, Obstacle, Offer, Rules};
+use gpudibs_policy::{Criteria, Grade, HostView, Offer, Rules};
 use gpudibs_pool::{Hints, Lapse, Timestamp, account, text};
-use gpudibs_remote::protocol::{Outcome, Reply, Request, Start};
+use gpudibs_remote::protocol::{Reply, Request};
 
 use super::candidate::{Candidate, Stage};
-use super::ranking::{self, Allocation, Ranked};
+use super::ranking::Allocation;
 use super::refusal;
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::ssh::{Answer, Sessions, Trouble};
-use crate::{interrupt, output, tend};
+use crate::{interrupt, output};
 
 /// How long an offer in hand waits for a host that might beat it.
 const PATIENCE: Duration = Duration::from_secs(3);
 /// How long the first hosts get before more are asked, over warm connections and over new ones.
 const WIDEN_WARM: Duration = Duration::from_millis(150);
 const WIDEN_COLD: Duration = Duration::from_millis(700);
-/// How long before a host that let the user down is tried again in the background.
-const RECHECK_SILENT: Duration = Duration::from_secs(30);
-const RECHECK_LOGIN: Duration = Duration::from_secs(600);
-const MOST_SETBACKS: usize = 16;
 
 pub enum Aim {
     /// Every host is heard out before the answer is no.
@@ -202,48 +201,6 @@ impl<'a> Chooser<'a> {
         Err(Failure::failed("no host would start a runner for the queue").details(output::by_host(troubles)))
     }
 
-    /// The hosts that have seen the workdir.
-    pub fn hosts_heard(&self) -> Vec<String> {
-        self.candidates
-            .iter()
-            .filter(|candidate| candidate.view().is_some())
-            .map(|candidate| candidate.host.name.clone())
-            .collect()
-    }
-
-    pub fn reasons(&self) -> Vec<(String, String)> {
-        let reason = |host: &gpudibs_pool::Host| match self
-            .candidates
-            .iter()
-            .find(|candidate| candidate.host.name == host.name)
-        {
-            Some(candidate) => Some((host.name.clone(), candidate.reason(self.criteria()))),
-            None => self
-                .wish
-                .ticket
-                .needs
-                .allows_host(&host.name)
-                .then(|| (host.name.clone(), host.disabled_reason())),
-        };
-        self.context.pool.settings.hosts.iter().filter_map(reason).collect()
-    }
-
-    /// All cards that have been seen, the best first.
-    pub fn ranking(&self) -> Vec<Ranked> {
-        ranking::of_cards(&self.candidates, self.criteria())
-    }
-
-    /// The hosts that have shown no cards, with why.
-    pub fn unheard(&self) -> Vec<(String, String)> {
-        let heard = self.hosts_heard();
-        self.reasons().into_iter().filter(|(host, _)| !heard.contains(host)).collect()
-    }
-
-    /// What came of asking the pool's allocator.
-    pub fn allocator_says(&self) -> Option<String> {
-        self.allocation.outcome.clone()
-    }
-
     fn consult_allocator(&mut self) {
         let mut allocation = std::mem::take(&mut self.allocation);
         allocation.consult(&self.context.pool, &self.candidates, self.criteria());
@@ -256,38 +213,6 @@ impl<'a> Chooser<'a> {
             }
         }
         self.allocation = allocation;
-    }
-
-    /// The text of `launcher.out`.
-    pub fn journal(&self) -> String {
-        let reasons: Vec<String> =
-            output::by_host(self.reasons()).iter().map(|line| text::printable(line)).collect();
-        format!("{}\nThe hosts, as last seen:\n{}\n", self.journal, reasons.join("\n"))
-    }
-
-    /// Saves what was learnt, and has the hosts that are still in doubt asked in the background.
-    pub fn remember(&mut self) {
-        let mut doubtful = Vec::new();
-        for candidate in self.candidates.iter().filter(|candidate| candidate.is_open()) {
-            let name = &candidate.host.name;
-            let is_doubtful = match self.hints.lapse(name) {
-                Some((Lapse::LoginRefused, at)) => at.age() > RECHECK_LOGIN,
-                Some((_, at)) => at.age() > RECHECK_SILENT,
-                None => candidate.hinted.is_none() && self.wish.ticket.needs.gpus > 0,
-            };
-            if let (Stage::Asked(at), false, true) =
-                (&candidate.stage, candidate.is_written_off(), self.sessions.has_dialled(name))
-            {
-                match at.elapsed() {
-                    long if long >= PATIENCE => self.hints.note_lapse(name, Lapse::Silent),
-                    slow if slow >= WIDEN_WARM => self.hints.note_lapse(name, Lapse::Slow),
-                    _ => {}
-                }
-            }
-            doubtful.extend(is_doubtful.then(|| name.clone()));
-        }
-        self.hints.save(&self.context.pool);
-        tend::learn(self.context, &doubtful);
     }
 
     fn criteria(&self) -> Criteria<'_> {
@@ -444,107 +369,6 @@ impl<'a> Chooser<'a> {
         }
         self.hints.note_lapse(&candidate.host.name, trouble.lapse());
         candidate.stage = Stage::Troubled(trouble);
-    }
-
-    /// Tells a host to start the job. Returns whether the attempt is now claimed.
-    fn start(&mut self, at: usize, offer: &Offer, attempt: &Attempt) -> bool {
-        let gpus = offer.gpus.clone();
-        self.note(
-            at,
-            &format!(
-                "is best under the strategy {:?}: asked to start on GPUs {:?}",
-                self.criteria().strategy(),
-                gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>()
-            ),
-        );
-        let request =
-            Request::Start(Start { attempt: attempt.id.clone(), gpus, needs: self.criteria().spelled_out() });
-        let name = self.candidates[at].host.name.clone();
-        self.sessions.ask(&self.candidates[at].host, request);
-        // The answer may be stuck in a frozen connection.
-        let Some(answer) = self.answer_from(&name, || is_claimed(attempt) || interrupt::is_pressed()) else {
-            return is_claimed(attempt);
-        };
-        match answer {
-            Ok(Reply::Start(outcome)) => return self.take_outcome(at, outcome),
-            Ok(_) => self.take_trouble(at, Trouble::OffTopic),
-            Err(trouble) => {
-                self.unsure |= trouble.is_unclear();
-                self.take_trouble(at, trouble);
-            }
-        }
-        false
-    }
-
-    /// Waits for one host, unless there comes a reason to `give_up`.
-    fn answer_from(&mut self, name: &str, give_up: impl Fn() -> bool) -> Option<Answer> {
-        loop {
-            match self.sessions.next(Duration::from_millis(500)) {
-                Some((host, answer)) if host == name && !matches!(answer, Ok(Reply::View(_))) => {
-                    return Some(answer);
-                }
-                Some((host, answer)) => self.take_survey(&host, answer),
-                None if give_up() => return None,
-                None => {}
-            }
-        }
-    }
-
-    fn take_outcome(&mut self, at: usize, outcome: Outcome) -> bool {
-        match outcome {
-            Outcome::Started { pid } => {
-                self.note(at, &format!("started it, as pid {pid}"));
-                return true;
-            }
-            Outcome::Claimed => {
-                self.note(at, "found the attempt claimed already");
-                return true;
-            }
-            Outcome::Locked { hold, .. } if self.is_ours(Some(&hold)) => self.await_earlier_try(at),
-            Outcome::Locked { uuid, hold } => {
-                self.note(at, &format!("refused: {uuid} is by now {}", Obstacle::Held(hold.clone())));
-                if let Stage::Answered(view) = &mut self.candidates[at].stage {
-                    view.cards
-                        .iter_mut()
-                        .filter(|card| card.gpu.uuid == uuid)
-                        .for_each(|card| card.hold = Some(hold.clone()));
-                }
-            }
-            Outcome::OverLimit(why) => self.aim = Aim::Wait(why),
-            Outcome::Withheld => self.aim = Aim::Wait("it is on hold".into()),
-            Outcome::NoFreeCore => self.candidates[at].stage = Stage::Answered(HostView::default()),
-            Outcome::Changed(_) if self.candidates[at].setbacks < MOST_SETBACKS => {
-                self.note(at, "refused: a card was no longer free when probed again");
-                self.candidates[at].setbacks += 1;
-                // Asked anew, so that the queue has its say on the other cards.
-                self.candidates[at].stage = Stage::Unasked;
-            }
-            Outcome::Changed(_) => {
-                self.take_trouble(at, Trouble::Fault("its cards keep turning busy between two probes".into()))
-            }
-            Outcome::Failed(why) => {
-                self.unsure = true;
-                self.take_trouble(at, Trouble::Fault(format!("could not start the job: {why}")));
-            }
-        }
-        false
-    }
-
-    /// Whether the lock is from a start of ours whose answer was lost, and not from a rival's retry.
-    fn is_ours(&self, hold: Option<&Hold>) -> bool {
-        self.unsure && matches!(hold, Some(Hold::Job { job_id, .. }) if job_id == self.wish.id.job.as_str())
-    }
-
-    /// The supervisor from a dropped connection has locked cards and is on its way to the claim.
-    fn await_earlier_try(&mut self, at: usize) {
-        let settings = &self.context.pool.settings;
-        if self.began.elapsed() < 2 * (settings.ssh.connect_timeout + settings.probe.timeout) {
-            std::thread::sleep(Duration::from_millis(100));
-            self.candidates[at].stage = Stage::Unasked;
-        } else {
-            self.candidates[at].stage =
-                Stage::Troubled(Trouble::Fault("an earlier start of this job is stuck there".into()));
-        }
     }
 
     /// The default minimum of free memory is waived once every card is known to be too small.
