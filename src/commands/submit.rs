@@ -170,6 +170,10 @@ fn describe<'a>(host: &str, gpus: impl Iterator<Item = (u32, &'a str, Option<u64
         free.into_iter().flatten().min().map(|mb| format!(", {} free", gigabytes(mb))).unwrap_or_default();
     match indices.len() {
         0 => format!("{host}, without a GPU"),
+        // Slurm gives cards whether or not they can be probed.
+        number if models == ["GPU"] && free.is_empty() => {
+            format!("{host}, GPU{} {}", if number > 1 { "s" } else { "" }, indices.join(","))
+        }
         1 => format!("{host}, GPU {} ({}{free})", indices[0], models[0]),
         _ => format!("{host}, GPUs {} ({}{free} each)", indices.join(","), models.join(", ")),
     }
