@@ -166,8 +166,10 @@ fn slurms_own_ends_are_told_apart() {
     let lab = Lab::on_slurm(
         "JobAcctGatherType=jobacct_gather/linux\nJobAcctGatherFrequency=1\nJobAcctGatherParams=OverMemoryKill",
     );
-    let greedy = lab
-        .submit("--host n2 --mem 60M", "python3 -c 'import time; a = b\"x\" * 150_000_000; time.sleep(1000)'");
+    let greedy = lab.submit(
+        "--host n2 --mem 60M",
+        "python3 -c 'import time; a = b\"x\" * 150_000_000; time.sleep(1000)'",
+    );
     let [cancelled, failed] = ["n1", "n2"].map(|node| lab.hold(&format!("--host {node}")));
     lab.slurm(&format!("scancel {}", slurm_id(&lab, &cancelled))).ok();
     assert_ends(&lab, &cancelled, "cancelled", "cancelled in Slurm");
