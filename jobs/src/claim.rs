@@ -1,6 +1,7 @@
 //! `claim.json`: whose the attempt is.
 
 use gpudibs_locks::Holder;
+use gpudibs_policy::Gpu;
 use gpudibs_pool::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -65,4 +66,16 @@ pub struct GivenGpu {
     pub memory_total_mb: Option<u64>,
     /// At the start.
     pub memory_free_mb: Option<u64>,
+}
+
+impl GivenGpu {
+    pub fn of(gpu: &Gpu) -> GivenGpu {
+        GivenGpu {
+            index: gpu.index,
+            uuid: gpu.uuid.clone(),
+            model: gpu.model().into(),
+            memory_total_mb: gpu.memory_total_mb,
+            memory_free_mb: gpu.memory_free_mb,
+        }
+    }
 }

@@ -67,6 +67,11 @@ pub struct Snapshot {
 }
 
 impl Spec {
+    /// Whether the process that published the attempt will no longer see it started.
+    pub fn is_abandoned(&self) -> bool {
+        self.launcher.life() == Life::Dead || self.created_at.age() > Launcher::PATIENCE
+    }
+
     /// The folder in which the command runs.
     pub fn run_dir(&self) -> &OsText {
         self.snapshot.as_ref().map_or(&self.workdir.path, |snapshot| &snapshot.workdir)
@@ -134,6 +139,9 @@ pub struct Launcher {
 }
 
 impl Launcher {
+    /// After this, one that cannot be proved dead has had its chance.
+    pub const PATIENCE: Duration = Duration::from_secs(600);
+
     pub fn myself() -> Launcher {
         Launcher { machine: Machine::this().clone(), process: ProcessId::myself() }
     }

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, Status, Ticket, Tickets, index};
-use gpudibs_locks::Life;
+use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, Launcher, Status, Ticket, Tickets, index};
 use gpudibs_pool::{Dir, Hints, Lapse, Pool, account, digest, scratch};
 use gpudibs_remote::protocol::Request;
 use gpudibs_remote::queue::{Book, presence};
@@ -16,8 +15,6 @@ use crate::failure::Result;
 use crate::ssh::Sessions;
 use crate::{output, overview, runners, slurm};
 
-/// After this, a launcher that cannot be proved dead has had its chance.
-const LAUNCH_PATIENCE: Duration = Duration::from_secs(600);
 const TURN_PATIENCE: Duration = Duration::from_secs(5);
 const LOGIN_PAUSE: Duration = Duration::from_secs(600);
 
@@ -122,7 +119,11 @@ pub fn triage(pool: &Pool, attempts: BTreeSet<AttemptId>, dry_run: bool) -> Tria
 impl Triage {
     fn sort(&mut self, pool: &Pool, id: &AttemptId, dry_run: bool) -> gpudibs_pool::Result<()> {
         let Some(attempt) = Attempt::open(&pool.jobs()?, id)?.filter(Attempt::is_mine) else {
-            return if dry_run { Ok(()) } else { withdraw_signs(pool, id, |_, age| age > LAUNCH_PATIENCE) };
+            return if dry_run {
+                Ok(())
+            } else {
+                withdraw_signs(pool, id, |_, age| age > Launcher::PATIENCE)
+            };
         };
         match attempt.claim()?.map(|claim| claim.by) {
             Some(Claimant::Run(run)) => {
@@ -137,8 +138,7 @@ impl Triage {
             Some(Claimant::End(_)) => {}
             None => {
                 let spec = attempt.spec()?;
-                let is_abandoned =
-                    spec.launcher.life() == Life::Dead || spec.created_at.age() > LAUNCH_PATIENCE;
+                let is_abandoned = spec.is_abandoned();
                 // Looked for only now: a launcher writes the ticket before it exits.
                 let tickets = Tickets::mine(pool)?;
                 let end = End::declared(
@@ -148,7 +148,7 @@ impl Triage {
                 match (tickets.has(id)?, spec.retries_used > 0) {
                     (true, _) | (_, true) if dry_run => {}
                     (true, _) => withdraw_signs(pool, id, |sign, age| {
-                        age > if sign.host.is_some() { LAUNCH_PATIENCE } else { index::STALE }
+                        age > if sign.host.is_some() { Launcher::PATIENCE } else { index::STALE }
                     })?,
                     // Whoever published this automatic retry died before its ticket was written.
                     (false, true) => tickets.issue(id, &Ticket::of(&spec))?,

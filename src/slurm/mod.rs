@@ -12,7 +12,6 @@ mod outbox;
 pub mod shell;
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::Duration;
 
 pub use checkup::checkup;
 use gpudibs_jobs::environment::Environment;
@@ -30,9 +29,6 @@ use crate::failure::{Failure, Result};
 use crate::job::{Job, Note};
 use crate::launch::{self, Patience};
 use crate::output;
-
-/// After this, a launcher that cannot be proved dead has had its chance to send a job.
-const LAUNCH_PATIENCE: Duration = Duration::from_secs(600);
 
 impl From<CallError> for Failure {
     fn from(error: CallError) -> Failure {
@@ -105,17 +101,14 @@ pub fn sync(context: &Context) -> Result<Vec<(AttemptId, End)>> {
         .filter_map(|attempt| Job::of(attempt).ok())
         .collect();
     for job in unsent.into_iter().filter_map(|attempt| Job::of(attempt).ok()) {
-        let (life, has_ticket) = (job.spec.launcher.life(), Tickets::mine(pool)?.has(&job.attempt.id)?);
-        if job.spec.interactive && life == Life::Dead {
+        let has_ticket = Tickets::mine(pool)?.has(&job.attempt.id)?;
+        if job.spec.interactive && job.spec.launcher.life() == Life::Dead {
             settle::forestall(
                 pool,
                 &job.attempt,
                 End::declared(Status::Cancelled, "its `gpudibs shell` is gone"),
             )?;
-        } else if has_ticket
-            && !job.spec.interactive
-            && (life == Life::Dead || job.spec.created_at.age() > LAUNCH_PATIENCE)
-        {
+        } else if has_ticket && !job.spec.interactive && job.spec.is_abandoned() {
             jobs.push(job);
         }
     }

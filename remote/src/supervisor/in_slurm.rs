@@ -9,6 +9,7 @@ use std::time::Duration;
 use gpudibs_jobs::{
     Attempt, AttemptId, Claimant, Dependency, End, Fates, GivenGpu, InSlurm, Sent, Spec, Status,
 };
+use gpudibs_policy::Gpu;
 use gpudibs_pool::{Pool, hosts};
 
 use super::launch::{self, Placing, Refusal};
@@ -44,7 +45,7 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
     sys::allow_waiting();
     let (mut pool, slurm_job_id) = (Pool::open(pool)?, own_id().ok_or("this is no Slurm job")?);
     pool.settings.jobs.kill_grace = pool.settings.jobs.kill_grace.min(LONGEST_GRACE);
-    let (path, host) = (pool.path().to_owned(), variable("SLURMD_NODENAME").ok_or("this is no Slurm node")?);
+    let host = variable("SLURMD_NODENAME").ok_or("this is no Slurm node")?;
     let mut attempt = Attempt::open_mine(&pool, first)?;
     // After a requeue, the attempts that this Slurm job has run before come first.
     while let Some(claim) = attempt.claim()? {
@@ -87,12 +88,11 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
         .interactive
         .then(|| terminal::attach_own(Attempt::open_mine(&job.pool, &attempt.id).ok()?))
         .flatten();
-    let exit = watch::watch(&job);
+    let (pool, exit) = (job.pool.clone(), watch::watch(&job));
     finish::finish(job, exit);
     relay.map(std::thread::JoinHandle::join);
     let end = attempt.end()?.ok_or("its end could not be written")?;
     if end.retry && !attempt.is_cancel_requested() {
-        let pool = Pool::open(&path)?;
         slurm::call(&pool, "scontrol", &["requeue", &slurm_job_id])?;
         attempt.successor(&pool.jobs()?)?.map(|next| next.set_sent(&sent(false)?)).transpose()?;
     }
@@ -141,13 +141,8 @@ impl Allocation {
             } else {
                 seen.iter().find(|gpu| gpu.index == index)
             };
-            GivenGpu {
-                index,
-                uuid: gpu.map_or(format!("unknown-{index}"), |gpu| gpu.uuid.clone()),
-                model: gpu.map_or("GPU", |gpu| gpu.model()).into(),
-                memory_total_mb: gpu.and_then(|gpu| gpu.memory_total_mb),
-                memory_free_mb: gpu.and_then(|gpu| gpu.memory_free_mb),
-            }
+            let unknown = Gpu { uuid: format!("unknown-{index}"), ..Gpu::default() };
+            GivenGpu { index, ..GivenGpu::of(gpu.unwrap_or(&unknown)) }
         };
         let nodes = hosts::expand_list(&variable("SLURM_JOB_NODELIST").unwrap_or(host.into()))?;
         let is_ranked = spec.slurm.as_ref().is_some_and(|ask| ask.nodes.is_some());

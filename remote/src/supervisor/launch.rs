@@ -238,13 +238,10 @@ impl Try<'_> {
                 sharers.filter(|found| !matches!(found, Found::Lock(lock) if lock.token == self.token));
             let slot =
                 Slot { sharers: others.collect(), released_at: locks.released_at(&name), ..Slot::default() };
-            slot.card(gpu.clone(), &excluded, probed_at).obstacle(criteria).is_none().then(|| GivenGpu {
-                index: gpu.index,
-                uuid: gpu.uuid.clone(),
-                model: gpu.model().into(),
-                memory_total_mb: gpu.memory_total_mb,
-                memory_free_mb: gpu.memory_free_mb,
-            })
+            slot.card(gpu.clone(), &excluded, probed_at)
+                .obstacle(criteria)
+                .is_none()
+                .then(|| GivenGpu::of(gpu))
         };
         let gpus: Vec<GivenGpu> = report.gpus.iter().filter_map(given).collect();
         if gpus.len() != start.gpus.len() {
