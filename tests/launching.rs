@@ -34,6 +34,8 @@ fn a_job_leaves_plain_files_that_tell_what_happened() {
     assert_eq!(lab.file(id, "stderr.log"), format!("{id} {}\n", dir.display()));
     assert_eq!((lab.file(id, "status"), lab.file(id, "exit_code")), ("completed\n".into(), "0\n".into()));
     assert_has(lab.file(id, "launcher.out"), "GPU 0 in use outside gpudibs, by outsider");
+    // A background `tend` may still be settling it, through a temporary name.
+    lab.await_no_process();
     let files =
         "claim.json end.json env exit_code job.json launch.sh launcher.out pid status stderr.log stdout.log";
     assert_eq!(lab.names_in(&format!("pool/jobs/{id}")).join(" "), files);
