@@ -183,3 +183,12 @@ fn a_job_starts_no_earlier_than_its_time() {
     assert_has(&lab.show(&far)["reason"], "in 1h59m");
     lab.run("submit --at yesterday -- true").exits(2).says("not a clear time");
 }
+
+#[test]
+fn a_booking_that_reaches_its_host_late_does_not_begin_in_the_past() {
+    let lab = Lab::with_one_gpu();
+    lab.on_probe("[ -e ../late ] || { sleep 0.3; date -u +%FT%T.%6NZ >../late; }");
+    let booking = lab.json("book --at 'in 100ms' --for 1h");
+    assert!(booking["starts_at"].as_str().unwrap() > lab.read("late").as_str(), "{booking}");
+    assert_eq!(lab.json("bookings")["bookings"][0]["starts_at"], booking["starts_at"]);
+}

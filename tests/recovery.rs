@@ -8,8 +8,7 @@ use crate::harness::*;
 #[test]
 fn with_the_supervisor_killed_the_lock_holds_and_the_exit_code_is_recorded() {
     let lab = Lab::with_one_gpu();
-    let id = lab.submit("", &format!("{AWAIT_GATE}; exit 7"));
-    lab.await_status(&id, "running");
+    let id = lab.hold_then("", "exit 7");
     end_process(lab.supervisor(&id));
     lab.run("clean-locks --force a").ok();
     lab.run("submit --now -- true").exits(75);
@@ -36,12 +35,24 @@ fn with_the_supervisor_killed_a_cancel_still_ends_every_descendant() {
 #[test]
 fn an_exit_code_outlives_a_supervisor_that_dies_before_publishing_it() {
     let lab = Lab::with_one_gpu();
-    let id = lab.submit("", &format!("{AWAIT_GATE}; exit 7"));
+    let id = lab.hold_then("", "exit 7");
     signal(lab.supervisor(&id), Signal::SIGSTOP);
     lab.open_gate();
     lab.await_file(&format!("pool/jobs/{id}/.exit_code"));
     end_process(lab.supervisor(&id));
     assert_eq!(lab.wait(&id)["exit_code"], 7);
+    assert_eq!(lab.file(&id, "exit_code"), "7\n");
+}
+
+#[test]
+fn a_script_whose_supervisor_was_gone_before_bash_began_publishes_its_exit_code() {
+    let lab = Lab::with_one_gpu();
+    let id = lab.submit("", "exit 7");
+    lab.wait(&id);
+    let folder = lab.path(&format!("pool/jobs/{id}"));
+    std::fs::remove_file(folder.join("exit_code")).unwrap();
+    let mut script = lab.program(folder.join("launch.sh"));
+    script.env("GPUDIBS_SUPERVISED", lab.supervisor(&id).to_string()).run().exits(7);
     assert_eq!(lab.file(&id, "exit_code"), "7\n");
 }
 

@@ -39,7 +39,7 @@ pub const ON_END: &str = "GPUDIBS_ON_END";
 
 /// Digests of the variables that Slurm was given, for the supervisor there.
 pub const SENT_TO_SLURM: &str = "GPUDIBS_SENT_TO_SLURM";
-/// Tells `launch.sh` that a supervisor started it, and that it should record what happens.
+/// Tells `launch.sh` the pid of the supervisor that started it, and so that it should record what happens.
 pub const SUPERVISED: &str = "GPUDIBS_SUPERVISED";
 
 /// A variable that holds a path. An empty one counts as unset.

@@ -2,7 +2,7 @@
 
 use gpudibs_locks::{Booking, Guard, LockName, Locks, MOST_BOOKINGS};
 use gpudibs_policy::{Card, Criteria, Gpu, Needs, count};
-use gpudibs_pool::{Pool, Result};
+use gpudibs_pool::{Pool, Result, Timestamp};
 
 use crate::protocol::BookOutcome;
 use crate::survey;
@@ -14,8 +14,8 @@ pub fn book(pool: &Pool, booking: &Booking, gpus: &[Gpu]) -> Result<BookOutcome>
     let mut fits = true;
     for (name, gpu) in booking.cards().zip(gpus) {
         let others = guard.sweep_bookings(&name, settings.bookings.lapse_after)?;
-        if others.contains(booking) {
-            return Ok(BookOutcome::Booked);
+        if let Some(granted) = others.iter().find(|other| other.booking_id == booking.booking_id) {
+            return Ok(BookOutcome::Booked(granted.starts_at));
         } else if others.len() >= MOST_BOOKINGS {
             return Ok(BookOutcome::OverLimit(format!("a card can have {MOST_BOOKINGS} bookings at most")));
         }
@@ -36,7 +36,12 @@ pub fn book(pool: &Pool, booking: &Booking, gpus: &[Gpu]) -> Result<BookOutcome>
             )));
         }
     }
-    if fits { guard.book(booking).map(|()| BookOutcome::Booked) } else { Ok(BookOutcome::Taken) }
+    if !fits {
+        return Ok(BookOutcome::Taken);
+    }
+    // The bookings that have ended are forgotten, so the past cannot be promised.
+    let starts_at = booking.starts_at.max(Timestamp::now()).min(booking.ends_at);
+    guard.book(&Booking { starts_at, ..booking.clone() }).map(|()| BookOutcome::Booked(starts_at))
 }
 
 pub fn unbook(pool: &Pool, booking: &Booking) -> Result<()> {

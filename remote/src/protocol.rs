@@ -133,7 +133,8 @@ pub enum Outcome {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum BookOutcome {
-    Booked,
+    /// From then on, which is later than asked if that time has come meanwhile.
+    Booked(Timestamp),
     Taken,
     OverLimit(String),
 }

@@ -44,7 +44,7 @@ const BEFORE_COMMAND: &str = "trap : HUP INT TERM USR1 USR2\nexec 3>&2 2>/dev/nu
 const AFTER_COMMAND: &str = r#"gpudibs_code=$?
 umask 022
 read -r _ _ _ gpudibs_parent _ </proc/$$/stat
-if [ -n "$gpudibs_supervised" ] && [ "$gpudibs_parent" = "$PPID" ]; then
+if [ -n "$gpudibs_supervised" ] && [ "$gpudibs_parent" = "$gpudibs_supervised" ]; then
     echo $gpudibs_code >|"$gpudibs_dir/.exit_code"
 else
     gpudibs_record exit_code $gpudibs_code

@@ -72,8 +72,8 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             share_mb: needs.share_mb,
             note: args.note.as_deref().map(|note| gpudibs_pool::text::clipped(note, 200)),
         };
-        if ask(context, host, &booking, &opening)? {
-            return announce(context, &booking, view, criteria).map(|()| 0);
+        if let Some(starts_at) = ask(context, host, &booking, &opening)? {
+            return announce(context, &Booking { starts_at, ..booking }, view, criteria).map(|()| 0);
         }
     }
     Err(Failure::failed("others keep booking the same cards").hint("try again"))
@@ -122,16 +122,16 @@ fn taken(needs: &Needs, host: &Host, next: Timestamp, length: Duration) -> Failu
     .hint(format!("to take it: --at {at}"))
 }
 
-/// Returns false if someone else has just booked one of the cards.
-fn ask(context: &Context, host: &Host, booking: &Booking, opening: &Opening) -> Result<bool> {
+/// Returns when it begins. `None` if someone else has just booked one of the cards.
+fn ask(context: &Context, host: &Host, booking: &Booking, opening: &Opening) -> Result<Option<Timestamp>> {
     let request = || vec![(host.clone(), Request::Book(booking.clone().into(), opening.gpus.clone()))];
     let mut answers = ssh::ask_all(context, request())?;
     if answers.iter().any(|(_, answer)| answer.as_ref().is_err_and(Trouble::is_unclear)) {
         answers = ssh::ask_all(context, request())?;
     }
     match answers.pop().map_or(Err(Trouble::OffTopic), |(_, answer)| answer) {
-        Ok(Reply::Book(BookOutcome::Booked)) => Ok(true),
-        Ok(Reply::Book(BookOutcome::Taken)) => Ok(false),
+        Ok(Reply::Book(BookOutcome::Booked(starts_at))) => Ok(Some(starts_at)),
+        Ok(Reply::Book(BookOutcome::Taken)) => Ok(None),
         Ok(Reply::Book(BookOutcome::OverLimit(why))) => {
             Err(Failure::usage(why).hint("`gpudibs unbook` gives one back"))
         }

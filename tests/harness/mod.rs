@@ -193,7 +193,13 @@ impl Lab {
 
     /// A job that runs until the gate opens. Returns once it does run.
     pub fn hold(&self, options: &str) -> String {
-        let id = self.submit(options, AWAIT_GATE);
+        self.hold_then(options, ":")
+    }
+
+    /// The same, with shell text that follows. The status alone would not do: it is written just before the start.
+    pub fn hold_then(&self, options: &str, text: &str) -> String {
+        let id = self.submit(options, &format!("echo >$LAB/scratch/$GPUDIBS_JOB_ID; {AWAIT_GATE}; {text}"));
+        self.await_file(&format!("scratch/{id}"));
         self.await_status(&id, "running");
         id
     }

@@ -33,7 +33,7 @@ impl Leader {
         logs: &[File; 2],
     ) -> io::Result<Leader> {
         let bash = find_bash().ok_or_else(|| io::Error::other("bash is not installed"))?;
-        let (waiting, gate) = io::pipe()?;
+        let ((waiting, gate), supervisor) = (io::pipe()?, std::process::id());
         let ForkResult::Parent { child } = sys::fork()? else {
             drop(gate);
             let mut script = Command::new(bash);
@@ -42,7 +42,7 @@ impl Leader {
                 .env_clear()
                 .envs(environment)
                 .env_remove(variables::ON_END)
-                .env(variables::SUPERVISED, "1");
+                .env(variables::SUPERVISED, supervisor.to_string());
             if let Err(error) = wait_then_run(waiting, script, spec.umask, logs) {
                 let _ = writeln!(io::stderr(), "gpudibs: cannot start bash: {error}");
             }
