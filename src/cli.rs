@@ -85,7 +85,9 @@ pub enum Command {
     #[command(after_help = "Example:\n  gpudibs priority 10 9f3c")]
     Priority(reorder::PriorityArgs),
     /// Gather logs, records and results into a folder for each job
-    #[command(after_help = "Example:\n  gpudibs harvest --batch train --to results")]
+    #[command(
+        after_help = "Without JOB, --status or --batch, it takes all your jobs.\n\nExample:\n  gpudibs harvest --batch train --to results"
+    )]
     Harvest(harvest::Args),
     /// Show every GPU, who is on it, and whether it is free
     #[command(
@@ -135,6 +137,8 @@ pub enum Command {
     OnEnd,
     #[command(hide = true)]
     Tend(tend::Args),
+    #[command(hide = true)]
+    Runner { host: String },
 }
 
 pub fn parse() -> Cli {

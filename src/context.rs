@@ -1,10 +1,14 @@
 //! What every command works with: the pool, found and checked, and how to answer.
 
 use std::cell::{Cell, OnceCell};
+use std::ffi::OsStr;
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
 
 use gpudibs_pool::{Backend, Dir, Host, Pool, WithPath, account, hosts, text, variables};
+use gpudibs_remote::sys;
 
 use crate::failure::{Failure, Result};
 use crate::user_settings::{UserSettings, expand_home, in_home};
@@ -47,6 +51,21 @@ impl Context {
         }
         let path = helper::install(&self.pool)?;
         Ok(self.helper.get_or_init(|| path))
+    }
+
+    /// Starts one of this program's hidden commands, apart from the terminal.
+    pub fn in_background(
+        &self,
+        verb: &str,
+        arguments: impl IntoIterator<Item: AsRef<OsStr>>,
+    ) -> io::Result<Child> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg(verb).arg("--pool").arg(self.pool.path()).args(arguments);
+        sys::in_new_session(&mut command)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
     }
 
     /// Every host, disabled ones too.

@@ -70,6 +70,8 @@ pub struct JobObject {
     stderr_log: String,
     command: String,
     workdir: String,
+    /// On a host without the shared disk.
+    remote_workdir: Option<String>,
     priority: i32,
     held: bool,
     share_mb: Option<u64>,
@@ -211,6 +213,11 @@ impl Job {
         ran_as.or_else(|| Some(self.attempt.sent().ok()??.slurm_job_id))
     }
 
+    /// Why results are still on its host.
+    pub fn outstanding(&self) -> Option<String> {
+        self.state.run()?.unshared.as_ref().and_then(|_| self.attempt.outstanding())
+    }
+
     pub fn usage(&self) -> Option<Usage> {
         self.state.run().and_then(|_| self.attempt.usage())
     }
@@ -244,6 +251,7 @@ impl Job {
             stderr_log: dir.join(Stream::Stderr.file()).display().to_string(),
             command: command_line(&self.spec),
             workdir: self.spec.run_dir().to_string(),
+            remote_workdir: run.and_then(|run| Some(run.unshared.as_ref()?.workdir.to_string())),
             priority: self.standing().0,
             held: self.standing().1,
             share_mb: self.spec.needs.share_mb,

@@ -3,6 +3,7 @@
 mod bulk;
 mod cli;
 mod clock;
+mod code;
 mod commands;
 mod context;
 mod failure;
@@ -16,6 +17,7 @@ mod output;
 mod overview;
 mod runners;
 mod select;
+mod sessions;
 mod slurm;
 mod snapshot;
 mod ssh;
@@ -23,6 +25,7 @@ mod table;
 mod tally;
 mod tend;
 mod top;
+mod unshared;
 mod usage;
 mod user_settings;
 

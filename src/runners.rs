@@ -11,10 +11,11 @@ use gpudibs_remote::queue::presence;
 
 use crate::context::Context;
 use crate::failure::Result;
-use crate::ssh::Sessions;
+use crate::sessions::Sessions;
 use crate::{output, tend};
 
-/// The hosts that could serve one of these tickets, or that may run a job they wait for.
+/// The hosts that could serve one of these tickets, that may run a job they wait for, or from which a job is to be
+/// brought back.
 fn wanted<'a>(pool: &Pool, hints: &Hints, tickets: impl IntoIterator<Item = &'a Ticket>) -> BTreeSet<String> {
     let (mut kinds, mut has_dependencies): (Vec<&Needs>, _) = (Vec::new(), false);
     for ticket in tickets.into_iter().filter(|ticket| !ticket.held) {
@@ -27,20 +28,17 @@ fn wanted<'a>(pool: &Pool, hints: &Hints, tickets: impl IntoIterator<Item = &'a 
     let could_serve = |host: &&Host| {
         let view = hints.view(host);
         let fits = |needs: &&Needs| {
-            needs.allows_host(&host.name)
+            host.takes(needs)
                 && view.as_ref().is_none_or(|view| view.could_ever_fit(Criteria::new(needs, &rules)))
         };
         host.enabled && kinds.iter().any(fits)
     };
     let mut hosts: BTreeSet<String> =
         pool.settings.hosts.iter().filter(could_serve).map(|host| host.name.clone()).collect();
-    if has_dependencies {
-        hosts.extend(
-            index::signs(pool, &account::my_name())
-                .unwrap_or_default()
-                .into_iter()
-                .filter_map(|(sign, _)| sign.host),
-        );
+    if has_dependencies || pool.settings.unshared_hosts().next().is_some() {
+        let signs = index::signs(pool, &account::my_name()).unwrap_or_default();
+        let busy = signs.into_iter().filter_map(|(sign, _)| sign.host);
+        hosts.extend(busy.filter(|host| has_dependencies || !pool.settings.host(host).shared));
     }
     hosts
 }

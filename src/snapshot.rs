@@ -12,13 +12,13 @@ use std::path::{Component, Path, PathBuf};
 use gpudibs_jobs::{Snapshot, Spec};
 use gpudibs_pool::{OsText, Timestamp, WithPath, random_hex};
 
+use crate::code::{self, Item, Rules};
 use crate::context::Context;
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
 use crate::launch::Options;
 use crate::output;
 
 pub const FOLDER: &str = "snapshots";
-const MOST_FILES: usize = 100_000;
 
 /// The copies that one command makes: one for each tree of code.
 #[derive(Default)]
@@ -27,24 +27,36 @@ pub struct Snapshots {
 }
 
 struct Tree {
-    /// Relative to the root, each folder before what is in it.
-    kept: Vec<(PathBuf, fs::FileType)>,
+    kept: Vec<Item>,
     copy: Option<PathBuf>,
 }
 
 impl Snapshots {
     /// Refuses a tree that is too large, before anything is copied or submitted.
     pub fn check(&mut self, context: &Context, options: &Options, spec: &Spec) -> Result<()> {
-        let Some((root, _)) = options.snapshot.then(|| locate(spec)).transpose()? else { return Ok(()) };
+        let Some((root, _)) =
+            options.snapshot.then(|| code::locate(spec.workdir.path.as_path())).transpose()?
+        else {
+            return Ok(());
+        };
         if let Entry::Vacant(vacant) = self.trees.entry(root.clone()) {
-            vacant.insert(Tree { kept: survey(context, &root)?, copy: None });
+            let most_mb = context.pool.settings.limits.snapshot_mb();
+            let rules = Rules {
+                purpose: "a snapshot",
+                most_mb,
+                exclude: &[],
+                advice: "put data into .gitignore: it stays reachable",
+            };
+            vacant.insert(Tree { kept: code::list(&context.pool, &root, &rules)?, copy: None });
         }
         Ok(())
     }
 
     pub fn take(&mut self, context: &Context, options: &Options, spec: &Spec) -> Result<Option<Snapshot>> {
         self.check(context, options, spec)?;
-        let Some((root, inside)) = options.snapshot.then(|| locate(spec)).transpose()? else {
+        let Some((root, inside)) =
+            options.snapshot.then(|| code::locate(spec.workdir.path.as_path())).transpose()?
+        else {
             return Ok(None);
         };
         let Some(tree) = self.trees.get_mut(&root) else { return Ok(None) };
@@ -77,83 +89,10 @@ impl Snapshots {
     }
 }
 
-/// The tree to copy, which is the workdir's git checkout or else the workdir, and the way from there
-/// to the workdir.
-fn locate(spec: &Spec) -> Result<(PathBuf, PathBuf)> {
-    let given = spec.workdir.path.as_path();
-    let real = given.canonicalize().with_path("find", given)?;
-    let root = real.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(&real);
-    let inside = real.strip_prefix(root).unwrap_or(Path::new(""));
-    // The links in the copy must work on the hosts, which know the path as the user gave it.
-    let as_given = given
-        .ancestors()
-        .nth(inside.components().count())
-        .filter(|folder| folder.canonicalize().is_ok_and(|folder| folder == root));
-    Ok((as_given.unwrap_or(root).into(), inside.into()))
-}
-
-fn survey(context: &Context, root: &Path) -> Result<Vec<(PathBuf, fs::FileType)>> {
-    let pool = context.pool.path().canonicalize().ok();
-    let is_no_code = move |folder: &Path| {
-        [".git", "__pycache__"].iter().any(|name| folder.ends_with(name))
-            || ["pyvenv.cfg", "conda-meta"].iter().any(|mark| folder.join(mark).exists())
-            || (folder.join("locks").exists() && folder.canonicalize().ok() == pool)
-    };
-    let mut walk = ignore::WalkBuilder::new(root);
-    walk.hidden(false).ignore(false).require_git(false).parents(false);
-    walk.filter_entry(move |entry| {
-        entry.depth() == 0
-            || !entry.file_type().is_some_and(|kind| kind.is_dir())
-            || !is_no_code(entry.path())
-    });
-
-    let (mut kept, mut sizes) = (Vec::new(), Vec::new());
-    for entry in walk.build().skip(1) {
-        let entry = entry.map_err(|error| {
-            Failure::failed(format!("cannot take a snapshot: {error}"))
-                .hint("put what cannot be read into .gitignore")
-        })?;
-        let (path, Some(kind)) =
-            (entry.path().strip_prefix(root).unwrap_or(entry.path()).to_owned(), entry.file_type())
-        else {
-            continue;
-        };
-        if kind.is_file() {
-            sizes.push((entry.metadata().map_or(0, |about| about.len()), path.clone()));
-        }
-        kept.extend((kind.is_file() || kind.is_dir() || kind.is_symlink()).then_some((path, kind)));
-        if kept.len() > MOST_FILES {
-            return Err(Failure::usage(format!(
-                "a snapshot of {} would have more than {MOST_FILES} files",
-                root.display()
-            ))
-            .hint("put data into .gitignore: it stays reachable"));
-        }
-    }
-    let (total, most_mb) =
-        (sizes.iter().map(|(size, _)| size).sum::<u64>(), context.pool.settings.limits.snapshot_mb());
-    if total > most_mb.saturating_mul(1 << 20) {
-        sizes.sort_by(|a, b| b.cmp(a));
-        let largest = sizes
-            .iter()
-            .take(5)
-            .map(|(size, path)| format!("{:>6} MB  {}", size.div_ceil(1 << 20), path.display()));
-        let why = format!(
-            "a snapshot of {} would take {} MB, and the limit is {most_mb} MB; the largest files are",
-            root.display(),
-            total.div_ceil(1 << 20)
-        );
-        return Err(Failure::usage(why)
-            .details(largest.collect())
-            .hint("put data into .gitignore: it stays reachable"));
-    }
-    Ok(kept)
-}
-
-fn copy_tree(root: &Path, kept: &[(PathBuf, fs::FileType)], copy: &Path) -> Result<()> {
-    for (path, kind) in kept {
+fn copy_tree(root: &Path, kept: &[Item], copy: &Path) -> Result<()> {
+    for Item { path, about } in kept {
         let (from, to) = (root.join(path), copy.join(path));
-        let copied = match kind {
+        let copied = match about.file_type() {
             kind if kind.is_dir() => fs::create_dir(&to),
             kind if kind.is_file() => fs::copy(&from, &to).map(drop),
             // A link that leaves the tree would lead nowhere from the copy.
@@ -162,9 +101,9 @@ fn copy_tree(root: &Path, kept: &[(PathBuf, fs::FileType)], copy: &Path) -> Resu
         };
         copied.with_path("copy", &from)?;
     }
-    let copied: HashSet<&Path> = kept.iter().map(|(path, _)| path.as_path()).collect();
+    let copied: HashSet<&Path> = kept.iter().map(|item| item.path.as_path()).collect();
     for folder in
-        kept.iter().filter(|(_, kind)| kind.is_dir()).map(|(path, _)| path.as_path()).chain([Path::new("")])
+        kept.iter().filter(|item| item.about.is_dir()).map(|item| item.path.as_path()).chain([Path::new("")])
     {
         for entry in fs::read_dir(root.join(folder)).with_path("list", root.join(folder))?.flatten() {
             let path = folder.join(entry.file_name());

@@ -3,7 +3,7 @@
 
 use std::cell::LazyCell;
 use std::collections::HashSet;
-use std::process::{Child, Command, Stdio};
+use std::process::Child;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -114,6 +114,7 @@ fn overdue(context: &Context, jobs: &[Job]) -> Vec<Due> {
         State::Queued if ticketed.contains(&job.attempt.id) => false,
         _ if signs.iter().all(|(sign, _)| sign.attempt != job.attempt.id) => true,
         State::Queued => job.retry_after.is_none() && job.spec.launcher.life() == Life::Dead,
+        State::Starting(run) | State::Running(run) if run.unshared.is_some() => false,
         State::Starting(run) | State::Running(run) => {
             let holder = &run.holder;
             holder.machine.judge(|| holder.supervisor.is_gone()) == Life::Dead
@@ -145,19 +146,8 @@ fn overdue(context: &Context, jobs: &[Job]) -> Vec<Due> {
 
 fn spawn(context: &Context, due: &[Due], hosts: &[String]) -> Option<Child> {
     context.tended.set(true);
-    let mut command = Command::new(std::env::current_exe().ok()?);
-    command
-        .arg("tend")
-        .arg("--pool")
-        .arg(context.pool.path())
-        .args(hosts.iter().map(|host| format!("--learn={host}")));
-    command.args(due.iter().filter_map(|due| due.attempt.as_ref()).take(1000).map(ToString::to_string));
-    gpudibs_remote::sys::in_new_session(&mut command)
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .spawn()
-        .ok()
+    let attempts = due.iter().filter_map(|due| due.attempt.as_ref()).take(1000).map(ToString::to_string);
+    context.in_background("tend", hosts.iter().map(|host| format!("--learn={host}")).chain(attempts)).ok()
 }
 
 fn is_running(child: &mut Option<Child>) -> bool {

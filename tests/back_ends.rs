@@ -1,10 +1,10 @@
-//! The same scenarios on hosts and on a real Slurm.
+//! The same scenarios on hosts with the shared disk, on hosts without, and on a real Slurm.
 
 use serde_json::{Value, json};
 
 use crate::harness::*;
 
-macro_rules! on_both {
+macro_rules! on_all {
     ($(fn $name:ident($lab:ident) $body:block)*) => {$(
         mod $name {
             use super::*;
@@ -14,6 +14,11 @@ macro_rules! on_both {
             #[test]
             fn over_ssh() {
                 scenario(Lab::with_two_nodes().over_ssh(""));
+            }
+
+            #[test]
+            fn without_the_disk() {
+                scenario(Lab::with_two_nodes().over_ssh("").with_unshared(&["n1", "n2"], ""));
             }
 
             #[test]
@@ -29,13 +34,14 @@ fn statuses(jobs: &Value) -> String {
         .join(" ")
 }
 
-on_both! {
+on_all! {
     fn a_job_runs_in_its_folder_and_environment_and_leaves_its_files(lab) {
         let mut run = lab.command("run --gpus 2 --host n2 --env GIVEN='a b' --cmd");
         run.arg("echo $PWD $GIVEN $OWN $CUDA_VISIBLE_DEVICES $GPUDIBS_HOST; echo ValueError: no >&2; exit 3").env("OWN", "mine");
         let ran = run.run().exits(3).says("ValueError: no");
-        assert_eq!(ran.stdout, format!("{} a b mine 0,1 n2\n", lab.path("work").display()));
         let job = lab.show("last");
+        let own = job["remote_workdir"].as_str().map_or(format!("{} a b mine", lab.path("work").display()), |it| format!("{it} a b"));
+        assert_eq!(ran.stdout, format!("{own} 0,1 n2\n"));
         assert_eq!((place(&job).as_str(), &job["status"], &job["exit_code"]), ("n2:0,1", &json!("failed"), &json!(3)));
         assert_eq!((&job["gpu_uuids"], &job["hosts"]), (&json!(["GPU-n2-0", "GPU-n2-1"]), &json!(["n2"])));
         let id = job["job_id"].as_str().unwrap();

@@ -42,3 +42,4 @@ mod top;
 mod usage;
 mod users;
 mod venv;
+mod without_the_disk;

@@ -28,6 +28,9 @@ pub mod files {
     pub const ON_END_MARK: &str = "on_end.started";
     pub const ON_END_LOG: &str = "on_end.log";
     pub const CHOICE: &str = "launcher.out";
+    /// What has come back from a host without the shared disk, and why the rest has not.
+    pub const ARTIFACTS: &str = "artifacts";
+    pub const OUTSTANDING: &str = "outstanding";
 }
 
 /// How long a supervisor gets to release its GPUs after it has written the end.
@@ -248,6 +251,11 @@ impl Attempt {
 
     pub fn set_usage(&self, usage: &Usage) -> Result<()> {
         self.dir.replace_unsynced(files::USAGE, &record::encode(usage))
+    }
+
+    /// Why results are still on a host without the shared disk, if any are.
+    pub fn outstanding(&self) -> Option<String> {
+        Some(String::from_utf8_lossy(&self.dir.read(files::OUTSTANDING, 1 << 16).ok()??).trim().into())
     }
 
     pub fn request_cancel(&self) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use gpudibs_locks::Holder;
 use gpudibs_policy::Gpu;
-use gpudibs_pool::Timestamp;
+use gpudibs_pool::{OsText, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::End;
@@ -33,6 +33,15 @@ pub struct Run {
     pub started_at: Timestamp,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slurm: Option<Box<InSlurm>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unshared: Option<Box<Unshared>>,
+}
+
+/// Where it runs on a host without the shared disk, by that host's paths.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unshared {
+    pub remote_root: OsText,
+    pub workdir: OsText,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

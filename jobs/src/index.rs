@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use gpudibs_pool::{Dir, Pool, Result, Timestamp, hosts};
 
-use crate::{AttemptId, Tickets, history};
+use crate::{Attempt, AttemptId, Claimant, Run, Tickets, history};
 
 /// How often a sign of life is touched.
 pub const HEARTBEAT: Duration = Duration::from_secs(3);
 /// A sign this old makes the next command ask its host.
 pub const STALE: Duration = Duration::from_secs(10);
 
-const ACTIVE: &str = "active";
+pub const ACTIVE: &str = "active";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sign {
@@ -85,6 +85,28 @@ pub fn attempts(pool: &Pool, user: &str) -> Result<Vec<AttemptId>> {
 pub fn attempts_on(pool: &Pool, host: &str) -> Result<Vec<AttemptId>> {
     let signs = pool.my_folder(ACTIVE)?.names()?.into_iter().filter_map(|name| Sign::parse(&name));
     Ok(signs.filter(|sign| sign.host.as_deref() == Some(host)).map(|sign| sign.attempt).collect())
+}
+
+/// Everyone's runs on hosts without the shared disk, whose locks cannot be seen from here.
+pub fn unshared_runs(pool: &Pool) -> Result<Vec<(Attempt, Run)>> {
+    if pool.settings.unshared_hosts().next().is_none() {
+        return Ok(Vec::new());
+    }
+    let (jobs, mut runs) = (pool.jobs()?, Vec::new());
+    let is_unshared = |sign: &Sign| sign.host.as_ref().is_some_and(|host| !pool.settings.host(host).shared);
+    let run = |sign: Sign| {
+        let attempt = Attempt::open(&jobs, &sign.attempt).ok()??;
+        let claim = attempt.claim().ok()?.filter(|claim| claim.token == sign.token)?;
+        let Claimant::Run(run) = claim.by else { return None };
+        attempt.end().ok()?.is_none().then_some((attempt, run))
+    };
+    for user in pool.users()?.names()? {
+        let names = pool.user_folder(&user, ACTIVE).ok().flatten().and_then(|dir| dir.names().ok());
+        runs.extend(
+            names.iter().flatten().filter_map(|name| Sign::parse(name)).filter(is_unshared).filter_map(run),
+        );
+    }
+    Ok(runs)
 }
 
 /// Moves an attempt that has ended into the [`history`]. Until that is done, a sign or else its ticket leads to it.

@@ -21,6 +21,7 @@
 //! - A retry is the publishing of the next attempt's folder, allowed once this one has an end. A job's
 //!   state is that of its last attempt, or `queued` while an automatic retry is due.
 
+pub mod artifacts;
 mod attempt;
 mod batch;
 mod claim;
@@ -41,12 +42,12 @@ mod workdir;
 
 pub use attempt::{Attempt, State, Stream, files};
 pub use batch::{Batch, Front, Membership, Named, Seal};
-pub use claim::{Claim, Claimant, GivenGpu, InSlurm, Run};
+pub use claim::{Claim, Claimant, GivenGpu, InSlurm, Run, Unshared};
 pub use dependency::{Dependency, Fates};
 pub use end::{End, Evidence, Status, Stop};
 pub use id::{AttemptId, JobId};
 pub use slurm::{Sent, SlurmAsk, is_slurm_id};
-pub use spec::{Activation, Command, Launcher, Snapshot, Spec};
+pub use spec::{Activation, Command, Launcher, Snapshot, Spec, ToSync};
 pub use ticket::{Ticket, Tickets};
 pub use usage::{CardUse, Gauge, Usage};
 pub use workdir::Workdir;

@@ -54,7 +54,21 @@ pub struct Spec {
     pub snapshot: Option<Snapshot>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slurm: Option<SlurmAsk>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sync: Option<ToSync>,
     pub launcher: Launcher,
+}
+
+/// What goes along to a host without the shared disk. A job has it if its pool has such a host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ToSync {
+    /// The same for the jobs of one command, which so get the same code.
+    pub push: String,
+    /// The code's root, and the way from there to the workdir.
+    pub root: OsText,
+    pub inside: OsText,
+    /// The variables that were given to the job, and not just inherited.
+    pub env_names: Vec<String>,
 }
 
 /// A copy of the code, in which the job runs.

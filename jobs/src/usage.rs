@@ -7,7 +7,7 @@ use gpudibs_policy::IDLE_BELOW;
 use gpudibs_pool::Timestamp;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Usage {
     pub sampled_at: Timestamp,
@@ -24,7 +24,7 @@ pub struct Usage {
     pub strays: Vec<u32>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gauge {
     pub peak: u64,
     pub mean: f64,

@@ -61,6 +61,9 @@ pub struct Needs {
     /// It shares its cards, and counts on this much of each.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub share_mb: Option<u64>,
+    /// It may go to any host without the shared disk, and not only to one that it names.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub sync: bool,
 }
 
 impl Default for Needs {
@@ -76,6 +79,7 @@ impl Default for Needs {
             allow_proc: false,
             strategy: None,
             share_mb: None,
+            sync: false,
         }
     }
 }

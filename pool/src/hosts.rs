@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use gpudibs_policy::Needs;
 use serde::Deserialize;
 
 use crate::{Error, Result};
@@ -27,6 +28,10 @@ pub struct Host {
     pub enabled: bool,
     pub note: Option<String>,
     pub exclude_gpus: Vec<u32>,
+    /// Whether it sees the pool. If not, the two paths say where gpudibs may write on it.
+    pub shared: bool,
+    pub remote_root: String,
+    pub sync_path: String,
 }
 
 impl Host {
@@ -38,7 +43,15 @@ impl Host {
             enabled: true,
             note: None,
             exclude_gpus: Vec::new(),
+            shared: true,
+            remote_root: "~/.gpudibs".into(),
+            sync_path: "~/gpudibs".into(),
         }
+    }
+
+    /// Whether a job may be sent here.
+    pub fn takes(&self, needs: &Needs) -> bool {
+        needs.allows_host(&self.name) && (self.shared || needs.sync || !needs.hosts.is_empty())
     }
 
     /// What to say of a host that is not enabled.

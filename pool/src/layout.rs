@@ -7,6 +7,9 @@
 //! locks/                 a file for each busy GPU                     anyone removes a dead lock
 //! hosts/                 hints, safe to delete                        anyone replaces a hint
 //! ```
+//!
+//! A host without the shared disk keeps a small pool for each user of each pool that it serves, in
+//! `<remote root>/<account>/<name>/`. These all have `<remote root>/locks/` in common.
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -22,10 +25,13 @@ use crate::{Dir, Error, Result, Settings, WithPath, account, text, trust};
 const TOP_FOLDERS: [(&str, u32); 4] =
     [("jobs", 0o1777), ("users", 0o1777), ("locks", 0o777), ("hosts", 0o777)];
 const SET_GROUP: u32 = 0o2000;
+/// The file that marks such a small pool.
+const UNSHARED: &str = "unshared";
 
 #[derive(Debug)]
 pub struct Pool {
     root: Dir,
+    remote_root: Option<Dir>,
     /// `users/<me>`, once it has been found to be the caller's alone. Each opening of a folder is a call.
     home: OnceLock<Dir>,
     /// Of `pool.toml` and `hosts.txt`.
@@ -56,9 +62,15 @@ impl Pool {
             hosts_txt.as_deref().unwrap_or_default(),
         )?;
 
+        let mut remote_root = None;
         for (name, mode) in TOP_FOLDERS {
             let folder = match root.child(name)? {
                 Some(folder) => folder,
+                None if name == "locks" && root.has(UNSHARED)? => {
+                    let common = remote_root.insert(Dir::open(path.ancestors().nth(2).unwrap_or(path))?);
+                    common.ensure_child(name, mode)?;
+                    continue;
+                }
                 None if owner == account::my_uid() => {
                     root.make_child(name, mode_in(metadata.mode(), mode))?
                 }
@@ -76,7 +88,27 @@ impl Pool {
                 trust::nobody_replaces(folder.path(), &folder_metadata, "+t")?;
             }
         }
-        Ok(Pool { root, home: OnceLock::new(), texts: [pool_toml, hosts_txt], settings })
+        Ok(Pool { root, remote_root, home: OnceLock::new(), texts: [pool_toml, hosts_txt], settings })
+    }
+
+    /// Opens a small pool in the account's folder on a host without the shared disk, with the settings
+    /// of the pool that it serves.
+    pub fn open_unshared(account: &Path, name: &str, pool_toml: &str) -> Result<Pool> {
+        let root = Dir::open(account)?.mine_alone()?.ensure_child(name, 0o700)?;
+        if root.read("pool.toml", 4 * text::CAP)?.as_deref() != Some(pool_toml.as_bytes()) {
+            root.touch(UNSHARED)?;
+            root.replace("pool.toml", pool_toml.as_bytes())?;
+        }
+        Pool::open(root.path())
+    }
+
+    /// `None` unless this is such a small pool.
+    pub fn remote_root(&self) -> Option<&Path> {
+        self.remote_root.as_ref().map(Dir::path)
+    }
+
+    pub fn pool_toml(&self) -> &str {
+        self.texts[0].as_deref().unwrap_or_default()
     }
 
     /// Whether opening it now could give other settings.
@@ -134,7 +166,7 @@ impl Pool {
     }
 
     pub fn locks(&self) -> Result<Dir> {
-        self.root.existing_child("locks")
+        self.remote_root.as_ref().unwrap_or(&self.root).existing_child("locks")
     }
 
     pub fn hints(&self) -> Result<Dir> {

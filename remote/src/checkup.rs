@@ -7,6 +7,7 @@ use gpudibs_pool::{Pool, Result, Timestamp, WithPath, random_hex};
 
 use crate::probe::Prober;
 use crate::protocol::Checkup;
+use crate::unshared::Site;
 use crate::{logind, survey};
 
 pub(crate) fn checkup(pool: &Pool, prober: &Prober) -> Checkup {
@@ -15,6 +16,7 @@ pub(crate) fn checkup(pool: &Pool, prober: &Prober) -> Checkup {
         files: try_files(pool).map_err(|error| error.to_string()),
         has_bash: crate::script::find_bash().is_some(),
         logout: logind::policy(),
+        unshared: pool.remote_root().map(Site::at),
         clock: Timestamp::now(),
     }
 }
@@ -37,4 +39,9 @@ pub fn try_files(pool: &Pool) -> Result<()> {
             .with_path("rely on flock on", locks.path());
     }
     pool.in_my_home(|_| Ok(()))
+}
+
+pub fn free_bytes(path: &std::path::Path) -> Option<u64> {
+    let disk = nix::sys::statvfs::statvfs(path).ok()?;
+    Some(disk.blocks_available().saturating_mul(disk.fragment_size()))
 }

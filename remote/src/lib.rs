@@ -19,10 +19,11 @@ pub mod script;
 mod serve;
 pub mod settle;
 pub mod slurm;
-mod supervisor;
+pub mod supervisor;
 pub mod survey;
 mod sweep;
 pub mod sys;
 pub mod terminal;
+pub mod unshared;
 
 pub use entry::main;

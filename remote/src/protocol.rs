@@ -5,12 +5,14 @@
 
 use std::io::{self, BufRead, Read, Write};
 
-use gpudibs_jobs::{AttemptId, End, Ticket, Workdir};
+use gpudibs_jobs::{AttemptId, Claim, End, Ticket, Workdir};
 use gpudibs_locks::{Booking, Holder, LockName, ProcessId};
 use gpudibs_policy::{Gpu, Hold, HostView, Needs};
 use gpudibs_pool::{OsText, Timestamp};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use crate::unshared::{Errand, Site, Tidings};
 
 const MARKER: &[u8] = b"@gpudibs ";
 pub const LONGEST_FRAME: usize = 16 << 20;
@@ -45,7 +47,10 @@ pub const HELPER_NOT_MINE: i32 = 98;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Envelope {
+    /// Its path. On a host without the shared disk, the name of the small pool there.
     pub pool: OsText,
+    /// For such a host.
+    pub pool_toml: Option<String>,
     /// The name by which the pool knows the host.
     pub host: String,
     pub request: Request,
@@ -78,6 +83,7 @@ pub enum Request {
     Checkup,
     /// After the reply, the session belongs to this attempt's [terminal](crate::terminal).
     Attach(AttemptId),
+    Unshared(Box<Errand>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -108,6 +114,7 @@ pub enum Reply {
     Swept(Swept),
     Book(BookOutcome),
     Checkup(Checkup),
+    Unshared(Tidings),
     Fault(String),
 }
 
@@ -116,6 +123,8 @@ pub enum Outcome {
     Started {
         pid: i32,
     },
+    /// A host without the shared disk has locked the cards, and waits to hear that this claim stands.
+    Offered(Box<Claim>),
     /// Someone else has the claim: an earlier try, or a cancel.
     Claimed,
     Locked {
@@ -165,6 +174,7 @@ pub struct Checkup {
     pub has_bash: bool,
     /// `None` without systemd's logind.
     pub logout: Option<LogoutPolicy>,
+    pub unshared: Option<Site>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

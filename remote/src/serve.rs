@@ -13,7 +13,7 @@ use crate::probe::{Driver, Prober};
 use crate::protocol::{self, Envelope, Reply, Request};
 use crate::queue::{self, presence};
 use crate::supervisor::Standby;
-use crate::{bookings, checkup, settle, supervisor, survey, sweep, sys, terminal};
+use crate::{bookings, checkup, settle, supervisor, survey, sweep, sys, terminal, unshared};
 
 /// In a session that keeps asking.
 const RECORD_AGAIN: Duration = Duration::from_secs(30);
@@ -23,10 +23,16 @@ pub fn serve() -> io::Result<()> {
     sys::allow_waiting();
     let (mut opened, mut session) = (None, Session::default());
     loop {
-        let Some(Envelope { pool: path, host, request }) = protocol::receive(&mut io::stdin().lock())? else {
+        let Some(Envelope { pool: path, pool_toml, host, request }) =
+            protocol::receive(&mut io::stdin().lock())?
+        else {
             break;
         };
-        let reply = match opened.get_or_insert_with(|| Pool::open(path.as_path())) {
+        let open = || match &pool_toml {
+            Some(pool_toml) => unshared::open(&path.to_string(), pool_toml),
+            None => Pool::open(path.as_path()),
+        };
+        let reply = match opened.get_or_insert_with(open) {
             Ok(pool) => answer(pool, &host, request, &mut session)
                 .unwrap_or_else(|error| Reply::Fault(error.to_string())),
             Err(error) => Reply::Fault(error.to_string()),
@@ -53,6 +59,7 @@ struct Session {
     unrecorded: Option<(String, LastProbe)>,
     recorded_at: Option<Instant>,
     terminal: Option<UnixStream>,
+    draft: Option<unshared::Draft>,
 }
 
 fn answer(pool: &Pool, host: &str, request: Request, session: &mut Session) -> Result<Reply> {
@@ -113,6 +120,10 @@ fn answer(pool: &Pool, host: &str, request: Request, session: &mut Session) -> R
             session.terminal =
                 Some(terminal::connect(&attempt).with_path("reach the terminal of", attempt.dir.path())?);
             Reply::Done
+        }
+        Request::Unshared(errand) => {
+            let prober = Prober { caller: None, ..prober };
+            Reply::Unshared(unshared::answer(pool, &prober, *errand, standby, &mut session.draft)?)
         }
         Request::Checkup => Reply::Checkup(checkup::checkup(pool, &prober)),
     })

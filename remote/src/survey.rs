@@ -53,7 +53,7 @@ pub(crate) fn machine_load() -> Option<MachineLoad> {
 }
 
 /// Keeps a probe as the host's last, and in its load history if that lacks this minute. Failing to is no error.
-pub(crate) fn record(pool: &Pool, host: &str, probe: &LastProbe) {
+pub fn record(pool: &Pool, host: &str, probe: &LastProbe) {
     record_in(Day::read(pool, host, probe.probed_at.minute()), pool, host, probe);
 }
 

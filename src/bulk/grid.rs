@@ -115,13 +115,7 @@ fn matches(pattern: &str) -> Result<Vec<String>> {
 }
 
 /// In alphabetical order. As in a shell, a wildcard does not match a leading dot.
-pub fn find(pattern: &str) -> Result<impl Iterator<Item = PathBuf> + use<>> {
-    // A last `**` would match only folders.
-    let whole = if pattern.ends_with("**") { format!("{pattern}/*") } else { pattern.into() };
-    let names_hidden = pattern.split('/').any(|part| part.starts_with('.') && part.contains(['*', '?', '[']));
-    let options =
-        glob::MatchOptions { require_literal_leading_dot: !names_hidden, ..glob::MatchOptions::new() };
-    Ok(glob::glob_with(&whole, options)
-        .map_err(|error| Failure::usage(format!("`{pattern}` is not a pattern: {}", error.msg)))?
-        .flatten())
+fn find(pattern: &str) -> Result<impl Iterator<Item = PathBuf> + use<>> {
+    gpudibs_jobs::artifacts::matches(pattern)
+        .map_err(|error| Failure::usage(format!("`{pattern}` is not a pattern: {}", error.msg)))
 }

@@ -12,14 +12,15 @@ use super::bookings::{describe, object};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::launch::GpuOptions;
-use crate::ssh::{self, Trouble};
+use crate::sessions;
+use crate::ssh::Trouble;
 use crate::{clock, output, overview};
 
 /// Each one lost means that someone else has won.
 const MOST_RACES: usize = 100;
 
 #[derive(clap::Args)]
-#[command(mut_args(|option| if ["max_util", "allow_proc"].contains(&option.get_id().as_str()) { option.hide(true) } else { option }))]
+#[command(mut_args(|option| if ["max_util", "allow_proc", "sync"].contains(&option.get_id().as_str()) { option.hide(true) } else { option }))]
 pub struct Args {
     /// When it begins, such as 'tomorrow 09:00', 'mon 14:00' or '2027-01-15 09:00' [default: the earliest slot]
     #[arg(long, value_name = "TIME")]
@@ -47,9 +48,12 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let hosts: Vec<Host> = context
         .hosts()?
         .iter()
-        .filter(|host| host.enabled && needs.allows_host(&host.name))
+        .filter(|host| host.enabled && host.shared && needs.allows_host(&host.name))
         .cloned()
         .collect();
+    if hosts.is_empty() && settings.unshared_hosts().any(|host| needs.allows_host(&host.name)) {
+        return Err(Failure::usage("the cards of a host without the shared disk cannot be booked"));
+    }
     let (booking_id, me) = (random_hex()[..8].to_owned(), account::my_name());
     for _ in 0..MOST_RACES {
         let (views, hints) = overview::survey(context, hosts.clone())?;
@@ -125,9 +129,9 @@ fn taken(needs: &Needs, host: &Host, next: Timestamp, length: Duration) -> Failu
 /// Returns when it begins. `None` if someone else has just booked one of the cards.
 fn ask(context: &Context, host: &Host, booking: &Booking, opening: &Opening) -> Result<Option<Timestamp>> {
     let request = || vec![(host.clone(), Request::Book(booking.clone().into(), opening.gpus.clone()))];
-    let mut answers = ssh::ask_all(context, request())?;
+    let mut answers = sessions::ask_all(context, request())?;
     if answers.iter().any(|(_, answer)| answer.as_ref().is_err_and(Trouble::is_unclear)) {
-        answers = ssh::ask_all(context, request())?;
+        answers = sessions::ask_all(context, request())?;
     }
     match answers.pop().map_or(Err(Trouble::OffTopic), |(_, answer)| answer) {
         Ok(Reply::Book(BookOutcome::Booked(starts_at))) => Ok(Some(starts_at)),

@@ -15,7 +15,7 @@ use crate::failure::{Failure, Result};
 use crate::job::short_place;
 use crate::output::{self, FAINT};
 use crate::table::{Table, cell, styled};
-use crate::{clock, ssh};
+use crate::{clock, sessions};
 
 const LETTERS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
 /// Where a step of the timeline has several bookings.
@@ -93,7 +93,7 @@ pub fn unbook(context: &Context, args: &UnbookArgs) -> Result<u8> {
         let host =
             host.ok_or_else(|| Failure::failed(format!("the host {} has left the pool", booking.host)))?;
         for (host, answer) in
-            ssh::ask_all(context, vec![(host.clone(), Request::Unbook(booking.clone().into()))])?
+            sessions::ask_all(context, vec![(host.clone(), Request::Unbook(booking.clone().into()))])?
         {
             answer.map_err(|trouble| {
                 Failure::failed(format!("{}: {trouble}", host.name))

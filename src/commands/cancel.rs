@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::{Job, JobList};
 use crate::select::Selection;
-use crate::ssh::Sessions;
+use crate::sessions::Sessions;
 use crate::tend::Vigil;
 use crate::{output, slurm};
 

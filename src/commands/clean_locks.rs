@@ -13,7 +13,8 @@ use serde::Serialize;
 use super::tend::{triage, unmanned_hosts};
 use crate::context::Context;
 use crate::failure::{Failure, Result};
-use crate::ssh::{self, Trouble};
+use crate::sessions;
+use crate::ssh::Trouble;
 use crate::{output, runners, slurm};
 
 #[derive(clap::Args)]
@@ -106,7 +107,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         revive: unmanned.contains(host),
         dry_run: args.dry_run,
     };
-    let answers = ssh::ask_all(
+    let answers = sessions::ask_all(
         context,
         hosts.iter().map(|host| (pool.settings.host(host), Request::Sweep(sweep(host)))).collect(),
     )?;

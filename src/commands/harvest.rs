@@ -1,19 +1,22 @@
 //! `gpudibs harvest`
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use gpudibs_jobs::{Attempt, Stream, files};
+use gpudibs_jobs::artifacts::Search;
+use gpudibs_jobs::{Attempt, AttemptId, Stream, files};
 use gpudibs_policy::count;
 use gpudibs_pool::{WithPath, account, random_hex};
+use gpudibs_remote::protocol::{Reply, Request};
 use serde::Serialize;
 
-use crate::bulk::grid;
 use crate::context::{Context, absolute};
-use crate::failure::Result;
-use crate::job::Job;
-use crate::output;
+use crate::failure::{Failure, Result};
+use crate::job::{Job, JobList};
 use crate::select::{self, Selection};
+use crate::ssh::Trouble;
+use crate::{output, sessions};
 
 /// Not `env`, which may hold secrets.
 const RECORDS: [&str; 12] = [
@@ -32,13 +35,13 @@ const RECORDS: [&str; 12] = [
 ];
 
 #[derive(clap::Args)]
-#[command(mut_arg("jobs", |jobs| jobs.required_unless_present("to")))]
+#[command(mut_arg("jobs", |jobs| jobs.required_unless_present(clap::builder::Resettable::Reset)))]
 pub struct Args {
     #[command(flatten)]
     selection: Selection,
-    /// The folder to gather into; without JOB, --status or --batch, all your jobs go there
+    /// The folder to gather into; without it, only fetch what is still on hosts without the shared disk
     #[arg(long, value_name = "DIR")]
-    to: PathBuf,
+    to: Option<PathBuf>,
 }
 
 #[derive(Default, Serialize)]
@@ -53,16 +56,30 @@ struct Report {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
-    let jobs = if args.selection.is_empty() {
+    let mut jobs = if args.selection.is_empty() {
         select::history(context, Some(&account::my_name()))?
     } else {
         args.selection.resolve_mine(context)?
     };
-    let to = absolute(&args.to)?;
+    let is_whole = bring_back(context, &mut jobs)?;
+    let unfetched = || {
+        Failure::failed("some results are still on their hosts")
+            .hint("run this again: it goes on where it was")
+    };
+    let outcome = if is_whole { Ok(0) } else { Err(unfetched()) };
+    let Some(to) = args.to.as_deref().map(absolute).transpose()? else {
+        if context.json {
+            output::json(&JobList::of(&jobs))?;
+        } else if is_whole {
+            let ended = jobs.iter().filter(|job| job.is_finished()).count();
+            output::line(format!("nothing is outstanding for the {} that had ended", count(ended, "job")))?;
+        }
+        return outcome;
+    };
     let reports: Vec<Report> = jobs.iter().map(|job| harvest(context, job, &to)).collect::<Result<_>>()?;
     if context.json {
         output::json(&serde_json::json!({ "jobs": reports }))?;
-        return Ok(0);
+        return outcome;
     }
     for (job, report) in jobs.iter().zip(&reports) {
         report
@@ -80,7 +97,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         to.display(),
         count(copied, "file")
     ))?;
-    Ok(0)
+    outcome
 }
 
 fn harvest(context: &Context, job: &Job, to: &Path) -> Result<Report> {
@@ -105,51 +122,50 @@ fn harvest(context: &Context, job: &Job, to: &Path) -> Result<Report> {
         report.missing.push(format!("its results, as it is {}", job.status()));
         return Ok(report);
     }
-    for pattern in &job.spec.artifacts {
-        gather(job, pattern, to, &dir.join("artifacts"), &mut report)?;
+    let (brought_back, into) = (job.attempt.dir.join(files::ARTIFACTS), dir.join(files::ARTIFACTS));
+    let (workdir, original) = match job.state.run().is_some_and(|run| run.unshared.is_some()) {
+        true => (brought_back.as_path(), brought_back.as_path()),
+        false => (job.spec.run_dir().as_path(), job.spec.workdir.path.as_path()),
+    };
+    let found = Search { workdir, original, except: Some(to) }.find(&job.spec.artifacts);
+    report.missing =
+        job.outstanding().map_or(found.missing, |why| vec![format!("what is still on its host: {why}")]);
+    for (name, real) in found.files {
+        match File::open(&real) {
+            Ok(file) => {
+                report.copied += usize::from(copy(file, &into.join(&name))?);
+                report.artifacts.push(name.display().to_string());
+            }
+            Err(error) => report.missing.push(format!("{}: {error}", name.display())),
+        }
     }
     Ok(report)
 }
 
-fn gather(job: &Job, pattern: &str, harvest: &Path, into: &Path, report: &mut Report) -> Result<()> {
-    let workdir = job.spec.run_dir().as_path();
-    // A snapshot links to the folders that it did not copy.
-    let homes: Vec<PathBuf> = [workdir, job.spec.workdir.path.as_path()]
-        .iter()
-        .filter_map(|home| home.canonicalize().ok())
-        .collect();
-    let harvest = harvest.canonicalize().ok();
-    let mut paths: Vec<PathBuf> =
-        grid::find(&format!("{}/{pattern}", glob::Pattern::escape(&workdir.to_string_lossy())))?.collect();
-    let (mut found, mut entered) = (false, std::collections::HashSet::new());
-    while let Some(path) = paths.pop() {
-        let (Ok(name), Ok(real)) = (path.strip_prefix(workdir), path.canonicalize()) else { continue };
-        if name.components().any(|part| part == std::path::Component::ParentDir)
-            || harvest.as_ref().is_some_and(|harvest| {
-                real.starts_with(harvest) && !homes.iter().any(|home| home.starts_with(harvest))
-            })
-        {
-            continue;
+/// Fetches what is still on hosts without the shared disk. Returns whether nothing stood in the way.
+fn bring_back(context: &Context, jobs: &mut [Job]) -> Result<bool> {
+    let mut by_host: BTreeMap<&str, Vec<AttemptId>> = BTreeMap::new();
+    for job in jobs.iter().filter(|job| !job.is_finished() || job.outstanding().is_some()) {
+        if let Some(run) = job.state.run().filter(|run| run.unshared.is_some()) {
+            by_host.entry(&run.host).or_default().push(job.attempt.id.clone());
         }
-        if !homes.iter().any(|home| real.starts_with(home)) {
-            report.missing.push(format!("{}, which leads outside the workdir", name.display()));
-            found = true;
-        } else if real.is_dir() && entered.insert(real.clone()) {
-            paths.extend(fs::read_dir(&path).with_path("list", &path)?.flatten().map(|entry| entry.path()));
-        } else if real.is_file() && !report.artifacts.contains(&name.display().to_string()) {
-            match File::open(&real) {
-                Ok(file) => {
-                    report.copied += usize::from(copy(file, &into.join(name))?);
-                    report.artifacts.push(name.display().to_string());
-                }
-                Err(error) => report.missing.push(format!("{}: {error}", name.display())),
-            }
-        }
-        found |= real.is_file();
     }
-    report.artifacts.sort();
-    report.missing.extend((!found).then(|| pattern.into()));
-    Ok(())
+    if by_host.is_empty() {
+        return Ok(true);
+    }
+    let question =
+        |(host, attempts)| (context.pool.settings.host(host), Request::Settle { attempts, revive: false });
+    let mut is_whole = true;
+    for (host, answer) in sessions::ask_all(context, by_host.into_iter().map(question).collect())? {
+        let errors = match answer {
+            Ok(Reply::Swept(swept)) => swept.errors,
+            other => vec![other.err().unwrap_or(Trouble::OffTopic).to_string()],
+        };
+        errors.iter().for_each(|error| output::warn(format!("{}: {error}", host.name)));
+        is_whole &= errors.is_empty();
+    }
+    jobs.iter_mut().filter(|job| !job.is_finished()).try_for_each(Job::refresh)?;
+    Ok(is_whole)
 }
 
 /// Leaves either the whole file or the old one. Returns false if the copy was up to date.

@@ -1,6 +1,6 @@
 //! `gpudibs locks`
 
-use gpudibs_jobs::JobId;
+use gpudibs_jobs::{JobId, index};
 use gpudibs_locks::{Found, Locks};
 use gpudibs_pool::{Timestamp, duration};
 use serde::Serialize;
@@ -52,6 +52,21 @@ pub fn run(context: &Context) -> Result<u8> {
         })
     };
     let mut reports: Vec<LockReport> = locks.names()?.into_iter().filter_map(report).collect();
+    for (attempt, run) in index::unshared_runs(&context.pool)? {
+        let root = run.unshared.as_ref().map(|place| place.remote_root.to_string()).unwrap_or_default();
+        reports.extend(run.gpus.iter().map(|gpu| LockReport {
+            path: format!("{}:{root}/locks", run.host),
+            host: Some(run.host.clone()),
+            gpu_index: Some(gpu.index),
+            gpu_uuid: gpu.uuid.clone(),
+            job_id: Some(attempt.id.job.to_string()),
+            user: Some(attempt.user()),
+            supervisor_pid: Some(run.holder.supervisor.pid),
+            locked_at: Some(run.started_at),
+            share_mb: attempt.spec().ok().and_then(|spec| spec.needs.share_mb),
+            error: None,
+        }));
+    }
     reports.sort_by(|a, b| (&a.host, a.gpu_index, &a.path).cmp(&(&b.host, b.gpu_index, &b.path)));
     if context.json {
         output::json(&serde_json::json!({ "locks": reports }))?;

@@ -6,7 +6,7 @@ use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::follow::{Follower, Logs};
 use crate::job::Job;
-use crate::{notes, output, select};
+use crate::{notes, output, select, tend};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,6 +40,9 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             ))
         };
         job = Job::of(attempt.ok_or_else(missing)?)?;
+    }
+    if job.state.run().is_some_and(|run| run.unshared.is_some()) && args.attempt.is_none() {
+        tend::before_report(context, std::slice::from_mut(&mut job))?;
     }
     if matches!(job.state, State::Queued | State::Ended(None, _)) && job.retry_after.is_none() {
         notes::add_to(&context.pool, std::slice::from_mut(&mut job));

@@ -68,6 +68,10 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Doctor => in_pool(&doctor::run),
         Command::Locks => in_pool(&locks::run),
         Command::CleanLocks(args) => in_pool(&|context| clean_locks::run(context, args)),
+        Command::Runner { host } => {
+            gpudibs_remote::sys::close_inherited();
+            crate::unshared::runner::run(&pool.unwrap_or_default(), host).map(|()| 0)
+        }
         Command::Tend(args) => {
             gpudibs_remote::sys::close_inherited();
             in_pool(&|context| tend::run(context, args))

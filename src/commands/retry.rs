@@ -48,9 +48,9 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     }
     // A job depends only on older ones, which must be waiting again before it looks at them.
     jobs.sort_by_key(|job| job.spec.submitted_at);
-    let (mut retried, mut code) = (Vec::new(), 0);
+    let (mut retried, mut code, mut resolver) = (Vec::new(), 0, Resolver::new(context));
     for job in &jobs {
-        match retry(context, args, job) {
+        match retry(&mut resolver, args, job) {
             Ok(job) => {
                 if !context.json {
                     output::line(job.id().as_str())?;
@@ -71,7 +71,8 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     Ok(code)
 }
 
-fn retry(context: &Context, args: &Args, job: &Job) -> Result<Job> {
+fn retry(resolver: &mut Resolver, args: &Args, job: &Job) -> Result<Job> {
+    let context = resolver.context;
     if job.spec.interactive {
         return Err(
             Failure::usage(format!("{} needs a terminal", job.label())).hint("run `gpudibs shell` again")
@@ -83,12 +84,8 @@ fn retry(context: &Context, args: &Args, job: &Job) -> Result<Job> {
         time_limit_ms: launch::time_limit(context, args.time.or(job.spec.time_limit()))?,
         ..job.spec.again(job.attempt.next_id(&folder)?.0.number)
     };
-    spec.slurm = args.slurm.applied_to(
-        job.spec.slurm.as_ref(),
-        &mut spec.needs,
-        args.gpus.has_count(),
-        &mut Resolver::new(context),
-    )?;
+    spec.slurm =
+        args.slurm.applied_to(job.spec.slurm.as_ref(), &mut spec.needs, args.gpus.has_count(), resolver)?;
     if job.state.run().is_some() {
         spec.after.retain(|dependency| folder.has(dependency.job.as_str()).unwrap_or(true));
     }
@@ -97,6 +94,9 @@ fn retry(context: &Context, args: &Args, job: &Job) -> Result<Job> {
         .workdir
         .renewed()
         .map_err(|error| Failure::usage(format!("the workdir is unusable: {error}")))?;
+    // As on any host, it runs the code as it is by now.
+    spec.sync =
+        resolver.sync(&spec.workdir, spec.sync.take().map(|sync| sync.env_names).unwrap_or_default())?;
     // A slip in the new needs, or hosts that are down, must not turn a failed job into a cancelled one.
     launch::vet(context, &spec)?;
     let mut job = launch::launch(context, &spec, &job.attempt.environment()?, Patience::Queue)?;

@@ -16,7 +16,8 @@ use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::follow::Follower;
 use crate::job::Job;
-use crate::ssh::{Link, Sessions};
+use crate::sessions::Sessions;
+use crate::ssh::Link;
 use crate::{bulk, interrupt, output, slurm};
 
 #[derive(clap::Args)]

@@ -12,7 +12,7 @@ use gpudibs_remote::settle;
 
 use crate::context::Context;
 use crate::failure::Result;
-use crate::ssh::Sessions;
+use crate::sessions::Sessions;
 use crate::{output, overview, runners, slurm};
 
 const TURN_PATIENCE: Duration = Duration::from_secs(5);

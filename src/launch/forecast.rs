@@ -2,6 +2,7 @@
 
 use gpudibs_jobs::Spec;
 use gpudibs_policy::{Criteria, HostView, Rules, best_offer};
+use gpudibs_pool::Host;
 use gpudibs_remote::queue::Holdings;
 
 use crate::context::Context;
@@ -9,7 +10,7 @@ use crate::failure::Result;
 use crate::overview;
 
 pub struct Forecast {
-    hosts: Vec<(String, HostView)>,
+    hosts: Vec<(Host, HostView)>,
     rules: Rules,
     /// How many more jobs may start, and how many more GPUs they may have.
     jobs_left: u32,
@@ -26,7 +27,7 @@ impl Forecast {
             overview::survey(context, hosts.iter().filter(|host| host.enabled).cloned().collect())?;
         let holds = Holdings::look(&context.pool)?.of(&gpudibs_pool::account::my_name());
         Ok(Forecast {
-            hosts: views.into_iter().filter_map(|(host, view)| Some((host.name, view.ok()?))).collect(),
+            hosts: views.into_iter().filter_map(|(host, view)| Some((host, view.ok()?))).collect(),
             rules: hints.rules(&context.pool.settings),
             jobs_left: max_running.unwrap_or(u32::MAX),
             gpus_left: context.pool.settings.limits.gpus_per_user.unwrap_or(u32::MAX).saturating_sub(holds),
@@ -36,18 +37,19 @@ impl Forecast {
     pub fn place(&self, spec: &Spec) -> Option<Place> {
         let (needs, asker) = (&spec.needs, super::asker(&spec.user, spec.time_limit()));
         let criteria = Criteria::new(needs, &self.rules).by(asker);
-        let hosts = self.hosts.iter().filter(|(host, _)| {
-            needs.allows_host(host) && self.jobs_left > 0 && needs.gpus <= self.gpus_left
-        });
+        let hosts = self
+            .hosts
+            .iter()
+            .filter(|(host, _)| host.takes(needs) && self.jobs_left > 0 && needs.gpus <= self.gpus_left);
         let (host, offer) = hosts
             .filter_map(|(host, view)| Some((host, best_offer(view, criteria)?)))
             .min_by_key(|(_, offer)| (offer.grade, offer.usage))?;
-        Some((host.clone(), offer.gpus.iter().map(|gpu| gpu.index).collect()))
+        Some((host.name.clone(), offer.gpus.iter().map(|gpu| gpu.index).collect()))
     }
 
     pub fn take(&mut self, (host, indices): &Place, spec: &Spec) {
         (self.jobs_left, self.gpus_left) = (self.jobs_left - 1, self.gpus_left - indices.len() as u32);
-        for (_, view) in self.hosts.iter_mut().filter(|(name, _)| name == host) {
+        for (_, view) in self.hosts.iter_mut().filter(|(it, _)| it.name == *host) {
             view.free_cores = view.free_cores.saturating_sub(indices.is_empty().into());
             // Slices share an index, so it is asked again which they are.
             let criteria =

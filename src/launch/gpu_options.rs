@@ -20,6 +20,9 @@ pub struct GpuOptions {
     /// Not these hosts
     #[arg(long, value_name = "H[,H]", help_heading = WHERE)]
     exclude_host: Vec<String>,
+    /// Also hosts without the shared disk: the code is sent there, and your environment is not
+    #[arg(long, help_heading = WHERE)]
+    sync: bool,
     /// Only models with this in their name, in any case
     #[arg(long, value_name = "TEXT", help_heading = WHERE)]
     gpu_model: Option<String>,
@@ -73,6 +76,7 @@ impl GpuOptions {
                 "--min-free-mem-gb",
                 "Slurm knows cards by type; use --gpu-model or --partition",
             ),
+            (self.sync, "--sync", "its nodes have the shared disk"),
             (self.share.is_some(), "--share", WHOLE),
             (self.max_util.is_some(), "--max-util", WHOLE),
             (self.allow_proc, "--allow-proc", WHOLE),
@@ -120,7 +124,9 @@ impl GpuOptions {
         let hosts = |given: &[String], old: &[String]| {
             if given.is_empty() { Ok(old.to_vec()) } else { context.hosts_named(given) }
         };
+        let all = &context.pool.settings.hosts;
         Ok(Needs {
+            sync: self.sync || old.sync || (!all.is_empty() && all.iter().all(|host| !host.shared)),
             gpus,
             hosts: hosts(&self.host, &old.hosts)?,
             exclude_hosts: hosts(&self.exclude_host, &old.exclude_hosts)?,

@@ -185,11 +185,16 @@ impl Options {
         let env_names = environment.keys().map(|name| name.to_string_lossy().into()).collect();
         let on_end = self.on_end()?;
         environment.extend(on_end.clone().map(|text| (variables::ON_END.into(), text)));
-        let workdir = workdir(
-            &absolute(self.workdir.as_deref().map_or(Path::new("."), Path::new))?,
-            &context.pool.settings.shared_roots,
-        )?;
-        let mut needs = self.gpus.applied_to(&Needs::default(), context)?;
+        let (settings, mut needs) =
+            (&context.pool.settings, self.gpus.applied_to(&Needs::default(), context)?);
+        let path = absolute(self.workdir.as_deref().map_or(Path::new("."), Path::new))?;
+        let workdir = match workdir(&path, &settings.shared_roots) {
+            Err(_) if settings.unshared_hosts().any(|host| host.takes(&needs)) => workdir(&path, &[]),
+            other => other,
+        }?;
+        let name_in = |entry: &OsString| environment::split(entry).map_or(entry.clone(), |(name, _)| name);
+        let given = self.env.iter().map(|entry| name_in(entry).to_string_lossy().into());
+        let sync = resolver.sync(&workdir, given.collect())?;
         let slurm = self.slurm.applied_to(None, &mut needs, self.gpus.has_count(), resolver)?;
         if slurm.is_some() && self.priority != 0 {
             return Err(slurm::refuse_priority());
@@ -207,6 +212,7 @@ impl Options {
             command,
             needs,
             slurm,
+            sync,
             git_commit: resolver.commit(workdir.path.as_path()),
             workdir,
             setup,

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use gpudibs_jobs::JobId;
-use gpudibs_pool::Timestamp;
+use gpudibs_jobs::{JobId, ToSync, Workdir};
+use gpudibs_pool::{OsText, Timestamp, random_hex};
 
 use crate::context::Context;
 use crate::failure::Result;
 use crate::slurm::nodes::{self, Node};
-use crate::{clock, select};
+use crate::{clock, code, select};
 
 /// Remembers the look-ups that the jobs of a sweep would each repeat. That also keeps `last` from
 /// coming to mean one of them.
@@ -20,6 +20,7 @@ pub struct Resolver<'a> {
     jobs: HashMap<String, JobId>,
     times: HashMap<String, Timestamp>,
     nodes: Option<Vec<Node>>,
+    push: String,
 }
 
 impl<'a> Resolver<'a> {
@@ -30,12 +31,25 @@ impl<'a> Resolver<'a> {
             jobs: HashMap::new(),
             times: HashMap::new(),
             nodes: None,
+            push: random_hex(),
         }
     }
 
     pub fn commit(&mut self, workdir: &Path) -> Option<String> {
         let checkout = workdir.ancestors().find(|folder| folder.join(".git").exists())?;
         self.commits.entry(checkout.into()).or_insert_with(|| git_commit(checkout)).clone()
+    }
+
+    /// `None` in a pool where every host has the shared disk.
+    pub fn sync(&self, workdir: &Workdir, env_names: Vec<String>) -> Result<Option<ToSync>> {
+        let located =
+            self.context.pool.settings.unshared_hosts().next().map(|_| code::locate(workdir.path.as_path()));
+        Ok(located.transpose()?.map(|(root, inside)| ToSync {
+            push: self.push.clone(),
+            root: OsText::new(root),
+            inside: OsText::new(inside),
+            env_names,
+        }))
     }
 
     pub fn nodes(&mut self) -> Result<&[Node]> {

@@ -9,7 +9,8 @@ use gpudibs_remote::survey::Slot;
 
 use crate::context::Context;
 use crate::failure::Result;
-use crate::ssh::{self, Answer, Trouble};
+use crate::sessions;
+use crate::ssh::{Answer, Trouble};
 
 type Views = Vec<(Host, Result<HostView, Trouble>)>;
 
@@ -25,7 +26,7 @@ pub fn view_in(answer: Answer) -> Result<HostView, Trouble> {
 pub fn survey(context: &Context, hosts: Vec<Host>) -> Result<(Views, Hints)> {
     let questions = hosts.into_iter().map(|host| (host, survey_request())).collect();
     let (mut hints, mut views) = (Hints::load(&context.pool), Vec::new());
-    for (host, answer) in ssh::ask_all(context, questions)? {
+    for (host, answer) in sessions::ask_all(context, questions)? {
         let view = view_in(answer);
         match &view {
             Ok(view) => hints.note_view(&host.name, view),
@@ -43,7 +44,8 @@ pub fn cached(pool: &Pool, hosts: &[Host]) -> Result<Vec<Option<(HostView, Times
     Ok(side_by_side(hosts, |host| {
         let LastProbe { probed_at, mut view } = LastProbe::read(pool, &host.name)?;
         let locks = Locks::open(pool).ok()?;
-        for card in &mut view.cards {
+        // The locks of a host without the shared disk are as old as its probe.
+        for card in view.cards.iter_mut().filter(|_| host.shared) {
             let name = LockName::gpu(&card.gpu.uuid).filter(|name| glance.contains_key(name));
             let slot = name.map(|name| Slot::read(pool, &locks, &name)).unwrap_or_default();
             let mut now = Card {

@@ -1,10 +1,11 @@
 //! The command line that reaches a host's helper.
 
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use gpudibs_pool::{Dir, Host, HostKeys, Pool, SshSettings, Transport, digest, scratch};
-use gpudibs_remote::protocol::BOOTSTRAP;
+use gpudibs_remote::{protocol, unshared};
 
 /// ssh adds a suffix to the path while it sets a socket up, and the kernel allows 107 bytes.
 const LONGEST_SOCKET_PATH: usize = 90;
@@ -57,11 +58,25 @@ impl<'a> Dialler<'a> {
     /// Through `socket`, which it opens if need be, or else over a connection of its own.
     pub fn command(&self, host: &Host, socket: Option<&Path>) -> Command {
         if host.transport == Transport::Ssh {
-            return self.shell(host, socket, BOOTSTRAP);
+            return self.shell(
+                host,
+                socket,
+                if host.shared { protocol::BOOTSTRAP } else { unshared::BOOTSTRAP },
+            );
         }
         let mut helper = Command::new(self.helper);
         helper.arg("serve");
         helper
+    }
+
+    /// What that line reads once it has said hello.
+    pub fn greeting(&self, host: &Host) -> Vec<u8> {
+        if host.shared {
+            return [self.helper.as_os_str().as_bytes(), b"\n"].concat();
+        }
+        let root =
+            host.remote_root.strip_prefix('~').map_or(host.remote_root.clone(), |rest| format!(".{rest}"));
+        format!("{root}\n{}\n", self.helper.file_name().unwrap_or_default().display()).into()
     }
 
     /// Has the host's login shell run one of the protocol's lines.

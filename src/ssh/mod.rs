@@ -5,15 +5,17 @@
 
 pub mod aliases;
 mod command;
+mod install;
 mod link;
 mod session;
 mod trouble;
 
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use gpudibs_pool::{Host, OsText};
+use gpudibs_pool::{Host, OsText, Pool, account, random_hex};
 use gpudibs_remote::protocol::{self, Envelope, Reply, Request};
-use nix::poll::{PollTimeout, poll};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use trouble::Trouble;
 
@@ -33,27 +35,36 @@ const HOST_PATIENCE: Duration = Duration::from_secs(20);
 
 pub type Answer = Result<Reply, Trouble>;
 
-pub struct Sessions<'a> {
+pub struct Connections<'a> {
     context: &'a Context,
     dialler: Dialler<'a>,
     sessions: Vec<Session>,
     errands: Vec<Link>,
     early: Option<(String, Answer)>,
+    /// The name of this user's small pool on the hosts without the shared disk.
+    small_pool: Option<String>,
 }
 
-impl<'a> Sessions<'a> {
-    pub fn new(context: &'a Context) -> Result<Sessions<'a>> {
+impl<'a> Connections<'a> {
+    pub fn new(context: &'a Context) -> Result<Connections<'a>> {
         // Each open session takes three files, and many logins allow only 1024 unless asked.
         let needed = 4 * context.pool.settings.hosts.len() as u64 + 100;
         if let Some((_, most)) = getrlimit(Resource::RLIMIT_NOFILE).ok().filter(|(now, _)| *now < needed) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, needed.min(most), most);
         }
-        Ok(Sessions {
+        Ok(Connections {
             context,
             dialler: Dialler::new(&context.pool, context.helper()?),
             sessions: Vec::new(),
             errands: Vec::new(),
             early: None,
+            small_pool: context
+                .pool
+                .settings
+                .unshared_hosts()
+                .next()
+                .map(|_| small_pool(&context.pool))
+                .transpose()?,
         })
     }
 
@@ -71,13 +82,15 @@ impl<'a> Sessions<'a> {
     pub fn ask(&mut self, host: &Host, request: Request) {
         let settings = &self.context.pool.settings;
         let patience = HOST_PATIENCE
-            + if matches!(request, Request::Cancel(_) | Request::Settle { .. }) {
-                settings.jobs.kill_grace
-            } else {
-                settings.probe.timeout
+            + match request {
+                Request::Cancel(_) | Request::Settle { .. } => settings.jobs.kill_grace,
+                Request::Unshared(_) => settings.jobs.kill_grace + settings.probe.timeout,
+                _ => settings.probe.timeout,
             };
+        let (pool, small_pool) = (&self.context.pool, self.small_pool.as_ref().filter(|_| !host.shared));
         let frame = protocol::frame(&Envelope {
-            pool: OsText::new(self.context.pool.path()),
+            pool: small_pool.map_or_else(|| OsText::new(pool.path()), OsText::new),
+            pool_toml: small_pool.map(|_| pool.pool_toml().into()),
             host: host.name.clone(),
             request,
         });
@@ -94,11 +107,15 @@ impl<'a> Sessions<'a> {
 
     /// Has the host run a line beside its helper, which may hang on the shared disk. Nothing is heard of it.
     pub fn tell_shell(&mut self, host: &Host, line: &str) {
-        let command = self.dialler.shell(host, self.dialler.socket(host).as_deref(), line);
-        self.errands.extend(Link::open(command, Route::Cold));
+        self.errands.extend(Link::open(self.command(host, line), Route::Cold));
     }
 
-    /// Starts the connections that are due, and keeps any answer for [`Sessions::next`].
+    /// The command that has the host's login shell run a line.
+    pub fn command(&self, host: &Host, line: &str) -> std::process::Command {
+        self.dialler.shell(host, self.dialler.socket(host).as_deref(), line)
+    }
+
+    /// Starts the connections that are due, and keeps any answer for [`Connections::next`].
     pub fn dial(&mut self) {
         self.early = self.advance();
     }
@@ -107,8 +124,8 @@ impl<'a> Sessions<'a> {
         self.early.is_some() || self.sessions.iter().any(Session::is_asked)
     }
 
-    /// The next answer, with its host's name. `None` after `longest`, or sooner on a signal.
-    pub fn next(&mut self, longest: Duration) -> Option<(String, Answer)> {
+    /// The next answer, with its host's name. `None` after `longest`, or sooner on a signal or the `bell`.
+    pub fn next(&mut self, longest: Duration, bell: Option<BorrowedFd>) -> Option<(String, Answer)> {
         let deadline = Instant::now() + longest;
         loop {
             if let Some(answer) = self.early.take().or_else(|| self.advance()) {
@@ -116,7 +133,10 @@ impl<'a> Sessions<'a> {
             }
             let left = deadline.checked_duration_since(Instant::now())?;
             // Deadlines and redials matter only while an answer is owed.
-            self.wait_for_pipes(if self.is_waiting() { left.min(Duration::from_millis(25)) } else { left })?;
+            self.wait_for_pipes(
+                if self.is_waiting() { left.min(Duration::from_millis(25)) } else { left },
+                bell,
+            )?;
         }
     }
 
@@ -140,12 +160,16 @@ impl<'a> Sessions<'a> {
         })
     }
 
-    fn wait_for_pipes(&mut self, longest: Duration) -> Option<()> {
+    fn wait_for_pipes(&mut self, longest: Duration, bell: Option<BorrowedFd>) -> Option<()> {
         let links =
             self.sessions.iter().filter(|session| session.is_asked()).flat_map(|session| &session.links);
         let (owners, mut pipes): (Vec<usize>, Vec<_>) =
             links.enumerate().flat_map(|(at, link)| link.pipes().map(move |pipe| (at, pipe))).unzip();
+        pipes.extend(bell.map(|bell| PollFd::new(bell, PollFlags::POLLIN)));
         poll(&mut pipes, PollTimeout::try_from(longest + Duration::from_micros(999)).ok()?).ok()?;
+        if pipes.get(owners.len()).is_some_and(|bell| bell.any() == Some(true)) {
+            return None;
+        }
         let ready: Vec<usize> = owners
             .into_iter()
             .zip(&pipes)
@@ -162,29 +186,14 @@ impl<'a> Sessions<'a> {
     }
 }
 
-/// Asks each host one question, all in parallel. The answers come in the same order.
-pub fn ask_all(context: &Context, questions: Vec<(Host, Request)>) -> Result<Vec<(Host, Answer)>> {
-    let mut answers = Vec::new();
-    ask_each(context, &questions, |at, answer| answers.push((at, answer)))?;
-    answers.sort_by_key(|(at, _)| *at);
-    Ok(questions.into_iter().zip(answers).map(|((host, _), (_, answer))| (host, answer)).collect())
-}
-
-/// As [`ask_all`], handing over each answer as it comes, with its question's position.
-pub fn ask_each(
-    context: &Context,
-    questions: &[(Host, Request)],
-    mut take: impl FnMut(usize, Answer),
-) -> Result<()> {
-    let mut sessions = Sessions::new(context)?;
-    questions.iter().for_each(|(host, request)| sessions.ask(host, request.clone()));
-    while sessions.is_waiting() {
-        if let Some((name, answer)) = sessions.next(Duration::from_secs(1)) {
-            sessions.hang_up_idle();
-            if let Some(at) = questions.iter().position(|(host, _)| host.name == name) {
-                take(at, answer);
-            }
-        }
-    }
-    Ok(())
+/// It must outlast a change of the pool's path, and differ between people who share a login there.
+fn small_pool(pool: &Pool) -> Result<String> {
+    const FILE: &str = "id";
+    let id = pool.in_my_home(|home| match home.read_final(FILE, 64)? {
+        None => home
+            .publish_once(FILE, &random_hex().as_bytes()[..8], 0o644)
+            .and_then(|_| home.read_final(FILE, 64)),
+        found => Ok(found),
+    })?;
+    Ok(format!("{}-{}", account::my_name(), String::from_utf8_lossy(&id.unwrap_or_default()).trim()))
 }

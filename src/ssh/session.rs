@@ -1,6 +1,5 @@
 //! Getting one question to one host: dialling, redialling where that is safe, and deadlines.
 
-use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, Instant};
 
 use gpudibs_pool::{Host, Transport};
@@ -147,7 +146,7 @@ impl Session {
                         let _ = std::fs::remove_file(frozen);
                     }
                     link.greeted = true;
-                    link.outbox = [dialler.helper.as_os_str().as_bytes(), b"\n"].concat();
+                    link.outbox = dialler.greeting(&self.host);
                     self.links = vec![link];
                 }
                 Heard::Closed(code, errors) => {

@@ -6,6 +6,8 @@ use std::time::Duration;
 use gpudibs_pool::{Host, Lapse, duration, text};
 use gpudibs_remote::protocol::{HELPER_MISSING, HELPER_NOT_MINE};
 
+use crate::failure::Failure;
+
 /// ssh's own exit code, which says nothing about what happened on the host.
 const SSH_FAILED: i32 = 255;
 
@@ -38,9 +40,24 @@ pub enum Trouble {
     NoAnswer(Duration),
     #[error("it answered another question")]
     OffTopic,
+    /// What a host without the shared disk lacks.
+    #[error("{why}")]
+    Unfit { why: String, fix: String },
     /// The helper's own words.
     #[error("{0}")]
     Fault(String),
+}
+
+impl From<gpudibs_pool::Error> for Trouble {
+    fn from(error: gpudibs_pool::Error) -> Trouble {
+        Trouble::Fault(error.to_string())
+    }
+}
+
+impl From<&Failure> for Trouble {
+    fn from(failure: &Failure) -> Trouble {
+        Trouble::Fault(failure.lines().iter().map(|line| line.trim()).collect::<Vec<_>>().join("; "))
+    }
 }
 
 impl Trouble {
@@ -101,10 +118,12 @@ impl Trouble {
             Trouble::LoginRefused(_) => format!("load your key with `ssh-add`, or install it with `ssh-copy-id {name}`"),
             Trouble::HostKey => format!("run `ssh {name} true` to see the key, and accept it if it is right"),
             Trouble::ShellHangs | Trouble::ShellEnds(_) => "make your shell's start-up file, such as ~/.bashrc, return early when it is not interactive".into(),
-            Trouble::NoPool(_) => format!("mount the shared disk on {name} at the same path as here, or link that path to it"),
+            Trouble::NoPool(_) => format!("mount the shared disk on {name} at the same path as here, or link that path to it; if it has no such disk, set shared = false for it in pool.toml"),
+            Trouble::OtherUser if !host.shared => format!("on {name}, have root remove the folder with your name in {}", host.remote_root),
             Trouble::OtherUser => format!("log in to {name} as the same user, with the same uid"),
             Trouble::HelperFails(_) => "the pool's disk must not be mounted noexec there, and gpudibs must be built for that host's processor and C library".into(),
             Trouble::NoAnswer(_) => format!("the shared disk may hang on {name}: try `ls` on the pool there"),
+            Trouble::Unfit { fix, .. } => fix.clone(),
             Trouble::OffTopic => "install gpudibs and gpudibs-remote from the same release".into(),
             Trouble::Fault(_) => format!("run `nvidia-smi`, or the pool's probe.command, on {name}; to leave it out, set enabled = false in pool.toml"),
         }

@@ -11,8 +11,9 @@ use super::News;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::overview::{self, HostReport};
+use crate::sessions::Sessions;
 use crate::slurm::nodes;
-use crate::ssh::{Sessions, Trouble};
+use crate::ssh::Trouble;
 
 /// How many minutes a sparkline can show.
 pub const MINUTES: i64 = 60;

@@ -99,12 +99,13 @@ impl Drop for Faults {
     }
 }
 
-/// `None` for a step outside the pool, or of a process that has died meanwhile.
+/// `None` for a step outside the pool and the home on hosts without it, or of a process that has died meanwhile.
 fn hear(caller: &UnixStream, pid: i32, pool: &Path) -> Option<Step> {
     let line = BufReader::new(caller).lines().next()?.ok()?;
     let (verb, path) = line.split_once(' ')?;
-    let mut parts: Vec<&str> =
-        Path::new(path).strip_prefix(pool).ok()?.iter().flat_map(|part| part.to_str()).collect();
+    let far = || Path::new(path).strip_prefix(pool.with_file_name("far")).ok();
+    let inside = Path::new(path).strip_prefix(pool).ok().or_else(far)?;
+    let mut parts: Vec<&str> = inside.iter().flat_map(|part| part.to_str()).collect();
     for at in 1..parts.len() {
         parts[at] = match parts[at] {
             part if part.starts_with(".new") => ".new",

@@ -7,6 +7,7 @@ mod ran;
 mod slurm;
 mod sshd;
 mod tmux;
+mod unshared;
 mod witness;
 
 use std::ffi::OsStr;
@@ -31,7 +32,7 @@ pub const AWAIT_GATE: &str = r#"until [ -e "$LAB/gate" ]; do sleep 0.02; done"#;
 
 pub struct Lab {
     root: tempfile::TempDir,
-    sshd: Option<Child>,
+    sshds: Vec<Child>,
     cluster: Option<slurm::Cluster>,
     settings: toml::Table,
 }
@@ -49,7 +50,7 @@ impl Lab {
             .permissions(Permissions::from_mode(0o755))
             .tempdir_in(parent)
             .unwrap();
-        let mut lab = Lab { root, sshd: None, cluster: None, settings: toml::Table::new() };
+        let mut lab = Lab { root, sshds: Vec::new(), cluster: None, settings: toml::Table::new() };
         fs::set_permissions(lab.root(), Permissions::from_mode(0o755)).unwrap();
         for folder in ["pool", "home", "work", "gpus"] {
             lab.make_folder(folder, 0o755);

@@ -20,9 +20,7 @@ impl Lab {
                 .run()
                 .ok();
         }
-        // Another test may take the port between our finding it and sshd's binding it.
-        let port = std::iter::repeat_with(|| self.start_sshd(settings)).take(10).flatten().next();
-        let port = port.unwrap_or_else(|| panic!("sshd did not start: {}", self.read("ssh/log")));
+        let port = self.start_sshd("log", settings, &["env"]);
         let root = self.root().display();
         self.write(
             "ssh/defaults",
@@ -68,39 +66,48 @@ impl Lab {
     }
 
     pub fn stop_sshd(&mut self) {
-        if let Some(mut sshd) = self.sshd.take() {
+        for mut sshd in self.sshds.drain(..) {
             sshd.kill().unwrap();
             sshd.wait().unwrap();
         }
         self.close_connections();
     }
 
-    fn start_sshd(&mut self, settings: &str) -> Option<u16> {
+    /// `through` is the command that it is given to. Returns its port.
+    pub(super) fn start_sshd(&mut self, log: &str, settings: &str, through: &[&str]) -> u16 {
+        let log = format!("ssh/{log}");
+        // Another test may take the port between our finding it and sshd's binding it.
+        let port =
+            std::iter::repeat_with(|| self.try_sshd(&log, settings, through)).take(10).flatten().next();
+        port.unwrap_or_else(|| panic!("sshd did not start: {}", self.read(&log)))
+    }
+
+    fn try_sshd(&mut self, log: &str, settings: &str, through: &[&str]) -> Option<u16> {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         let root = self.root().display();
         let driver =
             self.driver_path().map(|path| format!("LD_LIBRARY_PATH={}", path.display())).unwrap_or_default();
         let config = self.write(
-            "ssh/sshd_config",
+            &format!("{log}.config"),
             format!(
                 "{settings}\nListenAddress 127.0.0.1:{port}\nHostKey {root}/ssh/host\nAuthorizedKeysFile {root}/ssh/user.pub\n\
                  PidFile none\nStrictModes no\nUsePAM no\nPasswordAuthentication no\nKbdInteractiveAuthentication no\nPermitUserRC no\n\
                  SetEnv HOME={root}/home LAB={root} GPUDIBS_SCRATCH={root}/scratch GPUDIBS_FAULTS={root}/faults FROM_THE_HOST=yes {driver}\n"
             ),
         );
-        let log = File::create(self.path("ssh/log")).unwrap();
         let mut sshd = self
-            .program("/usr/sbin/sshd")
-            .args(["-D", "-e", "-f"])
+            .program(through[0])
+            .args(&through[1..])
+            .args(["/usr/sbin/sshd", "-D", "-e", "-f"])
             .arg(config)
             .stdout(Stdio::null())
-            .stderr(log)
+            .stderr(File::create(self.path(log)).unwrap())
             .spawn()
             .unwrap();
-        let is_listening = || self.read("ssh/log").contains("Server listening");
+        let is_listening = || self.read(log).contains("Server listening");
         eventually("sshd listens or gives up", || is_listening() || sshd.try_wait().unwrap().is_some());
         let port = is_listening().then_some(port);
-        self.sshd = Some(sshd);
+        self.sshds.push(sshd);
         port
     }
 }

@@ -43,7 +43,7 @@ impl Lab {
         checker::judge(&self.path("pool"), &self.path("records"), accepted)
     }
 
-    fn age_signs(&self) {
+    pub fn age_signs(&self) {
         let hour = Duration::from_secs(3600);
         for sign in checker::leftovers(&self.path("pool")).iter().filter(|path| path.contains("/active/")) {
             let _ = File::open(self.path("pool").join(sign))

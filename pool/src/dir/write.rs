@@ -2,7 +2,7 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 
 use nix::errno::Errno;
 use nix::fcntl::{self, AtFlags, OFlag};
@@ -18,6 +18,12 @@ impl Dir {
     pub fn append(&self, name: &str) -> Result<File> {
         let flags = OFlag::O_APPEND | OFlag::O_CREAT | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
         self.open_for_writing(name, flags, PUBLIC).with_path("create", self.join(name))
+    }
+
+    /// Adds to the copy of a log. Unlike appending, this may be done twice.
+    pub fn write_at(&self, name: &str, offset: u64, bytes: &[u8]) -> Result<()> {
+        let file = self.open_for_writing(name, CAREFUL | OFlag::O_CREAT, PUBLIC);
+        file.and_then(|file| file.write_all_at(bytes, offset)).with_path("write", self.join(name))
     }
 
     /// Writes a new file under its final name: for a folder that is itself not published yet.

@@ -116,3 +116,11 @@ pub fn host_names<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D:
 pub fn destination<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
     checked(input, |name: String| hosts::check_name(name.trim()).map(|()| Some(name.trim().into())))
 }
+
+pub fn remote_folder<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    checked(input, |typed: String| match typed.trim().trim_end_matches('/') {
+        path if path.contains(char::is_control) => Err("a path cannot have a control character in it".into()),
+        path if path.starts_with('/') || path.starts_with("~/") => Ok(Some(path.into())),
+        _ => Err(format!("`{typed}` must name a folder, starting with / or ~/")),
+    })
+}

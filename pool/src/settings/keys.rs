@@ -55,6 +55,9 @@ pub const KEYS: &[&str] = &[
     "slurm.array_size",
     "slurm.interval",
     "slurm.timeout",
+    "sync",
+    "sync.exclude",
+    "sync.max_mb",
     "hosts",
     "hosts.name",
     "hosts.ssh_alias",
@@ -62,4 +65,7 @@ pub const KEYS: &[&str] = &[
     "hosts.enabled",
     "hosts.note",
     "hosts.exclude_gpus",
+    "hosts.shared",
+    "hosts.remote_root",
+    "hosts.sync_path",
 ];

@@ -10,7 +10,7 @@ use gpudibs_policy::{Rules, SharingRules, Strategy};
 use serde::Deserialize;
 
 use self::keys::KEYS;
-use crate::{Host, Result, Transport, hosts, toml_file};
+use crate::{Error, Host, Result, Transport, hosts, toml_file};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -26,6 +26,7 @@ pub struct Settings {
     pub slurm: SlurmSettings,
     pub bookings: BookingSettings,
     pub allocator: Option<Allocator>,
+    pub sync: SyncSettings,
     pub warnings: Vec<String>,
 }
 
@@ -150,6 +151,21 @@ pub struct Allocator {
     pub weight: f64,
 }
 
+/// Of the code that goes to a host without the shared disk.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, expecting = "a table")]
+pub struct SyncSettings {
+    /// Patterns as in .gitignore.
+    pub exclude: Vec<String>,
+    pub max_mb: u64,
+}
+
+impl Default for SyncSettings {
+    fn default() -> Self {
+        SyncSettings { exclude: Vec::new(), max_mb: 2000 }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Backend {
@@ -225,6 +241,7 @@ struct Typed {
     sharing: TypedSharing,
     bookings: BookingSettings,
     allocator: Option<Allocator>,
+    sync: SyncSettings,
     hosts: Vec<TypedHost>,
 }
 
@@ -251,6 +268,11 @@ struct TypedHost {
     enabled: Option<bool>,
     note: Option<String>,
     exclude_gpus: Option<Vec<u32>>,
+    shared: Option<bool>,
+    #[serde(default, deserialize_with = "checks::remote_folder")]
+    remote_root: Option<String>,
+    #[serde(default, deserialize_with = "checks::remote_folder")]
+    sync_path: Option<String>,
 }
 
 impl Settings {
@@ -270,6 +292,10 @@ impl Settings {
                 });
                 detail.apply(&mut hosts[at]);
             }
+        }
+        if let Some(host) = hosts.iter().find(|host| !host.shared && host.transport == Transport::Local) {
+            let why = format!("{} has shared = false, and so must be reached by ssh, not locally", host.name);
+            return Err(Error::Settings { path: root.join("pool.toml"), line: None, why });
         }
         let (select, default) = (typed.select, Rules::default());
         Ok(Settings {
@@ -297,8 +323,14 @@ impl Settings {
             slurm: typed.slurm,
             bookings: typed.bookings,
             allocator: typed.allocator,
+            sync: typed.sync,
             warnings,
         })
+    }
+
+    /// The hosts without the shared disk.
+    pub fn unshared_hosts(&self) -> impl Iterator<Item = &Host> {
+        self.hosts.iter().filter(|host| !host.shared)
     }
 
     /// The host of that name. One that has left the list is disabled, so that its jobs can still
@@ -320,6 +352,9 @@ impl TypedHost {
         host.enabled = self.enabled.unwrap_or(host.enabled);
         host.note = self.note.clone().or(host.note.take());
         host.exclude_gpus.extend(self.exclude_gpus.iter().flatten());
+        host.shared = self.shared.unwrap_or(host.shared);
+        self.remote_root.iter().for_each(|path| host.remote_root = path.clone());
+        self.sync_path.iter().for_each(|path| host.sync_path = path.clone());
     }
 }
 
@@ -372,6 +407,7 @@ mod tests {
             ("[probe]\ntimeout = '0s'", "longer than zero"),
             ("[[hosts]]\nname = '-x'", "starts with `-`"),
             ("\nshared_roots = ['nfs']", "must start with /"),
+            ("[[hosts]]\nremote_root = 'dibs'\nname = 'a'", "starting with / or ~/"),
             ("\nversion = 2", "reads version 1"),
             ("[limits]\ngpus_per_user = 0", "at least 1"),
             ("\n[limits]\ndefault_time = '2h'\nmax_time = '1h'", "longer than max_time"),

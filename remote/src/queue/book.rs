@@ -122,7 +122,7 @@ impl Book {
 
     /// Looks at the folder's time. If that has changed, or `is_suspect` and too new to tell, a short list is
     /// read again. A long one is only if a ticket was replaced.
-    pub(super) fn catch_up(&mut self, pool: &Pool, is_suspect: bool) {
+    pub fn catch_up(&mut self, pool: &Pool, is_suspect: bool) {
         let tickets = Tickets::of(pool, &self.user).ok().flatten();
         self.is_missing = tickets.is_none();
         let Some((time, tickets)) =
@@ -155,7 +155,7 @@ impl Book {
     }
 
     /// Returns as [`Book::refresh`] does.
-    pub(super) fn list_if_due(&mut self, pool: &Pool) -> bool {
+    pub fn list_if_due(&mut self, pool: &Pool) -> bool {
         let is_due = self.next_listing() == Some(Duration::ZERO);
         is_due && self.refresh(pool)
     }

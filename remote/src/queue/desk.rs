@@ -10,7 +10,7 @@ use gpudibs_policy::{
 use gpudibs_pool::{Pool, Result, Timestamp, account};
 
 use super::presence::{self, Keeping, Notice, Runner};
-use super::{Book, Entry, Holdings, last_start, roll};
+use super::{Book, Holdings, last_start, roll};
 
 /// How long another user's runner gets to take its turn. It may have to wake a card first.
 const TURN: Duration = Duration::from_secs(5);
@@ -181,20 +181,6 @@ impl Desk {
         Decision::default()
     }
 
-    pub fn strike_off(&mut self, id: &AttemptId) {
-        self.mine().find(id).into_iter().for_each(|entry| entry.is_struck_off = true);
-        self.refused.retain(|(other, _)| other != id);
-    }
-
-    /// With why, if the host is the cause.
-    pub fn back_off(&mut self, id: &AttemptId, why: Option<String>) {
-        self.mine().find(id).into_iter().for_each(Entry::back_off);
-        self.refused.retain(|(other, _)| other != id);
-        self.refused.extend(why.map(|why| (id.clone(), why)));
-        // Enough to explain the first jobs of a sweep.
-        self.refused.truncate(20);
-    }
-
     /// `users` are the positions of the books that take part.
     fn plan(
         &mut self,
@@ -210,11 +196,12 @@ impl Desk {
         }
         // They order users, and date a keep.
         let needs_starts = users.len() > 1 || books[0].wants_several_gpus();
+        let here = pool.settings.host(host);
         let contender = |&at: &usize| Contender {
             user: &books[at].user,
             holds: holdings.as_ref().map_or(0, |holdings| holdings.of(&books[at].user)),
             last_start: if needs_starts { last_start(pool, &books[at].user) } else { 0 },
-            jobs: books[at].ready(now),
+            jobs: books[at].ready(now).into_iter().filter(|job| here.takes(job.needs)).collect(),
         };
         let contenders: Vec<Contender> = users.iter().map(contender).collect();
         let keep = keep.and_then(|(id, since)| {
@@ -243,6 +230,7 @@ impl Desk {
             }
             let elsewhere =
                 seen.1.iter().filter(|runner| runner.host != host && runner.is_live()).filter_map(|runner| {
+                    settings.host(&runner.host).takes(criteria.needs).then_some(())?;
                     let refuses = |notice: &Notice| {
                         notice.refused.iter().any(|(id, _)| *id == book.entries[turn.key].id)
                     };

@@ -17,9 +17,11 @@ mod pulse;
 mod roll;
 mod runner;
 mod share;
+mod upkeep;
 
-pub(crate) use admit::admit;
+pub use admit::admit;
 pub use book::{Book, Entry};
+pub use desk::{Desk, Outlook};
+pub use pulse::Heartbeat;
 pub(crate) use runner::main;
-pub(crate) use share::note_start;
-pub use share::{Holdings, last_start};
+pub use share::{Holdings, last_start, note_start};

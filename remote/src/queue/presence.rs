@@ -38,7 +38,7 @@ pub struct Notice {
 }
 
 impl Notice {
-    pub(super) fn blank() -> Notice {
+    pub fn blank() -> Notice {
         static MYSELF: LazyLock<Launcher> = LazyLock::new(Launcher::myself);
         Notice {
             process: MYSELF.clone(),
@@ -99,8 +99,10 @@ pub fn runners(pool: &Pool, user: &str, only_on: Option<&str>) -> Vec<Runner> {
 pub fn sightings(pool: &Pool) -> Vec<Runner> {
     let name = account::host_name();
     let is_here = |host: &str| {
+        let listed = pool.settings.host(host);
         name.split('.').next() == host.split('.').next()
-            || pool.settings.host(host).transport == Transport::Local
+            || listed.transport == Transport::Local
+            || !listed.shared
     };
     look(pool, &account::my_name(), |_| true, is_here)
 }
@@ -125,15 +127,7 @@ pub(super) struct Order {
 
 /// Puts the ids into the hand of this host's runner, and starts one if there is none.
 pub(crate) fn hand_over(pool: &Pool, host: &str, attempts: &[AttemptId]) -> Result<()> {
-    let post = Post::of(host);
-    let guard = Guard::take(pool)?;
-    if !attempts.is_empty() {
-        let inbox = post.inbox(pool)?;
-        attempts.iter().try_for_each(|id| inbox.touch(&id.to_string()))?;
-    }
-    let is_manned = post.occupant(pool)?.is_some();
-    drop(guard);
-    if is_manned {
+    if Post::of(host).deliver(pool, attempts)? {
         return Ok(());
     }
     let order = Order { pool: OsText::new(pool.path()), host: host.into() };
@@ -144,14 +138,28 @@ pub(crate) fn hand_over(pool: &Pool, host: &str, attempts: &[AttemptId]) -> Resu
 
 /// The place of this release's runner on one host.
 #[derive(Clone)]
-pub(super) struct Post {
+pub struct Post {
     host: String,
     name: String,
 }
 
 impl Post {
-    pub fn of(host: &str) -> Post {
-        Post { host: host.into(), name: format!("{host}+{}", entry::helper_name()) }
+    pub(super) fn of(host: &str) -> Post {
+        Post::new(host, &entry::helper_name())
+    }
+
+    pub fn new(host: &str, helper: &str) -> Post {
+        Post { host: host.into(), name: format!("{host}+{helper}") }
+    }
+
+    /// Puts the ids into the inbox. Returns whether a runner on this machine will find them.
+    pub fn deliver(&self, pool: &Pool, attempts: &[AttemptId]) -> Result<bool> {
+        let _guard = Guard::take(pool)?;
+        if !attempts.is_empty() {
+            let inbox = self.inbox(pool)?;
+            attempts.iter().try_for_each(|id| inbox.touch(&id.to_string()))?;
+        }
+        Ok(self.occupant(pool)?.is_some())
     }
 
     pub fn inbox(&self, pool: &Pool) -> Result<Dir> {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, AttemptId, Ticket, Tickets, index};
+use gpudibs_jobs::{AttemptId, index};
 use gpudibs_policy::{Card, Criteria, Gpu, HostView, MachineLoad, Report, Rules};
 use gpudibs_pool::{Hints, Pool, Result, Timestamp, account, load_history};
 
@@ -22,7 +22,7 @@ use super::roll;
 use crate::probe::{Driver, Prober};
 use crate::protocol::{Outcome, Start};
 use crate::supervisor::Standby;
-use crate::{detach, settle, supervisor, survey};
+use crate::{detach, supervisor, survey};
 
 /// How often it looks at what other machines have written.
 const POLL: Duration = Duration::from_millis(1200);
@@ -169,12 +169,15 @@ impl Runner {
     /// Starts what can be started. Returns how long to sleep, or `None` if it is time to leave.
     fn round(&mut self, notice: &mut Notice) -> Result<Option<Duration>> {
         let pool = self.pool.clone();
-        self.empty_inbox()?;
+        if self.has_mail {
+            self.desk.empty_inbox(&pool, &self.post)?;
+            self.has_mail = false;
+        }
         if self.has_new_tickets || self.polled_at.elapsed() >= POLL {
             self.desk.books[0].catch_up(&pool, std::mem::take(&mut self.has_new_tickets));
             self.polled_at = Instant::now();
         }
-        let mut has_news = self.skip_doomed()?;
+        let mut has_news = self.desk.skip_doomed(&pool)?;
         let view = self.view()?;
         let (rules, host) = (self.rules(&view), pool.settings.host(&self.host));
         let mut decision = Decision::default();
@@ -199,14 +202,10 @@ impl Runner {
             return Ok(None);
         }
 
-        let (now, needs_gpus) = (Timestamp::now(), self.tickets().any(|ticket| ticket.needs.gpus > 0));
-        let mut pause =
+        let needs_gpus = self.desk.tickets().any(|ticket| ticket.needs.gpus > 0);
+        let poll =
             if decision.yields { POLL_WHILE_YIELDING } else { POLL.saturating_sub(self.polled_at.elapsed()) };
-        let brakes = self.tickets().filter_map(|ticket| ticket.not_before).filter(|&time| time > now);
-        pause = brakes
-            .map(|time| time.since(now))
-            .chain(self.desk.books[0].next_listing())
-            .fold(pause, Duration::min);
+        let mut pause = self.desk.at_most(poll);
         match self.cards.next_probe(&view).filter(|_| needs_gpus) {
             Some(Duration::ZERO) => self.probe(),
             later => pause = later.map_or(pause, |later| later.min(pause)),
@@ -265,32 +264,21 @@ impl Runner {
     }
 
     fn take_outcome(&mut self, id: &AttemptId, outcome: Outcome, began: Timestamp) {
-        self.desk.mine().find(id).into_iter().for_each(|entry| entry.is_starting = false);
+        self.desk.note_outcome(id, &outcome);
         match outcome {
-            Outcome::Started { .. } => self.desk.strike_off(id),
-            Outcome::Claimed => {
-                self.desk.strike_off(id);
-                self.chores.audit_soon([id.clone()]);
-            }
-            Outcome::Withheld => self.desk.back_off(id, None),
-            Outcome::Failed(why) => {
+            Outcome::Failed(_) => {
                 self.rest_until = Instant::now() + Duration::from_secs(1);
-                self.desk.back_off(id, Some(format!("could not start it: {why}")));
                 self.chores.settle_soon();
             }
             Outcome::Changed(gpus) => self.cards.correct(gpus, began),
             Outcome::Locked { .. } | Outcome::NoFreeCore => self.cards.forget_locks(),
-            Outcome::OverLimit(_) => self.desk.doubt_conditions(),
+            _ => {}
         }
-    }
-
-    fn tickets(&self) -> impl Iterator<Item = &Ticket> {
-        self.desk.books[0].entries.iter().map(|entry| &entry.ticket)
     }
 
     /// The host, counting the starts under way as if they had their locks already.
     fn view(&mut self) -> Result<HostView> {
-        let counts_cores = self.tickets().any(|ticket| ticket.needs.gpus == 0);
+        let counts_cores = self.desk.tickets().any(|ticket| ticket.needs.gpus == 0);
         let mut view = self.cards.view(&self.pool, &self.host, counts_cores)?;
         for (id, Starting { uuids, share_mb, ends_by }) in &self.starting {
             let has_it = |card: &Card| card.sharers.iter().any(|sharer| sharer.job_id == id.job.as_str());
@@ -315,7 +303,7 @@ impl Runner {
     fn has_work(&mut self, view: &HostView) -> bool {
         let (rules, is_known) = (self.rules(view), self.cards.is_known());
         let is_listed = self.pool.settings.hosts.iter().any(|host| host.name == self.host);
-        let waiting = || self.tickets().filter(|ticket| !ticket.held);
+        let waiting = || self.desk.tickets().filter(|ticket| !ticket.held);
         let suits = waiting().any(|ticket| {
             let could_fit = || {
                 !is_known
@@ -331,41 +319,6 @@ impl Runner {
         let has_work = suits || (waiting().any(|ticket| !ticket.after.is_empty()) && runs_a_job());
         self.has_suited |= suits && is_known;
         has_work
-    }
-
-    fn empty_inbox(&mut self) -> Result<()> {
-        if !self.has_mail {
-            return Ok(());
-        }
-        let inbox = self.post.inbox(&self.pool)?;
-        for name in inbox.names()? {
-            // Removed first, so that a second hand-over of this id is not lost with it.
-            inbox.remove(&name)?;
-            if let Some(id) = AttemptId::parse(&name) {
-                let _ = settle::audit_ticket(&self.pool, &id);
-                self.desk.books[0].load(&Tickets::mine(&self.pool)?, &id);
-            }
-        }
-        self.has_mail = false;
-        Ok(())
-    }
-
-    /// Ends the jobs whose dependencies can no longer be met. Returns whether there were any.
-    fn skip_doomed(&mut self) -> Result<bool> {
-        let mut skipped = false;
-        for (id, end) in self.desk.books[0].check_conditions(&self.pool)? {
-            match Attempt::open_mine(&self.pool, &id)
-                .and_then(|attempt| settle::forestall(&self.pool, &attempt, end))
-            {
-                Ok(None) => {
-                    self.desk.mine().entries.retain(|entry| entry.id != id);
-                    skipped = true;
-                }
-                Ok(Some(_)) => {}
-                Err(_) => self.desk.doubt_conditions(),
-            }
-        }
-        Ok(skipped)
     }
 
     fn start(&mut self, key: usize, gpus: &[Gpu], rules: &Rules) {

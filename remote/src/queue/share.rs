@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use gpudibs_jobs::{Attempt, JobId};
+use gpudibs_jobs::{Attempt, JobId, index};
 use gpudibs_locks::{Found, Life, LockName, Locks};
 use gpudibs_pool::{Pool, Result, account};
 
@@ -26,10 +26,14 @@ impl Holdings {
             .into_iter()
             .filter(|name| name.gpu_uuid().is_some())
             .filter_map(|name| Some((locks.owner(&name)?, name)));
+        let unshared = index::unshared_runs(pool)?.into_iter();
+        let unshared = unshared
+            .flat_map(|(attempt, run)| run.gpus.into_iter().map(move |gpu| (gpu.uuid, attempt.user())));
         Ok(Holdings(
             owned
                 .filter(|(uid, name)| counts(name, *uid))
                 .filter_map(|(uid, name)| Some((name.gpu_uuid()?.into(), account::name_of(uid))))
+                .chain(unshared)
                 .collect(),
         ))
     }
@@ -78,6 +82,6 @@ pub fn last_start(pool: &Pool, user: &str) -> i64 {
     touched().map_or(0, |time| time.micros())
 }
 
-pub(crate) fn note_start(pool: &Pool) -> Result<()> {
+pub fn note_start(pool: &Pool) -> Result<()> {
     pool.in_my_home(|home| home.touch(LAST_START))
 }

@@ -25,7 +25,7 @@ pub(super) struct Place {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum Word {
+pub(crate) enum Word {
     Probe,
     Done(Outcome),
 }

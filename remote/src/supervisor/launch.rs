@@ -8,7 +8,8 @@ use std::sync::Arc;
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::index::Sign;
 use gpudibs_jobs::{
-    Attempt, AttemptId, Claim, Claimant, End, GivenGpu, InSlurm, Run, Spec, Status, Stream, Tickets, files,
+    Attempt, AttemptId, Claim, Claimant, End, GivenGpu, InSlurm, Run, Spec, Status, Stream, Tickets,
+    Unshared, files,
 };
 use gpudibs_locks::{Found, Guard, Held, Holder, Lock, LockName, Locks, Machine, ProcessId, Taken};
 use gpudibs_policy::{Asker, Criteria, Gpu, Hold, Obstacle, Report};
@@ -23,7 +24,7 @@ use crate::protocol::{Outcome, Start};
 use crate::queue::{self, Holdings};
 use crate::script::{Devices, Script};
 use crate::survey::{self, Slot};
-use crate::{entry, settle, slurm, sys};
+use crate::{entry, settle, slurm, sys, unshared};
 
 /// An attempt that this supervisor has claimed and started.
 pub struct Job {
@@ -97,7 +98,15 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Resul
             (None, Ok((this.run(gpus, Some(place)), Devices { visible, ranks })))
         }
     };
-    let claimed = placed.and_then(|(run, devices)| Ok((watch::listen()?, this.claim(run, &sign)?, devices)));
+    let claimed = placed.and_then(|(run, devices)| {
+        let (signals, claim) =
+            (watch::listen()?, Claim { token: sign.token.clone(), by: Claimant::Run(run.clone()) });
+        if run.unshared.is_some() {
+            unshared::await_word(&pool, &attempt, &claim, &signals)?;
+        }
+        super::claim(&pool, &attempt, &claim, &sign)?
+            .map_or(Ok((signals, run, devices)), |why| Err(Refusal(why)))
+    });
     let (signals, run, devices) = match claimed {
         Ok(claimed) => claimed,
         Err(refusal) => {
@@ -162,7 +171,8 @@ impl Try<'_> {
     fn lock(&self, start: &Start) -> Result<Held, Refusal> {
         let lock = |gpu: Option<&Gpu>| Lock {
             job_id: self.attempt.id.job.to_string(),
-            user: account::my_name(),
+            // Several people may share one login on a host without the shared disk.
+            user: self.pool.remote_root().map_or_else(account::my_name, |_| self.spec.user.clone()),
             host: self.host.into(),
             gpu_index: gpu.map(|gpu| gpu.index),
             gpu_uuid: gpu.map(|gpu| gpu.uuid.clone()),
@@ -262,31 +272,10 @@ impl Try<'_> {
             helper,
             started_at: Timestamp::now(),
             slurm: slurm.map(Box::new),
+            unshared: self.pool.remote_root().map(|root| {
+                Unshared { remote_root: OsText::new(root), workdir: self.spec.run_dir().clone() }.into()
+            }),
         }
-    }
-
-    /// If the claim fails with an error it may stand all the same, so the sign of life stays, and
-    /// leads the next command to it.
-    fn claim(&self, run: Run, sign: &Sign) -> Result<Run, Refusal> {
-        sign.show(self.pool)?;
-        // `hold` writes the ticket and then looks for a sign, so one of us sees the other.
-        let is_withheld = match Tickets::mine(self.pool)?.read(&self.attempt.id) {
-            Ok(ticket) => ticket.is_some_and(|ticket| ticket.held),
-            Err(error) => matches!(error, Error::LaterFormat { .. }),
-        };
-        // Slurm keeps its own holds.
-        if is_withheld && run.slurm.is_none() {
-            let _ = sign.withdraw(self.pool);
-            return Err(Refusal(Outcome::Withheld));
-        }
-        let stands =
-            self.attempt.try_claim(&Claim { token: self.token.into(), by: Claimant::Run(run.clone()) })?;
-        if stands.token != self.token {
-            let _ = sign.withdraw(self.pool);
-            return Err(Refusal(Outcome::Claimed));
-        }
-
-        Ok(run)
     }
 
     fn prepare(&self, run: &Run, devices: &Devices) -> Result<leader::Variables, Box<dyn std::error::Error>> {

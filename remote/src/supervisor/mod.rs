@@ -5,6 +5,7 @@
 //! and writes the final `status`, in that order.
 
 mod caller;
+mod claim;
 mod finish;
 mod host_memory;
 pub(crate) mod in_slurm;
@@ -17,14 +18,16 @@ use std::io;
 
 use gpudibs_pool::{Pool, fault, text};
 
-use self::caller::{Place, Word};
-pub use self::caller::{Standby, start};
+use self::caller::Place;
+pub(crate) use self::caller::Word;
+pub(crate) use self::caller::{Standby, start};
+pub use self::claim::claim;
 pub(crate) use self::leader::job_environment;
 pub(crate) use self::meter::sample;
 use crate::detach;
 use crate::protocol::{Outcome, Start};
 
-pub fn main() -> io::Result<()> {
+pub(crate) fn main() -> io::Result<()> {
     let place: Place = detach::take_order()?;
     let pool = Pool::open(place.pool.as_path());
     let _ = pool.as_ref().map(launch::warm_up);

@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use gpudibs_policy::{HostView, count};
 use gpudibs_pool::{Backend, Dir, Host, Pool, Timestamp, account, duration, random_hex, scratch};
-use gpudibs_remote::checkup::try_files;
+use gpudibs_remote::checkup::{free_bytes, try_files};
 use gpudibs_remote::protocol::{Checkup, LogoutPolicy};
+use gpudibs_remote::unshared::Site;
 
 use super::{Finding, Level};
 use crate::failure::Result;
 use crate::ssh::Trouble;
+use crate::unshared;
 
 /// Beyond this, signs of life look old when they are not.
 const MOST_SKEW: Duration = Duration::from_secs(5);
@@ -81,16 +83,13 @@ impl Findings {
                 format!("the pool's owner can run: gpudibs init {path}"),
             );
         }
-        if let Some(free) = nix::sys::statvfs::statvfs(pool.path())
-            .ok()
-            .map(|disk| disk.blocks_available().saturating_mul(disk.fragment_size()))
-            .filter(|&free| free < LITTLE_SPACE)
-        {
+        self.of_space(free_bytes(pool.path()), "the pool's disk");
+        if settings.unshared_hosts().next().is_some() && which::which("rsync").is_err() {
             self.problem(
-                Level::Warning,
-                "file system",
-                format!("only {} MB are free on the pool's disk", free >> 20),
-                "make room: jobs write their logs there",
+                Level::Fault,
+                "rsync",
+                "rsync is not installed on this machine",
+                "install rsync here",
             );
         }
         if let Some(server_time) = file_server_time(pool) {
@@ -120,6 +119,39 @@ impl Findings {
         }
         self.of_clock("its", checkup.clock, heard_at);
         self.of_logout(checkup.logout);
+    }
+
+    pub fn of_site(&mut self, pool: &Pool, host: &Host, site: &Site) {
+        let root = site.remote_root.to_string();
+        self.ok("settings", format!("no shared disk, with its locks in {root}"));
+        if !site.has_rsync {
+            self.problem(
+                Level::Fault,
+                "rsync",
+                "rsync is not installed there",
+                format!("install rsync on {}", host.name),
+            );
+        }
+        self.of_space(site.free_bytes, &format!("the disk of {root}"));
+        unshared::note_root(pool, host, &site.remote_root);
+        let mut others = unshared::roots_of_others(pool, host);
+        let strangers = site.other_roots.iter().filter(|root| others.iter().all(|(_, known)| known != *root));
+        others.extend(Vec::from_iter(strangers.map(|root| ("a job that runs there".into(), root.clone()))));
+        for (who, theirs) in others.iter().filter(|(_, theirs)| *theirs != root) {
+            self.problem(
+                Level::Warning,
+                "locks",
+                format!("you do not share its locks with {who}: yours are in {root}, theirs in {theirs}"),
+                "all must name one remote_root outside their homes, such as /var/lib/gpudibs",
+            );
+        }
+    }
+
+    fn of_space(&mut self, free_bytes: Option<u64>, disk: &str) {
+        if let Some(free) = free_bytes.filter(|&free| free < LITTLE_SPACE) {
+            let detail = format!("only {} MB are free on {disk}", free >> 20);
+            self.problem(Level::Warning, "file system", detail, "make room: jobs write their logs there");
+        }
     }
 
     fn of_files(&mut self, outcome: Result<(), String>) {

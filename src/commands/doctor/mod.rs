@@ -11,7 +11,8 @@ use self::findings::Findings;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::output::{self, BAD, CAUTION, GOOD};
-use crate::ssh::{self, Trouble};
+use crate::sessions;
+use crate::ssh::Trouble;
 use crate::table::{Table, cell, styled};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -67,7 +68,7 @@ pub fn examine(context: &Context) -> Result<Vec<Finding>> {
     let hosts = context.hosts()?.iter().filter(|host| host.enabled);
     let questions: Vec<_> = hosts.map(|host| (host.clone(), Request::Checkup)).collect();
     let mut answers = Vec::new();
-    ssh::ask_each(context, &questions, |at, answer| answers.push((at, answer, Timestamp::now())))?;
+    sessions::ask_each(context, &questions, |at, answer| answers.push((at, answer, Timestamp::now())))?;
     answers.sort_by_key(|(at, ..)| *at);
 
     let mut hints = Hints::load(&context.pool);
@@ -82,6 +83,7 @@ pub fn examine(context: &Context) -> Result<Vec<Finding>> {
                     Ok(view) => hints.note_view(&host.name, view),
                     Err(_) => hints.note_lapse(&host.name, gpudibs_pool::Lapse::Silent),
                 }
+                checkup.unshared.iter().for_each(|site| findings.of_site(&context.pool, host, site));
                 findings.of_host(host, checkup, heard_at);
             }
             Err(trouble) => {
@@ -92,6 +94,7 @@ pub fn examine(context: &Context) -> Result<Vec<Finding>> {
                         | Trouble::OtherUser
                         | Trouble::HelperFails(_)
                         | Trouble::NoAnswer(_)
+                        | Trouble::Unfit { .. }
                         | Trouble::Fault(_)
                 );
                 findings.problem(

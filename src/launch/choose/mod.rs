@@ -19,7 +19,8 @@ use super::ranking::Allocation;
 use super::refusal;
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
-use crate::ssh::{Answer, Sessions, Trouble};
+use crate::sessions::Sessions;
+use crate::ssh::{Answer, Trouble};
 use crate::{interrupt, output};
 
 /// How long an offer in hand waits for a host that might beat it.
@@ -77,11 +78,11 @@ impl<'a> Chooser<'a> {
         let (hints, locks) = (Hints::load(&context.pool), Locks::open(&context.pool)?);
         let glance = locks.glance()?;
         let candidates: Vec<_> = allowed()?
-            .filter(|host| host.enabled)
+            .filter(|host| host.enabled && host.takes(&wish.ticket.needs))
             .map(|host| Candidate::new(&context.pool, host, &hints, &locks, &glance))
             .collect();
         if candidates.is_empty() {
-            let disabled = allowed()?.map(|host| (host.name.clone(), host.disabled_reason()));
+            let disabled = allowed()?.map(|host| (host.name.clone(), report::why_left_out(host)));
             return Err(
                 Failure::usage("every host is disabled or excluded").details(output::by_host(disabled))
             );

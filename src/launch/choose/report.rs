@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpudibs_pool::{Lapse, text};
+use gpudibs_pool::{Host, Lapse, text};
 
 use super::{Chooser, PATIENCE, WIDEN_WARM};
 use crate::launch::candidate::Stage;
@@ -24,19 +24,16 @@ impl Chooser<'_> {
     }
 
     pub fn reasons(&self) -> Vec<(String, String)> {
-        let reason = |host: &gpudibs_pool::Host| match self
-            .candidates
-            .iter()
-            .find(|candidate| candidate.host.name == host.name)
-        {
-            Some(candidate) => Some((host.name.clone(), candidate.reason(self.criteria()))),
-            None => self
-                .wish
-                .ticket
-                .needs
-                .allows_host(&host.name)
-                .then(|| (host.name.clone(), host.disabled_reason())),
-        };
+        let reason =
+            |host: &Host| match self.candidates.iter().find(|candidate| candidate.host.name == host.name) {
+                Some(candidate) => Some((host.name.clone(), candidate.reason(self.criteria()))),
+                None => self
+                    .wish
+                    .ticket
+                    .needs
+                    .allows_host(&host.name)
+                    .then(|| (host.name.clone(), why_left_out(host))),
+            };
         self.context.pool.settings.hosts.iter().filter_map(reason).collect()
     }
 
@@ -87,4 +84,9 @@ impl Chooser<'_> {
         self.hints.save(&self.context.pool);
         tend::learn(self.context, &doubtful);
     }
+}
+
+/// Of a host that the job's options allow.
+pub fn why_left_out(host: &Host) -> String {
+    if host.enabled { "has no shared disk: add --sync to use it".into() } else { host.disabled_reason() }
 }

@@ -29,8 +29,11 @@ impl Chooser<'_> {
             Request::Start(Start { attempt: attempt.id.clone(), gpus, needs: self.criteria().spelled_out() });
         let name = self.candidates[at].host.name.clone();
         self.sessions.ask(&self.candidates[at].host, request);
-        // The answer may be stuck in a frozen connection.
-        let Some(answer) = self.answer_from(&name, || is_claimed(attempt) || interrupt::is_pressed()) else {
+        // The answer may be stuck in a frozen connection. A host without the shared disk has yet to hear of the claim.
+        let is_shared = self.candidates[at].host.shared;
+        let Some(answer) =
+            self.answer_from(&name, || (is_shared && is_claimed(attempt)) || interrupt::is_pressed())
+        else {
             return is_claimed(attempt);
         };
         match answer {
@@ -78,6 +81,7 @@ impl Chooser<'_> {
                         .for_each(|card| card.hold = Some(hold.clone()));
                 }
             }
+            Outcome::Offered(_) => self.take_trouble(at, Trouble::OffTopic),
             Outcome::OverLimit(why) => self.aim = Aim::Wait(why),
             Outcome::Withheld => self.aim = Aim::Wait("it is on hold".into()),
             Outcome::NoFreeCore => self.candidates[at].stage = Stage::Answered(HostView::default()),

@@ -1,0 +1,85 @@
+//! Telling a launcher what has become of its attempts on this host.
+
+use std::ffi::OsString;
+use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::ffi::OsStringExt;
+
+use gpudibs_jobs::artifacts::Search;
+use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, State, Status, Stream, files};
+use gpudibs_pool::{OsText, Pool, Result};
+
+use super::{Progress, Results, Tidings, Watched, offer};
+use crate::settle;
+
+/// For one reply. In JSON a byte can take six.
+const MOST_OUTPUT: u64 = 2 << 20;
+
+pub fn all(pool: &Pool, watched: &[Watched]) -> Result<Tidings> {
+    let most_output = MOST_OUTPUT / (2 * watched.len().max(1) as u64);
+    let progress =
+        |it| one(pool, it, most_output).unwrap_or_else(|error| Progress::Unknown(error.to_string()));
+    Ok(Tidings::Watched(watched.iter().map(progress).collect(), pool.locks()?.changed_at()?))
+}
+
+fn one(pool: &Pool, watched: &Watched, most_output: u64) -> Result<Progress> {
+    let Watched { token, holder, remote_root, .. } = watched;
+    if pool.remote_root() != Some(remote_root.as_path()) {
+        return Ok(Progress::Unknown(format!(
+            "it runs under {remote_root}, which is not its remote_root now"
+        )));
+    }
+    let Some(attempt) = Attempt::open(&pool.jobs()?, &watched.attempt)? else { return Ok(Progress::Missing) };
+    // On a full disk, the signal must do.
+    let _ = watched.is_cancelled.then(|| attempt.request_cancel());
+    if !attempt.has_claim()? {
+        if offer::is_waiting(holder) {
+            return offer::accept(&attempt, token, holder).map(|()| Progress::Told);
+        }
+        attempt.forestall(End::declared(Status::Lost, "its supervisor has given up"))?;
+    }
+    if !attempt.claim()?.is_some_and(|claim| claim.token == *token && matches!(claim.by, Claimant::Run(_))) {
+        return Ok(Progress::NeverStarted);
+    }
+    if watched.is_cancelled {
+        settle::hasten_cancel(pool, &attempt)?;
+    } else if attempt.state()?.end().is_none() {
+        settle::settle(pool, &attempt)?;
+    }
+    Ok(match attempt.state()? {
+        State::Ended(_, end) => Progress::Ended(end),
+        state => Progress::Alive {
+            is_running: matches!(state, State::Running(_)),
+            usage: attempt.usage(),
+            output: [0, 1].map(|at| output(&attempt, Stream::BOTH[at], watched.offsets[at], most_output)),
+        },
+    })
+}
+
+fn output(attempt: &Attempt, stream: Stream, offset: u64, most: u64) -> OsText {
+    let mut bytes = Vec::new();
+    if let Ok(Some(mut log)) = attempt.dir.open_file(stream.file()) {
+        let _ = log.seek(SeekFrom::Start(offset)).and_then(|_| log.take(most).read_to_end(&mut bytes));
+    }
+    OsText(OsString::from_vec(bytes))
+}
+
+impl Results {
+    /// The files that a host may send back into a job's folder, beside its artifacts.
+    pub fn record_names() -> [&'static str; 5] {
+        [Stream::Stdout.file(), Stream::Stderr.file(), files::SCRIPT, files::PID, files::USAGE]
+    }
+}
+
+pub fn results(pool: &Pool, id: &AttemptId) -> Result<Results> {
+    let attempt = Attempt::open_mine(pool, id)?;
+    let spec = attempt.spec()?;
+    let search =
+        Search { workdir: spec.run_dir().as_path(), original: spec.workdir.path.as_path(), except: None };
+    let records = Results::record_names().into_iter().filter(|name| attempt.dir.has(name).unwrap_or(true));
+    Ok(Results {
+        job_dir: OsText::new(attempt.dir.path()),
+        records: records.map(OsText::new).collect(),
+        workdir: spec.run_dir().clone(),
+        artifacts: search.find(&spec.artifacts).files.into_keys().map(OsText::new).collect(),
+    })
+}

@@ -1,0 +1,58 @@
+//! Sending the helper to a host without the shared disk.
+
+use std::time::{Duration, Instant};
+
+use gpudibs_pool::{Host, WithPath, text};
+use gpudibs_remote::protocol::HELPER_NOT_MINE;
+use gpudibs_remote::unshared::{INSTALL, OTHER_PROCESSOR};
+use nix::poll::poll;
+
+use super::link::{Heard, Link, Route};
+use super::{Connections, Trouble};
+
+/// ssh's buffers take the whole helper at once, so this must allow for all of it on a slow line.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+impl Connections<'_> {
+    /// Returns once it is there, and has been seen to run.
+    pub fn install(&self, host: &Host) -> Result<(), Trouble> {
+        let helper = self.dialler.helper;
+        let program = std::fs::read(helper).with_path("read", helper)?;
+        let processor =
+            nix::sys::utsname::uname().map(|it| it.machine().display().to_string()).unwrap_or_default();
+        let mut link = Link::open(self.command(host, INSTALL), Route::Cold)
+            .map_err(|error| Trouble::NoProgram(format!("cannot run ssh: {error}")))?;
+        let began = Instant::now();
+        while began.elapsed() < PATIENCE {
+            match link.hear() {
+                Some(Heard::Hello) => {
+                    let about = format!("{processor} {}\n", program.len());
+                    (link.greeted, link.outbox) =
+                        (true, [&self.dialler.greeting(host), about.as_bytes(), &program].concat());
+                }
+                Some(Heard::Closed(code, errors)) => return judge(host, &processor, code, &errors),
+                Some(Heard::Garbled(why)) => return Err(Trouble::Fault(why)),
+                Some(Heard::Reply(_)) | None => drop(poll(&mut Vec::from_iter(link.pipes()), 5u8)),
+            }
+            link.pump();
+        }
+        Err(Trouble::NoAnswer(PATIENCE))
+    }
+}
+
+fn judge(host: &Host, processor: &str, code: Option<i32>, errors: &[u8]) -> Result<(), Trouble> {
+    let (line, root) = (text::last_line(errors).unwrap_or("it arrived cut short".into()), &host.remote_root);
+    Err(match code {
+        Some(0) => return Ok(()),
+        Some(OTHER_PROCESSOR) => Trouble::Unfit {
+            why: format!("its processor is {line}, and this gpudibs is built for {processor}"),
+            fix: format!("submit from a machine with a build of gpudibs for {line}"),
+        },
+        Some(code @ 1..128) if code != HELPER_NOT_MINE => Trouble::Unfit {
+            why: format!("cannot set up the helper in {root}: {line}"),
+            fix: "its remote_root needs room, and a disk from which programs may run".into(),
+        },
+        Some(HELPER_NOT_MINE) => Trouble::OtherUser,
+        _ => Trouble::Dropped(line),
+    })
+}

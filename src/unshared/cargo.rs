@@ -1,0 +1,56 @@
+//! A job, said again in the host's own terms.
+
+use std::path::Path;
+
+use gpudibs_jobs::environment::Environment;
+use gpudibs_jobs::{Activation, Snapshot, Spec, Workdir};
+use gpudibs_pool::{OsText, variables};
+use gpudibs_remote::unshared::Cargo;
+
+use super::push::Pushed;
+
+/// Retries, dependencies, batches and `--on-end` are seen to here, so the host is told nothing of them.
+pub fn pack(spec: &Spec, mut environment: Environment, pushed: &Pushed) -> Cargo {
+    let given = spec.sync.as_ref().map_or(&[][..], |sync| &sync.env_names);
+    environment.retain(|name, _| {
+        let name = name.to_string_lossy();
+        name == variables::BATCH
+            || name.starts_with(variables::PARAMETER_PREFIX)
+            || (name != variables::ON_END && (spec.clean_env || given.iter().any(|given| *given == name)))
+    });
+    let Pushed { tree, inside, .. } = pushed;
+    let under = |folder: &OsText| OsText::new(folder.as_path().join(inside).components().as_path());
+    Cargo {
+        activation_paths: spec.activation.iter().flat_map(|it| places_of(it, pushed)).collect(),
+        spec: Spec {
+            workdir: Workdir { path: under(&tree.project), identity: None },
+            snapshot: Some(Snapshot {
+                original: tree.project.clone(),
+                copy: tree.path.clone(),
+                workdir: under(&tree.path),
+            }),
+            clean_env: true,
+            env_names: environment.keys().map(|name| name.to_string_lossy().into()).collect(),
+            after: Vec::new(),
+            retries: 0,
+            has_on_end: false,
+            batch: None,
+            ..spec.clone()
+        },
+        environment: environment.into_iter().map(|(name, value)| (OsText(name), OsText(value))).collect(),
+    }
+}
+
+/// A path in the code means the same place in the project's folder there, and one in the home folder the same in
+/// that home, unless the host has it as it is.
+fn places_of(activation: &Activation, pushed: &Pushed) -> Vec<OsText> {
+    let (Activation::Conda(path) | Activation::Venv(path)) = activation;
+    let path = path.as_path();
+    let moved = |from: &Path, to: &Path| Some(to.join(path.strip_prefix(from).ok()?));
+    let places = [
+        moved(&pushed.root, pushed.tree.project.as_path()),
+        path.is_absolute().then(|| path.into()),
+        variables::path("HOME").and_then(|home| moved(&home, Path::new("~"))),
+    ];
+    places.into_iter().flatten().map(OsText::new).collect()
+}

@@ -1,0 +1,23 @@
+//! Which remote root each user has met on a host, so that `doctor` can tell whether they share its locks.
+
+use gpudibs_pool::{Host, OsText, Pool, account};
+
+const FOLDER: &str = "remote-roots";
+
+/// Failing to is no error.
+pub fn note_root(pool: &Pool, host: &Host, root: &OsText) {
+    let Ok(folder) = pool.my_folder(FOLDER) else { return };
+    if folder.read(&host.name, 4096).ok().flatten().as_deref() != Some(root.as_bytes()) {
+        let _ = folder.replace_unsynced(&host.name, root.as_bytes());
+    }
+}
+
+/// Each with its user.
+pub fn roots_of_others(pool: &Pool, host: &Host) -> Vec<(String, String)> {
+    let root_of = |user: String| {
+        let root = pool.user_folder(&user, FOLDER).ok()??.read(&host.name, 4096).ok()??;
+        Some((user, String::from_utf8_lossy(&root).into_owned()))
+    };
+    let users = pool.users().and_then(|users| users.names()).unwrap_or_default();
+    users.into_iter().filter(|user| *user != account::my_name()).filter_map(root_of).collect()
+}
