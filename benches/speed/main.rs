@@ -16,12 +16,13 @@ mod peers;
 mod queue;
 mod reports;
 mod sweep;
+mod unshared;
 
 use measure::Table;
 
 type Part = (&'static str, fn() -> Vec<Table>);
 
-const PARTS: [Part; 12] = [
+const PARTS: [Part; 13] = [
     ("launch", launch::near),
     ("far", launch::far),
     ("rivals", launch::rivals),
@@ -34,6 +35,7 @@ const PARTS: [Part; 12] = [
     ("memory", memory::private),
     ("sweep", sweep::submitting),
     ("slurm", cluster::calls),
+    ("unshared", unshared::unchanged_code),
 ];
 
 fn main() {

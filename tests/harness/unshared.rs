@@ -10,8 +10,7 @@ impl Lab {
         self.make_folder("small", 0o755);
         // A test can take a tool away from here, or wrap it.
         self.make_folder("far-bin", 0o755);
-        let tools =
-            "sh bash cat chmod date env flock head id kill ls mkdir mv rm rmdir sleep sync true uname wc rsync";
+        let tools = "sh bash cat chmod date env flock head id kill ls mkdir mv rm rmdir sleep sync true uname wc rsync";
         for tool in tools.split(' ').filter_map(|tool| which::which_in(tool, Some(SYSTEM_PATH), "/").ok()) {
             std::os::unix::fs::symlink(&tool, self.path("far-bin").join(tool.file_name().unwrap())).unwrap();
         }
