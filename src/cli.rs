@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
-    advise, batch, book, bookings, cancel, clean_locks, gpus, harvest, init, logs, ls, prune, reorder, retry,
-    shell, show, submit, tend, top, usage, wait,
+    advise, batch, book, bookings, cancel, clean_locks, completions, gpus, harvest, init, logs, ls, prune,
+    reference, reorder, retry, shell, show, submit, tend, top, usage, wait,
 };
 use crate::failure::RUN_FAULT;
 
@@ -133,6 +133,13 @@ pub enum Command {
     /// Delete your old jobs, and helpers that nothing uses
     #[command(after_help = "Example:\n  gpudibs prune --older-than 30d")]
     Prune(prune::Args),
+    /// Print a script that completes commands, options, jobs and hosts
+    #[command(
+        after_help = "Put one of these into your shell's start-up file:\n  `source <(gpudibs completions bash)`\n  `source <(gpudibs completions zsh)`\n  `gpudibs completions fish | source`\n\nExample:\n  gpudibs completions bash"
+    )]
+    Completions(completions::Args),
+    #[command(hide = true)]
+    Reference(reference::Args),
     #[command(hide = true)]
     OnEnd,
     #[command(hide = true)]

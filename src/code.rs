@@ -3,7 +3,7 @@
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
-use gpudibs_pool::{Pool, WithPath};
+use gpudibs_pool::{Pool, WithPath, variables};
 use ignore::gitignore::GitignoreBuilder;
 
 use crate::failure::{Failure, Result};
@@ -30,7 +30,11 @@ pub struct Rules<'a> {
 /// The root, which is the workdir's git checkout or else the workdir, and the way from there to the workdir.
 pub fn locate(workdir: &Path) -> Result<(PathBuf, PathBuf)> {
     let real = workdir.canonicalize().with_path("find", workdir)?;
-    let root = real.ancestors().find(|folder| folder.join(".git").exists()).unwrap_or(&real);
+    let root = real
+        .ancestors()
+        .take_while(|folder| !holds_home(folder))
+        .find(|folder| folder.join(".git").exists())
+        .unwrap_or(&real);
     let inside = real.strip_prefix(root).unwrap_or(Path::new(""));
     // The links in a copy must work on the hosts, which know the path as the user gave it.
     let as_given = workdir
@@ -38,6 +42,13 @@ pub fn locate(workdir: &Path) -> Result<(PathBuf, PathBuf)> {
         .nth(inside.components().count())
         .filter(|folder| folder.canonicalize().is_ok_and(|folder| folder == root));
     Ok((as_given.unwrap_or(root).into(), inside.into()))
+}
+
+/// Of a real path. Such a folder is no project, even if git keeps its dotfiles.
+pub fn holds_home(folder: &Path) -> bool {
+    variables::path("HOME")
+        .and_then(|home| home.canonicalize().ok())
+        .is_some_and(|home| home.starts_with(folder))
 }
 
 /// Each folder comes before what is in it.

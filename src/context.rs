@@ -24,11 +24,12 @@ pub struct Context {
 
 impl Context {
     pub fn find(flag: Option<PathBuf>, json: bool) -> Result<Context> {
-        let named = match flag.or_else(|| variables::path(variables::POOL)) {
-            Some(path) => Some(path),
-            None => UserSettings::load()?.pool,
-        };
-        Context::open(&named.map_or_else(personal_pool, |path| absolute(&path))?, json)
+        Context::open(&named_pool(flag)?.map_or_else(|| make_personal_pool(personal_pool()?), Ok)?, json)
+    }
+
+    /// The same, but it makes no personal pool.
+    pub fn find_existing(flag: Option<PathBuf>) -> Result<Context> {
+        Context::open(&named_pool(flag)?.map_or_else(personal_pool, Ok)?, false)
     }
 
     pub fn open(path: &Path, json: bool) -> Result<Context> {
@@ -110,12 +111,23 @@ pub fn absolute(path: &Path) -> Result<PathBuf> {
     Ok(logical.unwrap_or(physical).join(path).components().collect())
 }
 
+fn named_pool(flag: Option<PathBuf>) -> Result<Option<PathBuf>> {
+    let named = match flag.or_else(|| variables::path(variables::POOL)) {
+        Some(path) => Some(path),
+        None => UserSettings::load()?.pool,
+    };
+    named.map(|path| absolute(&path)).transpose()
+}
+
 fn personal_pool() -> Result<PathBuf> {
     let state = variables::path("XDG_STATE_HOME").or_else(|| in_home(".local/state"));
     let state = state.ok_or_else(|| {
         Failure::usage("there is no pool, and no home folder to make one in").hint("name one with --pool DIR")
     })?;
-    let path = absolute(&state.join("gpudibs").join(account::host_name()))?;
+    absolute(&state.join("gpudibs").join(account::host_name()))
+}
+
+fn make_personal_pool(path: PathBuf) -> Result<PathBuf> {
     if !path.join("hosts.txt").exists() {
         std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).with_path("create", &path)?;
         Dir::open(&path)?.publish_once("hosts.txt", b"localhost\n", 0o644)?;

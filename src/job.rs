@@ -218,6 +218,17 @@ impl Job {
         self.state.run()?.unshared.as_ref().and_then(|_| self.attempt.outstanding())
     }
 
+    /// Its attempts that have left results on a host without the shared disk.
+    pub fn unharvested(&self) -> Result<Vec<Attempt>> {
+        if self.spec.sync.is_none() && self.outstanding().is_none() {
+            return Ok(Vec::new());
+        }
+        let folder = self.folder()?;
+        let first = Attempt::open(&folder, &self.id().attempt(1))?;
+        let attempts = std::iter::successors(first, |attempt| attempt.successor(&folder).ok()?);
+        Ok(attempts.filter(|attempt| attempt.outstanding().is_some()).collect())
+    }
+
     pub fn usage(&self) -> Option<Usage> {
         self.state.run().and_then(|_| self.attempt.usage())
     }

@@ -33,6 +33,7 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     gpudibs_remote::sys::allow_waiting();
+    commands::completions::answer_if_asked();
     let cli = cli::parse();
     let is_run = matches!(cli.command, cli::Command::Run(_) | cli::Command::Shell(_));
     ExitCode::from(commands::dispatch(cli).unwrap_or_else(|failure| {

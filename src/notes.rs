@@ -30,9 +30,7 @@ pub fn add_to(pool: &Pool, jobs: &mut [Job]) {
                 signs.entry(user).or_insert_with_key(|user| index::signs(pool, user).unwrap_or_default());
             let (flags, mut remarks): (Vec<_>, Vec<_>) = flags(pool, job).into_iter().unzip();
             remarks.extend(silence(job, signs));
-            remarks.extend(
-                job.outstanding().map(|why| format!("it has ended, and its results are yet to come: {why}")),
-            );
+            remarks.extend(job.outstanding());
             job.note =
                 (!remarks.is_empty()).then(|| Note { why: remarks.join("; "), flags, ..Note::default() });
             continue;

@@ -307,3 +307,25 @@ fn a_hung_host_does_not_keep_runners_from_the_others() {
         eventually("they have left", || lab.runners().is_empty());
     }
 }
+
+#[test]
+fn a_host_that_cannot_run_the_helper_says_why() {
+    let lab = Lab::with_one_gpu().over_ssh("");
+    lab.open_to_others();
+    let changes: [(&[u8], &[u8], &str); 3] = [
+        (b"GLIBC_2.17\0", b"GLIBC_9.99\0", "it needs glibc 9.99, and the host's is older"),
+        (
+            b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x03\0",
+            b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x03\0\x0b",
+            "has another processor",
+        ),
+        (b"/ld-linux", b"/ld-other", "the host lacks its C library"),
+    ];
+    for (old, new, why) in changes {
+        let mut helper = std::fs::read(HELPER).unwrap();
+        let at = helper.windows(old.len()).position(|bytes| bytes == old).unwrap();
+        helper[at..at + new.len()].copy_from_slice(new);
+        lab.write("bin/gpudibs-remote", helper);
+        lab.program(lab.path("bin/gpudibs")).args(["submit", "--", "true"]).run().exits(1).says(why);
+    }
+}

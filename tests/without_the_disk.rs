@@ -135,6 +135,9 @@ fn a_mixed_pool_sends_a_job_there_only_if_it_asks() {
         assert_eq!(lab.json(&format!("gpus {options}"))["hosts"][1]["gpus"][0]["job_id"], synced);
     }
     assert_eq!(lab.json("locks")["locks"][0]["job_id"], synced);
+    lab.write("other/private", "");
+    let held = lab.submit("--hold --workdir ../other", "true");
+    assert!(!lab.run(&format!("release {held}")).ok().stderr.contains("sending"));
     lab.run("book --host far --for 1h").exits(2).says("cannot be booked");
     lab.open_gate();
     assert_eq!(lab.wait(&waiting)["host"], "near");
@@ -253,6 +256,7 @@ fn what_a_host_lacks_is_named_and_nothing_is_left_behind() {
     lab.run("doctor").exits(1).prints("install rsync on far");
     wrap_rsync(&lab, "");
 
+    lab.run("submit --workdir ~ -- true").exits(1).says("your keys and settings are in it");
     lab.set("sync.max_mb = 1");
     lab.write("work/weights", noise(30));
     refused(&lab, "30 MB  weights");
@@ -266,6 +270,26 @@ fn what_a_host_lacks_is_named_and_nothing_is_left_behind() {
     lab.set_unshared(&["far"], &format!("remote_root = '{small}/root'"));
     refused(&lab, "No space left on device");
     assert_eq!(lab.json("ls --status queued,starting,running")["jobs"], json!([]));
+}
+
+#[test]
+fn a_job_that_fills_the_hosts_disk_says_so_and_ends_once_there_is_room() {
+    let mut lab = far(1);
+    lab.set_unshared(&["far"], &format!("remote_root = '{}/root'", lab.path("small").display()));
+    let id = lab.hold_then("", "echo kept; cat /dev/zero >$LAB/small/filler 2>&-");
+    lab.open_gate();
+    eventually("it says so", || lab.run("ls").stdout.contains("until there is room"));
+    let filler = lab.path("small/filler");
+    lab.program("ssh").args(["-F", "../ssh/config", "far", "rm"]).arg(filler).run().ok();
+    assert_eq!((&lab.wait(&id)["exit_code"], lab.file(&id, "stdout.log").as_str()), (&json!(1), "kept\n"));
+}
+
+#[test]
+fn code_that_is_deleted_there_is_sent_again_for_the_rest_of_a_batch() {
+    let lab = far(1);
+    lab.write("work/job.sh", "rm -r $PWD");
+    lab.run("submit --batch b --sweep n=1..3 -- sh job.sh {n}").ok();
+    lab.run("wait --timeout 90s --batch b").ok();
 }
 
 #[test]
@@ -309,7 +333,10 @@ fn artifacts_that_cannot_be_stored_stay_on_the_host_until_they_are_harvested() {
     assert_eq!(lab.wait(&id)["status"], "completed");
     lab.run("show last").ok().prints("to harvest");
     lab.run("harvest --to ../results").exits(1).prints("still on its host");
-    assert_eq!(jobs_on_host(&lab), [id.as_str()]);
+    lab.run("retry last").ok();
+    lab.wait(&id);
+    lab.run("prune --older-than 0s").ok().says("has yet to fetch");
+    eventually("only the first attempt is left there", || jobs_on_host(&lab) == [id.as_str()]);
     fs::remove_file(obstacle).unwrap();
     lab.run("harvest").ok();
     assert_eq!((lab.file(&id, "artifacts/r"), lab.file(&id, "outstanding")), ("1\n".into(), "".into()));
@@ -353,6 +380,7 @@ fn a_claim_that_the_host_never_hears_of_does_not_run_and_the_job_is_tried_again(
     lab.plug_in();
     assert_eq!((&lab.wait(&id)["attempt"], lab.read("ran").as_str()), (&json!(2), "once\n"));
     assert_has(lab.file(&id, "end.json"), "did not start");
+    assert_has(lab.file(&format!("{id}.2"), "job.json"), r#""retries_used": 0"#);
 }
 
 /// Kills the lab's ssh connections, from any thread.

@@ -1,6 +1,6 @@
 //! Submitting to a host without the shared disk, which has the code already. Needs root.
 
-use crate::harness::{Lab, Run, eventually};
+use crate::harness::{Lab, eventually};
 use crate::measure::{Table, case, time};
 
 pub fn unchanged_code() -> Vec<Table> {
@@ -21,12 +21,20 @@ pub fn unchanged_code() -> Vec<Table> {
             }
             let took = time(&mut lab.command("submit -- true"));
             lab.run("wait last").ok();
-            eventually("the runner has left", || lab.processes().iter().all(|(_, line)| !line.contains(" runner ")));
+            eventually("the runner has left", || {
+                lab.processes().iter().all(|(_, line)| !line.contains(" runner "))
+            });
             took
         };
-        let cases = vec![case("`rsync -a` with nothing to send, then `ssh host true`", by_hand), case("`submit`", ours)];
+        let cases = vec![
+            case("`rsync -a` with nothing to send, then `ssh host true`", by_hand),
+            case("`submit`", ours),
+        ];
         cases.iter().for_each(|(_, measure)| drop(measure(0)));
         Table::interleave(title, rounds, cases)
     };
-    vec![table("no shared disk, 1,000 files, warm", true, 31), table("the same, with no connection", false, 9)]
+    vec![
+        table("no shared disk, 1,000 files, warm", true, 31),
+        table("the same, with no connection", false, 9),
+    ]
 }

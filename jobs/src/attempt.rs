@@ -258,6 +258,10 @@ impl Attempt {
         Some(String::from_utf8_lossy(&self.dir.read(files::OUTSTANDING, 1 << 16).ok()??).trim().into())
     }
 
+    pub fn set_outstanding(&self, why: &str) -> Result<()> {
+        self.dir.replace(files::OUTSTANDING, format!("{why}\n").as_bytes())
+    }
+
     pub fn request_cancel(&self) -> Result<()> {
         self.dir.touch(files::CANCEL)
     }

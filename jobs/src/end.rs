@@ -27,7 +27,7 @@ pub enum Status {
 }
 
 impl Status {
-    const ALL: [Status; 10] = [
+    pub const ALL: [Status; 10] = [
         Status::Queued,
         Status::Starting,
         Status::Running,
@@ -97,6 +97,9 @@ pub struct End {
     /// Its submit failed, and never printed its id.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub withdrawn: bool,
+    /// It has provably not run, so its retry uses up none.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub false_start: bool,
 }
 
 /// Why a job did not end by itself.
@@ -136,6 +139,7 @@ impl End {
             finished_at: Timestamp::now(),
             retry: false,
             withdrawn: false,
+            false_start: false,
         }
     }
 
@@ -164,7 +168,15 @@ impl End {
             }
         };
         let retry = evidence.may_retry && status.is_failure();
-        End { status, exit_code: evidence.exit_code, reason, finished_at, retry, withdrawn: false }
+        End {
+            status,
+            exit_code: evidence.exit_code,
+            reason,
+            finished_at,
+            retry,
+            withdrawn: false,
+            false_start: false,
+        }
     }
 }
 

@@ -99,6 +99,11 @@ impl Spec {
         self.retries_used < self.retries
     }
 
+    /// Only those have a brake.
+    pub fn is_automatic_retry(&self) -> bool {
+        self.attempt > 1 && self.not_before.is_some()
+    }
+
     /// The same job as another attempt, published now by this process.
     pub fn again(&self, attempt: u32) -> Spec {
         Spec {

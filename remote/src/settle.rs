@@ -45,9 +45,7 @@ fn retry(pool: &Pool, attempt: &Attempt, end: &End, tickets: &Tickets) -> Result
             let delay = pool.settings.jobs.retry_delay;
             let brake = (delay * (1 << spec.retries_used.min(16))).min(LONGEST_BRAKE.max(delay));
             let spec = Spec {
-                // An attempt that never reached its host is tried again even if no retry is left.
-                retries: spec.retries.max(spec.retries_used + 1),
-                retries_used: spec.retries_used + 1,
+                retries_used: spec.retries_used + u32::from(!end.false_start),
                 not_before: Some(end.finished_at + brake),
                 priority: old.as_ref().map_or(spec.priority, |ticket| ticket.priority),
                 after: Vec::new(),

@@ -129,7 +129,7 @@ fn harvest(context: &Context, job: &Job, to: &Path) -> Result<Report> {
     };
     let found = Search { workdir, original, except: Some(to) }.find(&job.spec.artifacts);
     report.missing =
-        job.outstanding().map_or(found.missing, |why| vec![format!("what is still on its host: {why}")]);
+        job.outstanding().map_or(found.missing, |why| vec![format!("what is still on its host; {why}")]);
     for (name, real) in found.files {
         match File::open(&real) {
             Ok(file) => {
@@ -144,17 +144,21 @@ fn harvest(context: &Context, job: &Job, to: &Path) -> Result<Report> {
 
 /// Fetches what is still on hosts without the shared disk. Returns whether nothing stood in the way.
 fn bring_back(context: &Context, jobs: &mut [Job]) -> Result<bool> {
-    let mut by_host: BTreeMap<&str, Vec<AttemptId>> = BTreeMap::new();
-    for job in jobs.iter().filter(|job| !job.is_finished() || job.outstanding().is_some()) {
-        if let Some(run) = job.state.run().filter(|run| run.unshared.is_some()) {
-            by_host.entry(&run.host).or_default().push(job.attempt.id.clone());
+    let mut by_host: BTreeMap<String, Vec<AttemptId>> = BTreeMap::new();
+    for job in jobs.iter() {
+        let unharvested = job.unharvested()?;
+        for attempt in unharvested.iter().chain((!job.is_finished()).then_some(&job.attempt)) {
+            if let Some(run) = attempt.state()?.run().filter(|run| run.unshared.is_some()) {
+                by_host.entry(run.host.clone()).or_default().push(attempt.id.clone());
+            }
         }
     }
     if by_host.is_empty() {
         return Ok(true);
     }
-    let question =
-        |(host, attempts)| (context.pool.settings.host(host), Request::Settle { attempts, revive: false });
+    let question = |(host, attempts): (String, _)| {
+        (context.pool.settings.host(&host), Request::Settle { attempts, revive: false })
+    };
     let mut is_whole = true;
     for (host, answer) in sessions::ask_all(context, by_host.into_iter().map(question).collect())? {
         let errors = match answer {

@@ -6,6 +6,7 @@ pub mod book;
 pub mod bookings;
 pub mod cancel;
 pub mod clean_locks;
+pub mod completions;
 pub mod doctor;
 pub mod gpus;
 pub mod harvest;
@@ -14,6 +15,7 @@ pub mod locks;
 pub mod logs;
 pub mod ls;
 pub mod prune;
+pub mod reference;
 pub mod reorder;
 pub mod retry;
 pub mod run;
@@ -42,6 +44,8 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
     };
     match &command {
         Command::Init(args) => init::run(args, json),
+        Command::Completions(args) => completions::run(args),
+        Command::Reference(args) => reference::run(args),
         Command::Submit(args) => in_pool(&|context| submit::run(context, args)),
         Command::Run(args) => in_pool(&|context| run::run(context, args)),
         Command::Batch(args) => in_pool(&|context| batch::run(context, args)),

@@ -50,6 +50,8 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     {
         if awaited.contains(job.id()) {
             report.kept.push(job.id().clone());
+        } else if !job.unharvested()?.is_empty() {
+            output::warn(format!("kept {}: `gpudibs harvest` has yet to fetch its results", job.label()));
         } else if args.dry_run || remove(pool, &folder, job, &attempts.remove(job.id()).unwrap_or_default())?
         {
             report.removed.push(job.id().clone());

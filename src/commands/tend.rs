@@ -145,7 +145,7 @@ impl Triage {
                     Status::Cancelled,
                     "not started: its submit died before it had found a host",
                 );
-                match (tickets.has(id)?, spec.retries_used > 0) {
+                match (tickets.has(id)?, spec.is_automatic_retry()) {
                     (true, _) | (_, true) if dry_run => {}
                     (true, _) => withdraw_signs(pool, id, |sign, age| {
                         age > if sign.host.is_some() { Launcher::PATIENCE } else { index::STALE }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use gpudibs_pool::{Host, WithPath, text};
 use gpudibs_remote::protocol::HELPER_NOT_MINE;
-use gpudibs_remote::unshared::{INSTALL, OTHER_PROCESSOR};
+use gpudibs_remote::unshared::{DOES_NOT_RUN, INSTALL, OTHER_PROCESSOR};
 use nix::poll::poll;
 
 use super::link::{Heard, Link, Route};
@@ -48,9 +48,10 @@ fn judge(host: &Host, processor: &str, code: Option<i32>, errors: &[u8]) -> Resu
             why: format!("its processor is {line}, and this gpudibs is built for {processor}"),
             fix: format!("submit from a machine with a build of gpudibs for {line}"),
         },
+        Some(DOES_NOT_RUN) => Trouble::of_helper(&String::from_utf8_lossy(errors), line),
         Some(code @ 1..128) if code != HELPER_NOT_MINE => Trouble::Unfit {
             why: format!("cannot set up the helper in {root}: {line}"),
-            fix: "its remote_root needs room, and a disk from which programs may run".into(),
+            fix: "its remote_root must be a folder that you can write to, on a disk with room".into(),
         },
         Some(HELPER_NOT_MINE) => Trouble::OtherUser,
         _ => Trouble::Dropped(line),

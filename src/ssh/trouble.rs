@@ -31,8 +31,6 @@ pub enum Trouble {
     NoPool(String),
     #[error("the helper there is not yours: the login is another user's, or has another uid")]
     OtherUser,
-    #[error("cannot run the helper: {0}")]
-    HelperFails(String),
     /// What was asked may well have been done.
     #[error("unreachable: the connection dropped: {0}")]
     Dropped(String),
@@ -40,7 +38,7 @@ pub enum Trouble {
     NoAnswer(Duration),
     #[error("it answered another question")]
     OffTopic,
-    /// What a host without the shared disk lacks.
+    /// What a host lacks to run the helper, or to be sent code.
     #[error("{why}")]
     Unfit { why: String, fix: String },
     /// The helper's own words.
@@ -75,7 +73,7 @@ impl Trouble {
             (true, Some(HELPER_NOT_MINE)) => Trouble::OtherUser,
             (true, Some(SSH_FAILED) | None) => Trouble::Dropped(line),
             (true, Some(code)) if code > 128 => Trouble::Dropped(line),
-            (true, Some(_)) => Trouble::HelperFails(line),
+            (true, Some(_)) => Trouble::of_helper(&all, line),
             (false, Some(SSH_FAILED) | None) if all.contains("Host key verification failed") => {
                 Trouble::HostKey
             }
@@ -90,6 +88,32 @@ impl Trouble {
             (false, Some(SSH_FAILED) | None) => Trouble::Unreachable(cause.unwrap_or(line)),
             (false, Some(_)) => Trouble::ShellEnds(line),
         }
+    }
+
+    /// From all that a host said as it failed to run the helper, and the last line of it.
+    pub fn of_helper(said: &str, line: String) -> Trouble {
+        const PORTABLE: &str = "install gpudibs from its wheel or tarball, which need only glibc 2.17";
+        let lacking = said.split("version `GLIBC_").skip(1).filter_map(|rest| rest.split('\'').next()).last();
+        let (why, fix) = if let Some(version) = lacking {
+            (format!("it needs glibc {version}, and the host's is older"), PORTABLE)
+        } else if said.contains("Exec format error") || said.contains("Syntax error") {
+            let why =
+                format!("it is built for {}, and the host has another processor", std::env::consts::ARCH);
+            (why, "submit from a machine with the host's processor type, and a build for that")
+        } else if said.contains("Permission denied") {
+            (
+                format!("programs may not run from that disk ({line})"),
+                "have it mounted without noexec, or move to another",
+            )
+        } else if said.contains("not found") || said.contains("error while loading shared") {
+            (
+                format!("the host lacks its C library ({line})"),
+                "the host needs glibc; on Alpine or NixOS it has none in the usual place",
+            )
+        } else {
+            (line, "run the helper there by hand, with --version, to see more")
+        };
+        Trouble::Unfit { why: format!("cannot run the helper: {why}"), fix: fix.into() }
     }
 
     /// A busy sshd drops connections before any login is tried, so trying again is harmless.
@@ -121,7 +145,6 @@ impl Trouble {
             Trouble::NoPool(_) => format!("mount the shared disk on {name} at the same path as here, or link that path to it; if it has no such disk, set shared = false for it in pool.toml"),
             Trouble::OtherUser if !host.shared => format!("on {name}, have root remove the folder with your name in {}", host.remote_root),
             Trouble::OtherUser => format!("log in to {name} as the same user, with the same uid"),
-            Trouble::HelperFails(_) => "the pool's disk must not be mounted noexec there, and gpudibs must be built for that host's processor and C library".into(),
             Trouble::NoAnswer(_) => format!("the shared disk may hang on {name}: try `ls` on the pool there"),
             Trouble::Unfit { fix, .. } => fix.clone(),
             Trouble::OffTopic => "install gpudibs and gpudibs-remote from the same release".into(),

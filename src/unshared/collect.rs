@@ -34,27 +34,39 @@ impl Proxy<'_> {
                     reason: end.reason.as_deref().map(|reason| text::clipped(&text::printable(reason), 1000)),
                     retry: end.status.is_failure() && !is_cancelled && attempt.spec()?.may_retry(),
                     withdrawn: false,
+                    false_start: false,
                     ..end.clone()
                 };
-                let fetched = self.fetch(attempt, &end);
-                fetched.inspect_err(|trouble| drop(note_outstanding(attempt, &trouble.to_string())))?;
+                if let Err(trouble) = self.fetch(attempt, &end) {
+                    note_outstanding(attempt, &trouble.to_string())?;
+                    // Trying again would not help, and must not keep the job from ending.
+                    if matches!(trouble, Trouble::Fault(_) | Trouble::Unfit { .. }) {
+                        settle::declare(self.pool, attempt, &end)?;
+                    }
+                    return Err(trouble);
+                }
                 end
             }
             Fate::Ended(_) => return Err(Trouble::OffTopic),
             Fate::NeverStarted if is_cancelled => End::declared(Status::Cancelled, "cancelled by its user"),
             Fate::NeverStarted => {
                 let why = format!("did not start: the connection to {host} was lost at its launch");
-                End { retry: !attempt.spec()?.interactive, ..End::declared(Status::Lost, why) }
+                End {
+                    retry: !attempt.spec()?.interactive,
+                    false_start: true,
+                    ..End::declared(Status::Lost, why)
+                }
             }
             Fate::Missing => End::declared(Status::Lost, format!("its folder is no longer on {host}")),
         };
         attempt.dir.remove(files::OUTSTANDING)?;
         let end = settle::declare(self.pool, attempt, &end)?;
-        let _ = self.errand(Errand::Forget(attempt.id.clone(), flight.watched.token.clone()));
+        let _ = self
+            .insist(|proxy| proxy.errand(Errand::Forget(attempt.id.clone(), flight.watched.token.clone())));
         Ok(end)
     }
 
-    /// The end does not wait for the artifacts of a cancelled job, nor for those that cannot be had.
+    /// The end does not wait for the artifacts of a cancelled job.
     fn fetch(&mut self, attempt: &Attempt, end: &End) -> Result<(), Trouble> {
         let Tidings::Results(mut results) = self.errand(Errand::ListResults(attempt.id.clone()))? else {
             return Err(Trouble::OffTopic);
@@ -62,18 +74,11 @@ impl Proxy<'_> {
         let folder = attempt.dir.path();
         results.records.retain(|name| Results::record_names().iter().any(|known| name.0 == *known));
         self.bring(attempt, &results.job_dir, &results.records, folder)?;
-        let pool = self.pool;
-        let end_early =
-            |why: &str| note_outstanding(attempt, why).and_then(|()| settle::declare(pool, attempt, end));
         if end.status == Status::Cancelled && !results.artifacts.is_empty() {
-            end_early("they are on their way")?;
+            note_outstanding(attempt, "they are on their way")?;
+            settle::declare(self.pool, attempt, end)?;
         }
-        match self.bring(attempt, &results.workdir, &results.artifacts, &folder.join(files::ARTIFACTS)) {
-            Err(trouble) if !trouble.is_unclear() => {
-                end_early(&trouble.to_string()).map_err(Trouble::from).and(Err(trouble))
-            }
-            brought => brought,
-        }
+        self.bring(attempt, &results.workdir, &results.artifacts, &folder.join(files::ARTIFACTS))
     }
 
     fn bring(&self, attempt: &Attempt, from: &OsText, names: &[OsText], to: &Path) -> Result<(), Trouble> {
@@ -120,7 +125,7 @@ fn stays_inside(name: &Path) -> bool {
 }
 
 fn note_outstanding(attempt: &Attempt, why: &str) -> gpudibs_pool::Result<()> {
-    attempt.dir.replace(files::OUTSTANDING, format!("{why}\n").as_bytes())
+    attempt.set_outstanding(&format!("its results are yet to come: {why}"))
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Answers what any host is asked, for one that cannot see the pool.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
 use gpudibs_jobs::{Attempt, AttemptId, index};
@@ -11,25 +11,26 @@ use gpudibs_remote::protocol::{Reply, Request, Sweep, Swept};
 use gpudibs_remote::unshared::{Errand, Tidings};
 use gpudibs_remote::{queue, survey};
 
-use super::push::Pushed;
 use super::runner;
 use super::watch::{Flight, News};
 use crate::context::Context;
 use crate::ssh::{Answer, Connections, Trouble};
+
+const TRIES: usize = 3;
 
 pub struct Proxy<'a> {
     pub(super) context: &'a Context,
     pub(super) pool: &'a Pool,
     pub(super) host: Host,
     pub(super) connections: Connections<'a>,
-    /// By pin.
-    pub(super) pushed: HashMap<String, Pushed>,
+    /// The pins that the host has given a tree.
+    pub(super) pinned: HashSet<String>,
 }
 
 impl<'a> Proxy<'a> {
     pub fn new(context: &'a Context, host: &Host) -> Result<Proxy<'a>, Trouble> {
         let connections = Connections::new(context).map_err(|failure| Trouble::from(&failure))?;
-        Ok(Proxy { context, pool: &context.pool, host: host.clone(), connections, pushed: HashMap::new() })
+        Ok(Proxy { context, pool: &context.pool, host: host.clone(), connections, pinned: HashSet::new() })
     }
 
     pub fn answer(&mut self, request: Request) -> Answer {
@@ -44,7 +45,8 @@ impl<'a> Proxy<'a> {
             Request::HandOver(attempts) => {
                 // The code is to go as it is now, and whoever submits it is to hear if it cannot.
                 for id in &attempts {
-                    self.push(&Attempt::open_mine(self.pool, id)?.spec()?)?;
+                    let spec = Attempt::open_mine(self.pool, id)?.spec()?;
+                    self.host.takes(&spec.needs).then(|| self.push(&spec)).transpose()?;
                 }
                 runner::hand_over(self.context, &self.host, &attempts).map(|()| Reply::Done)?
             }
@@ -113,6 +115,20 @@ impl<'a> Proxy<'a> {
     pub(super) fn errand(&mut self, errand: Errand) -> Result<Tidings, Trouble> {
         let reply = self.ask(Request::Unshared(errand.into()))?;
         if let Reply::Unshared(tidings) = reply { Ok(tidings) } else { Err(Trouble::OffTopic) }
+    }
+
+    /// For a question that may be put again if its answer is lost.
+    pub(super) fn insist<T>(
+        &mut self,
+        mut ask: impl FnMut(&mut Self) -> Result<T, Trouble>,
+    ) -> Result<T, Trouble> {
+        for _ in 1..TRIES {
+            match ask(self) {
+                Err(Trouble::Dropped(_)) => {}
+                answer => return answer,
+            }
+        }
+        ask(self)
     }
 
     /// Sends the helper first, if the host lacks this release's.

@@ -13,14 +13,13 @@ use gpudibs_remote::unshared::{CodeWish, Errand, Tidings, Tree};
 use super::Proxy;
 use super::rsync::Rsync;
 use crate::code::{self, Item, Rules};
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::output;
 use crate::ssh::Trouble;
 
 /// A larger file is told from another by its size and time.
 const READ_UP_TO: u64 = 256 << 10;
 
-#[derive(Clone)]
 pub struct Pushed {
     pub tree: Tree,
     /// The code's root here, and the way from there to the workdir.
@@ -32,50 +31,62 @@ impl Proxy<'_> {
     /// Sends nothing if the host has this version, or has had the code for another job of the same command.
     pub(super) fn push(&mut self, spec: &Spec) -> Result<Pushed, Trouble> {
         let push = spec.sync.as_ref().map_or(spec.job_id.as_str(), |sync| &sync.push);
-        let key = format!("{push} {}", spec.workdir.path);
-        if let Some(pushed) = self.pushed.get(&key) {
-            return Ok(pushed.clone());
-        }
         let (root, inside) = spec.sync.as_ref().map_or_else(
             || code::locate(spec.workdir.path.as_path()).map_err(|failure| Trouble::from(&failure)),
             |sync| Ok((sync.root.as_path().into(), sync.inside.as_path().into())),
         )?;
-        let source = spec.snapshot.as_ref().map_or(root.as_path(), |snapshot| snapshot.copy.as_path());
-        let items = self.code_in(source, spec);
         let wish = CodeWish {
             sync_path: self.host.sync_path.clone(),
             user: account::my_name(),
             project: JobId::safe_name(&root.file_name().unwrap_or_default().to_string_lossy()),
             pin: digest(format!("{push} {}", root.display()).as_bytes()),
-            version: items.as_ref().ok().map(|items| version(source, items)),
+            version: None,
         };
-        let tree = match (self.errand(Errand::FindCode(wish.clone()))?, items) {
-            (Tidings::HasCode(tree), _) => tree,
+        let known = self.pinned.contains(&wish.pin).then(|| self.errand(Errand::FindCode(wish.clone())));
+        let tree = match known.transpose()? {
+            Some(Tidings::HasCode(tree)) => tree,
+            _ => self.find_or_send(spec, &root, wish.clone())?,
+        };
+        self.pinned.insert(wish.pin);
+        Ok(Pushed { tree, root, inside })
+    }
+
+    fn find_or_send(&mut self, spec: &Spec, root: &Path, mut wish: CodeWish) -> Result<Tree, Trouble> {
+        let source = spec.snapshot.as_ref().map_or(root, |snapshot| snapshot.copy.as_path());
+        let items = self.code_in(source, spec);
+        wish.version = items.as_ref().ok().map(|items| version(source, items));
+        let (draft, basis, items) = match (self.errand(Errand::FindCode(wish.clone()))?, items) {
+            (Tidings::HasCode(tree), _) => return Ok(tree),
             (_, Err(failure)) => return Err(Trouble::from(&failure)),
             (Tidings::LacksRsync, _) => return Err(Rsync::missing_on(&self.host)),
-            (Tidings::WantsCode { draft, basis }, Ok(items)) => {
-                let files = count(items.iter().filter(|item| !item.about.is_dir()).count(), "file");
-                let what = if basis.is_some() { "what is new in" } else { "all of" };
-                output::say(format!("sending {what} {} to {} ({files})", root.display(), self.host.name));
-                let names = Vec::from_iter(items.iter().map(|item| item.path.as_path()));
-                let sent =
-                    self.rsync().send(source, &names, draft.as_path(), basis.as_ref().map(|it| it.as_path()));
-                sent.inspect_err(|_| drop(self.errand(Errand::DropCode)))
-                    .map_err(|fault| fault.trouble("send the code"))?;
-                // What was edited meanwhile is of no version.
-                let now = self.code_in(source, spec).ok().map(|items| version(source, &items));
-                let version = now.filter(|now| wish.version.as_ref() == Some(now));
-                match self.errand(Errand::KeepCode(CodeWish { version, ..wish }))? {
-                    Tidings::HasCode(tree) => tree,
-                    _ => return Err(Trouble::Dropped("while the code was being sent".into())),
-                }
-            }
+            (Tidings::WantsCode { draft, basis }, Ok(items)) => (draft, basis, items),
             _ => return Err(Trouble::OffTopic),
         };
-        Ok(self.pushed.entry(key).or_insert(Pushed { tree, root, inside }).clone())
+        let files = count(items.iter().filter(|item| !item.about.is_dir()).count(), "file");
+        let what = if basis.is_some() { "what is new in" } else { "all of" };
+        output::say(format!("sending {what} {} to {} ({files})", root.display(), self.host.name));
+        let names = Vec::from_iter(items.iter().map(|item| item.path.as_path()));
+        let sent = self.rsync().send(source, &names, draft.as_path(), basis.as_ref().map(|it| it.as_path()));
+        sent.inspect_err(|_| drop(self.errand(Errand::DropCode)))
+            .map_err(|fault| fault.trouble("send the code"))?;
+        // What was edited meanwhile is of no version.
+        let now = self.code_in(source, spec).ok().map(|items| version(source, &items));
+        wish.version.take_if(|version| now.as_ref() != Some(version));
+        match self.errand(Errand::KeepCode(wish))? {
+            Tidings::HasCode(tree) => Ok(tree),
+            _ => Err(Trouble::Dropped("while the code was being sent".into())),
+        }
     }
 
     fn code_in(&self, source: &Path, spec: &Spec) -> Result<Vec<Item>> {
+        let original = spec.snapshot.as_ref().map_or(source, |snapshot| snapshot.original.as_path());
+        if original.canonicalize().is_ok_and(|root| code::holds_home(&root)) {
+            return Err(Failure::usage(format!(
+                "{} is not sent, since your keys and settings are in it",
+                original.display()
+            ))
+            .hint("submit from a project's folder, or name one with --workdir"));
+        }
         let settings = &self.pool.settings.sync;
         let rules = Rules {
             purpose: "a push",
@@ -84,9 +95,9 @@ impl Proxy<'_> {
             advice: "put data into .gitignore or sync.exclude, or raise sync.max_mb",
         };
         let mut items = code::list(self.pool, source, &rules)?;
-        if let Some(snapshot) = &spec.snapshot {
+        if spec.snapshot.is_some() {
             // It links to what it has left out.
-            let original = |item: &Item| snapshot.original.as_path().join(&item.path);
+            let original = |item: &Item| original.join(&item.path);
             items.retain(|item| {
                 !item.about.is_symlink()
                     || fs::read_link(source.join(&item.path)).ok() != Some(original(item))

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{AttemptId, index};
 use gpudibs_policy::{Criteria, HostView};
-use gpudibs_pool::{Hints, Host, Lapse, Pool, Timestamp, WithPath, account};
+use gpudibs_pool::{Hints, Host, Pool, Timestamp, WithPath, account};
 use gpudibs_remote::protocol::{Outcome, Start};
 use gpudibs_remote::queue::presence::{self, Notice, Post};
 use gpudibs_remote::queue::{Desk, Heartbeat, Outlook};
@@ -128,9 +128,6 @@ impl<'a> Runner<'a> {
                 return Ok(Parting::Gone);
             } else if let Err(Trouble::LoginRefused(_)) = outcome {
                 // The key may have gone with its user's login. Their next command has it again.
-                let mut hints = Hints::load(self.pool);
-                hints.note_lapse(&self.proxy.host.name, Lapse::LoginRefused);
-                hints.save(self.pool);
                 break;
             } else if settings_at.elapsed() > SETTINGS && self.collectors.is_empty() {
                 if self.pool.has_other_settings() {

@@ -13,8 +13,6 @@ use super::watch::News;
 use super::{Proxy, cargo, note_root, runner};
 use crate::ssh::Trouble;
 
-/// How often a question is put whose answer was lost.
-const TRIES: usize = 3;
 /// How long the host gets to act on the claim, before that is left to the runner.
 const MOMENT: Duration = Duration::from_secs(5);
 
@@ -69,16 +67,6 @@ impl Proxy<'_> {
         while self.insist(|proxy| proxy.watch(&mut flights)).is_ok_and(is_told) && began.elapsed() < MOMENT {
             std::thread::sleep((began.elapsed() / 2).max(Duration::from_millis(2)));
         }
-    }
-
-    fn insist<T>(&mut self, mut ask: impl FnMut(&mut Self) -> Result<T, Trouble>) -> Result<T, Trouble> {
-        for _ in 1..TRIES {
-            match ask(self) {
-                Err(Trouble::Dropped(_)) => {}
-                answer => return answer,
-            }
-        }
-        ask(self)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use gpudibs_jobs::index::{ACTIVE, HEARTBEAT, Sign};
-use gpudibs_jobs::{Attempt, AttemptId, Claim, Claimant, End, Run, Status, Stream, Usage};
+use gpudibs_jobs::{Attempt, AttemptId, Claim, Claimant, End, Run, Status, Stream, Usage, files};
 use gpudibs_pool::{OsText, Pool, Timestamp};
 use gpudibs_remote::settle;
 use gpudibs_remote::unshared::{Errand, Progress, Tidings, Watched};
@@ -20,6 +20,8 @@ pub struct Flight {
     shown_at: Option<Instant>,
     status: Status,
     usage: Option<Usage>,
+    /// What its folder says is in the way.
+    obstacle: Option<String>,
 }
 
 pub enum News {
@@ -60,6 +62,7 @@ impl Proxy<'_> {
         let (sign, status) =
             (Sign { attempt: id.clone(), host: Some(run.host.clone()), token }, attempt.status_word());
         Ok(Some(Flight {
+            obstacle: attempt.outstanding(),
             attempt,
             run,
             watched,
@@ -108,7 +111,12 @@ impl Flight {
             Progress::Ended(end) => News::Over(Fate::Ended(end)),
             Progress::NeverStarted => News::Over(Fate::NeverStarted),
             Progress::Missing => News::Over(Fate::Missing),
-            Progress::Unknown(why) => News::Unknown(why),
+            Progress::Unknown(why) => {
+                if self.obstacle.replace(why.clone()).as_ref() != Some(&why) {
+                    let _ = self.attempt.set_outstanding(&why);
+                }
+                News::Unknown(why)
+            }
         }
     }
 
@@ -119,6 +127,7 @@ impl Flight {
         output: [OsText; 2],
     ) -> gpudibs_pool::Result<News> {
         let (attempt, status) = (&self.attempt, if is_running { Status::Running } else { Status::Starting });
+        self.obstacle.take().map_or(Ok(()), |_| attempt.dir.remove(files::OUTSTANDING))?;
         if status > self.status {
             let _ = Stream::BOTH.map(|stream| attempt.dir.write_at(stream.file(), 0, b""));
             if is_running {

@@ -279,7 +279,10 @@ impl Try<'_> {
     }
 
     fn prepare(&self, run: &Run, devices: &Devices) -> Result<leader::Variables, Box<dyn std::error::Error>> {
-        let (helper, conda) = (std::env::current_exe()?, self.pool.settings.jobs.conda.as_deref());
+        let helper = std::env::current_exe()?;
+        // The pool's may well lie on the shared disk.
+        let conda =
+            self.pool.settings.jobs.conda.as_deref().filter(|path| run.unshared.is_none() || path.exists());
         let script = Script {
             spec: self.spec,
             run,

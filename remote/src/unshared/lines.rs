@@ -20,9 +20,10 @@ pub const INSTALL: &str = after_hello!(
     r#"read -r a s; [ "$(uname -m)" = "$a" ] || { uname -m >&2; exit 96; }; umask 022; "#,
     r#"[ -d "$r" ] || { mkdir -p "$r" && case $r in /*) chmod 1777 "$r";; esac; } || exit; "#,
     r#"umask 077; mkdir -p "$d/bin" || exit; [ -O "$d" ] || exit 98; cd "$d/bin" || exit; t=./.new-$$; "#,
-    r#"head -c "$s" >$t && [ $(wc -c <$t) = "$s" ] && chmod 700 $t && $t --version && sync $t && "#,
-    r#"mv -f $t "$n" || { rm -f $t; exit 1; }'"#
+    r#"head -c "$s" >$t && [ $(wc -c <$t) = "$s" ] && chmod 700 $t && sync $t || { rm -f $t; exit 1; }; "#,
+    r#"$t --version || { rm -f $t; exit 95; }; mv -f $t "$n"'"#
 );
 
-/// An exit code of [`INSTALL`].
+/// The exit codes of [`INSTALL`].
+pub const DOES_NOT_RUN: i32 = 95;
 pub const OTHER_PROCESSOR: i32 = 96;

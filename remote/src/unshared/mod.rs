@@ -21,7 +21,7 @@ use std::path::PathBuf;
 
 pub(crate) use code::Draft;
 use gpudibs_pool::{Pool, Result, WithPath, variables};
-pub use lines::{BOOTSTRAP, INSTALL, OTHER_PROCESSOR};
+pub use lines::{BOOTSTRAP, DOES_NOT_RUN, INSTALL, OTHER_PROCESSOR};
 pub use messages::*;
 pub(crate) use offer::await_word;
 pub use site::Site;

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use gpudibs_jobs::{Activation, Attempt, AttemptId, Claim, Claimant, history};
+use gpudibs_jobs::{Activation, Attempt, AttemptId, Claim, Claimant, files, history};
 use gpudibs_locks::Holder;
 use gpudibs_policy::Hold;
 use gpudibs_pool::{OsText, Pool, Result, WithPath, record};
@@ -55,6 +55,9 @@ fn publish(pool: &Pool, Cargo { mut spec, environment, activation_paths }: Cargo
     {
         *path = OsText::new(found);
     }
+    let has_lapsed =
+        |old: &Attempt| !old.has_claim().unwrap_or(true) && !old.dir.has(files::ENVIRONMENT).unwrap_or(true);
+    Attempt::open(&pool.jobs()?, &spec.id())?.filter(has_lapsed).iter().try_for_each(remove)?;
     // It may be a folder that .gitignore names.
     fs::create_dir_all(spec.run_dir().as_path()).with_path("create", spec.run_dir().as_path())?;
     Attempt::publish(pool, &spec, &environment.into_iter().map(|(name, value)| (name.0, value.0)).collect())
@@ -67,6 +70,8 @@ pub fn await_word(pool: &Pool, attempt: &Attempt, claim: &Claim, signals: &Signa
     let deadline = Instant::now() + 3 * pool.settings.ssh.connect_timeout;
     while !attempt.dir.has(&word_for(&claim.token)).unwrap_or(false) {
         if Instant::now() > deadline || attempt.dir.is_removed() {
+            // The folder must stay, to show that nothing has run. The variables need not.
+            let _ = attempt.dir.remove(files::ENVIRONMENT);
             return Err(io::ErrorKind::TimedOut.into());
         }
         let _ = poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], 250u8);

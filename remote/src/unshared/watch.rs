@@ -9,7 +9,7 @@ use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, State, Status, Stream, fil
 use gpudibs_pool::{OsText, Pool, Result};
 
 use super::{Progress, Results, Tidings, Watched, offer};
-use crate::settle;
+use crate::{checkup, settle};
 
 /// For one reply. In JSON a byte can take six.
 const MOST_OUTPUT: u64 = 2 << 20;
@@ -47,6 +47,9 @@ fn one(pool: &Pool, watched: &Watched, most_output: u64) -> Result<Progress> {
     }
     Ok(match attempt.state()? {
         State::Ended(_, end) => Progress::Ended(end),
+        _ if holder.group.is_gone() && checkup::free_bytes(pool.path()) == Some(0) => Progress::Unknown(
+            format!("its end cannot be recorded until there is room on the host's disk, in {remote_root}"),
+        ),
         state => Progress::Alive {
             is_running: matches!(state, State::Running(_)),
             usage: attempt.usage(),
@@ -73,6 +76,8 @@ impl Results {
 pub fn results(pool: &Pool, id: &AttemptId) -> Result<Results> {
     let attempt = Attempt::open_mine(pool, id)?;
     let spec = attempt.spec()?;
+    // Should the folder never be forgotten, it keeps no secret.
+    attempt.dir.remove(files::ENVIRONMENT)?;
     let search =
         Search { workdir: spec.run_dir().as_path(), original: spec.workdir.path.as_path(), except: None };
     let records = Results::record_names().into_iter().filter(|name| attempt.dir.has(name).unwrap_or(true));

@@ -92,7 +92,6 @@ pub fn examine(context: &Context) -> Result<Vec<Finding>> {
                     trouble,
                     Trouble::NoPool(_)
                         | Trouble::OtherUser
-                        | Trouble::HelperFails(_)
                         | Trouble::NoAnswer(_)
                         | Trouble::Unfit { .. }
                         | Trouble::Fault(_)
