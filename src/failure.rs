@@ -1,8 +1,7 @@
 //! How a command fails: a cause, perhaps a line for each host, a next step, and an exit code.
 
-use gpudibs_pool::{Error, text};
-
-use crate::output::{self, BAD, NOTE};
+use gpudibs_jobs::placeholders::NotInert;
+use gpudibs_pool::{Error, variables};
 
 /// The exit code of `run` for a fault of its own.
 pub const RUN_FAULT: u8 = 125;
@@ -25,7 +24,7 @@ pub struct Failure {
     pub kind: Kind,
     pub message: String,
     pub details: Vec<String>,
-    hint: Option<String>,
+    pub hint: Option<String>,
 }
 
 impl Failure {
@@ -67,17 +66,6 @@ impl Failure {
             .collect()
     }
 
-    pub fn report(&self) {
-        if self.kind == Kind::ClosedPipe {
-            return;
-        }
-        output::labelled(BAD, "error", &self.message);
-        self.details.iter().for_each(|line| output::say(format!("  {line}")));
-        if let Some(hint) = &self.hint {
-            output::labelled(NOTE, "hint", &text::printable(hint));
-        }
-    }
-
     pub fn exit_code(&self) -> u8 {
         match self.kind {
             Kind::ClosedPipe => 0,
@@ -116,5 +104,13 @@ impl From<Error> for Failure {
                 .hint("if the pool is for a group, check with `id` that you are in it"),
             Error::Io { .. } | Error::Damaged { .. } => Failure::failed(message),
         }
+    }
+}
+
+impl From<NotInert> for Failure {
+    fn from(error: NotInert) -> Failure {
+        let key = &error.key;
+        Failure::usage(error.to_string())
+            .hint(format!("write \"${}\" in place of {{{key}}}", variables::parameter(key)))
     }
 }

@@ -7,10 +7,9 @@ use std::os::unix::fs::FileExt;
 use gpudibs_jobs::{Attempt, Stream};
 use gpudibs_pool::{WithPath, text};
 
-use crate::commands::submit::place;
 use crate::context::Context;
 use crate::failure::Result;
-use crate::job::Job;
+use crate::job::{Job, place};
 use crate::output;
 use crate::tend::Vigil;
 

@@ -6,7 +6,9 @@ mod clock;
 mod code;
 mod commands;
 mod context;
+mod dispatch;
 mod failure;
+mod faults;
 mod follow;
 mod helper;
 mod interrupt;
@@ -15,29 +17,35 @@ mod launch;
 mod notes;
 mod output;
 mod overview;
+mod publish;
+mod request;
 mod runners;
 mod select;
 mod sessions;
 mod slurm;
 mod snapshot;
 mod ssh;
+mod sweep;
 mod table;
 mod tally;
 mod tend;
 mod top;
+mod triage;
 mod unshared;
 mod usage;
 mod user_settings;
 
 use std::process::ExitCode;
 
+use clap::CommandFactory;
+
 fn main() -> ExitCode {
     gpudibs_remote::sys::allow_waiting();
-    commands::completions::answer_if_asked();
+    commands::completions::answer_if_asked(cli::Cli::command);
     let cli = cli::parse();
     let is_run = matches!(cli.command, cli::Command::Run(_) | cli::Command::Shell(_));
-    ExitCode::from(commands::dispatch(cli).unwrap_or_else(|failure| {
-        failure.report();
+    ExitCode::from(dispatch::dispatch(cli).unwrap_or_else(|failure| {
+        output::report(&failure);
         if is_run { failure.exit_code_of_run() } else { failure.exit_code() }
     }))
 }

@@ -12,7 +12,7 @@ use gpudibs_remote::queue::presence::{self, Runner};
 use gpudibs_remote::queue::{Book, Entry, Holdings, last_start};
 
 use crate::job::{Flag, Job, Note};
-use crate::{clock, launch, output, slurm};
+use crate::{clock, output, publish, slurm};
 
 /// Each host's name, with what it lacks.
 type Lacks = Vec<(String, String)>;
@@ -196,7 +196,7 @@ impl<'a> Queue<'a> {
             });
         }
         if let Some((_, most)) = ticket.throttle.as_ref().filter(|_| entry.is_throttled) {
-            return Some(throttled(*most));
+            return Some(publish::throttled(*most));
         }
         self.holdings.exceeds(user, ticket.needs.gpus, self.pool.settings.limits.gpus_per_user?)
     }
@@ -222,7 +222,7 @@ impl<'a> Queue<'a> {
         let needs = &spec.needs;
         let hints = Hints::load(self.pool);
         let rules = hints.rules(&self.pool.settings);
-        let criteria = Criteria::new(needs, &rules).by(launch::asker(user, spec.time_limit()));
+        let criteria = Criteria::new(needs, &rules).by(gpudibs_pool::asker(user, spec.time_limit()));
         let lack = |host: &gpudibs_pool::Host| match self
             .runner(user, &host.name)
             .map(|runner| (runner, runner.notice.as_ref()))
@@ -251,10 +251,6 @@ impl<'a> Queue<'a> {
             .map(|host| (host.name.clone(), lack(host)))
             .collect()
     }
-}
-
-pub fn throttled(most: u32) -> String {
-    format!("its batch runs at most {most} at once")
 }
 
 fn ordinal(number: usize) -> String {

@@ -98,7 +98,15 @@ pub fn warn(message: impl AsRef<str>) {
     }
 }
 
-pub fn labelled(style: Style, label: &str, message: &str) {
+pub fn report(failure: &Failure) {
+    if failure.kind != Kind::ClosedPipe {
+        labelled(BAD, "error", &failure.message);
+        failure.details.iter().for_each(|line| say(format!("  {line}")));
+        failure.hint.iter().for_each(|hint| labelled(NOTE, "hint", hint));
+    }
+}
+
+fn labelled(style: Style, label: &str, message: &str) {
     let style = style.bold();
     let _ = anstream::stderr()
         .write_all(format!("{style}{label}:{style:#} {}\n", text::printable(message)).as_bytes());

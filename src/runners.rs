@@ -7,7 +7,7 @@ use gpudibs_jobs::{AttemptId, Ticket, index};
 use gpudibs_policy::{Criteria, Needs};
 use gpudibs_pool::{Hints, Host, Pool, account};
 use gpudibs_remote::protocol::Request;
-use gpudibs_remote::queue::presence;
+use gpudibs_remote::queue::{Book, presence};
 
 use crate::context::Context;
 use crate::failure::Result;
@@ -89,4 +89,15 @@ pub fn tell(context: &Context, tickets: &[Ticket], ids: Vec<AttemptId>) -> Resul
     }
     tend::in_background(context);
     Ok(())
+}
+
+/// The hosts that need a runner started. Forgets the quiet runners that nothing needs.
+pub fn unmanned_hosts(pool: &Pool) -> Result<BTreeSet<String>> {
+    let me = account::my_name();
+    let _ = pool.in_my_home(|home| home.touch(tend::RUNNERS_CHECKED));
+    let book = Book::read(pool, &me);
+    let missing = missing(pool, &Hints::load(pool), book.entries.iter().map(|entry| &entry.ticket));
+    let quiet = presence::sightings(pool).into_iter().filter(presence::Runner::is_quiet);
+    quiet.filter(|runner| !missing.contains(&runner.host)).try_for_each(|runner| runner.forget(pool))?;
+    Ok(missing)
 }

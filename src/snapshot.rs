@@ -15,7 +15,6 @@ use gpudibs_pool::{OsText, Timestamp, WithPath, random_hex};
 use crate::code::{self, Item, Rules};
 use crate::context::Context;
 use crate::failure::Result;
-use crate::launch::Options;
 use crate::output;
 
 pub const FOLDER: &str = "snapshots";
@@ -33,9 +32,8 @@ struct Tree {
 
 impl Snapshots {
     /// Refuses a tree that is too large, before anything is copied or submitted.
-    pub fn check(&mut self, context: &Context, options: &Options, spec: &Spec) -> Result<()> {
-        let Some((root, _)) =
-            options.snapshot.then(|| code::locate(spec.workdir.path.as_path())).transpose()?
+    pub fn check(&mut self, context: &Context, is_wanted: bool, spec: &Spec) -> Result<()> {
+        let Some((root, _)) = is_wanted.then(|| code::locate(spec.workdir.path.as_path())).transpose()?
         else {
             return Ok(());
         };
@@ -52,10 +50,10 @@ impl Snapshots {
         Ok(())
     }
 
-    pub fn take(&mut self, context: &Context, options: &Options, spec: &Spec) -> Result<Option<Snapshot>> {
-        self.check(context, options, spec)?;
+    pub fn take(&mut self, context: &Context, is_wanted: bool, spec: &Spec) -> Result<Option<Snapshot>> {
+        self.check(context, is_wanted, spec)?;
         let Some((root, inside)) =
-            options.snapshot.then(|| code::locate(spec.workdir.path.as_path())).transpose()?
+            is_wanted.then(|| code::locate(spec.workdir.path.as_path())).transpose()?
         else {
             return Ok(None);
         };

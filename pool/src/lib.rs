@@ -42,3 +42,8 @@ pub fn random_hex() -> String {
 pub fn digest(bytes: &[u8]) -> String {
     format!("{:016x}", xxhash_rust::xxh3::xxh3_64(bytes))
 }
+
+/// A user who wants cards now, for a job that may stay that long.
+pub fn asker(user: &str, time_limit: Option<std::time::Duration>) -> gpudibs_policy::Asker<'_> {
+    gpudibs_policy::Asker { user, now: Timestamp::now().micros(), time_limit }
+}

@@ -4,8 +4,9 @@ use gpudibs_jobs::{Attempt, Batch, Claimant, End, JobId, Status, Tickets};
 use gpudibs_pool::Pool;
 use gpudibs_remote::settle;
 
-use super::{Draft, Faults};
+use super::Draft;
 use crate::failure::{Failure, Result};
+use crate::faults::Faults;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Standing {

@@ -11,11 +11,14 @@ use gpudibs_policy::{Needs, count};
 use gpudibs_pool::{Hints, OsText, account};
 use serde_json::json;
 
-use super::{BatchOptions, Draft, Faults, Ledger, Standing, describe};
+use super::{Draft, Ledger, Standing};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
-use crate::job::{Job, JobStream, command_line};
-use crate::launch::{self, Depositor, Patience, Resolver};
+use crate::faults::Faults;
+use crate::job::{Job, JobStream, command_line, describe_params};
+use crate::launch;
+use crate::publish::{self, Depositor, Patience};
+use crate::request::{BatchOptions, Resolver};
 use crate::slurm::Outbox;
 use crate::snapshot::Snapshots;
 use crate::table::{Table, cell};
@@ -79,7 +82,7 @@ impl<'a> Submitter<'a> {
         for at in submitter.pending() {
             let checked = submitter
                 .resolve(at)
-                .and_then(|(spec, _)| submitter.snapshots.check(context, &drafts[at].options, &spec));
+                .and_then(|(spec, _)| submitter.snapshots.check(context, drafts[at].options.snapshot, &spec));
             faults.note(drafts[at].origin.as_deref(), checked);
         }
         faults.into_result()?;
@@ -139,7 +142,12 @@ impl<'a> Submitter<'a> {
                     .map_or("queue".into(), |(host, gpus)| crate::job::short_place(&host, gpus));
                 let name =
                     if replaces { format!("{} (changed)", spec.job_name) } else { spec.job_name.clone() };
-                table.row([cell(name), cell(place), cell(describe(&spec.params)), cell(command_line(&spec))]);
+                table.row([
+                    cell(name),
+                    cell(place),
+                    cell(describe_params(&spec.params)),
+                    cell(command_line(&spec)),
+                ]);
             }
         }
         if self.context.json {
@@ -260,11 +268,11 @@ impl<'a> Submitter<'a> {
         // does no harm, and what depends on it needs it to exist.
         if !is_mine
             && Attempt::open(&pool.jobs()?, &spec.id())?
-                .is_some_and(|attempt| launch::is_seen_to(pool, &attempt))
+                .is_some_and(|attempt| publish::is_seen_to(pool, &attempt))
         {
             return Ok(None);
         }
-        spec.snapshot = self.snapshots.take(self.context, &draft.options, &spec)?;
+        spec.snapshot = self.snapshots.take(self.context, draft.options.snapshot, &spec)?;
 
         let class = self.classes.iter_mut().find(|class| class.needs == spec.needs);
         let patience = if draft.options.hold { Patience::Hold } else { Patience::Queue };

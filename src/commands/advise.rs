@@ -8,8 +8,9 @@ use serde::Serialize;
 
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
-use crate::launch::{self, GpuOptions, Ranked};
+use crate::launch::{self, Ranked};
 use crate::output::{self, FAINT, GOOD, PLAIN};
+use crate::request::{self, GpuOptions};
 use crate::table::{Table, cell, styled};
 
 #[derive(clap::Args)]
@@ -42,7 +43,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     if needs.gpus == 0 {
         return Err(Failure::usage("a job without a GPU has no cards to rank"));
     }
-    let ranking = launch::rank(context, needs, launch::time_limit(context, args.time)?)?;
+    let ranking = launch::rank(context, needs, request::time_limit(context, args.time)?)?;
     let is_chosen = |it: &Ranked| {
         ranking
             .choice

@@ -8,9 +8,11 @@ use gpudibs_jobs::Batch;
 use gpudibs_policy::count;
 use gpudibs_pool::{WithPath, text};
 
-use crate::bulk::{BatchOptions, BatchPlan, Faults, Submitter, job_file};
+use crate::bulk::{BatchPlan, Submitter, job_file};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
+use crate::faults::Faults;
+use crate::request::BatchOptions;
 use crate::{interrupt, output};
 
 const LOOK: Duration = Duration::from_millis(500);
@@ -118,7 +120,7 @@ fn watch(context: &Context, args: &Args, mut left: usize) -> Result<u8> {
             {
                 Ok(done) => left = left.saturating_sub(done),
                 Err(failure) => {
-                    failure.report();
+                    output::report(&failure);
                     rest = if failure.kind == Kind::Usage { 0 } else { RETRY };
                 }
             }

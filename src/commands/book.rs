@@ -11,7 +11,7 @@ use gpudibs_remote::script::quote;
 use super::bookings::{describe, object};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
-use crate::launch::GpuOptions;
+use crate::request::GpuOptions;
 use crate::sessions;
 use crate::ssh::Trouble;
 use crate::{clock, output, overview};

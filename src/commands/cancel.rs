@@ -54,7 +54,7 @@ fn leave_out_later(pool: &Pool, jobs: &mut Vec<Job>) -> u8 {
     jobs.retain(|job| match job.is_queued().then(|| tickets.read(&job.attempt.id)) {
         Some(Err(error @ Error::LaterFormat { .. })) => {
             let failure = Failure::from(error);
-            failure.report();
+            output::report(&failure);
             code = failure.exit_code();
             false
         }

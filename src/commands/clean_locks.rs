@@ -10,11 +10,11 @@ use gpudibs_remote::queue::Book;
 use gpudibs_remote::settle;
 use serde::Serialize;
 
-use super::tend::{triage, unmanned_hosts};
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::sessions;
 use crate::ssh::Trouble;
+use crate::triage::triage;
 use crate::{output, runners, slurm};
 
 #[derive(clap::Args)]
@@ -89,7 +89,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let unmanned = if args.dry_run {
         runners::missing(pool, &Hints::load(pool), tickets.entries.iter().map(|entry| &entry.ticket))
     } else {
-        unmanned_hosts(pool)?
+        runners::unmanned_hosts(pool)?
     };
     let locks = locks_by_host(context)?;
     let locks_of = |host: &String| {

@@ -4,13 +4,11 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 
-use clap::CommandFactory;
 use clap_complete::env::{Bash, EnvCompleter, Fish, Zsh};
 use clap_complete::{ArgValueCompleter, CompleteEnv, CompletionCandidate};
 use gpudibs_jobs::{Batch, Status};
 use gpudibs_pool::{account, text, variables};
 
-use crate::cli::Cli;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::{output, select};
@@ -53,8 +51,8 @@ pub fn run(args: &Args) -> Result<u8> {
 }
 
 /// If a script has started this process, answers it and exits.
-pub fn answer_if_asked() {
-    CompleteEnv::with_factory(|| Cli::command().mut_subcommands(|it| it.mut_args(with_names)))
+pub fn answer_if_asked(definitions: fn() -> clap::Command) {
+    CompleteEnv::with_factory(|| definitions().mut_subcommands(|it| it.mut_args(with_names)))
         .var(variables::COMPLETE)
         .complete();
 }
@@ -107,7 +105,7 @@ fn batches() -> Option<Names> {
     Some(
         names
             .into_iter()
-            .filter(|name| crate::bulk::placeholders::is_inert(name))
+            .filter(|name| gpudibs_jobs::placeholders::is_inert(name))
             .map(|name| (name, String::new()))
             .collect(),
     )

@@ -9,8 +9,9 @@ use crate::clock;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::output::{self, BAD};
-use crate::overview::{self, GpuReport, HostReport, grid};
-use crate::slurm::{self, nodes};
+
+use crate::overview::{self, GpuReport, HostReport, grid, nodes};
+use crate::slurm;
 use crate::table::{Table, cell, styled};
 
 #[derive(clap::Args)]

@@ -5,19 +5,17 @@ use std::collections::BTreeMap;
 use gpudibs_jobs::{Batch, Status};
 use gpudibs_policy::count;
 use gpudibs_pool::duration::format_elapsed;
-use gpudibs_pool::{Timestamp, account, hosts, text};
+use gpudibs_pool::{Timestamp, account, text};
 use serde::Serialize;
 
-use crate::bulk::describe;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
-use crate::job::{Job, JobList, count_by_status, short_place};
+use crate::job::{Job, JobList, LONGEST_NAME, count_by_status, job_row};
 use crate::output::{self, FAINT, style_of};
 use crate::table::{Cell, Table, cell, styled};
 use crate::tally::Tally;
 use crate::{notes, select, tend};
 
-const LONGEST_NAME: usize = 28;
 /// How many of a user's finished jobs are shown without `--all`.
 const RECENT: usize = 20;
 
@@ -123,27 +121,6 @@ fn table(jobs: &[Job], batches: &[Folded], with_user: bool) -> Table {
         Table::new(&pick(["JOB", "USER", "NAME", "PARAMETERS", "STATE", "WHERE", "TIME", "WHY"], shown));
     rows.into_iter().for_each(|(_, cells)| table.row(pick(cells, shown)));
     table
-}
-
-pub fn job_row(job: &Job) -> [Cell; 8] {
-    let place = job.state.run().map(|run| {
-        short_place(
-            &hosts::fold(run.nodes().iter().map(String::as_str)).join(","),
-            run.gpus.iter().map(|gpu| gpu.index),
-        )
-    });
-    let time = if job.is_queued() { Some(job.spec.created_at.age()) } else { job.run_time() };
-    let attempt = (job.attempt.id.number > 1).then(|| format!("attempt {}", job.attempt.id.number));
-    [
-        cell(job.id().short()),
-        cell(job.attempt.user()),
-        cell(text::clipped(&job.spec.job_name, LONGEST_NAME)),
-        cell(describe(&job.spec.params)),
-        styled(style_of(job.status()), job.status().word()),
-        cell(place.unwrap_or("-".into())),
-        cell(time.map_or("-".into(), format_elapsed)),
-        cell(attempt.into_iter().chain(job.reason()).collect::<Vec<_>>().join(": ")),
-    ]
 }
 
 fn batch_row(Folded { user, name, tally }: &Folded) -> [Cell; 8] {

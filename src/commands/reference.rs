@@ -3,10 +3,9 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use clap::{Arg, Command, CommandFactory};
+use clap::{Arg, Command};
 use gpudibs_pool::WithPath;
 
-use crate::cli::Cli;
 use crate::failure::Result;
 use crate::output;
 
@@ -17,16 +16,16 @@ pub struct Args {
     man: Option<PathBuf>,
 }
 
-pub fn run(args: &Args) -> Result<u8> {
+pub fn run(definitions: Command, args: &Args) -> Result<u8> {
     match &args.man {
-        Some(folder) => clap_mangen::generate_to(Cli::command(), folder).with_path("write into", folder)?,
-        None => output::styled(&page())?,
+        Some(folder) => clap_mangen::generate_to(definitions, folder).with_path("write into", folder)?,
+        None => output::styled(&page(definitions))?,
     }
     Ok(0)
 }
 
-fn page() -> String {
-    let mut top = Cli::command().disable_help_subcommand(true);
+fn page(definitions: Command) -> String {
+    let mut top = definitions.disable_help_subcommand(true);
     top.build();
     let mut page =
         String::from("# Commands\n\n`gpudibs reference` writes this page from what `--help` says.\n\n");

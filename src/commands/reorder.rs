@@ -73,7 +73,7 @@ fn run(context: &Context, selection: &Selection, change: Change) -> Result<u8> {
                 });
             }
             Err(failure) => {
-                failure.report();
+                output::report(&failure);
                 code = failure.exit_code();
             }
         }

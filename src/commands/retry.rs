@@ -9,10 +9,12 @@ use super::submit;
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::{Job, JobList};
-use crate::launch::{self, GpuOptions, Patience, Resolver};
+use crate::launch;
 use crate::output;
+use crate::publish::Patience;
+use crate::request::{self, GpuOptions, Resolver, SlurmOptions};
 use crate::select::Selection;
-use crate::slurm::{self, SlurmOptions};
+use crate::slurm;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -60,7 +62,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             Err(failure) if jobs.len() == 1 || failure.kind == Kind::Interrupted => return Err(failure),
             Err(failure) => {
                 output::say(format!("{} was not retried:", job.label()));
-                failure.report();
+                output::report(&failure);
                 code = failure.exit_code();
             }
         }
@@ -81,7 +83,7 @@ fn retry(resolver: &mut Resolver, args: &Args, job: &Job) -> Result<Job> {
     let folder = context.pool.jobs()?;
     let mut spec = Spec {
         needs: args.gpus.applied_to(&job.spec.needs, context)?,
-        time_limit_ms: launch::time_limit(context, args.time.or(job.spec.time_limit()))?,
+        time_limit_ms: request::time_limit(context, args.time.or(job.spec.time_limit()))?,
         ..job.spec.again(job.attempt.next_id(&folder)?.0.number)
     };
     spec.slurm =

@@ -18,7 +18,7 @@ use crate::follow::Follower;
 use crate::job::Job;
 use crate::sessions::Sessions;
 use crate::ssh::Link;
-use crate::{bulk, interrupt, output, slurm};
+use crate::{interrupt, output, slurm, sweep};
 
 #[derive(clap::Args)]
 #[command(mut_arg("argv", |argv| argv.required_unless_present(Resettable::Reset).help("A program to run in place of your $SHELL")))]
@@ -30,7 +30,7 @@ pub struct Args {
 }
 
 fn hide_if_for_batches(option: clap::Arg) -> clap::Arg {
-    let is_for_batches = option.get_help_heading() == Some(bulk::grid::MANY)
+    let is_for_batches = option.get_help_heading() == Some(sweep::MANY)
         || ["hold", "retries"].contains(&option.get_id().as_str());
     if is_for_batches { option.hide(true) } else { option }
 }

@@ -6,10 +6,9 @@ use gpudibs_jobs::{Gauge, Stream};
 use gpudibs_policy::gigabytes;
 use gpudibs_pool::{Timestamp, duration};
 
-use super::submit::place;
 use crate::context::Context;
 use crate::failure::Result;
-use crate::job::{Job, command_line};
+use crate::job::{Job, command_line, describe_params, place};
 use crate::output::{self, FAINT, style_of};
 use crate::table::{Table, cell, styled};
 use crate::{follow, notes, select, tend};
@@ -75,7 +74,7 @@ fn facts(job: &Job) -> Table {
         ("user", Some(job.attempt.user())),
         ("command", Some(command_line(spec))),
         ("batch", spec.batch.as_ref().map(|batch| batch.name.clone())),
-        ("parameters", (!spec.params.is_empty()).then(|| crate::bulk::describe(&spec.params))),
+        ("parameters", (!spec.params.is_empty()).then(|| describe_params(&spec.params))),
         ("workdir", Some(spec.run_dir().to_string())),
         ("sent to", run.and_then(|run| Some(format!("{}:{}", run.host, run.unshared.as_ref()?.workdir)))),
         ("snapshot of", spec.snapshot.as_ref().map(|snapshot| snapshot.original.to_string())),

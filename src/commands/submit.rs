@@ -1,18 +1,20 @@
 //! `gpudibs submit`
 
-use gpudibs_jobs::{Batch, Run, Spec};
-use gpudibs_policy::{Offer, gigabytes};
+use gpudibs_jobs::{Batch, Spec};
+use gpudibs_policy::Offer;
+use gpudibs_pool::account;
 use serde_json::json;
 
 use super::cancel;
-use crate::bulk::{self, BatchOptions, BatchPlan, Faults, Submitter};
+use crate::bulk::{self, BatchPlan, Submitter};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
-use crate::job::Job;
-use crate::launch::{self, Options, Patience, Resolver};
+use crate::faults::Faults;
+use crate::job::{Job, describe_place, place};
+use crate::publish::Patience;
+use crate::request::{BatchOptions, Options, Resolver};
 use crate::snapshot::Snapshots;
-use crate::{interrupt, output, slurm};
-use gpudibs_pool::account;
+use crate::{interrupt, launch, output, slurm};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -80,7 +82,7 @@ pub fn submit(context: &Context, args: &Args) -> Result<Option<Job>> {
     }
     let (mut spec, environment) = options.resolve(&mut Resolver::new(context), &Vec::new())?;
     let mut snapshots = Snapshots::default();
-    snapshots.check(context, options, &spec)?;
+    snapshots.check(context, options.snapshot, &spec)?;
     let patience = match (args.now, options.hold) {
         (true, _) => Patience::Refuse,
         (_, true) => Patience::Hold,
@@ -94,7 +96,7 @@ pub fn submit(context: &Context, args: &Args) -> Result<Option<Job>> {
     }
     let batch = batch_to_join(context, of_batch)?;
     spec.batch = batch.as_ref().map(|batch| batch.membership(of_batch.max_running));
-    spec.snapshot = snapshots.take(context, options, &spec)?;
+    spec.snapshot = snapshots.take(context, options.snapshot, &spec)?;
     let mut job = launch::launch(context, &spec, &environment, patience)?;
     batch.iter().try_for_each(|batch| of_batch.seal(&context.pool, batch))?;
     announce(context, &mut job)?;
@@ -146,35 +148,10 @@ fn dry_run(context: &Context, spec: &Spec, patience: Patience) -> Result<()> {
     output::line(match choice {
         Ok((host, Offer { gpus, .. })) => format!(
             "would start on {}",
-            describe(&host, gpus.iter().map(|gpu| (gpu.index, gpu.model(), gpu.memory_free_mb)))
+            describe_place(&host, gpus.iter().map(|gpu| (gpu.index, gpu.model(), gpu.memory_free_mb)))
         ),
         Err(failure) if would_queue => format!("would queue: {}", failure.message),
         Err(failure) => return Err(failure),
     })?;
     output::by_host(reasons).iter().try_for_each(|line| output::line(format!("  {line}")))
-}
-
-/// `gpu03, GPU 1 (A40, 45 GB free)`
-pub fn place(run: &Run) -> String {
-    describe(
-        &run.nodes().join(" "),
-        run.gpus.iter().map(|gpu| (gpu.index, gpu.model.as_str(), gpu.memory_free_mb)),
-    )
-}
-
-fn describe<'a>(host: &str, gpus: impl Iterator<Item = (u32, &'a str, Option<u64>)>) -> String {
-    let (indices, (mut models, free)): (Vec<_>, (Vec<_>, Vec<_>)) =
-        gpus.map(|(index, model, free)| (index.to_string(), (model, free))).unzip();
-    models.dedup();
-    let free =
-        free.into_iter().flatten().min().map(|mb| format!(", {} free", gigabytes(mb))).unwrap_or_default();
-    match indices.len() {
-        0 => format!("{host}, without a GPU"),
-        // Slurm gives cards whether or not they can be probed.
-        number if models == ["GPU"] && free.is_empty() => {
-            format!("{host}, GPU{} {}", if number > 1 { "s" } else { "" }, indices.join(","))
-        }
-        1 => format!("{host}, GPU {} ({}{free})", indices[0], models[0]),
-        _ => format!("{host}, GPUs {} ({}{free} each)", indices.join(","), models.join(", ")),
-    }
 }

@@ -1,19 +1,19 @@
 //! `gpudibs tend`: what other commands start in the background, to ask hosts that have gone quiet.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, Launcher, Status, Ticket, Tickets, index};
+use gpudibs_jobs::{AttemptId, index};
 use gpudibs_pool::{Dir, Hints, Lapse, Pool, account, digest, scratch};
 use gpudibs_remote::protocol::Request;
-use gpudibs_remote::queue::{Book, presence};
-use gpudibs_remote::settle;
 
 use crate::context::Context;
 use crate::failure::Result;
+use crate::runners::unmanned_hosts;
 use crate::sessions::Sessions;
-use crate::{output, overview, runners, slurm};
+use crate::triage::triage;
+use crate::{overview, slurm};
 
 const TURN_PATIENCE: Duration = Duration::from_secs(5);
 const LOGIN_PAUSE: Duration = Duration::from_secs(600);
@@ -84,103 +84,6 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             .collect(),
     )?;
     Ok(0)
-}
-
-/// The hosts that need a runner started. Forgets the quiet runners that nothing needs.
-pub fn unmanned_hosts(pool: &Pool) -> Result<BTreeSet<String>> {
-    let me = account::my_name();
-    let _ = pool.in_my_home(|home| home.touch(crate::tend::RUNNERS_CHECKED));
-    let book = Book::read(pool, &me);
-    let missing = runners::missing(pool, &Hints::load(pool), book.entries.iter().map(|entry| &entry.ticket));
-    let quiet = presence::sightings(pool).into_iter().filter(presence::Runner::is_quiet);
-    quiet.filter(|runner| !missing.contains(&runner.host)).try_for_each(|runner| runner.forget(pool))?;
-    Ok(missing)
-}
-
-#[derive(Default)]
-pub struct Triage {
-    /// The attempts that only their host can judge.
-    pub by_host: BTreeMap<String, Vec<AttemptId>>,
-    /// Those that never started, and that nobody was going to start.
-    pub stranded: Vec<(AttemptId, End)>,
-}
-
-/// Deals with the attempts that need no host, and sorts the rest by theirs.
-pub fn triage(pool: &Pool, attempts: BTreeSet<AttemptId>, dry_run: bool) -> Triage {
-    let mut triage = Triage::default();
-    for id in attempts {
-        if let Err(error) = triage.sort(pool, &id, dry_run) {
-            output::warn(error.to_string());
-        }
-    }
-    triage
-}
-
-impl Triage {
-    fn sort(&mut self, pool: &Pool, id: &AttemptId, dry_run: bool) -> gpudibs_pool::Result<()> {
-        let Some(attempt) = Attempt::open(&pool.jobs()?, id)?.filter(Attempt::is_mine) else {
-            return if dry_run {
-                Ok(())
-            } else {
-                withdraw_signs(pool, id, |_, age| age > Launcher::PATIENCE)
-            };
-        };
-        match attempt.claim()?.map(|claim| claim.by) {
-            Some(Claimant::Run(run)) => {
-                self.by_host.entry(run.host.clone()).or_default().push(id.clone());
-                if !dry_run {
-                    // A launcher's, or that of a supervisor that lost the claim and died.
-                    let token = attempt.claim()?.map(|claim| claim.token).unwrap_or_default();
-                    withdraw_signs(pool, id, |sign, age| sign.token != token && age > index::STALE)?;
-                }
-            }
-            Some(Claimant::End(end)) if !dry_run => drop(settle::declare(pool, &attempt, &end)?),
-            Some(Claimant::End(_)) => {}
-            None => {
-                let spec = attempt.spec()?;
-                let is_abandoned = spec.is_abandoned();
-                // Looked for only now: a launcher writes the ticket before it exits.
-                let tickets = Tickets::mine(pool)?;
-                let end = End::declared(
-                    Status::Cancelled,
-                    "not started: its submit died before it had found a host",
-                );
-                match (tickets.has(id)?, spec.is_automatic_retry()) {
-                    (true, _) | (_, true) if dry_run => {}
-                    (true, _) => withdraw_signs(pool, id, |sign, age| {
-                        age > if sign.host.is_some() { Launcher::PATIENCE } else { index::STALE }
-                    })?,
-                    // Whoever published this automatic retry died before its ticket was written.
-                    (false, true) => tickets.issue(id, &Ticket::of(&spec))?,
-                    // A batch that was cut short goes on where it was.
-                    (false, false) if is_abandoned && spec.batch.is_some() && !dry_run => {
-                        crate::launch::enrol(pool, &spec)?;
-                        tickets.issue(id, &Ticket::of(&spec))?;
-                    }
-                    (false, false)
-                        if is_abandoned
-                            && (dry_run || settle::forestall(pool, &attempt, end.clone())?.is_none()) =>
-                    {
-                        self.stranded.push((id.clone(), end))
-                    }
-                    (false, false) => {}
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-fn withdraw_signs(
-    pool: &Pool,
-    id: &AttemptId,
-    is_idle: impl Fn(&index::Sign, Duration) -> bool,
-) -> gpudibs_pool::Result<()> {
-    let signs = index::signs(pool, &account::my_name())?;
-    signs
-        .iter()
-        .filter(|(sign, shown)| sign.attempt == *id && is_idle(sign, shown.age()))
-        .try_for_each(|(sign, _)| sign.withdraw(pool))
 }
 
 /// Keeps a loop of commands from piling up questions on a host that does not answer.

@@ -8,7 +8,7 @@ use gpudibs_pool::duration;
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
-use crate::slurm::nodes;
+use crate::overview::nodes;
 use crate::top;
 
 #[derive(clap::Args)]

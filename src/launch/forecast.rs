@@ -35,7 +35,7 @@ impl Forecast {
     }
 
     pub fn place(&self, spec: &Spec) -> Option<Place> {
-        let (needs, asker) = (&spec.needs, super::asker(&spec.user, spec.time_limit()));
+        let (needs, asker) = (&spec.needs, gpudibs_pool::asker(&spec.user, spec.time_limit()));
         let criteria = Criteria::new(needs, &self.rules).by(asker);
         let hosts = self
             .hosts
@@ -52,8 +52,8 @@ impl Forecast {
         for (_, view) in self.hosts.iter_mut().filter(|(it, _)| it.name == *host) {
             view.free_cores = view.free_cores.saturating_sub(indices.is_empty().into());
             // Slices share an index, so it is asked again which they are.
-            let criteria =
-                Criteria::new(&spec.needs, &self.rules).by(super::asker(&spec.user, spec.time_limit()));
+            let criteria = Criteria::new(&spec.needs, &self.rules)
+                .by(gpudibs_pool::asker(&spec.user, spec.time_limit()));
             let gpus = best_offer(view, criteria).map(|offer| offer.gpus).unwrap_or_default();
             let taken = view.cards.iter_mut().filter(|card| gpus.contains(&card.gpu));
             taken.for_each(|card| card.give_to("", &spec.user, spec.needs.share_mb, None));

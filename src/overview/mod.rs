@@ -1,6 +1,7 @@
 //! Who is on which GPU: what `gpus` prints and `top` draws.
 
 pub mod grid;
+pub mod nodes;
 mod source;
 
 use std::collections::BTreeMap;
@@ -16,7 +17,6 @@ use gpudibs_pool::{Host, Pool, Timestamp, account};
 use serde::Serialize;
 pub use source::{cached, survey, survey_request, view_in};
 
-use crate::launch;
 use crate::output::{BAD, CAUTION, FAINT, GOOD, NOTE, ODD, PLAIN};
 use crate::slurm::nodes::Node;
 
@@ -219,7 +219,7 @@ impl GpuReport {
             users: user.iter().chain(card.sharers.iter().map(|it| &it.user)).cloned().collect(),
             sharers: sharers.collect(),
             room_mb: has_room
-                .then(|| card.room(Criteria::new(&sharer, rules).by(launch::asker(&me, None))).0),
+                .then(|| card.room(Criteria::new(&sharer, rules).by(gpudibs_pool::asker(&me, None))).0),
             job_id,
             user,
             booking,

@@ -3,32 +3,28 @@
 //! A job is published and gets its ticket as in any pool, and is then sent to `sbatch` in place of a host. No
 //! runner serves the ticket: it only leads commands to the job. Nothing has to stay alive here.
 
-mod batch_script;
-mod checkup;
+pub mod batch_script;
 pub mod nodes;
-mod options;
 mod order;
 mod outbox;
 pub mod shell;
 
 use std::collections::{BTreeSet, HashMap};
 
-pub use checkup::checkup;
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::{Attempt, AttemptId, End, Spec, Status, Tickets, index};
 use gpudibs_locks::Life;
 use gpudibs_pool::{Pool, account};
 use gpudibs_remote::settle;
 use gpudibs_remote::slurm::{self, CallError, Listing};
-pub use options::SlurmOptions;
 pub use outbox::Outbox;
 
 use self::batch_script::Unit;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::{Job, Note};
-use crate::launch::{self, Patience};
 use crate::output;
+use crate::publish::{self, Patience};
 
 impl From<CallError> for Failure {
     fn from(error: CallError) -> Failure {
@@ -59,7 +55,7 @@ pub fn rehearse(context: &Context, spec: &Spec) -> Result<(String, String)> {
 
 /// Returns once Slurm has the job.
 pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patience: Patience) -> Result<Job> {
-    let job = launch::enqueue_unsent(&context.pool, spec, environment, patience)?;
+    let job = publish::enqueue_unsent(&context.pool, spec, environment, patience)?;
     let mut outbox = Outbox::new(context);
     let mut jobs = if spec.interactive {
         vec![job]

@@ -3,35 +3,30 @@
 use std::collections::BTreeMap;
 
 use gpudibs_jobs::SlurmAsk;
-use gpudibs_policy::{Gpu, Needs};
-use gpudibs_pool::{Pool, Timestamp, hosts};
+use gpudibs_policy::Needs;
+use gpudibs_pool::{Pool, hosts};
 use gpudibs_remote::slurm::call;
 use serde::Serialize;
 
 use crate::failure::{Failure, Result};
-use crate::launch::Resolver;
-use crate::overview::{GpuReport, HostReport, State};
-use crate::table::{Cell, cell, styled};
-
-pub const TITLES: [&str; 8] = ["PARTITION", "NODE", "STATE", "GPUS FREE", "MODEL", "CPUS", "MEMORY", "USERS"];
 
 #[derive(Clone, Default, Serialize)]
 pub struct Node {
     #[serde(skip)]
-    name: String,
+    pub name: String,
     /// The default one has a `*`.
-    partitions: Vec<String>,
-    state: String,
-    reason: Option<String>,
-    cpus: u64,
-    cpus_used: u64,
-    memory_total_mb: u64,
-    memory_used_mb: u64,
+    pub partitions: Vec<String>,
+    pub state: String,
+    pub reason: Option<String>,
+    pub cpus: u64,
+    pub cpus_used: u64,
+    pub memory_total_mb: u64,
+    pub memory_used_mb: u64,
     /// How many GPUs each has there.
-    users: BTreeMap<String, usize>,
+    pub users: BTreeMap<String, usize>,
     /// Each GPU's type, and whether it is in use.
     #[serde(skip)]
-    gpus: Vec<(Option<String>, bool)>,
+    pub gpus: Vec<(Option<String>, bool)>,
 }
 
 pub fn all(pool: &Pool) -> Result<Vec<Node>> {
@@ -65,7 +60,7 @@ pub fn all(pool: &Pool) -> Result<Vec<Node>> {
 }
 
 /// The nodes with GPUs, or all if none has any.
-pub fn reports(pool: &Pool, needs: &Needs) -> Result<Vec<HostReport>> {
+pub fn with_users(pool: &Pool, needs: &Needs) -> Result<Vec<Node>> {
     let mut nodes = all(pool)?;
     let has_gpus = nodes.iter().any(|node| !node.gpus.is_empty());
     nodes.retain(|node| needs.allows_host(&node.name) && (!has_gpus || !node.gpus.is_empty()));
@@ -81,17 +76,17 @@ pub fn reports(pool: &Pool, needs: &Needs) -> Result<Vec<HostReport>> {
             *node.users.entry(user.trim().into()).or_default() += gpus;
         }
     }
-    Ok(nodes.into_iter().map(Node::into_report).collect())
+    Ok(nodes)
 }
 
 /// The most that a node of the job's partition has.
-pub fn gpus_per_node(resolver: &mut Resolver, ask: &SlurmAsk, needs: &Needs) -> Result<u32> {
+pub fn gpus_per_node(nodes: &[Node], ask: &SlurmAsk, needs: &Needs) -> Result<u32> {
     let is_its = |partition: &String| match &ask.partition {
         Some(asked) => asked.split(',').any(|asked| asked == partition.trim_end_matches('*')),
         None => partition.ends_with('*'),
     };
     let suits = |(model, _): &&(Option<String>, bool)| needs.gpu_model.is_none() || *model == needs.gpu_model;
-    let nodes = resolver.nodes()?.iter().filter(|node| node.partitions.iter().any(is_its));
+    let nodes = nodes.iter().filter(|node| node.partitions.iter().any(is_its));
     nodes.map(|node| node.gpus.iter().filter(suits).count() as u32).max().filter(|&most| most > 0).ok_or_else(
         || {
             Failure::usage("no node of that partition has such GPUs")
@@ -135,60 +130,9 @@ impl Node {
     }
 
     /// A mark after the state says that it does not answer, or is about to go.
-    fn takes_jobs(&self) -> bool {
+    pub fn takes_jobs(&self) -> bool {
         ["idle", "mixed", "allocated", "completing", "planned"]
             .contains(&self.state.trim_end_matches(['~', '#', '+', '-']))
-    }
-
-    fn into_report(self) -> HostReport {
-        let gpu = |(index, (name, is_used)): (u32, &(Option<String>, bool))| {
-            let (state, reason) = match (is_used, self.takes_jobs()) {
-                (true, _) => (State::Job, Some("in use by a Slurm job".into())),
-                (_, false) => (State::Off, Some(format!("its node is {}", self.state))),
-                _ => (State::Free, None),
-            };
-            GpuReport::bare(Gpu { index, name: name.clone(), ..Gpu::default() }, state, reason)
-        };
-        HostReport {
-            host: self.name.clone(),
-            enabled: self.takes_jobs(),
-            note: self.reason.clone(),
-            error: None,
-            probed_at: Some(Timestamp::now()),
-            machine: None,
-            gpus: (0..).zip(&self.gpus).map(gpu).collect(),
-            slurm: Some(self),
-        }
-    }
-
-    pub fn words(&self) -> impl Iterator<Item = &String> {
-        self.users.keys().chain(&self.partitions)
-    }
-
-    /// Under [`TITLES`]. Processors and memory are those in use, and all.
-    pub fn cells(&self, report: &HostReport) -> [Cell; 8] {
-        let mut models: Vec<&str> = self.gpus.iter().filter_map(|(model, _)| model.as_deref()).collect();
-        models.dedup();
-        let users = self
-            .users
-            .iter()
-            .map(|(user, &gpus)| if gpus > 0 { format!("{user}({gpus})") } else { user.clone() });
-        let state = match report.free() {
-            _ if !report.enabled => State::Fault,
-            0 => State::Job,
-            _ => State::Free,
-        };
-        let gigabytes = |mb: u64| (mb as f64 / 1024.0).round();
-        [
-            cell(self.partitions.join(",")),
-            cell(&self.name),
-            styled(state.style(), &self.state),
-            styled(state.style(), format!("{} of {}", report.free(), self.gpus.len())),
-            cell(if models.is_empty() { "-".into() } else { models.join(",") }),
-            cell(format!("{}/{}", self.cpus_used, self.cpus)),
-            cell(format!("{}/{}G", gigabytes(self.memory_used_mb), gigabytes(self.memory_total_mb))),
-            cell(users.chain(self.reason.clone()).collect::<Vec<_>>().join(" ")),
-        ]
     }
 }
 

@@ -14,8 +14,8 @@ use unicode_width::UnicodeWidthStr;
 use super::hosts::MINUTES;
 use super::state::{HostState, Mode, Screen};
 use crate::output::FAINT;
+use crate::overview::nodes;
 use crate::overview::{GpuReport, short_size};
-use crate::slurm::nodes;
 use crate::table::Cell;
 
 const BARS: [char; 11] = ['▁', '▂', '▂', '▃', '▃', '▄', '▅', '▆', '▆', '▇', '█'];

@@ -10,9 +10,9 @@ use gpudibs_pool::{Hints, Host, Timestamp, load_history};
 use super::News;
 use crate::context::Context;
 use crate::failure::Result;
+use crate::overview::nodes;
 use crate::overview::{self, HostReport};
 use crate::sessions::Sessions;
-use crate::slurm::nodes;
 use crate::ssh::Trouble;
 
 /// How many minutes a sparkline can show.

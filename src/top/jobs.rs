@@ -9,10 +9,9 @@ use gpudibs_jobs::{Attempt, JobId, Status, Stream, history};
 use gpudibs_pool::{account, text};
 
 use super::News;
-use crate::commands::ls;
 use crate::context::Context;
 use crate::failure::Result;
-use crate::job::Job;
+use crate::job::{Job, job_row};
 use crate::table::Cell;
 use crate::tend::Vigil;
 use crate::{follow, notes, select};
@@ -84,7 +83,7 @@ fn read(context: &Context) -> Result<Vec<Job>> {
 }
 
 fn row(job: &Job) -> Row {
-    let [id, user, name, _, state, place, time, why] = ls::job_row(job);
+    let [id, user, name, _, state, place, time, why] = job_row(job);
     Row {
         id: job.id().clone(),
         label: text::printable(&job.label()),

@@ -1,8 +1,8 @@
 //! A job that has just been submitted, and the queue that was there before it.
 
 use gpudibs_jobs::{AttemptId, Ticket};
-use gpudibs_policy::{Asker, Card, Criteria, Hold, HostView, best_offer};
-use gpudibs_pool::{Hints, Pool, Result, Timestamp, account};
+use gpudibs_policy::{Card, Criteria, Hold, HostView, best_offer};
+use gpudibs_pool::{Hints, Pool, Result, account};
 
 use super::desk::{Desk, Outlook};
 use super::presence::{self, Runner};
@@ -11,7 +11,7 @@ use super::presence::{self, Runner};
 /// queue would give it.
 pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket: Ticket) -> Result<()> {
     let (rules, needs, me) = (Hints::rules_on(pool, view), ticket.needs.clone(), account::my_name());
-    let asker = Asker { user: &me, now: Timestamp::now().micros(), time_limit: ticket.time_limit() };
+    let asker = gpudibs_pool::asker(&me, ticket.time_limit());
     let criteria = Criteria::new(&needs, &rules).by(asker);
     if best_offer(view, criteria).is_none() {
         return Ok(());

@@ -1,6 +1,7 @@
 //! `gpudibs doctor`
 
 mod findings;
+mod slurm;
 
 use gpudibs_policy::count;
 use gpudibs_pool::{Hints, Timestamp};
@@ -57,7 +58,7 @@ pub fn examine(context: &Context) -> Result<Vec<Finding>> {
     findings.of_pool(&context.pool);
     if context.is_slurm() {
         findings.host = Some("slurm".into());
-        for finding in crate::slurm::checkup(context) {
+        for finding in slurm::checkup(context) {
             match finding {
                 Ok(detail) => findings.ok("slurm", detail),
                 Err((detail, fix)) => findings.problem(Level::Fault, "slurm", detail, fix),

@@ -218,7 +218,7 @@ impl<'a> Chooser<'a> {
 
     fn criteria(&self) -> Criteria<'_> {
         Criteria::new(&self.wish.ticket.needs, &self.rules)
-            .by(super::asker(&self.user, self.wish.ticket.time_limit()))
+            .by(gpudibs_pool::asker(&self.user, self.wish.ticket.time_limit()))
     }
 
     fn refusal(&self) -> Failure {
@@ -390,7 +390,7 @@ impl<'a> Chooser<'a> {
     }
 
     fn weigh_all(&mut self) {
-        let asker = super::asker(&self.user, self.wish.ticket.time_limit());
+        let asker = gpudibs_pool::asker(&self.user, self.wish.ticket.time_limit());
         let criteria = Criteria::new(&self.wish.ticket.needs, &self.rules).by(asker);
         self.candidates.iter_mut().for_each(|candidate| candidate.weigh(criteria, &self.hints));
     }

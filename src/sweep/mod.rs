@@ -1,15 +1,20 @@
 //! `--sweep`, `--each` and `--table`, and the grid that they make together.
 
+pub mod fields;
+mod table;
+
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use gpudibs_jobs::placeholders::Point;
 use gpudibs_jobs::sweep_values::{self, Fault};
 use gpudibs_pool::variables;
 
-use super::{Faults, MOST_JOBS, Point, table};
 use crate::failure::{Failure, Result};
+use crate::faults::Faults;
 use crate::user_settings::expand_home;
 
+pub const MOST_JOBS: usize = 100_000;
 pub const MANY: &str = "Many jobs";
 
 #[derive(Clone, clap::Args)]

@@ -1,31 +1,28 @@
 //! The options of `submit` and `run`, and the job that they describe.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use gpudibs_jobs::environment::{self, Environment};
-use gpudibs_jobs::{Activation, Command, Dependency, JobId, Launcher, Spec};
+use gpudibs_jobs::environment::Environment;
+use gpudibs_jobs::placeholders::{Medium, Point, fill};
+use gpudibs_jobs::{Command, Dependency, JobId, Launcher, Spec};
 use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Timestamp, account, duration, variables};
 use nix::sys::stat::{Mode, umask};
 
-use super::activation::{conda_named_in, leave_venv};
+use super::environment::EnvironmentOptions;
 use super::naming::default_name;
 use super::paths::{artifact, workdir};
-use super::{GpuOptions, Resolver};
-use crate::bulk::grid::SweepOptions;
-use crate::bulk::placeholders::{Medium, fill};
-use crate::bulk::{BatchOptions, Point, fields};
+use super::{BatchOptions, GpuOptions, Resolver, SlurmOptions};
 use crate::context::{Context, absolute};
 use crate::failure::{Failure, Result};
-use crate::output;
-use crate::slurm::{self, SlurmOptions};
+use crate::sweep::{SweepOptions, fields};
 use crate::user_settings::UserSettings;
+use crate::{output, slurm};
 
 const QUEUE: &str = "When it may run, and what follows";
-const ENVIRONMENT: &str = "Its environment";
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
@@ -91,25 +88,8 @@ pub struct Options {
     pub sweep: SweepOptions,
     #[command(flatten)]
     pub batch: BatchOptions,
-
-    /// Activate this conda, mamba or micromamba environment
-    #[arg(long, value_name = "NAME|PREFIX", group = "activation", help_heading = ENVIRONMENT)]
-    conda: Option<OsString>,
-    /// Activate this venv, given by its folder or its activate script
-    #[arg(long, value_name = "DIR", visible_alias = "venv-activate", group = "activation", help_heading = ENVIRONMENT)]
-    venv: Option<PathBuf>,
-    /// A name, a prefix, `conda run -n NAME true`, `conda run -p PREFIX true`, or else setup text
-    #[arg(long, value_name = "X", group = "activation", help_heading = ENVIRONMENT)]
-    conda_activate: Option<OsString>,
-    /// Shell text to run before the activation, such as `module load cuda`
-    #[arg(long, value_name = "SHELL TEXT", help_heading = ENVIRONMENT)]
-    setup: Option<OsString>,
-    /// Set a variable; without a value, pass on your own
-    #[arg(long, value_name = "KEY[=VALUE]", help_heading = ENVIRONMENT)]
-    env: Vec<OsString>,
-    /// Start from the host's own environment, not from yours
-    #[arg(long, help_heading = ENVIRONMENT)]
-    clean_env: bool,
+    #[command(flatten)]
+    environment: EnvironmentOptions,
 }
 
 impl Options {
@@ -120,11 +100,11 @@ impl Options {
             .argv
             .iter_mut()
             .chain(&mut self.name)
-            .chain(&mut self.env)
+            .chain(&mut self.environment.env)
             .chain(&mut self.workdir)
             .chain(&mut self.gpus.gpus)
             .chain(self.slurm.templates());
-        let others = self.setup.iter_mut().chain(&mut self.on_end).filter(move |_| !only_filled);
+        let others = self.environment.setup.iter_mut().chain(&mut self.on_end).filter(move |_| !only_filled);
         let shell = self.cmd.iter_mut().chain(others).map(|text| (text, Medium::Shell));
         texts
             .map(|text| (text, Medium::Text))
@@ -177,8 +157,8 @@ impl Options {
         let (context, command) = (resolver.context, self.command()?);
         let name = self.name.as_ref().map(|name| name.to_string_lossy().into_owned());
         let name = name.filter(|name| !name.trim().is_empty()).unwrap_or_else(|| default_name(&command));
-        let (setup, activation) = self.activation()?;
-        let mut environment = self.environment(activation.is_some())?;
+        let (setup, activation) = self.environment.activation()?;
+        let mut environment = self.environment.variables(activation.is_some())?;
         environment.extend(
             point.iter().map(|(key, value)| (variables::parameter(key).into(), value.as_ref().into())),
         );
@@ -192,9 +172,7 @@ impl Options {
             Err(_) if settings.unshared_hosts().any(|host| host.takes(&needs)) => workdir(&path, &[]),
             other => other,
         }?;
-        let name_in = |entry: &OsString| environment::split(entry).map_or(entry.clone(), |(name, _)| name);
-        let given = self.env.iter().map(|entry| name_in(entry).to_string_lossy().into());
-        let sync = resolver.sync(&workdir, given.collect())?;
+        let sync = resolver.sync(&workdir, self.environment.given_names())?;
         let slurm = self.slurm.applied_to(None, &mut needs, self.gpus.has_count(), resolver)?;
         if slurm.is_some() && self.priority != 0 {
             return Err(slurm::refuse_priority());
@@ -220,7 +198,7 @@ impl Options {
             time_limit_ms: time_limit(context, self.time)?,
             idle_timeout_ms: self.idle_timeout.map(|time| time.as_millis() as u64),
             interactive: self.interactive,
-            clean_env: self.clean_env,
+            clean_env: self.environment.clean_env,
             env_names,
             submitted_at: created_at,
             priority: self.priority,
@@ -283,58 +261,6 @@ impl Options {
             None => UserSettings::load()?.on_end.map(OsString::from),
         };
         Ok(text.filter(|text| !text.as_bytes().trim_ascii().is_empty()))
-    }
-
-    /// The setup text and the activation.
-    fn activation(&self) -> Result<(Option<OsText>, Option<Activation>)> {
-        let mut setup = self.setup.clone();
-        let mut conda = self.conda.clone();
-        if let Some(text) = &self.conda_activate {
-            conda = conda_named_in(text);
-            if conda.is_none() {
-                setup = Some(setup.iter().chain([text]).cloned().collect::<Vec<_>>().join(OsStr::new("\n")));
-            }
-        }
-        let activation = match (conda, &self.venv) {
-            (Some(name), _) if name.is_empty() => {
-                return Err(Failure::usage("the conda environment's name is empty"));
-            }
-            (Some(prefix), _) if prefix.as_bytes().contains(&b'/') => {
-                Some(Activation::Conda(OsText::new(absolute(Path::new(&prefix))?)))
-            }
-            (Some(name), _) => Some(Activation::Conda(OsText(name))),
-            (None, Some(venv)) => {
-                // It may exist only on the host, so the name must tell a script from a folder.
-                let venv = absolute(venv)?;
-                let is_script = venv.is_file() || venv.ends_with("bin/activate");
-                Some(Activation::Venv(OsText::new(if is_script { venv } else { venv.join("bin/activate") })))
-            }
-            (None, None) => None,
-        };
-        Ok((setup.map(OsText), activation))
-    }
-
-    fn environment(&self, activates: bool) -> Result<Environment> {
-        let mut environment = if self.clean_env { Environment::new() } else { environment::portable() };
-        if activates {
-            leave_venv(&mut environment);
-        }
-        for entry in &self.env {
-            let own = || Some((entry.clone(), std::env::var_os(entry)?));
-            let (name, value) = environment::split(entry).or_else(own).ok_or_else(|| {
-                Failure::usage(format!("--env {} has no value, and is not set here", entry.display()))
-                    .hint("write --env KEY=VALUE, or export it first")
-            })?;
-            if name.is_empty() {
-                return Err(Failure::usage("--env needs a name before the ="));
-            }
-            if environment::SET_BY_GPUDIBS.iter().any(|reserved| name == *reserved) {
-                return Err(Failure::usage(format!("gpudibs sets {} itself", name.display()))
-                    .hint("to choose cards, use --gpus or --gpu-ids"));
-            }
-            environment.insert(name, value);
-        }
-        Ok(environment)
     }
 }
 

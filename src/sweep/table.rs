@@ -5,9 +5,9 @@ use std::rc::Rc;
 
 use gpudibs_pool::text;
 
-use super::grid::check_key;
-use super::{Faults, Point};
+use super::{Point, check_key};
 use crate::failure::Failure;
+use crate::faults::Faults;
 
 const DELIMITERS: [u8; 4] = *b"\t;|,";
 

@@ -6,9 +6,9 @@ use gpudibs_jobs::{Batch, environment};
 use gpudibs_pool::{OsText, Pool, variables};
 use gpudibs_remote::on_end;
 
-use super::grid::MANY;
 use crate::context::absolute;
 use crate::failure::Result;
+use crate::sweep::MANY;
 
 #[derive(Clone, clap::Args)]
 pub struct BatchOptions {

@@ -7,10 +7,11 @@ use gpudibs_jobs::SlurmAsk;
 use gpudibs_policy::{Needs, count};
 use gpudibs_pool::text;
 
-use super::{batch_script, nodes};
+use super::Resolver;
+use super::gpu_options::parse_count;
 use crate::context::absolute;
 use crate::failure::{Failure, Result};
-use crate::launch::{Resolver, parse_count};
+use crate::slurm::{self, batch_script, nodes};
 use crate::user_settings::UserSettings;
 
 const SLURM: &str = "In a Slurm pool";
@@ -117,7 +118,7 @@ impl SlurmOptions {
                 .or(old.template),
         };
         if let Some(total) = total {
-            let most = || nodes::gpus_per_node(resolver, &ask, needs);
+            let most = || nodes::gpus_per_node(resolver.nodes()?, &ask, needs);
             let (nodes, gpus) = shape(total, nodes, has_gpus.then_some(needs.gpus), most)?;
             (ask.nodes, needs.gpus) = (Some(nodes), gpus);
         }
@@ -199,7 +200,7 @@ fn check(ask: &SlurmAsk, needs: &Needs) -> Result<()> {
             .hint("write it with its unit, as in 64G or 500M"));
     }
     if !needs.hosts.is_empty() && needs.hosts.len() != ask.nodes.unwrap_or(1) as usize {
-        return Err(super::refuse("a choice of hosts", "Slurm takes every node that is named")
+        return Err(slurm::refuse("a choice of hosts", "Slurm takes every node that is named")
             .hint("use --exclude-host, or a constraint"));
     }
     for option in &ask.options {

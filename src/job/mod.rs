@@ -1,15 +1,18 @@
-//! A job as users see it: its last attempt, and the JSON object that describes it.
+//! A job as users see it: by its last attempt.
+
+mod object;
+mod words;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, Command, End, JobId, Spec, State, Status, Stream, Usage};
-use gpudibs_pool::{Dir, OsText, Timestamp};
-use gpudibs_remote::script::quote;
+use gpudibs_jobs::{Attempt, End, JobId, Spec, State, Status, Usage};
+use gpudibs_pool::{Dir, Timestamp};
+pub use object::{JobList, JobStream};
 use serde::Serialize;
+pub use words::{LONGEST_NAME, command_line, describe_params, describe_place, job_row, place, short_place};
 
 use crate::failure::{Failure, Result};
-use crate::output;
 
 pub struct Job {
     pub attempt: Attempt,
@@ -39,47 +42,6 @@ pub enum Flag {
     /// It runs on a card that it was not given.
     Stray,
     AboveShare,
-}
-
-/// Scripts rely on these names. What is not known yet is null.
-#[derive(Serialize)]
-pub struct JobObject {
-    job_id: JobId,
-    job_name: String,
-    job_dir: String,
-    batch: Option<String>,
-    params: BTreeMap<String, String>,
-    user: String,
-    status: Status,
-    finished: bool,
-    reason: Option<String>,
-    host: Option<String>,
-    gpu_index: Option<u32>,
-    gpu_indices: Option<Vec<u32>>,
-    gpu_uuids: Option<Vec<String>>,
-    remote_pid: Option<i32>,
-    slurm_job_id: Option<String>,
-    /// All that it runs on, of which `host` is the first.
-    hosts: Option<Vec<String>>,
-    exit_code: Option<i32>,
-    attempt: u32,
-    created_at: Timestamp,
-    started_at: Option<Timestamp>,
-    finished_at: Option<Timestamp>,
-    stdout_log: String,
-    stderr_log: String,
-    command: String,
-    workdir: String,
-    /// On a host without the shared disk.
-    remote_workdir: Option<String>,
-    priority: i32,
-    held: bool,
-    share_mb: Option<u64>,
-    flags: Vec<Flag>,
-    peak_gpu_memory_mb: Option<u64>,
-    mean_gpu_memory_mb: Option<u64>,
-    peak_gpu_utilization: Option<u64>,
-    mean_gpu_utilization: Option<u64>,
 }
 
 impl Job {
@@ -188,7 +150,7 @@ impl Job {
         if self.spec.params.is_empty() {
             label
         } else {
-            format!("{label} ({})", crate::bulk::describe(&self.spec.params))
+            format!("{label} ({})", describe_params(&self.spec.params))
         }
     }
 
@@ -232,104 +194,6 @@ impl Job {
     pub fn usage(&self) -> Option<Usage> {
         self.state.run().and_then(|_| self.attempt.usage())
     }
-
-    pub fn object(&self) -> JobObject {
-        let (run, end, dir) = (self.state.run(), self.state.end(), &self.attempt.dir);
-        let Usage { memory_mb, utilization, .. } = self.usage().unwrap_or_default();
-        JobObject {
-            job_id: self.id().clone(),
-            job_name: self.spec.job_name.clone(),
-            job_dir: dir.path().display().to_string(),
-            batch: self.spec.batch.as_ref().map(|batch| batch.name.clone()),
-            params: self.spec.params.iter().cloned().collect(),
-            user: self.attempt.user(),
-            status: self.status(),
-            finished: self.is_finished(),
-            reason: self.reason(),
-            host: run.map(|run| run.host.clone()),
-            gpu_index: run.and_then(|run| Some(run.gpus.first()?.index)),
-            gpu_indices: run.map(|run| run.gpus.iter().map(|gpu| gpu.index).collect()),
-            gpu_uuids: run.map(|run| run.gpus.iter().map(|gpu| gpu.uuid.clone()).collect()),
-            remote_pid: run.map(|run| run.holder.group.pid),
-            slurm_job_id: self.slurm_job_id(),
-            hosts: run.map(|run| run.nodes().into()),
-            exit_code: end.and_then(|end| end.exit_code),
-            attempt: self.attempt.id.number,
-            created_at: self.spec.created_at,
-            started_at: run.map(|run| run.started_at),
-            finished_at: end.map(|end| end.finished_at),
-            stdout_log: dir.join(Stream::Stdout.file()).display().to_string(),
-            stderr_log: dir.join(Stream::Stderr.file()).display().to_string(),
-            command: command_line(&self.spec),
-            workdir: self.spec.run_dir().to_string(),
-            remote_workdir: run.and_then(|run| Some(run.unshared.as_ref()?.workdir.to_string())),
-            priority: self.standing().0,
-            held: self.standing().1,
-            share_mb: self.spec.needs.share_mb,
-            flags: self.note.as_ref().map(|note| note.flags.clone()).unwrap_or_default(),
-            peak_gpu_memory_mb: memory_mb.map(|gauge| gauge.peak),
-            mean_gpu_memory_mb: memory_mb.map(|gauge| gauge.mean.round() as u64),
-            peak_gpu_utilization: utilization.map(|gauge| gauge.peak),
-            mean_gpu_utilization: utilization.map(|gauge| gauge.mean.round() as u64),
-        }
-    }
-}
-
-/// `{"jobs": [...]}`
-#[derive(Serialize)]
-pub struct JobList {
-    jobs: Vec<JobObject>,
-}
-
-impl JobList {
-    pub fn of<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> JobList {
-        JobList { jobs: jobs.into_iter().map(Job::object).collect() }
-    }
-}
-
-/// Prints ids, or the same object as [`JobList`], a job at a time.
-pub struct JobStream {
-    /// What goes before the next job object.
-    separator: Option<&'static str>,
-}
-
-impl JobStream {
-    pub fn open(json: bool) -> Result<JobStream> {
-        if json {
-            output::styled("{\"jobs\": [")?;
-        }
-        Ok(JobStream { separator: json.then_some("") })
-    }
-
-    pub fn push(&mut self, job: &Job) -> Result<()> {
-        match &mut self.separator {
-            Some(separator) => output::json_between(std::mem::replace(separator, ",\n"), &job.object(), ""),
-            None => output::line(job.id().as_str()),
-        }
-    }
-
-    pub fn close(self) -> Result<()> {
-        self.separator.map_or(Ok(()), |_| output::line("]}"))
-    }
-}
-
-/// The command as one could type it.
-pub fn command_line(spec: &Spec) -> String {
-    let quoted = |word: &OsText| {
-        Some(word.to_string())
-            .filter(|word| crate::bulk::placeholders::is_inert(word))
-            .unwrap_or_else(|| String::from_utf8_lossy(&quote(&word.0)).into())
-    };
-    match &spec.command {
-        Command::Argv(words) => words.iter().map(quoted).collect::<Vec<_>>().join(" "),
-        Command::Shell(text) => text.to_string(),
-    }
-}
-
-/// `gpu03:0,1`
-pub fn short_place(host: &str, indices: impl IntoIterator<Item = u32>) -> String {
-    let indices: Vec<String> = indices.into_iter().map(|index| index.to_string()).collect();
-    if indices.is_empty() { host.into() } else { format!("{host}:{}", indices.join(",")) }
 }
 
 pub fn count_by_status<'a>(jobs: impl IntoIterator<Item = &'a Job>) -> BTreeMap<Status, usize> {

@@ -3,9 +3,10 @@
 use gpudibs_policy::{Needs, count};
 use gpudibs_remote::slurm::call;
 
-use super::{SlurmOptions, batch_script, nodes};
 use crate::context::Context;
-use crate::launch::Resolver;
+use crate::overview::nodes;
+use crate::request::{Resolver, SlurmOptions};
+use crate::slurm::batch_script;
 
 const PROGRAMS: [&str; 6] = ["sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun"];
 

@@ -1,0 +1,99 @@
+//! From a file's sections to its jobs, each after those that it depends on.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use super::{Reader, Section};
+use crate::bulk::{Draft, unused};
+use crate::failure::Failure;
+use crate::job::describe_params;
+use crate::output;
+use crate::sweep::{self, MOST_JOBS};
+
+impl Reader<'_> {
+    pub(super) fn drafts(&mut self, sections: &[Section], broken: &[String]) -> Vec<Draft> {
+        let (mut drafts, mut known): (Vec<Draft>, HashMap<String, Rc<str>>) = Default::default();
+        let mut made: HashMap<&str, Vec<usize>> = HashMap::new();
+        for section in self.in_order(sections, broken) {
+            let points = sweep::points(
+                &section.options.sweep,
+                self.faults,
+                Some(&section.origin),
+                MOST_JOBS - drafts.len(),
+            );
+            unused::warnings(&section.options, &points)
+                .for_each(|warning| output::warn(format!("{}: {warning}", section.origin)));
+            let jobs_of = |(name, _, must_complete): &(String, usize, bool)| {
+                made.get(name.as_str())
+                    .into_iter()
+                    .flatten()
+                    .map(|&at| (at, *must_complete))
+                    .collect::<Vec<_>>()
+            };
+            let after: Rc<[_]> = section.after.iter().flat_map(jobs_of).collect();
+            for point in points {
+                let mut sorted = point.clone();
+                sorted.sort();
+                let name = format!("{} {}", section.name, describe_params(&sorted)).trim_end().to_owned();
+                if let Some(first) = known.insert(name.clone(), section.origin.clone()) {
+                    self.faults.add(
+                        Some(&section.origin),
+                        Failure::usage(format!("the name `{name}` is repeated; it is first at {first}")),
+                    );
+                    continue;
+                }
+                made.entry(&section.name).or_default().push(drafts.len());
+                let identity = Some((name, section.fingerprint.clone()));
+                drafts.push(Draft {
+                    options: section.options.clone(),
+                    point,
+                    origin: Some(section.origin.clone()),
+                    after: after.clone(),
+                    identity,
+                });
+            }
+        }
+        drafts
+    }
+
+    /// In the file's order, except that each comes after those that it depends on.
+    fn in_order<'s>(&mut self, sections: &'s [Section], broken: &[String]) -> Vec<&'s Section> {
+        let by_name: HashMap<&str, usize> =
+            sections.iter().enumerate().map(|(at, section)| (section.name.as_str(), at)).collect();
+        let (mut ordered, mut is_seen, mut is_done) =
+            (Vec::new(), vec![false; sections.len()], vec![false; sections.len()]);
+        for first in 0..sections.len() {
+            // Each section on the way, with how many of its dependencies have been followed.
+            let mut path =
+                if std::mem::replace(&mut is_seen[first], true) { vec![] } else { vec![(first, 0)] };
+            while let Some((at, followed)) = path.pop() {
+                let Some((name, line, _)) = sections[at].after.get(followed) else {
+                    is_done[at] = true;
+                    ordered.push(&sections[at]);
+                    continue;
+                };
+                path.push((at, followed + 1));
+                match by_name.get(name.as_str()) {
+                    None if broken.contains(name) => {}
+                    None => self.fault(*line, format!("no job in the file is named `{name}`")),
+                    Some(&next) if !std::mem::replace(&mut is_seen[next], true) => path.push((next, 0)),
+                    Some(&next) if is_done[next] => {}
+                    Some(&next) => {
+                        let circle = path
+                            .iter()
+                            .skip_while(|(at, _)| *at != next)
+                            .map(|(at, _)| sections[*at].name.as_str());
+                        self.fault(
+                            *line,
+                            format!(
+                                "these jobs wait for each other in a cycle: {} → {name}",
+                                circle.collect::<Vec<_>>().join(" → ")
+                            ),
+                        );
+                    }
+                }
+            }
+        }
+        ordered
+    }
+}

@@ -1,0 +1,206 @@
+//! Job files. Each key is handed to the parser of `submit`'s options, so every option has a key, and
+//! means the same in both places.
+
+mod drafts;
+mod keys;
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use clap::Args as _;
+use gpudibs_pool::digest;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use self::keys::scalar;
+use super::Draft;
+use crate::failure::{Failure, Result};
+use crate::faults::Faults;
+use crate::request::{BatchOptions, Options};
+use crate::sweep::{self, MOST_JOBS};
+
+/// What a job may change without becoming another: these only say which jobs there are.
+const GRID_KEYS: [&str; 3] = ["sweep", "each", "table"];
+/// Options that are about the batch, and so belong at the top of the file or under `[defaults]`.
+const BATCH_KEYS: [&str; 3] = ["batch", "max-running", "on-batch-end"];
+
+pub struct JobFile {
+    /// Each after those that it depends on.
+    pub drafts: Vec<Draft>,
+    /// What the file says about the batch as a whole.
+    pub batch: BatchOptions,
+}
+
+/// One key, as words of a command line.
+#[derive(Clone)]
+struct Setting {
+    line: usize,
+    words: Vec<String>,
+}
+
+/// By the long name of the option.
+type Settings = BTreeMap<String, Setting>;
+
+/// One `[[jobs]]` table.
+struct Section {
+    name: String,
+    origin: Rc<str>,
+    options: Rc<Options>,
+    fingerprint: String,
+    /// Names of other sections, each with its line and whether it must complete.
+    after: Vec<(String, usize, bool)>,
+}
+
+struct Reader<'a> {
+    label: &'a str,
+    line_starts: Vec<usize>,
+    parser: clap::Command,
+    faults: &'a mut Faults,
+}
+
+/// Reads as much as it can, and adds what is wrong to `faults`. `label` is what to call the file.
+pub fn read(source: &str, label: &str, faults: &mut Faults) -> Result<JobFile> {
+    let line_starts = source.match_indices('\n').map(|(at, _)| at + 1).collect();
+    let parser =
+        Options::augment_args(clap::Command::new("job")).no_binary_name(true).disable_help_flag(true);
+    let mut reader = Reader { label, line_starts, parser, faults };
+    let document = DeTable::parse(source).map_err(|error| {
+        Failure::usage(format!(
+            "{}: {}",
+            reader.origin(reader.line(error.span().unwrap_or_default().start)),
+            error.message()
+        ))
+    })?;
+
+    let (mut defaults, mut tables) = (Settings::new(), Vec::new());
+    for (key, value) in document.get_ref() {
+        let line = reader.line(key.span().start);
+        match (key.get_ref().as_ref(), value.get_ref()) {
+            ("version", version) if scalar(version).as_deref() == Some("1") => {}
+            ("version", _) => reader.fault(line, "this release of gpudibs reads version 1".into()),
+            ("defaults", DeValue::Table(table)) => {
+                table.iter().for_each(|(key, value)| reader.add(&mut defaults, key, value.get_ref()))
+            }
+            ("jobs", DeValue::Array(jobs)) => tables.extend(jobs.iter()),
+            (name, value) if BATCH_KEYS.contains(&name.replace('_', "-").as_str()) => {
+                reader.add(&mut defaults, key, value)
+            }
+            (name, _) => reader.fault(
+                line,
+                format!("`{name}` does not belong here: a file has a version, [defaults] and [[jobs]]"),
+            ),
+        }
+    }
+    let (batch, defaults): (Settings, Settings) =
+        defaults.into_iter().partition(|(option, _)| BATCH_KEYS.contains(&option.as_str()));
+    let batch = reader.parse(
+        &batch
+            .into_values()
+            .flat_map(|setting| setting.words)
+            .chain(["--cmd=true".into()])
+            .collect::<Vec<_>>(),
+    );
+    if tables.is_empty() || tables.len() > MOST_JOBS {
+        reader.faults.add(
+            Some(label),
+            if tables.is_empty() { Failure::usage("it has no [[jobs]]") } else { sweep::too_many() },
+        );
+        tables.clear();
+    }
+    let sections: Vec<(Option<Section>, Option<String>)> =
+        tables.into_iter().map(|table| reader.section(table, &defaults)).collect();
+    let broken: Vec<String> = sections
+        .iter()
+        .filter(|(section, _)| section.is_none())
+        .filter_map(|(_, name)| name.clone())
+        .collect();
+    let sections: Vec<Section> = sections.into_iter().filter_map(|(section, _)| section).collect();
+    let drafts = reader.drafts(&sections, &broken);
+    Ok(JobFile { drafts, batch: batch.map_err(Failure::usage)?.batch })
+}
+
+impl Reader<'_> {
+    fn line(&self, offset: usize) -> usize {
+        self.line_starts.partition_point(|&start| start <= offset) + 1
+    }
+
+    fn origin(&self, line: usize) -> String {
+        format!("{}, line {line}", self.label)
+    }
+
+    fn fault(&mut self, line: usize, why: String) {
+        self.faults.add(Some(&self.origin(line)), Failure::usage(why));
+    }
+
+    /// With its name, so that those who depend on a broken job are not blamed too.
+    fn section(
+        &mut self,
+        table: &Spanned<DeValue>,
+        defaults: &Settings,
+    ) -> (Option<Section>, Option<String>) {
+        let line = self.line(table.span().start);
+        let mut settings: Settings = defaults
+            .iter()
+            .map(|(option, setting)| (option.clone(), Setting { line: 0, ..setting.clone() }))
+            .collect();
+        table
+            .get_ref()
+            .as_table()
+            .into_iter()
+            .flatten()
+            .for_each(|(key, value)| self.add(&mut settings, key, value.get_ref()));
+        for (option, setting) in
+            BATCH_KEYS.iter().filter_map(|option| settings.remove_entry(*option)).collect::<Vec<_>>()
+        {
+            self.fault(
+                setting.line,
+                format!("{} is about the whole batch: put it under [defaults]", option.replace('-', "_")),
+            );
+        }
+        let values = |setting: Option<&Setting>| {
+            setting
+                .into_iter()
+                .flat_map(|setting| &setting.words)
+                .filter_map(|word| Some(word.split_once('=')?.1.to_owned()))
+                .collect::<Vec<_>>()
+        };
+        let name = values(settings.get("name")).pop().filter(|name| !name.trim().is_empty());
+        let mut said: Vec<&String> = settings
+            .iter()
+            .filter(|(option, _)| *option != "cmd" && !GRID_KEYS.contains(&option.as_str()))
+            .flat_map(|(_, setting)| &setting.words)
+            .collect();
+        said.sort();
+        let fingerprint = digest(
+            said.into_iter()
+                .chain(settings.get("cmd").into_iter().flat_map(|setting| &setting.words))
+                .flat_map(|word| word.bytes().chain([0]))
+                .collect::<Vec<_>>()
+                .as_slice(),
+        );
+
+        let mut after = Vec::new();
+        for (option, must_complete) in [("after-ok", true), ("after-any", false)] {
+            let setting = settings.remove(option);
+            let at = setting.as_ref().map_or(line, |setting| setting.line.max(line));
+            after.extend(values(setting.as_ref()).into_iter().map(|name| (name, at, must_complete)));
+        }
+        let (Some(name), Some(command)) = (name.clone(), settings.remove("cmd")) else {
+            self.fault(line, format!("the job has no {}", if name.is_none() { "name" } else { "command" }));
+            return (None, name);
+        };
+        let words: Vec<String> =
+            settings.into_values().chain([command]).flat_map(|setting| setting.words).collect();
+        let options = self.parse(&words).map_err(|why| self.fault(line, why)).ok();
+        (
+            options.map(|options| Section {
+                name: name.clone(),
+                origin: self.origin(line).into(),
+                options: Rc::new(options),
+                fingerprint,
+                after,
+            }),
+            Some(name),
+        )
+    }
+}

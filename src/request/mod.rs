@@ -1,0 +1,16 @@
+//! What was typed, and the job that it describes. Nothing here asks a host or writes a job.
+
+mod batch_options;
+mod environment;
+mod gpu_options;
+mod naming;
+mod options;
+mod paths;
+mod resolver;
+mod slurm_options;
+
+pub use batch_options::BatchOptions;
+pub use gpu_options::GpuOptions;
+pub use options::{Options, time_limit};
+pub use resolver::Resolver;
+pub use slurm_options::SlurmOptions;
