@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
@@ -148,8 +149,37 @@ pub enum Command {
     Runner { host: String },
 }
 
+/// What people type who are used to other tools, and what does that here.
+const ELSEWHERE: [(&[&str], &str); 7] = [
+    (&["list", "ps", "queue", "squeue", "status", "jobs"], "`gpudibs ls` lists jobs"),
+    (&["kill", "stop", "rm", "scancel"], "`gpudibs cancel` ends a job"),
+    (&["info", "describe"], "`gpudibs show` tells of a job"),
+    (&["hosts", "nodes", "sinfo", "smi"], "`gpudibs gpus` shows the hosts"),
+    (&["join"], "to join a pool: export GPUDIBS_POOL=DIR"),
+    (&["add", "sbatch", "start"], "`gpudibs submit` starts a job"),
+    (&["--all"], "select jobs by their states, as in --status queued,starting,running"),
+];
+
+/// clap's own tip for an unknown option is to pass it after `--`, which is seldom what was meant.
+fn suggest(error: &mut clap::Error) {
+    let typed = error
+        .get(ContextKind::InvalidSubcommand)
+        .or(error.get(ContextKind::InvalidArg))
+        .map(ToString::to_string);
+    if !std::env::args_os().any(|word| ["submit", "run", "shell"].iter().any(|verb| word == *verb)) {
+        error.remove(ContextKind::Suggested);
+    }
+    if let Some((_, tip)) =
+        ELSEWHERE.iter().find(|(words, _)| typed.as_deref().is_some_and(|word| words.contains(&word)))
+    {
+        error.remove(ContextKind::SuggestedSubcommand);
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![(*tip).into()]));
+    }
+}
+
 pub fn parse() -> Cli {
-    Cli::try_parse().unwrap_or_else(|error| {
+    Cli::try_parse().unwrap_or_else(|mut error| {
+        suggest(&mut error);
         let _ = error.print();
         // A wrong call of `run` must not look like a job that exited with 2.
         let lenient = Cli::command().ignore_errors(true).try_get_matches();

@@ -4,12 +4,11 @@ use std::cell::{LazyCell, OnceCell};
 use std::collections::{BTreeMap, HashMap};
 
 use gpudibs_jobs::index::{self, Sign};
-use gpudibs_jobs::{AttemptId, Dependency, Spec};
+use gpudibs_jobs::{AttemptId, Dependency, Entry, Holdings, Spec, Waitlist, last_start};
 use gpudibs_policy::{Contender, Criteria, Needs, gigabytes, line, shortage};
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Backend, Error, Hints, Pool, Timestamp, account};
 use gpudibs_remote::queue::presence::{self, Runner};
-use gpudibs_remote::queue::{Book, Entry, Holdings, last_start};
 
 use crate::job::{Flag, Job, Note};
 use crate::{clock, output, publish, slurm};
@@ -94,8 +93,8 @@ fn silence(job: &Job, signs: &[(Sign, Timestamp)]) -> Option<String> {
 /// Everyone's tickets, in the order that the runners follow.
 struct Queue<'a> {
     pool: &'a Pool,
-    books: Vec<Book>,
-    /// For each ticket: its book and its position there.
+    lists: Vec<Waitlist>,
+    /// For each ticket: its list and its position there.
     tickets: HashMap<AttemptId, (usize, usize)>,
     places: HashMap<(usize, usize), usize>,
     holdings: Holdings,
@@ -105,53 +104,53 @@ struct Queue<'a> {
 impl<'a> Queue<'a> {
     fn read(pool: &'a Pool) -> Queue<'a> {
         let users = pool.users().and_then(|users| users.names()).unwrap_or_default();
-        let mut books: Vec<Book> = users.iter().map(|user| Book::read(pool, user)).collect();
+        let mut lists: Vec<Waitlist> = users.iter().map(|user| Waitlist::read(pool, user)).collect();
         let (holdings, now) = (Holdings::look(pool).unwrap_or_default(), Timestamp::now());
-        for book in &mut books {
-            let _ = book.check_conditions(pool);
+        for list in &mut lists {
+            let _ = list.check_conditions(pool);
             // A running job keeps its ticket if it may be retried.
-            let running = index::signs(pool, &book.user)
+            let running = index::signs(pool, &list.user)
                 .unwrap_or_default()
                 .into_iter()
                 .filter(|(sign, _)| sign.host.is_some());
             let running: Vec<AttemptId> = running.map(|(sign, _)| sign.attempt).collect();
-            book.entries.retain(|entry| !running.contains(&entry.id));
-            if book.user == account::my_name() {
-                book.damaged.values().for_each(|(_, error)| output::warn(error.to_string()));
+            list.entries.retain(|entry| !running.contains(&entry.id));
+            if list.user == account::my_name() {
+                list.damaged.values().for_each(|(_, error)| output::warn(error.to_string()));
             }
         }
-        let contenders: Vec<Contender> = books
+        let contenders: Vec<Contender> = lists
             .iter()
-            .map(|book| Contender {
-                user: &book.user,
-                holds: holdings.of(&book.user),
-                last_start: last_start(pool, &book.user),
-                jobs: book.ready(now),
+            .map(|list| Contender {
+                user: &list.user,
+                holds: holdings.of(&list.user),
+                last_start: last_start(pool, &list.user),
+                jobs: list.ready(now),
             })
             .collect();
         let places =
             [true, false].into_iter().flat_map(|with_gpus| line(&contenders, with_gpus).into_iter().zip(1..));
         let places = places.map(|(turn, place)| ((turn.user, turn.key), place)).collect();
-        let tickets = books.iter().enumerate().flat_map(|(at, book)| {
-            book.entries.iter().enumerate().map(move |(key, entry)| (entry.id.clone(), (at, key)))
+        let tickets = lists.iter().enumerate().flat_map(|(at, list)| {
+            list.entries.iter().enumerate().map(move |(key, entry)| (entry.id.clone(), (at, key)))
         });
         Queue {
             tickets: tickets.collect(),
-            runners: books.iter().map(|_| OnceCell::new()).collect(),
+            runners: lists.iter().map(|_| OnceCell::new()).collect(),
             pool,
             places,
             holdings,
-            books,
+            lists,
         }
     }
 
     /// With whether the job lacks only room.
     fn explain(&self, job: &Job) -> (Note, bool) {
         let (id, user, short) = (&job.attempt.id, job.attempt.user(), job.id().short());
-        let Some(&(book, key)) = self.tickets.get(id).filter(|(book, _)| self.books[*book].user == user)
+        let Some(&(list, key)) = self.tickets.get(id).filter(|(list, _)| self.lists[*list].user == user)
         else {
-            let book = self.books.iter().find(|book| book.user == user);
-            let damage = book.and_then(|book| book.damaged.get(&id.to_string()));
+            let list = self.lists.iter().find(|list| list.user == user);
+            let damage = list.and_then(|list| list.damaged.get(&id.to_string()));
             let why = match &job.retry_after {
                 Some(end) => format!("a retry is due, after: {}", end.reason.as_deref().unwrap_or_default()),
                 None if matches!(damage, Some((_, Error::LaterFormat { .. }))) => {
@@ -164,10 +163,10 @@ impl<'a> Queue<'a> {
             };
             return (Note { why, ..Note::default() }, false);
         };
-        let entry = &self.books[book].entries[key];
+        let entry = &self.lists[list].entries[key];
         let ticket = &entry.ticket;
         let note = |why| Note { why, ticket: Some((ticket.priority, ticket.held)), ..Note::default() };
-        match (self.obstacle(entry, &user, short), self.places.get(&(book, key))) {
+        match (self.obstacle(entry, &user, short), self.places.get(&(list, key))) {
             (Some(why), _) => (note(why), false),
             (None, Some(1) | None) => (note("next in line".into()), true),
             (None, Some(&place)) => (note(format!("{} in line", ordinal(place))), true),
@@ -202,7 +201,7 @@ impl<'a> Queue<'a> {
     }
 
     fn runner(&self, user: &str, host: &str) -> Option<&Runner> {
-        let at = self.books.iter().position(|book| book.user == user)?;
+        let at = self.lists.iter().position(|list| list.user == user)?;
         let runners = self.runners[at].get_or_init(|| presence::runners(self.pool, user, None));
         runners.iter().filter(|runner| runner.host == host).max_by_key(|runner| runner.seen_at)
     }

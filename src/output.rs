@@ -102,8 +102,12 @@ pub fn report(failure: &Failure) {
     if failure.kind != Kind::ClosedPipe {
         labelled(BAD, "error", &failure.message);
         failure.details.iter().for_each(|line| say(format!("  {line}")));
-        failure.hint.iter().for_each(|hint| labelled(NOTE, "hint", hint));
+        failure.hint.iter().for_each(|text| hint(text));
     }
+}
+
+pub fn hint(text: &str) {
+    labelled(NOTE, "hint", text);
 }
 
 fn labelled(style: Style, label: &str, message: &str) {
@@ -121,6 +125,13 @@ pub fn written(result: io::Result<()>) -> Result<()> {
 
 /// A line for each reason, with the hosts that share it, so that a large pool stays readable.
 pub fn by_host(reasons: impl IntoIterator<Item = (String, String)>) -> Vec<String> {
+    let groups = by_reason(reasons);
+    let alone = groups.iter().filter(|(hosts, _)| hosts.len() == 1);
+    let width = alone.map(|(hosts, _)| hosts[0].len()).max().unwrap_or(0);
+    groups.into_iter().map(|(hosts, reason)| format!("{:width$}  {reason}", hosts.join(", "))).collect()
+}
+
+pub fn by_reason(reasons: impl IntoIterator<Item = (String, String)>) -> Vec<(Vec<String>, String)> {
     let mut groups: Vec<(Vec<String>, String)> = Vec::new();
     for (host, reason) in reasons {
         match groups.iter_mut().find(|(_, known)| *known == reason) {
@@ -128,7 +139,5 @@ pub fn by_host(reasons: impl IntoIterator<Item = (String, String)>) -> Vec<Strin
             None => groups.push((vec![host], reason)),
         }
     }
-    let alone = groups.iter().filter(|(hosts, _)| hosts.len() == 1);
-    let width = alone.map(|(hosts, _)| hosts[0].len()).max().unwrap_or(0);
-    groups.into_iter().map(|(hosts, reason)| format!("{:width$}  {reason}", hosts.join(", "))).collect()
+    groups
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use gpudibs_jobs::{AttemptId, Ticket, index};
+use gpudibs_jobs::{AttemptId, Ticket, Waitlist, index};
 use gpudibs_policy::{Criteria, Needs};
 use gpudibs_pool::{Hints, Host, Pool, account};
 use gpudibs_remote::protocol::Request;
-use gpudibs_remote::queue::{Book, presence};
+use gpudibs_remote::queue::presence;
 
 use crate::context::Context;
 use crate::failure::Result;
@@ -95,8 +95,8 @@ pub fn tell(context: &Context, tickets: &[Ticket], ids: Vec<AttemptId>) -> Resul
 pub fn unmanned_hosts(pool: &Pool) -> Result<BTreeSet<String>> {
     let me = account::my_name();
     let _ = pool.in_my_home(|home| home.touch(tend::RUNNERS_CHECKED));
-    let book = Book::read(pool, &me);
-    let missing = missing(pool, &Hints::load(pool), book.entries.iter().map(|entry| &entry.ticket));
+    let list = Waitlist::read(pool, &me);
+    let missing = missing(pool, &Hints::load(pool), list.entries.iter().map(|entry| &entry.ticket));
     let quiet = presence::sightings(pool).into_iter().filter(presence::Runner::is_quiet);
     quiet.filter(|runner| !missing.contains(&runner.host)).try_for_each(|runner| runner.forget(pool))?;
     Ok(missing)

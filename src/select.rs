@@ -42,7 +42,17 @@ impl Selection {
                 .filter(|job| !job.is_withdrawn())
                 .collect()
         } else {
-            self.jobs.iter().map(|word| one(context, word)).collect::<Result<_>>()?
+            let one = |word: &String| {
+                let job = one(context, word)?;
+                if is_batch_named(&job, word) {
+                    output::warn(format!(
+                        "`{word}` means only {}; for its whole batch, use --batch {word}",
+                        job.label()
+                    ));
+                }
+                Ok(job)
+            };
+            self.jobs.iter().map(one).collect::<Result<_>>()?
         };
         let mut seen = BTreeSet::new();
         jobs.retain(|job| {
@@ -68,8 +78,14 @@ impl Selection {
 /// The one job that `word` stands for.
 pub fn one(context: &Context, word: &str) -> Result<Job> {
     let folder = context.pool.jobs()?;
-    let unknown =
-        || Failure::usage(format!("there is no job `{word}`")).hint("`gpudibs ls --all` lists your jobs");
+    let unknown = || {
+        let recent = current(context, Some(&account::my_name()), 100).unwrap_or_default();
+        let nearest = text::nearest(word, recent.iter().map(|job| job.spec.job_name.as_str()));
+        let nearest =
+            nearest.map(|name| format!("the nearest name of yours is {name}; ")).unwrap_or_default();
+        Failure::usage(format!("there is no job `{word}`"))
+            .hint(format!("{nearest}`gpudibs ls --all` lists your jobs, and `ls --everyone` all users'"))
+    };
     if let Some(id) = AttemptId::parse(word) {
         return Job::load(&folder, &id.job)?.ok_or_else(unknown);
     }
@@ -99,6 +115,10 @@ pub fn one(context: &Context, word: &str) -> Result<Job> {
         return Err(ambiguous(word, &by_hex.iter().collect::<Vec<_>>()));
     }
     by_hex.into_iter().min_by_key(Job::is_finished).ok_or_else(unknown)
+}
+
+fn is_batch_named(job: &Job, word: &str) -> bool {
+    job.spec.batch.as_ref().is_some_and(|batch| batch.name == word)
 }
 
 fn is_called(job: &Job, word: &str) -> bool {
@@ -159,9 +179,12 @@ fn search_index(
 fn ambiguous(word: &str, jobs: &[&Job]) -> Failure {
     let lines =
         jobs.iter().take(20).map(|job| format!("{}  {}  {}", job.id(), job.attempt.user(), job.status()));
-    Failure::usage(format!("`{word}` could mean {} jobs", jobs.len()))
-        .details(lines.collect())
-        .hint("name one by the hex part of its id")
+    Failure::usage(format!("`{word}` could mean {} jobs", jobs.len())).details(lines.collect()).hint(
+        match jobs.iter().any(|job| is_batch_named(job, word)) {
+            true => format!("name one by the hex part of its id; to act on them all, use --batch {word}"),
+            false => "name one by the hex part of its id".into(),
+        },
+    )
 }
 
 /// An id tells the time to the second, so only jobs of the same second need comparing.

@@ -16,12 +16,15 @@ use crate::failure::{Failure, Result};
 use crate::ssh::{Answer, Connections, Link, Trouble};
 use crate::unshared::Proxy;
 
+/// With its host's name.
+type Heard = (String, Answer);
+
 pub struct Sessions<'a> {
     context: &'a Context,
     direct: Connections<'a>,
     /// By host, each with how many answers it owes.
     proxies: HashMap<String, (Sender<Request>, usize)>,
-    answers: (Sender<(String, Answer)>, Receiver<(String, Answer)>),
+    answers: (Sender<Heard>, Receiver<Heard>),
     /// A byte for each of those answers, for `poll` to wake on.
     bell: (PipeReader, Arc<PipeWriter>),
 }
@@ -85,8 +88,8 @@ impl<'a> Sessions<'a> {
         self.direct.is_waiting() || self.proxies.values().any(|(_, owed)| *owed > 0)
     }
 
-    /// The next answer, with its host's name. `None` after `longest`, or sooner on a signal.
-    pub fn next(&mut self, longest: Duration) -> Option<(String, Answer)> {
+    /// The next answer. `None` after `longest`, or sooner on a signal.
+    pub fn next(&mut self, longest: Duration) -> Option<Heard> {
         self.direct.next(longest, Some(self.bell.0.as_fd())).or_else(|| {
             let (host, answer) = self.answers.1.try_recv().ok()?;
             let _ = self.bell.0.read_exact(&mut [0]);

@@ -9,7 +9,8 @@ use crate::output::{self, FAINT, PLAIN};
 
 const GAP: usize = 2;
 /// Below this, a wrapped line says more than a cut one.
-const NARROWEST_LAST: usize = 30;
+/// With less room than this, the last column wraps.
+const NARROWEST_LAST: usize = 12;
 
 pub struct Cell {
     pub text: String,
@@ -64,7 +65,9 @@ impl Table {
                         cut(
                             text,
                             screen.map_or(usize::MAX, |screen| {
-                                screen.saturating_sub(column).max(NARROWEST_LAST)
+                                Some(screen.saturating_sub(column))
+                                    .filter(|&room| room >= NARROWEST_LAST)
+                                    .unwrap_or(screen)
                             }),
                         ),
                         0,

@@ -37,7 +37,7 @@ impl Triage {
                 withdraw_signs(pool, id, |_, age| age > Launcher::PATIENCE)
             };
         };
-        match attempt.claim()?.map(|claim| claim.by) {
+        match attempt.claimant()? {
             Some(Claimant::Run(run)) => {
                 self.by_host.entry(run.host.clone()).or_default().push(id.clone());
                 if !dry_run {

@@ -74,7 +74,7 @@ fn anothers_job_starts_only_if_it_ends_first_and_else_when_the_booking_is_over()
     let ahead = book_for_another(&lab, "--at 'in 2h' --for 1h");
     lab.run("submit --now -- true")
         .exits(75)
-        .says("booked by user2 in 2h, and the job's --time is not shorter");
+        .says("an idle one on a is booked by user2 in 2h, so only a job with a shorter --time fits");
     lab.run("submit --now --time 3h -- true").exits(75);
     lab.run("run --now --time 1h -- true").ok();
     lab.set("bookings.assumed_time = '1h'");

@@ -186,3 +186,24 @@ fn every_fault_is_listed_with_its_line_and_nothing_is_submitted() {
     }
     assert!(lab.names_in("pool/jobs").is_empty() && lab.names_in(&lab.mine("batches")).is_empty());
 }
+
+#[test]
+fn two_sweeps_cannot_share_a_name_that_others_depend_on() {
+    let lab = Lab::with_one_gpu();
+    let sweep = |x| format!("[[jobs]]\nname = 'a'\ncommand = 'echo {{x}}'\nsweep = {{ x = [{x}] }}\n");
+    lab.write(
+        "work/jobs.toml",
+        format!("[[jobs]]\nname = 'c'\ncommand = 'true'\nafter_ok = ['a']\n{}{}", sweep(1), sweep(2)),
+    );
+    lab.run("batch jobs.toml").exits(2).says("line 9: the name `a` is repeated");
+}
+
+#[test]
+fn a_batch_keeps_only_its_last_copy_of_the_submitters_variables() {
+    let lab = Lab::with_one_gpu();
+    for _ in 0..2 {
+        lab.submit("--batch b --on-batch-end : --hold", "true");
+    }
+    let batch = lab.mine(&format!("batches/{}", lab.names_in(&lab.mine("batches"))[0]));
+    assert_eq!(lab.names_in(&batch).iter().filter(|name| name.starts_with("env.")).count(), 1);
+}

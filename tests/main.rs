@@ -35,6 +35,7 @@ mod recovery;
 mod retries;
 mod sharing;
 mod shell;
+mod slips;
 mod slurm;
 mod smi;
 mod snapshots;

@@ -214,3 +214,31 @@ fn every_message_that_trouble_shooting_quotes_is_in_the_program() {
     let unknown = Vec::from_iter(parts.iter().filter(|part| !source.contains(part.trim())));
     assert!(unknown.is_empty() && parts.len() > 30, "{unknown:#?}");
 }
+
+#[test]
+fn the_launchers_imports_run_down_the_table_of_the_architecture_page() {
+    let page = read("docs/architecture.md");
+    let table = page.split("## The launcher").nth(1).unwrap().split("\n## ").next().unwrap();
+    let rows = Vec::from_iter(table.lines().filter_map(|line| line.strip_prefix("| ")?.split(" | ").next()));
+    let row_of = |module: &str| rows.iter().position(|row| row.contains(&format!("`{module}`")));
+    let source = Path::new(CHECKOUT).join("src");
+    for path in files_in(&source).iter().filter(|path| path.extension().is_some_and(|it| it == "rs")) {
+        let top = Path::new(path.strip_prefix(&source).unwrap().iter().next().unwrap());
+        let (module, text) = (top.file_stem().unwrap().to_str().unwrap(), fs::read_to_string(path).unwrap());
+        if ["main", "bin"].contains(&module) {
+            continue;
+        }
+        assert!(row_of(module).is_some(), "{module} is not in the table");
+        for rest in text.split("crate::").skip(1) {
+            let list = rest.strip_prefix('{').map_or(rest.split(',').next(), |list| list.split('}').next());
+            for import in list.unwrap().split(',') {
+                let import = import.trim().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap();
+                assert!(
+                    import == module || row_of(import) > row_of(module),
+                    "{} imports {import}",
+                    path.display()
+                );
+            }
+        }
+    }
+}

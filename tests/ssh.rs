@@ -66,7 +66,7 @@ fn every_login_shell_passes_odd_paths_and_arguments() {
         let mut earlier = holder.clone();
         earlier.supervisor = gpudibs_locks::ProcessId { pid: bystander.id() as i32, start_time: Some(1) };
         lab.program(shell)
-            .args(["-c", &gpudibs_remote::protocol::terminate_line(&[earlier, holder])])
+            .args(["-c", &gpudibs_remote::lines::terminate_line(&[earlier, holder])])
             .run()
             .ok();
         lab.await_status(&id, "lost");

@@ -18,7 +18,7 @@ pub mod files {
     pub const PID: &str = "pid";
     pub const EXIT_CODE: &str = "exit_code";
     /// As `launch.sh` leaves it for its supervisor to publish.
-    pub const DRAFT_EXIT_CODE: &str = ".exit_code";
+    pub(super) const DRAFT_EXIT_CODE: &str = ".exit_code";
     pub const SCRIPT: &str = "launch.sh";
     pub const USAGE: &str = "usage.json";
     pub const SENT: &str = "slurm.json";
@@ -188,7 +188,7 @@ impl Attempt {
 
     /// The state when the folder was opened, or later.
     pub fn state_as_opened(&self) -> Result<State> {
-        let run = match self.claim()?.map(|claim| claim.by) {
+        let run = match self.claimant()? {
             None => return Ok(State::Queued),
             Some(Claimant::End(end)) => return Ok(State::Ended(None, end)),
             Some(Claimant::Run(run)) => run,
@@ -204,7 +204,7 @@ impl Attempt {
 
     /// How it ended, as soon as that is decided, when its GPUs may not be free yet.
     pub fn outcome(&self) -> Result<Option<End>> {
-        match self.claim()?.map(|claim| claim.by) {
+        match self.claimant()? {
             None => Ok(None),
             Some(Claimant::End(end)) => Ok(Some(end)),
             Some(Claimant::Run(_)) => self.end(),
@@ -218,6 +218,10 @@ impl Attempt {
 
     pub fn claim(&self) -> Result<Option<Claim>> {
         record::read_final(&self.dir, files::CLAIM)
+    }
+
+    pub fn claimant(&self) -> Result<Option<Claimant>> {
+        Ok(self.claim()?.map(|claim| claim.by))
     }
 
     /// Returns the claim that stands. It is the caller's only if it has the caller's token.
@@ -291,7 +295,7 @@ impl Attempt {
     }
 
     /// Sees to it that `exit_code` exists. The end, which is synced, has the code too.
-    pub fn publish_exit_code(&self, code: i32) -> Result<()> {
+    fn publish_exit_code(&self, code: i32) -> Result<()> {
         if self.number(files::DRAFT_EXIT_CODE) == Some(code) {
             return self.dir.rename(files::DRAFT_EXIT_CODE, &self.dir, files::EXIT_CODE);
         }

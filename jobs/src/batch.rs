@@ -4,9 +4,11 @@
 //! |---|---|
 //! | `batch.json` | its name, and when it was made |
 //! | `members/<n>` | the attempt that joined as number n. A manual retry joins again |
-//! | `names/<name>.<n>` | for a job file: the nth job that was submitted under a name |
+//! | `names/<name>-<digest>.<n>` | for a job file: the nth job that was submitted under a name |
 //! | `tally.json` | how its jobs ended, once all have: a copy, for `ls` |
-//! | `seal.json` | that no more jobs are being added, and who is to hear of the end |
+//! | `pruned/<job>` | that a member has been deleted |
+//! | `seal.json`, `env.<token>` | that no more jobs are being added, and the text to run at the end |
+//! | `on_end.<members>.started`, `.log` | that the text has had its run, and its output |
 //!
 //! Numbers and names are taken by `link`, so submits on several machines agree. `--max-running N` lets
 //! a job start only when fewer than N earlier members are unfinished. A member never becomes
@@ -55,7 +57,7 @@ pub struct Named {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Seal {
-    /// Names the private file of the `--on-batch-end` text, and the mark that it has run.
+    /// Names the private file of the `--on-batch-end` text.
     pub token: String,
     pub workdir: gpudibs_pool::OsText,
 }
@@ -219,24 +221,34 @@ impl Batch {
     }
 
     pub fn unseal(&self) -> Result<()> {
-        self.dir.remove(SEAL)
+        self.in_place_of_seal(|| self.dir.remove(SEAL))
     }
 
     /// `environment` holds the text to run at the end.
     pub fn set_seal(&self, workdir: gpudibs_pool::OsText, environment: &Environment) -> Result<()> {
         let seal = Seal { token: random_hex(), workdir };
         self.dir.publish_once(&format!("env.{}", seal.token), &environment::encode(environment), 0o600)?;
-        self.dir.replace(SEAL, &record::encode(&seal))
+        self.in_place_of_seal(|| self.dir.replace(SEAL, &record::encode(&seal)))
+    }
+
+    /// The old one's variables may be secret, and go with it.
+    fn in_place_of_seal(&self, change: impl FnOnce() -> Result<()>) -> Result<()> {
+        let old = self.seal().ok().flatten();
+        change()?;
+        old.map_or(Ok(()), |old| self.dir.remove(&format!("env.{}", old.token)))
     }
 
     pub fn seal(&self) -> Result<Option<Seal>> {
         record::read(&self.dir, SEAL)
     }
 
-    pub fn sealed_environment(&self, seal: &Seal) -> Result<Environment> {
-        Ok(environment::decode(
-            &self.dir.read(&format!("env.{}", seal.token), environment::CAP)?.unwrap_or_default(),
-        ))
+    /// `None` if the seal has been replaced meanwhile.
+    pub fn sealed_environment(&self, seal: &Seal) -> Result<Option<Environment>> {
+        Ok(self
+            .dir
+            .read(&format!("env.{}", seal.token), environment::CAP)?
+            .as_deref()
+            .map(environment::decode))
     }
 
     /// How each job that still exists has ended, if it has.

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::last_words;
 
+const CANCELLED: &str = "cancelled by its user";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
@@ -143,9 +145,17 @@ impl End {
         }
     }
 
+    pub fn cancelled() -> End {
+        End::declared(Status::Cancelled, CANCELLED)
+    }
+
+    pub fn unstarted(why: impl fmt::Display) -> End {
+        End::declared(Status::Failed, format!("did not start: {why}"))
+    }
+
     pub fn judge(evidence: &Evidence, finished_at: Timestamp) -> End {
         let (status, reason) = match (evidence.stop, evidence.exit_code) {
-            (Some(Stop::Cancel), _) => (Status::Cancelled, Some("cancelled by its user".into())),
+            (Some(Stop::Cancel), _) => (Status::Cancelled, Some(CANCELLED.into())),
             (Some(Stop::TimeLimit(limit)), _) => {
                 (Status::Timeout, Some(format!("reached its time limit of {}", duration::format(limit))))
             }

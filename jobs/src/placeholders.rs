@@ -1,4 +1,6 @@
 //! Filling in `{KEY}`. Only declared keys are touched, so `${HOME}` and JSON pass as they are.
+//!
+//! Only the launcher uses this. It is in a library so that it can be fuzzed.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};

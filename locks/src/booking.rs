@@ -4,7 +4,6 @@
 //! the last write commits it, the first removal ends it, and a crash in between leaves nothing that counts.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
 
 use gpudibs_pool::{Result, Timestamp, record};
 use serde::{Deserialize, Serialize};
@@ -42,34 +41,21 @@ impl Booking {
 impl Locks {
     /// The card's bookings that count now, each with when it ends or, as things stand, lapses. A list that
     /// cannot be understood is an error, and the card counts as held.
-    pub fn bookings(
-        &self,
-        card: &LockName,
-        lapse_after: Option<Duration>,
-    ) -> Result<Vec<(Booking, Timestamp)>> {
-        Ok(self.that_count(self.listed(card)?, card, lapse_after))
+    pub fn bookings(&self, card: &LockName) -> Result<Vec<(Booking, Timestamp)>> {
+        Ok(self.that_count(self.listed(card)?, card))
     }
 
     /// Those of the whole pool, the earliest first, by a listing. With the lists that cannot be read.
-    pub fn all_bookings(
-        &self,
-        lapse_after: Option<Duration>,
-    ) -> Result<(Vec<Booking>, Vec<gpudibs_pool::Error>)> {
+    pub fn all_bookings(&self) -> Result<(Vec<Booking>, Vec<gpudibs_pool::Error>)> {
         let (mut all, mut errors) = (BTreeMap::new(), Vec::new());
         for (card, _) in self.glance()?.into_iter().filter(|(_, glance)| glance.is_booked) {
-            let bookings =
-                self.bookings(&card, lapse_after).map_err(|error| errors.push(error)).unwrap_or_default();
+            let bookings = self.bookings(&card).map_err(|error| errors.push(error)).unwrap_or_default();
             all.extend(bookings.into_iter().map(|(it, _)| ((it.starts_at, it.booking_id.clone()), it)));
         }
         Ok((all.into_values().collect(), errors))
     }
 
-    fn that_count(
-        &self,
-        listed: Vec<Booking>,
-        card: &LockName,
-        lapse_after: Option<Duration>,
-    ) -> Vec<(Booking, Timestamp)> {
+    fn that_count(&self, listed: Vec<Booking>, card: &LockName) -> Vec<(Booking, Timestamp)> {
         let (now, mut lists) = (Timestamp::now(), HashMap::new());
         let mut is_on = |other: LockName, booking: &Booking| {
             let list = lists.entry(other).or_insert_with_key(|other| self.listed(other).ok());
@@ -79,7 +65,7 @@ impl Locks {
             booking.ends_at > now && booking.cards().all(|other| other == *card || is_on(other, booking))
         });
         let with_end = |booking: Booking| {
-            let lapse = lapse_after.and_then(|after| Some(self.unused_since(&booking, now)? + after));
+            let lapse = self.lapse_after.and_then(|after| Some(self.unused_since(&booking, now)? + after));
             let end = lapse.map_or(booking.ends_at, |lapse| lapse.min(booking.ends_at));
             (end > now).then_some((booking, end))
         };
@@ -108,11 +94,10 @@ impl Locks {
 impl Guard {
     /// Removes what no longer counts from the card's list, and returns the rest. Whoever locks a card does
     /// this first, or its lock would revive a booking that has lapsed.
-    pub fn sweep_bookings(&self, card: &LockName, lapse_after: Option<Duration>) -> Result<Vec<Booking>> {
+    pub fn sweep_bookings(&self, card: &LockName) -> Result<Vec<Booking>> {
         let listed = self.locks.listed(card)?;
         let before = listed.len();
-        let live: Vec<Booking> =
-            self.locks.that_count(listed, card, lapse_after).into_iter().map(|(it, _)| it).collect();
+        let live: Vec<Booking> = self.locks.that_count(listed, card).into_iter().map(|(it, _)| it).collect();
         if live.len() < before {
             self.write_bookings(card, live.clone())?;
         }
@@ -137,7 +122,7 @@ impl Guard {
     /// Before a lock on the card goes, so that a booking does not lapse for the time in which it was used.
     pub(crate) fn note_use(&self, card: &LockName) {
         let dir = &self.locks.dir;
-        if self.bookings_lapse && dir.has(&card.beside(BOOKINGS)).unwrap_or(false) {
+        if self.locks.lapse_after.is_some() && dir.has(&card.beside(BOOKINGS)).unwrap_or(false) {
             let _ = dir.replace_unsynced(&card.beside(USED), b"");
         }
     }

@@ -15,23 +15,22 @@ const PATIENCE: Duration = Duration::from_secs(15);
 /// The turn lasts until this is dropped, or its process dies.
 pub struct Guard {
     pub locks: Locks,
-    pub(crate) bookings_lapse: bool,
     file: File,
 }
 
 impl Guard {
     /// Waits for the turn, but not for ever: its holder may be stopped, or stuck on the disk.
     pub fn take(pool: &Pool) -> Result<Guard> {
-        let (locks, bookings_lapse) = (Locks::open(pool)?, pool.settings.bookings.lapse_after.is_some());
+        let locks = Locks::open(pool)?;
         let (file, dir) = (locks.dir.to_file()?, &locks.dir);
         if !fault::point("guard", dir.path()) {
-            return Ok(Guard { locks, bookings_lapse, file });
+            return Ok(Guard { locks, file });
         }
         let deadline = Instant::now() + PATIENCE;
         let mut pause = Duration::from_micros(200);
         loop {
             let error = match FileExt::try_lock(&file) {
-                Ok(()) => return Ok(Guard { locks, bookings_lapse, file }),
+                Ok(()) => return Ok(Guard { locks, file }),
                 Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
                     sleep(pause);
                     pause = (pause * 2).min(Duration::from_millis(10));

@@ -121,6 +121,12 @@ pub struct Holder {
 }
 
 impl Holder {
+    /// Its pid, if it lives on this machine.
+    pub fn supervisor_here(&self) -> Option<Pid> {
+        let is_here = self.machine.is_here() && self.supervisor.pid > 1 && !self.supervisor.is_gone();
+        is_here.then(|| Pid::from_raw(self.supervisor.pid))
+    }
+
     pub fn life(&self) -> Life {
         // Twice, since a member may fork and exit while the table is being read.
         self.machine.judge(|| self.supervisor.is_gone() && self.group_is_gone() && self.group_is_gone())

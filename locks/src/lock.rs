@@ -84,6 +84,7 @@ pub struct Held {
 /// A look at `locks/` without the guard, good for reports and for choosing what to try.
 pub struct Locks {
     pub(crate) dir: Dir,
+    pub(crate) lapse_after: Option<Duration>,
     hints: OnceCell<Option<Dir>>,
 }
 
@@ -97,7 +98,11 @@ pub struct Glance {
 
 impl Locks {
     pub fn open(pool: &Pool) -> Result<Locks> {
-        Ok(Locks { dir: pool.locks()?, hints: OnceCell::new() })
+        Ok(Locks {
+            dir: pool.locks()?,
+            lapse_after: pool.settings.bookings.lapse_after,
+            hints: OnceCell::new(),
+        })
     }
 
     /// For each card that has any file. It is a hint, as any listing is.
@@ -169,7 +174,7 @@ impl Guard {
                 Ok(stands) => Ok(Taken::Busy(name.clone(), Found::Lock(Box::new(stands)))),
                 Err(error) => Err(error),
             };
-            self.release(&held, None)?;
+            self.release(&held, false)?;
             return failure;
         }
         Ok(Taken::All(held))
@@ -190,12 +195,15 @@ impl Guard {
         Ok(stale)
     }
 
-    fn release(&self, held: &Held, hints: Option<&Dir>) -> Result<()> {
+    fn release(&self, held: &Held, was_used: bool) -> Result<()> {
+        let hints = was_used.then(|| self.locks.hints()).flatten();
         for name in &held.names {
             if !matches!(find(&self.locks.dir, name), Some(Found::Lock(lock)) if lock.token == held.token) {
                 continue;
             }
-            hints.inspect(|_| self.note_use(name));
+            if was_used {
+                self.note_use(name);
+            }
             let moved = hints.filter(|_| name.gpu_uuid().is_some()).map(|hints| {
                 self.locks.dir.set_time(&name.0, Timestamp::now())?;
                 self.locks.dir.rename(&name.0, hints, &name.released())
@@ -214,13 +222,12 @@ impl Guard {
 impl Held {
     /// Releases the cards after a job, whose load may linger in their readings.
     pub fn release(self, pool: &Pool) -> Result<()> {
-        let guard = Guard::take(pool)?;
-        guard.release(&self, guard.locks.hints())
+        Guard::take(pool)?.release(&self, true)
     }
 
     /// Releases cards on which nothing ran. Any load on them is someone else's, and must count.
     pub fn release_unused(self, pool: &Pool) -> Result<()> {
-        Guard::take(pool)?.release(&self, None)
+        Guard::take(pool)?.release(&self, false)
     }
 }
 

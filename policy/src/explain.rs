@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Criteria, Hold, HostView, Obstacle};
+use crate::{Criteria, Hold, HostView, Obstacle, count, gigabytes};
 
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -22,7 +22,7 @@ impl fmt::Display for Obstacle {
             Self::Booked { user, begins_in_s, .. } => {
                 write!(
                     f,
-                    "booked by {user} in {}, and the job's --time is not shorter",
+                    "booked by {user} in {}, so only a job with a shorter --time fits",
                     roughly(*begins_in_s)
                 )
             }
@@ -93,18 +93,6 @@ pub fn shortage(view: &HostView, criteria: Criteria) -> String {
     let reasons = reasons.collect::<Vec<_>>().join("; ");
     let separator = if reasons.is_empty() { "" } else { ": " };
     format!("{free} of {total} free{separator}{reasons}")
-}
-
-/// `45 GB`, or `1.5 GB` where the fraction matters.
-pub fn gigabytes(mb: u64) -> String {
-    let gb = mb as f64 / 1024.0;
-    let decimals = usize::from(gb < 10.0 && !mb.is_multiple_of(1024));
-    format!("{gb:.decimals$} GB")
-}
-
-/// `1 GPU`, `2 GPUs`.
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 fn roughly(seconds: u64) -> String {

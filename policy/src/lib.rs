@@ -14,10 +14,11 @@ mod rank;
 #[cfg(test)]
 mod samples;
 mod sharing;
+mod words;
 
 pub use advice::Advice;
 pub use booking::{Asker, Booked, Opening, earliest_opening};
-pub use explain::{count, gigabytes, shortage};
+pub use explain::shortage;
 pub use free::{Card, Hold, HostView, Obstacle};
 pub use gpu::{Gpu, GpuProcess, MachineLoad, Report};
 pub use load::{IDLE_BELOW, Occupant, Sample};
@@ -25,3 +26,4 @@ pub use needs::{Criteria, Needs, Rules, Strategy, megabytes_in};
 pub use order::{Board, Contender, Keep, Plan, Turn, Waiting, keeping_host, line, plan};
 pub use rank::{Grade, Offer, best_hope, best_offer, card_rank};
 pub use sharing::{Sharer, SharingRules};
+pub use words::{count, gigabytes};

@@ -34,7 +34,8 @@ impl Sample {
         if card.is_taken() && card.intruders().iter().all(|user| Some(user) == holder) {
             return Some(Sample { occupant: Occupant::Job, tenths: tenths(load) });
         }
-        // A desktop draws some load, and is in nobody's way.
+        // A desktop draws some load, and is in nobody's way. These are not the pool's thresholds, so that a
+        // letter means the same whenever it was written.
         let is_used =
             card.gpu.compute_processes() > 0 || card.gpu.compute_memory_mb() > Some(1024) || card.load() > 10;
         Some(match is_used {

@@ -36,7 +36,7 @@ pub(crate) fn around<T>(
     use nix::sys::signal::{Signal, kill};
 
     let ask = || {
-        let path = crate::variables::path("GPUDIBS_FAULTS")?.join(step);
+        let path = crate::variables::path(crate::variables::FAULTS)?.join(step);
         let mut socket = path.exists().then(|| std::os::unix::net::UnixStream::connect(path))?.ok()?;
         socket.write_all(format!("{step} {}\n", folder.join(name).display()).as_bytes()).ok()?;
         read_to_string(socket).ok()

@@ -23,13 +23,11 @@ pub mod variables;
 
 pub use dir::{Dir, Entry, Stat};
 pub use error::{Error, Result, WithPath};
-pub use hints::{Hint, Hints, Lapse};
+pub use hints::{Hints, Lapse};
 pub use hosts::{Host, Transport};
 pub use layout::Pool;
 pub use os_text::OsText;
-pub use settings::{
-    Allocator, Backend, BookingSettings, HostKeys, JobSettings, Limits, ProbeSettings, Settings, SshSettings,
-};
+pub use settings::{Allocator, Backend, HostKeys, Limits, ProbeSettings, Settings, SshSettings};
 pub use threads::side_by_side;
 pub use timestamp::Timestamp;
 

@@ -115,6 +115,31 @@ fn file_name(day: i64) -> String {
     format!("{}.json", day.rem_euclid(DAYS_KEPT))
 }
 
+/// Keeps a probe as the host's last, and in its load history if that lacks this minute. Failing to is no error.
+pub fn record(pool: &Pool, host: &str, probe: &LastProbe) {
+    record_in(Day::read(pool, host, probe.probed_at.minute()), pool, host, probe);
+}
+
+/// For those who probe all the time, and so need only see to it that someone records each minute.
+pub fn record_if_due(pool: &Pool, host: &str, probed_at: Timestamp, view: impl FnOnce() -> Option<HostView>) {
+    let day = Day::read(pool, host, probed_at.minute());
+    if let Some(view) = (!day.has(probed_at.minute())).then(view).flatten() {
+        record_in(day, pool, host, &LastProbe { probed_at, view });
+    }
+}
+
+fn record_in(day: Day, pool: &Pool, host: &str, probe: &LastProbe) {
+    let minute = probe.probed_at.minute();
+    let _ = (!day.has(minute)).then(|| day.add(pool, host, minute, &probe.view));
+    let _ = probe.write(pool, host);
+}
+
+/// Tells each card what its history says of it.
+pub fn add_advice(pool: &Pool, host: &str, view: &mut HostView) {
+    let advice = advice(pool, host);
+    view.cards.iter_mut().for_each(|card| card.advice = advice.get(&card.gpu.uuid).copied());
+}
+
 #[cfg(test)]
 mod tests {
     use gpudibs_policy::{Card, Gpu};

@@ -1,6 +1,8 @@
 //! Text from other people: files as they save them, and strings that are safe to show.
 
+use std::ffi::OsStr;
 use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::dir::read_capped;
@@ -73,6 +75,12 @@ pub fn last_line(output: &[u8]) -> Option<String> {
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let likeness = |other: &str| strsim::jaro_winkler(word, other);
     known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// One word that a POSIX shell reads back byte for byte.
+pub fn quote(word: impl AsRef<OsStr>) -> Vec<u8> {
+    let quoted = shlex::bytes::Quoter::new().allow_nul(true).quote(word.as_ref().as_bytes());
+    quoted.expect("only a NUL byte cannot be quoted, and that is allowed").into_owned()
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ pub fn book(pool: &Pool, booking: &Booking, gpus: &[Gpu]) -> Result<BookOutcome>
     let (time, guard) = (booking.starts_at.micros()..booking.ends_at.micros(), Guard::take(pool)?);
     let mut fits = true;
     for (name, gpu) in booking.cards().zip(gpus) {
-        let others = guard.sweep_bookings(&name, settings.bookings.lapse_after)?;
+        let others = guard.sweep_bookings(&name)?;
         if let Some(granted) = others.iter().find(|other| other.booking_id == booking.booking_id) {
             return Ok(BookOutcome::Booked(granted.starts_at));
         } else if others.len() >= MOST_BOOKINGS {
@@ -28,7 +28,7 @@ pub fn book(pool: &Pool, booking: &Booking, gpus: &[Gpu]) -> Result<BookOutcome>
     }
     // This spans hosts, and so is a courtesy, like the limit on GPUs.
     if let Some(most) = settings.bookings.per_user {
-        let (all, _) = Locks::open(pool)?.all_bookings(settings.bookings.lapse_after)?;
+        let (all, _) = Locks::open(pool)?.all_bookings()?;
         if all.iter().filter(|other| other.user == booking.user).count() >= most as usize {
             return Ok(BookOutcome::OverLimit(format!(
                 "the pool allows {} per user",

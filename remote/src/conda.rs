@@ -8,9 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use gpudibs_pool::text::quote;
 use gpudibs_pool::{text, variables};
-
-use crate::script::quote;
 
 const PROGRAMS: [&str; 3] = ["conda", "mamba", "micromamba"];
 /// Under the home folder, and under `/opt`.

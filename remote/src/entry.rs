@@ -7,7 +7,7 @@ use std::process::{Command, ExitCode};
 
 use gpudibs_pool::ProbeSettings;
 
-use crate::probe::{self, Driver, Prober};
+use crate::probe;
 use crate::{conda, on_end, queue, serve, supervisor, terminal};
 
 const HELP: &str = "\
@@ -23,6 +23,7 @@ pub(crate) const SUPERVISE: &str = "supervise";
 pub(crate) const RUNNER: &str = "runner";
 /// The launcher answers to this word too, since it concludes the jobs that never started.
 pub(crate) const ON_END: &str = "on-end";
+pub const SLURM_JOB: &str = "slurm-job";
 pub(crate) const SAMPLE: &str = "sample";
 pub(crate) const TERMINAL: &str = "terminal";
 pub(crate) const READ_DRIVER: &str = "read-driver";
@@ -36,7 +37,7 @@ pub fn main() -> ExitCode {
         (SUPERVISE, []) => supervisor::main().map_err(|error| error.to_string()),
         (RUNNER, []) => queue::main().map_err(|error| error.to_string()),
         (ON_END, []) => on_end::main().map_err(|error| error.to_string()),
-        ("slurm-job", [pool, tasks @ ..]) => match supervisor::in_slurm::main(Path::new(pool), tasks) {
+        (SLURM_JOB, [pool, tasks @ ..]) => match supervisor::in_slurm::main(Path::new(pool), tasks) {
             Ok(code) => std::process::exit(code),
             Err(error) => Err(format!("gpudibs: {error}")),
         },
@@ -50,9 +51,9 @@ pub fn main() -> ExitCode {
             conda::activation(name, program.first().map(Path::new)).and_then(|text| print(&text))
         }
         ("probe", rest) if rest.iter().all(|flag| flag == "--json") => {
-            let (settings, driver) = (&ProbeSettings::default(), &Driver::default());
-            let prober = Prober { settings, host: "localhost", caller: None, driver };
-            prober.probe().map_err(|error| error.to_string()).and_then(|report| print_json(&report))
+            probe::once(&ProbeSettings::default(), "localhost")
+                .map_err(|error| error.to_string())
+                .and_then(|report| print_json(&report))
         }
         ("--version" | "-V", []) => {
             print(concat!("gpudibs-remote ", env!("CARGO_PKG_VERSION"), "\n").as_bytes())

@@ -2,6 +2,9 @@
 //!
 //! A launcher starts it over ssh and speaks the [`protocol`] with it. The same program, started
 //! under other words, is the probe, each job's supervisor and each user's runner.
+//!
+//! The launcher runs the public modules too, where it must take the very steps that a host would: to
+//! [`settle`] a job that never started, or to serve the [`queue`] of a host that cannot see it.
 
 mod bookings;
 pub mod checkup;
@@ -10,12 +13,13 @@ mod conda;
 mod descendants;
 mod detach;
 mod entry;
+pub mod lines;
 mod logind;
 pub mod on_end;
 pub mod probe;
 pub mod protocol;
 pub mod queue;
-pub mod script;
+mod script;
 mod serve;
 pub mod settle;
 pub mod slurm;
@@ -26,4 +30,4 @@ pub mod sys;
 pub mod terminal;
 pub mod unshared;
 
-pub use entry::main;
+pub use entry::{SLURM_JOB, main};

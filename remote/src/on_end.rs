@@ -68,7 +68,7 @@ fn is_in_slurm() -> bool {
 
 fn for_job(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
     let spec = attempt.spec()?;
-    let host = match attempt.claim()?.map(|claim| claim.by) {
+    let host = match attempt.claimant()? {
         Some(Claimant::Run(run)) => run.host,
         _ => String::new(),
     };
@@ -99,7 +99,8 @@ fn for_batch(pool: &Pool, batch: Batch) -> Result<()> {
     } else {
         Status::Failed
     };
-    let mut command = shell(batch.sealed_environment(&seal)?, seal.workdir.as_path());
+    let Some(environment) = batch.sealed_environment(&seal)? else { return Ok(()) };
+    let mut command = shell(environment, seal.workdir.as_path());
     command.envs([
         (variables::BATCH, batch.about.name.clone()),
         (variables::STATUS, status.to_string()),
@@ -149,11 +150,11 @@ fn run_within(mut command: Command, limit: Duration) -> io::Result<()> {
     while began.elapsed() < limit {
         match child.try_wait()? {
             Some(status) if status.success() => return Ok(()),
-            Some(status) => return Err(io::Error::other(format!("the --on-end text failed ({status})"))),
+            Some(status) => return Err(io::Error::other(format!("the text failed ({status})"))),
             None => std::thread::sleep(Duration::from_millis(20)),
         }
     }
     killpg(Pid::from_raw(child.id() as i32), Signal::SIGKILL)?;
     child.wait()?;
-    Err(io::Error::other(format!("the --on-end text was killed after {}", duration::format(limit))))
+    Err(io::Error::other(format!("the text was killed after {}", duration::format(limit))))
 }

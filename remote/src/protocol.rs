@@ -6,7 +6,7 @@
 use std::io::{self, BufRead, Read, Write};
 
 use gpudibs_jobs::{AttemptId, Claim, End, Ticket, Workdir};
-use gpudibs_locks::{Booking, Holder, LockName, ProcessId};
+use gpudibs_locks::{Booking, LockName};
 use gpudibs_policy::{Gpu, Hold, HostView, Needs};
 use gpudibs_pool::{OsText, Timestamp};
 use serde::de::DeserializeOwned;
@@ -16,34 +16,6 @@ use crate::unshared::{Errand, Site, Tidings};
 
 const MARKER: &[u8] = b"@gpudibs ";
 pub const LONGEST_FRAME: usize = 16 << 20;
-
-/// What a login shell is given to start the helper. It means the same to bash, fish and tcsh, and it
-/// reads the helper's path only after it has said hello, when start-up files can no longer eat it.
-/// Listing each parent makes NFS forget that a new helper was missing.
-pub const BOOTSTRAP: &str = concat!(
-    r#"exec sh -c 'echo; echo gpudibs-says-hello; IFS= read -r h || exit; "#,
-    r#"[ -O "$h" ] || for d in "${h%/*/*/*/*/*}" "${h%/*/*/*/*}" "${h%/*/*/*}" "${h%/*/*}" "${h%/*}"; do : "$d"/*; done; "#,
-    r#"[ -e "$h" ] || exit 97; [ -O "$h" ] || exit 98; exec "$h" serve'"#,
-);
-/// A line for any login shell that sends TERM to these supervisors, without the helper, and so without
-/// the shared disk. Only numbers go into it, and a pid counts only with its boot and its start time.
-pub fn terminate_line(holders: &[Holder]) -> String {
-    let word = |holder: &Holder| {
-        let (boot, ProcessId { pid, start_time }) = (&holder.machine.boot_id, holder.supervisor);
-        let is_plain = pid > 1 && boot.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
-        is_plain.then_some(format!(" {pid}:{}:{boot}", start_time?))
-    };
-    let line = concat!(
-        r#"exec sh -c 'read -r b </proc/sys/kernel/random/boot_id; for j; do p=${j%%:*}; "#,
-        r#"read -r s </proc/$p/stat && set -- ${s##*) } && [ "$j" = "$p:${20}:$b" ] && kill $p; done' sh"#,
-    );
-    holders.iter().filter_map(word).fold(line.into(), |line, word| line + &word)
-}
-
-pub const HELLO: &[u8] = b"gpudibs-says-hello";
-/// The exit codes of [`BOOTSTRAP`].
-pub const HELPER_MISSING: i32 = 97;
-pub const HELPER_NOT_MINE: i32 = 98;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Envelope {

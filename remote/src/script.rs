@@ -2,10 +2,10 @@
 //! supervisor is gone.
 
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use gpudibs_jobs::{Activation, Command, Run, Spec};
+use gpudibs_pool::text::quote;
 use gpudibs_pool::variables;
 
 use crate::entry::{CONDA_ACTIVATION, TERMINAL};
@@ -201,12 +201,6 @@ impl Text {
     fn or_fail(&mut self, why: &str) -> &mut Self {
         self.code(" || gpudibs_fail ").word(why).code("\n")
     }
-}
-
-/// One word that a POSIX shell reads back byte for byte.
-pub fn quote(word: impl AsRef<OsStr>) -> Vec<u8> {
-    let quoted = shlex::bytes::Quoter::new().allow_nul(true).quote(word.as_ref().as_bytes());
-    quoted.expect("only a NUL byte cannot be quoted, and that is allowed").into_owned()
 }
 
 pub(crate) fn find_bash() -> Option<PathBuf> {

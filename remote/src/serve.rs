@@ -45,7 +45,7 @@ pub fn serve() -> io::Result<()> {
         }
     }
     if let Some((Ok(pool), (host, probe))) = opened.zip(session.unrecorded) {
-        survey::record(&pool, &host, &probe);
+        load_history::record(&pool, &host, &probe);
     }
     Ok(())
 }
@@ -85,12 +85,11 @@ fn answer(pool: &Pool, host: &str, request: Request, session: &mut Session) -> R
                 session.unrecorded = Some((host.into(), seen()));
             } else if probe && session.recorded_at.is_none_or(|at| at.elapsed() > RECORD_AGAIN) {
                 session.recorded_at = Some(Instant::now());
-                survey::record(pool, host, &seen());
+                load_history::record(pool, host, &seen());
             }
             if let Some((id, ticket)) = newcomer.map(|boxed| *boxed) {
                 if view.cards.iter().any(|card| card.hold.is_none()) {
-                    let advice = load_history::advice(pool, host);
-                    view.cards.iter_mut().for_each(|card| card.advice = advice.get(&card.gpu.uuid).copied());
+                    load_history::add_advice(pool, host, &mut view);
                 }
                 queue::admit(pool, host, &mut view, id, ticket)?;
             }

@@ -4,13 +4,11 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{
-    Attempt, AttemptId, Claimant, End, Evidence, Run, Sent, Spec, State, Status, Stop, Ticket, Tickets,
-    files, index,
+    Attempt, AttemptId, Claimant, End, Evidence, Run, Sent, Spec, State, Stop, Ticket, Tickets, files, index,
 };
 use gpudibs_locks::{Guard, Life, LockName, ProcessId};
 use gpudibs_pool::{Pool, Result, Timestamp};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 
 use crate::slurm::{self, SlurmState};
 use crate::{descendants, on_end};
@@ -76,9 +74,9 @@ fn retry(pool: &Pool, attempt: &Attempt, end: &End, tickets: &Tickets) -> Result
 /// Records a cancel, and ends the attempt unless it has started. If it has, returns that run.
 pub fn cancel(pool: &Pool, attempt: &Attempt) -> Result<Option<Run>> {
     attempt.request_cancel()?;
-    match attempt.claim()?.map(|claim| claim.by) {
+    match attempt.claimant()? {
         Some(Claimant::Run(run)) => Ok(Some(run)),
-        _ => forestall(pool, attempt, End::declared(Status::Cancelled, "cancelled by its user")),
+        _ => forestall(pool, attempt, End::cancelled()),
     }
 }
 
@@ -120,7 +118,7 @@ pub fn declare(pool: &Pool, attempt: &Attempt, end: &End) -> Result<End> {
 /// Settles the attempt if this machine can prove that nobody else will, and says how it ended.
 pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
     attempt.dir.refresh();
-    let run = match attempt.claim()?.map(|claim| claim.by) {
+    let run = match attempt.claimant()? {
         Some(Claimant::Run(run)) => run,
         Some(Claimant::End(end)) => return declare(pool, attempt, &end).map(Some),
         None => return Ok(None),
@@ -161,7 +159,7 @@ pub fn settle_after_slurm(pool: &Pool, attempt: &Attempt, state: SlurmState) -> 
 
 /// The end that [`settle`] would write now, without writing it.
 pub(crate) fn verdict(attempt: &Attempt) -> Result<Option<End>> {
-    Ok(match attempt.claim()?.map(|claim| claim.by) {
+    Ok(match attempt.claimant()? {
         Some(Claimant::Run(run)) if run.holder.life() == Life::Dead => {
             Some(attempt.end()?.unwrap_or_else(|| judge(attempt, run.holder.machine.has_rebooted(), None)))
         }
@@ -172,12 +170,10 @@ pub(crate) fn verdict(attempt: &Attempt) -> Result<Option<End>> {
 /// The supervisor would find the `cancel` file by itself. This spares the wait, and stands in for
 /// a supervisor that is dead.
 pub(crate) fn hasten_cancel(pool: &Pool, attempt: &Attempt) -> Result<()> {
-    if let Some(Claimant::Run(Run { holder, .. })) = attempt.claim()?.map(|claim| claim.by)
-        && holder.machine.is_here()
-        && holder.supervisor.pid > 1
-        && !holder.supervisor.is_gone()
+    if let Some(Claimant::Run(Run { holder, .. })) = attempt.claimant()?
+        && let Some(supervisor) = holder.supervisor_here()
     {
-        let _ = kill(Pid::from_raw(holder.supervisor.pid), Signal::SIGTERM);
+        let _ = kill(supervisor, Signal::SIGTERM);
         return Ok(());
     }
     settle(pool, attempt).map(drop)

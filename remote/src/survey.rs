@@ -2,7 +2,6 @@
 
 use gpudibs_locks::{Booking, Found, LINGER, Life, Lock, LockName, Locks};
 use gpudibs_policy::{Booked, Card, Gpu, Hold, HostView, MachineLoad, Report, Sharer};
-use gpudibs_pool::load_history::{Day, LastProbe};
 use gpudibs_pool::{Pool, Timestamp};
 use nix::unistd::SysconfVar;
 use procfs::{Current, LoadAverage, Meminfo};
@@ -35,7 +34,7 @@ pub(crate) fn join(
 ) -> gpudibs_pool::Result<HostView> {
     let (locks, excluded) = (Locks::open(pool)?, pool.settings.host(host).exclude_gpus);
     let card = |gpu: &Gpu| {
-        Some(Slot::read(pool, &locks, &LockName::gpu(&gpu.uuid)?).card(gpu.clone(), &excluded, probed_at))
+        Some(Slot::read(&locks, &LockName::gpu(&gpu.uuid)?).card(gpu.clone(), &excluded, probed_at))
     };
     let cards = report.gpus.iter().filter_map(card).collect();
     Ok(HostView { cards, free_cores: 0, machine: report.machine.or_else(machine_load) })
@@ -52,30 +51,6 @@ pub(crate) fn machine_load() -> Option<MachineLoad> {
     })
 }
 
-/// Keeps a probe as the host's last, and in its load history if that lacks this minute. Failing to is no error.
-pub fn record(pool: &Pool, host: &str, probe: &LastProbe) {
-    record_in(Day::read(pool, host, probe.probed_at.minute()), pool, host, probe);
-}
-
-/// For those who probe all the time, and so need only see to it that someone records each minute.
-pub(crate) fn record_if_due(
-    pool: &Pool,
-    host: &str,
-    probed_at: Timestamp,
-    view: impl FnOnce() -> Option<HostView>,
-) {
-    let day = Day::read(pool, host, probed_at.minute());
-    if let Some(view) = (!day.has(probed_at.minute())).then(view).flatten() {
-        record_in(day, pool, host, &LastProbe { probed_at, view });
-    }
-}
-
-fn record_in(day: Day, pool: &Pool, host: &str, probe: &LastProbe) {
-    let minute = probe.probed_at.minute();
-    let _ = (!day.has(minute)).then(|| day.add(pool, host, minute, &probe.view));
-    let _ = probe.write(pool, host);
-}
-
 /// What the pool says of one card or core.
 #[derive(Default)]
 pub struct Slot {
@@ -89,7 +64,7 @@ pub struct Slot {
 }
 
 impl Slot {
-    pub fn read(pool: &Pool, locks: &Locks, name: &LockName) -> Slot {
+    pub fn read(locks: &Locks, name: &LockName) -> Slot {
         let mut slot = Slot { lock: locks.read(name), ..Slot::default() };
         if name.gpu_uuid().is_none() {
             return slot;
@@ -98,7 +73,7 @@ impl Slot {
             slot.sharers = locks.sharers(name).into_iter().map(|(_, found)| found).collect();
             slot.released_at = slot.lock.is_none().then(|| locks.released_at(name)).flatten();
         }
-        match locks.bookings(name, pool.settings.bookings.lapse_after) {
+        match locks.bookings(name) {
             Ok(bookings) => slot.bookings = bookings,
             Err(error) => slot.damage = Some(error.to_string()),
         }

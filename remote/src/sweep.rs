@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use gpudibs_jobs::{Attempt, AttemptId, End};
 use gpudibs_locks::{Found, Guard, Life, LockName, Locks};
-use gpudibs_pool::{Pool, Result, Timestamp};
+use gpudibs_pool::{Pool, Result, Timestamp, load_history};
 
 use crate::probe::Prober;
 use crate::protocol::{Sweep, Swept, SweptLock};
@@ -14,7 +14,7 @@ use crate::{settle, survey};
 pub fn sweep(pool: &Pool, prober: &Prober, request: &Sweep) -> Result<Swept> {
     let (probed_at, probed) = (Timestamp::now(), prober.probe().ok());
     if let Some(report) = probed.as_ref().filter(|_| !request.dry_run) {
-        survey::record_if_due(pool, prober.host, probed_at, || {
+        load_history::record_if_due(pool, prober.host, probed_at, || {
             survey::join(pool, prober.host, report, probed_at).ok()
         });
     }
@@ -57,12 +57,12 @@ pub fn sweep(pool: &Pool, prober: &Prober, request: &Sweep) -> Result<Swept> {
 
 /// Clears away what sharers and bookings have left. Reports a list of bookings that cannot be read.
 fn tidy(pool: &Pool, card: &LockName, request: &Sweep) -> Result<Option<SweptLock>> {
-    let (guard, lapse_after) = (Guard::take(pool)?, pool.settings.bookings.lapse_after);
-    let damage = guard.locks.bookings(card, lapse_after).err();
+    let guard = Guard::take(pool)?;
+    let damage = guard.locks.bookings(card).err();
     if !request.dry_run {
         guard.sweep_sharers(card)?;
         match damage {
-            None => drop(guard.sweep_bookings(card, lapse_after)?),
+            None => drop(guard.sweep_bookings(card)?),
             Some(_) if request.force => guard.drop_bookings(card)?,
             Some(_) => {}
         }

@@ -55,6 +55,7 @@ pub(crate) fn run(program: &OsString, arguments: &[OsString]) -> io::Result<i32>
     let mut socket = accept(&UnixListener::bind_addr(&address(&job_dir)?)?)?;
     socket.set_read_timeout(Some(SILENCE))?;
     let pty = nix::pty::openpty(None, None)?;
+    // Unlike the originals, the clones are closed at `exec`.
     let (mut screen, slave) = (File::from(pty.master).try_clone()?, File::from(pty.slave).try_clone()?);
     let (mut inputs, mut keyboard) = (BufReader::new(socket.try_clone()?), screen.try_clone()?);
     pass_on(&mut inputs, &mut keyboard)?;

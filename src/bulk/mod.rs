@@ -5,8 +5,8 @@
 
 pub mod job_file;
 mod ledger;
+mod slips;
 mod submitter;
-mod unused;
 
 use std::rc::Rc;
 
@@ -36,7 +36,7 @@ pub fn drafts_of(options: &Options) -> Result<Vec<Draft>> {
     let mut faults = Faults::default();
     let points = sweep::points(&options.sweep, &mut faults, None, sweep::MOST_JOBS);
     faults.into_result()?;
-    unused::warnings(options, &points).for_each(output::warn);
+    slips::warnings(options, &points).iter().for_each(output::warn);
     let (options, after) = (Rc::new(options.clone()), Rc::<[_]>::from([]));
     Ok(points
         .into_iter()

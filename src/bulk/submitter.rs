@@ -232,7 +232,7 @@ impl<'a> Submitter<'a> {
         if done > 0 {
             output::say(format!(
                 "  follow it: gpudibs ls --batch {}",
-                String::from_utf8_lossy(&gpudibs_remote::script::quote(&self.plan.name))
+                String::from_utf8_lossy(&gpudibs_pool::text::quote(&self.plan.name))
             ));
         }
         Ok(done)

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use gpudibs_locks::Booking;
 use gpudibs_policy::{Asker, Criteria, HostView, Needs, Opening, count, earliest_opening, shortage};
+use gpudibs_pool::text::quote;
 use gpudibs_pool::{Host, Timestamp, account, duration, random_hex};
 use gpudibs_remote::protocol::{BookOutcome, Reply, Request};
-use gpudibs_remote::script::quote;
 
 use super::bookings::{describe, object};
 use crate::context::Context;
@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME")]
     at: Option<String>,
     /// How long it lasts
-    #[arg(long = "for", value_name = "DURATION", value_parser = duration::parse_positive)]
+    #[arg(long = "for", alias = "time", value_name = "DURATION", value_parser = duration::parse_positive)]
     length: Duration,
     /// What it is for, for others to read
     #[arg(long, value_name = "TEXT")]

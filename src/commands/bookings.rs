@@ -106,8 +106,7 @@ pub fn unbook(context: &Context, args: &UnbookArgs) -> Result<u8> {
 }
 
 fn all(context: &Context) -> Result<Vec<Booking>> {
-    let (bookings, errors) =
-        Locks::open(&context.pool)?.all_bookings(context.pool.settings.bookings.lapse_after)?;
+    let (bookings, errors) = Locks::open(&context.pool)?.all_bookings()?;
     errors.iter().for_each(|error| output::warn(error.to_string()));
     Ok(bookings)
 }

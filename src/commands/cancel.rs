@@ -7,8 +7,8 @@ use gpudibs_jobs::{AttemptId, Run, Status, Tickets};
 use gpudibs_locks::Holder;
 use gpudibs_policy::count;
 use gpudibs_pool::{Error, Pool, duration};
-use gpudibs_remote::protocol::{self, Request};
-use gpudibs_remote::settle;
+use gpudibs_remote::protocol::Request;
+use gpudibs_remote::{lines, settle};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
@@ -132,7 +132,7 @@ fn signal_supervisors(sessions: &mut Sessions, pool: &Pool, jobs: &[&Job]) {
         by_host.entry(&run.host).or_default().push(run.holder.clone());
     }
     for (host, holders) in by_host {
-        sessions.tell_shell(&pool.settings.host(host), &protocol::terminate_line(&holders));
+        sessions.tell_shell(&pool.settings.host(host), &lines::terminate_line(&holders));
     }
 }
 

@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use gpudibs_jobs::{Attempt, AttemptId, End, Status, index};
+use gpudibs_jobs::{Attempt, AttemptId, End, Status, Waitlist, index};
 use gpudibs_locks::{LockName, Locks};
 use gpudibs_pool::{Hints, account};
 use gpudibs_remote::protocol::{Reply, Request, Sweep, SweptLock};
-use gpudibs_remote::queue::Book;
 use gpudibs_remote::settle;
 use serde::Serialize;
 
@@ -84,7 +83,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let hosts: BTreeSet<&String> =
         context.hosts()?.iter().map(|host| &host.name).chain(mine.by_host.keys()).collect();
 
-    let tickets = Book::read(pool, &account::my_name());
+    let tickets = Waitlist::read(pool, &account::my_name());
     tickets.damaged.values().for_each(|(_, error)| output::warn(error.to_string()));
     let unmanned = if args.dry_run {
         runners::missing(pool, &Hints::load(pool), tickets.entries.iter().map(|entry| &entry.ticket))

@@ -1,6 +1,6 @@
 //! `gpudibs harvest`
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
@@ -73,10 +73,23 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         } else if is_whole {
             let ended = jobs.iter().filter(|job| job.is_finished()).count();
             output::line(format!("nothing is outstanding for the {} that had ended", count(ended, "job")))?;
+            output::hint("to gather their files into a folder, add --to DIR");
         }
         return outcome;
     };
     let reports: Vec<Report> = jobs.iter().map(|job| harvest(context, job, &to)).collect::<Result<_>>()?;
+    let mut owners = HashMap::new();
+    for (job, report) in
+        jobs.iter().zip(&reports).filter(|(job, _)| job.state.run().is_some_and(|run| run.unshared.is_none()))
+    {
+        for name in &report.artifacts {
+            if owners.insert(job.spec.run_dir().as_path().join(name), job.id()).is_some() {
+                output::warn(format!(
+                    "several jobs have the artifact {name}, and each gets it as the last one left it"
+                ));
+            }
+        }
+    }
     if context.json {
         output::json(&serde_json::json!({ "jobs": reports }))?;
         return outcome;
@@ -118,7 +131,7 @@ fn harvest(context: &Context, job: &Job, to: &Path) -> Result<Report> {
             }
         }
     }
-    if !job.is_finished() {
+    if !job.is_finished() || (job.state.run().is_none() && !job.spec.artifacts.is_empty()) {
         report.missing.push(format!("its results, as it is {}", job.status()));
         return Ok(report);
     }

@@ -5,8 +5,8 @@ use std::fs;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use gpudibs_pool::text::quote;
 use gpudibs_pool::{Dir, Pool, WithPath, account, hosts, text, variables};
-use gpudibs_remote::script::quote;
 use nix::unistd::Group;
 
 use super::doctor::{self, Level};
@@ -45,6 +45,11 @@ pub struct Args {
 
 pub fn run(args: &Args, json: bool) -> Result<u8> {
     let (path, names) = (absolute(&args.dir)?, hosts_given(args)?);
+    let typed = args.dir.to_string_lossy();
+    if !path.exists() && !typed.contains('/') && hosts::expand(&typed).is_ok_and(|names| names.len() > 1) {
+        return Err(Failure::usage(format!("`{typed}` names hosts, and the pool's folder must come first"))
+            .hint(format!("as in: gpudibs init /nfs/gpudibs '{typed}'")));
+    }
     let group = args.group.as_deref().map(group_id).transpose()?;
     let is_new = make(&path, &names, group, args.ssh_config.as_deref())?;
     if args.slurm {
@@ -166,7 +171,9 @@ fn say_how_to_join(path: &Path, group: Option<&str>) {
         .or_else(|| UserSettings::load().map_or(Some(PathBuf::new()), |settings| settings.pool));
     match chosen {
         Some(chosen) if chosen == path => {}
-        Some(_) => output::say(format!("your commands go to another pool; to use this one: {export}")),
+        Some(_) => output::say(format!(
+            "your commands go to another pool; to use this one, change `pool` in ~/.config/gpudibs/config.toml, or: {export}"
+        )),
         None => match UserSettings::remember_pool(path) {
             Ok(file) => output::say(format!("it is now your pool, as noted in {}", file.display())),
             Err(failure) => output::warn(format!("{}; to use the pool: {export}", failure.message)),

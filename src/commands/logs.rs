@@ -1,5 +1,7 @@
 //! `gpudibs logs`
 
+use std::io::IsTerminal;
+
 use gpudibs_jobs::{Attempt, State};
 
 use crate::context::Context;
@@ -16,7 +18,7 @@ pub struct Args {
     #[arg(short, long)]
     follow: bool,
     /// Only the last N lines of each stream
-    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(short = 'n', long, alias = "tail", value_name = "N")]
     lines: Option<u64>,
     /// That attempt, not the last
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -55,6 +57,10 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let mut follower = Follower::new(job, args.lines, true)?;
     while !catch_up(&mut follower)? {
         follower.pause(context);
+    }
+    // Elsewhere, standard error is the job's alone.
+    if std::io::stderr().is_terminal() {
+        output::say(follower.job.summary());
     }
     Ok(0)
 }

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
-use crate::job::{Job, JobList, LONGEST_NAME, count_by_status, job_row};
+use crate::job::{Job, JobList, LONGEST_NAME, advise_after_oom, count_by_status, job_row};
 use crate::output::{self, FAINT, style_of};
 use crate::table::{Cell, Table, cell, styled};
 use crate::tally::Tally;
@@ -60,6 +60,8 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         (None, false, states) => select::in_states(context, only, states)?,
     };
     tend::before_report(context, &mut jobs)?;
+    // A submit that was refused has said so, and printed no id.
+    jobs.retain(|job| args.all || !args.status.is_empty() || !job.is_withdrawn());
     jobs.retain(|job| args.status.is_empty() || args.status.contains(&job.status()));
     let folds = args.batch.is_none() && args.status.is_empty() && !context.json;
     let batches = if folds { fold(context, &mut jobs) } else { Vec::new() };
@@ -76,6 +78,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     } else {
         table(&jobs, &batches, args.everyone).print()?;
         output::line(Status::tally(&counts))?;
+        args.batch.iter().for_each(|_| advise_after_oom(&jobs));
     }
     Ok(0)
 }

@@ -5,10 +5,10 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, AttemptId, Batch, JobId, Tickets, files, history, index};
+use gpudibs_jobs::{Attempt, AttemptId, Batch, JobId, Tickets, Waitlist, files, history, index};
 use gpudibs_policy::count;
 use gpudibs_pool::{Dir, Pool, WithPath, account, duration, random_hex, record};
-use gpudibs_remote::queue::{Book, presence};
+use gpudibs_remote::queue::presence;
 use serde::Serialize;
 
 use crate::context::Context;
@@ -77,7 +77,7 @@ fn awaited(pool: &Pool, mine: &[Job]) -> Result<BTreeSet<JobId>> {
     let specs = mine.iter().filter(|job| job.is_queued()).flat_map(|job| &job.spec.after);
     let mut awaited: BTreeSet<JobId> = specs.map(|dependency| dependency.job.clone()).collect();
     for user in pool.users()?.names()? {
-        let Book { entries, damaged, .. } = Book::read(pool, &user);
+        let Waitlist { entries, damaged, .. } = Waitlist::read(pool, &user);
         awaited.extend(
             entries.into_iter().flat_map(|entry| entry.ticket.after).map(|dependency| dependency.job),
         );
@@ -219,7 +219,7 @@ fn remove_tree(folder: &Dir, name: &str) -> Result<()> {
 fn unused_helpers(context: &Context, spared: &BTreeSet<String>) -> Result<Vec<String>> {
     let (pool, me) = (&context.pool, account::my_name());
     // A runner whose notice is late or unreadable may have been forgotten, and still be at work.
-    let tickets = Book::read(pool, &me);
+    let tickets = Waitlist::read(pool, &me);
     // The script of a job on hold in Slurm names its helper.
     if !tickets.damaged.is_empty()
         || tickets.entries.iter().any(|entry| !entry.ticket.held || context.is_slurm())

@@ -1,5 +1,6 @@
 //! `gpudibs retry`
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use gpudibs_jobs::{Spec, Status};
@@ -8,7 +9,7 @@ use gpudibs_pool::duration;
 use super::submit;
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
-use crate::job::{Job, JobList};
+use crate::job::{Job, JobList, count_by_status};
 use crate::launch;
 use crate::output;
 use crate::publish::Patience;
@@ -23,6 +24,12 @@ pub struct Args {
     /// A new time limit
     #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
     time: Option<Duration>,
+    /// Set a variable, beside those that the job had
+    #[arg(long, value_name = "KEY[=VALUE]")]
+    env: Vec<OsString>,
+    /// List the jobs, and retry none
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     gpus: GpuOptions,
     #[command(flatten)]
@@ -43,34 +50,54 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             "{} is {}, and only a job that has ended can be retried",
             job.label(),
             job.status()
-        )));
+        ))
+        .hint("to change what it asks for, cancel it, and then retry it with the new options"));
     }
     if jobs.is_empty() {
         output::say("no job to retry");
     }
     // A job depends only on older ones, which must be waiting again before it looks at them.
     jobs.sort_by_key(|job| job.spec.submitted_at);
-    let (mut retried, mut code, mut resolver) = (Vec::new(), 0, Resolver::new(context));
+    if args.dry_run && context.json {
+        return output::json(&JobList::of(&jobs)).map(|()| 0);
+    } else if args.dry_run {
+        return jobs
+            .iter()
+            .try_for_each(|job| output::line(format!("would retry {}", job.summary())))
+            .map(|()| 0);
+    }
+    let (mut retried, mut resolver) = (Vec::new(), Resolver::new(context));
+    // Each with the jobs that it has befallen.
+    let mut failures: Vec<(Failure, Vec<&str>)> = Vec::new();
     for job in &jobs {
         match retry(&mut resolver, args, job) {
             Ok(job) => {
-                if !context.json {
-                    output::line(job.id().as_str())?;
-                }
+                // Whoever reads the ids may stop, and the rest of the jobs are still wanted.
+                let _ = (!context.json).then(|| output::line(job.id().as_str()));
                 retried.push(job);
             }
             Err(failure) if jobs.len() == 1 || failure.kind == Kind::Interrupted => return Err(failure),
-            Err(failure) => {
-                output::say(format!("{} was not retried:", job.label()));
-                output::report(&failure);
-                code = failure.exit_code();
-            }
+            Err(failure) => match failures.iter_mut().find(|(known, _)| known.message == failure.message) {
+                Some((_, others)) => others.push(job.id().short()),
+                None => failures.push((failure, vec![job.id().short()])),
+            },
         }
+    }
+    if retried.len() > 1 {
+        output::say(format!("retried {} jobs: {}", retried.len(), Status::tally(&count_by_status(&retried))));
+    }
+    for (failure, ids) in &failures {
+        output::say(format!(
+            "{} {} not retried:",
+            ids.join(", "),
+            if ids.len() == 1 { "was" } else { "were" }
+        ));
+        output::report(failure);
     }
     if context.json {
         output::json(&JobList::of(&retried))?;
     }
-    Ok(code)
+    Ok(failures.last().map_or(0, |(failure, _)| failure.exit_code()))
 }
 
 fn retry(resolver: &mut Resolver, args: &Args, job: &Job) -> Result<Job> {
@@ -96,12 +123,16 @@ fn retry(resolver: &mut Resolver, args: &Args, job: &Job) -> Result<Job> {
         .workdir
         .renewed()
         .map_err(|error| Failure::usage(format!("the workdir is unusable: {error}")))?;
+    let (mut environment, added) = (job.attempt.environment()?, request::variable_names(&args.env));
+    request::add_variables(&mut environment, &args.env)?;
+    spec.env_names
+        .extend(Vec::from_iter(added.iter().filter(|name| !spec.env_names.contains(name)).cloned()));
     // As on any host, it runs the code as it is by now.
-    spec.sync =
-        resolver.sync(&spec.workdir, spec.sync.take().map(|sync| sync.env_names).unwrap_or_default())?;
+    let given = spec.sync.take().into_iter().flat_map(|sync| sync.env_names);
+    spec.sync = resolver.sync(&spec.workdir, given.chain(added).collect())?;
     // A slip in the new needs, or hosts that are down, must not turn a failed job into a cancelled one.
     launch::vet(context, &spec)?;
-    let mut job = launch::launch(context, &spec, &job.attempt.environment()?, Patience::Queue)?;
+    let mut job = launch::launch(context, &spec, &environment, Patience::Queue)?;
     submit::announce(context, &mut job)?;
     Ok(job)
 }

@@ -8,7 +8,7 @@ use gpudibs_pool::{Timestamp, duration};
 
 use crate::context::Context;
 use crate::failure::Result;
-use crate::job::{Job, command_line, describe_params, place};
+use crate::job::{Job, advise_after_oom, command_line, describe_params, place};
 use crate::output::{self, FAINT, style_of};
 use crate::table::{Table, cell, styled};
 use crate::{follow, notes, select, tend};
@@ -37,6 +37,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     }
     if job.status().is_failure() {
         last_lines(&job)?;
+        advise_after_oom(&[job]);
     }
     Ok(0)
 }

@@ -5,18 +5,20 @@ use std::time::{Duration, Instant};
 
 use gpudibs_jobs::Status;
 use gpudibs_policy::count;
-use gpudibs_pool::duration;
+use gpudibs_pool::{duration, text};
 use indicatif::ProgressBar;
 
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
-use crate::job::{JobList, count_by_status};
+use crate::job::{JobList, advise_after_oom, count_by_status};
 use crate::output;
 use crate::select::Selection;
 use crate::tend::Vigil;
 
 /// How many jobs are polled at a time. The rest makes no difference to when all have ended.
 const WATCHED: usize = 32;
+/// For each of a batch's failures.
+const LONGEST_LINE: usize = 140;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,7 +47,13 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             }
             let is_bad = job.status() != Status::Completed;
             if !context.json && (is_bad || !is_batch) {
-                progress.suspend(|| output::say(job.summary()));
+                progress.suspend(|| {
+                    output::say(if is_batch {
+                        text::clipped(&job.summary(), LONGEST_LINE)
+                    } else {
+                        job.summary()
+                    })
+                });
             }
             failures += usize::from(is_bad);
             jobs[done..=at].rotate_right(1);
@@ -71,6 +79,8 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     }
     if context.json {
         output::json(&JobList::of(&jobs))?;
+    } else {
+        advise_after_oom(&jobs);
     }
     match jobs.iter().filter(|job| !job.is_finished()).count() {
         0 => Ok(u8::from(jobs.iter().any(|job| job.status() != Status::Completed))),

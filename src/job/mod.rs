@@ -7,12 +7,16 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpudibs_jobs::{Attempt, End, JobId, Spec, State, Status, Usage};
-use gpudibs_pool::{Dir, Timestamp};
+use gpudibs_pool::{Dir, Timestamp, hosts};
 pub use object::{JobList, JobStream};
 use serde::Serialize;
-pub use words::{LONGEST_NAME, command_line, describe_params, describe_place, job_row, place, short_place};
+pub use words::{
+    LONGEST_NAME, advise_after_oom, command_line, describe_params, describe_place, job_row, place,
+    short_place,
+};
 
 use crate::failure::{Failure, Result};
+use crate::output;
 
 pub struct Job {
     pub attempt: Attempt,
@@ -131,10 +135,13 @@ impl Job {
             return end.reason.clone();
         }
         let Note { why, hosts, .. } = self.note.as_ref()?;
-        let mut lacks: Vec<String> =
-            hosts.iter().take(3).map(|(host, lack)| format!("{host}: {lack}")).collect();
+        let grouped = output::by_reason(hosts.iter().cloned());
+        let lack = |(hosts, lack): &(Vec<String>, String)| {
+            format!("{}: {lack}", hosts::fold(hosts.iter().map(String::as_str)).join(","))
+        };
+        let mut lacks: Vec<String> = grouped.iter().take(3).map(lack).collect();
         lacks.extend(
-            (hosts.len() > 3).then(|| format!("`gpudibs show {}` has the other hosts", self.id().short())),
+            (grouped.len() > 3).then(|| format!("`gpudibs show {}` has the other hosts", self.id().short())),
         );
         Some([vec![why.clone()], lacks].concat().join("; "))
     }

@@ -1,13 +1,13 @@
 //! How a job is put into words, the same in every command.
 
-use gpudibs_jobs::{Command, Run, Spec};
+use gpudibs_jobs::{Command, Run, Spec, Status};
 use gpudibs_policy::gigabytes;
 use gpudibs_pool::duration::format_elapsed;
+use gpudibs_pool::text::quote;
 use gpudibs_pool::{OsText, hosts, text};
-use gpudibs_remote::script::quote;
 
 use super::Job;
-use crate::output::style_of;
+use crate::output::{self, style_of};
 use crate::table::{Cell, cell, styled};
 
 pub const LONGEST_NAME: usize = 28;
@@ -85,4 +85,26 @@ pub fn job_row(job: &Job) -> [Cell; 8] {
         cell(time.map_or("-".into(), format_elapsed)),
         cell(attempt.into_iter().chain(job.reason()).collect::<Vec<_>>().join(": ")),
     ]
+}
+
+/// Says how to try again on larger cards, if any of these jobs has run out of a card's memory.
+pub fn advise_after_oom(jobs: &[Job]) {
+    let is_gpu_oom = |job: &&Job| {
+        job.status() == Status::Oom
+            && job.attempt.is_mine()
+            && job.reason().is_some_and(|why| !why.starts_with("killed by"))
+    };
+    let failed = Vec::from_iter(jobs.iter().filter(is_gpu_oom).filter(|job| job.spec.slurm.is_none()));
+    let cards = failed.iter().filter_map(|job| job.state.run()).flat_map(|run| &run.gpus);
+    let Some(largest_mb) = cards.filter_map(|gpu| gpu.memory_total_mb).max() else { return };
+    let which = match &failed[0].spec.batch {
+        Some(batch) if failed.len() > 1 => {
+            format!("--batch {} --status oom", String::from_utf8_lossy(&quote(&batch.name)))
+        }
+        _ => Vec::from_iter(failed.iter().map(|job| job.id().short())).join(" "),
+    };
+    output::hint(&format!(
+        "for a larger card: gpudibs retry {which} --min-free-mem-gb {}",
+        largest_mb.div_ceil(1024) + 1
+    ));
 }

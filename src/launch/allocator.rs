@@ -65,7 +65,7 @@ pub fn consult(
 /// Nothing of the job's command or environment, nor its name, which comes from the command.
 fn question(pool: &Pool, criteria: Criteria, candidates: &[(&str, &Card)]) -> Value {
     let candidate = |(host, card): &(&str, &Card)| json!({"id": card.gpu.uuid, "host": host, "gpu": card.gpu, "sharers": card.sharers.len(), "advice": card.advice});
-    let bookings = Locks::open(pool).and_then(|locks| locks.all_bookings(pool.settings.bookings.lapse_after));
+    let bookings = Locks::open(pool).and_then(|locks| locks.all_bookings());
     json!({
         "version": VERSION,
         "request": {

@@ -34,7 +34,7 @@ pub enum Stage {
 
 impl Candidate {
     pub fn new(
-        pool: &Pool,
+        _pool: &Pool,
         host: &Host,
         hints: &Hints,
         locks: &Locks,
@@ -50,7 +50,7 @@ impl Candidate {
             card.hold = seen.is_locked.then(|| Hold::Unreadable { why: "by a job".into() });
             (0..seen.sharers).for_each(|_| card.give_to("", "", Some(0), None));
             if seen.is_booked && !seen.is_locked {
-                let bookings = locks.bookings(name, pool.settings.bookings.lapse_after).unwrap_or_default();
+                let bookings = locks.bookings(name).unwrap_or_default();
                 card.bookings = bookings.iter().map(|(booking, _)| survey::booked(booking)).collect();
             }
         }

@@ -1,9 +1,8 @@
 //! Where a list of jobs would start, if nothing changed meanwhile.
 
-use gpudibs_jobs::Spec;
+use gpudibs_jobs::{Holdings, Spec};
 use gpudibs_policy::{Criteria, HostView, Rules, best_offer};
 use gpudibs_pool::Host;
-use gpudibs_remote::queue::Holdings;
 
 use crate::context::Context;
 use crate::failure::Result;

@@ -9,10 +9,9 @@ mod refusal;
 
 pub use forecast::Forecast;
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Attempt, Claimant, End, Fates, Spec, Status, Ticket, Tickets, files};
+use gpudibs_jobs::{Attempt, Claimant, End, Fates, Holdings, Spec, Status, Ticket, Tickets, files};
 use gpudibs_policy::Offer;
 use gpudibs_pool::{Pool, Timestamp};
-use gpudibs_remote::queue::Holdings;
 use gpudibs_remote::settle;
 pub use ranking::{Ranked, rank};
 
@@ -87,7 +86,7 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
     }
     // A runner must be there to retry a job that dies together with its supervisor.
     if spec.may_retry()
-        && matches!(attempt.claim()?.map(|claim| claim.by), Some(Claimant::Run(_)))
+        && matches!(attempt.claimant()?, Some(Claimant::Run(_)))
         && let Err(failure) = enqueue(context, &mut chooser, &attempt, &ticket)
     {
         output::warn(format!("a retry may have to wait for your next command: {}", failure.message));

@@ -1,8 +1,9 @@
 //! Why no host took a job. "Busy", "never" and "unreachable" are three different answers.
 
-use gpudibs_policy::{Criteria, count, gigabytes};
+use gpudibs_policy::{Criteria, Obstacle, count, gigabytes};
 
 use super::candidate::{Candidate, Stage};
+use super::choose::PATIENCE;
 use crate::failure::{Failure, Kind};
 
 pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
@@ -12,8 +13,13 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
         .partition(|candidate| matches!(candidate.stage, Stage::Answered(_) | Stage::NoWorkdir(_)));
     let might_fit =
         |candidate: &&Candidate| candidate.hinted.as_ref().is_none_or(|view| view.could_ever_fit(criteria));
-    let is_unasked =
-        |candidate: &&Candidate| matches!(candidate.stage, Stage::Unasked) && !candidate.is_written_off();
+    let is_unasked = |candidate: &&Candidate| match candidate.stage {
+        // It was not waited for, since the hints have it as full.
+        Stage::Asked(at) => {
+            candidate.hope.is_none() && at.elapsed() < PATIENCE && !candidate.is_written_off()
+        }
+        _ => matches!(candidate.stage, Stage::Unasked) && !candidate.is_written_off(),
+    };
     let host = if unheard.iter().all(is_unasked) { "no host" } else { "no host that answered" };
 
     if candidates.iter().any(|candidate| candidate.could_ever_fit(criteria)) {
@@ -22,8 +28,22 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
             1 => "a free GPU".into(),
             _ => format!("{gpus} free GPUs"),
         };
-        Failure::new(Kind::NoGpuNow, format!("{host} has {what}"))
-            .hint("leave out --now to wait in the queue")
+        let booked = |candidate: &Candidate| {
+            let mut obstacles = candidate
+                .view()?
+                .cards
+                .iter()
+                .filter(|card| card.is_idle())
+                .filter_map(|card| card.obstacle(criteria));
+            let booking =
+                obstacles.find(|obstacle| matches!(obstacle, Obstacle::Booked { begins_in_s: 1.., .. }))?;
+            Some(format!("; an idle one on {} is {booking}", candidate.host.name))
+        };
+        Failure::new(
+            Kind::NoGpuNow,
+            format!("{host} has {what}{}", candidates.iter().find_map(booked).unwrap_or_default()),
+        )
+        .hint("leave out --now to wait in the queue")
     } else if heard.is_empty() || unheard.iter().any(might_fit) {
         let message = if heard.is_empty() {
             "no host could be used"
@@ -40,6 +60,6 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
             .hint("ask for less, or leave out --share to have a card to yourself")
     } else {
         Failure::usage(format!("no host could ever give this job {}", count(gpus, "suitable GPU")))
-            .hint("ask for less; `gpudibs gpus` shows what there is")
+            .hint("ask for less; `gpudibs gpus --long` shows what there is")
     }
 }

@@ -47,7 +47,7 @@ pub fn cached(pool: &Pool, hosts: &[Host]) -> Result<Vec<Option<(HostView, Times
         // The locks of a host without the shared disk are as old as its probe.
         for card in view.cards.iter_mut().filter(|_| host.shared) {
             let name = LockName::gpu(&card.gpu.uuid).filter(|name| glance.contains_key(name));
-            let slot = name.map(|name| Slot::read(pool, &locks, &name)).unwrap_or_default();
+            let slot = name.map(|name| Slot::read(&locks, &name)).unwrap_or_default();
             let mut now = Card {
                 just_released: card.just_released,
                 ..slot.card(card.gpu.clone(), &host.exclude_gpus, probed_at)

@@ -36,11 +36,6 @@ pub struct EnvironmentOptions {
 }
 
 impl EnvironmentOptions {
-    pub fn given_names(&self) -> Vec<String> {
-        let name_in = |entry: &OsString| environment::split(entry).map_or(entry.clone(), |(name, _)| name);
-        self.env.iter().map(|entry| name_in(entry).to_string_lossy().into()).collect()
-    }
-
     /// The setup text and the activation.
     pub fn activation(&self) -> Result<(Option<OsText>, Option<Activation>)> {
         let mut setup = self.setup.clone();
@@ -75,23 +70,33 @@ impl EnvironmentOptions {
         if activates {
             leave_venv(&mut environment);
         }
-        for entry in &self.env {
-            let own = || Some((entry.clone(), std::env::var_os(entry)?));
-            let (name, value) = environment::split(entry).or_else(own).ok_or_else(|| {
-                Failure::usage(format!("--env {} has no value, and is not set here", entry.display()))
-                    .hint("write --env KEY=VALUE, or export it first")
-            })?;
-            if name.is_empty() {
-                return Err(Failure::usage("--env needs a name before the ="));
-            }
-            if environment::SET_BY_GPUDIBS.iter().any(|reserved| name == *reserved) {
-                return Err(Failure::usage(format!("gpudibs sets {} itself", name.display()))
-                    .hint("to choose cards, use --gpus or --gpu-ids"));
-            }
-            environment.insert(name, value);
-        }
-        Ok(environment)
+        add_variables(&mut environment, &self.env).map(|()| environment)
     }
+}
+
+/// From the values of `--env`.
+pub fn add_variables(environment: &mut Environment, entries: &[OsString]) -> Result<()> {
+    for entry in entries {
+        let own = || Some((entry.clone(), std::env::var_os(entry)?));
+        let (name, value) = environment::split(entry).or_else(own).ok_or_else(|| {
+            Failure::usage(format!("--env {} has no value, and is not set here", entry.display()))
+                .hint("write --env KEY=VALUE, or export it first")
+        })?;
+        if name.is_empty() {
+            return Err(Failure::usage("--env needs a name before the ="));
+        }
+        if environment::SET_BY_GPUDIBS.iter().any(|reserved| name == *reserved) {
+            return Err(Failure::usage(format!("gpudibs sets {} itself", name.display()))
+                .hint("to choose cards, use --gpus or --gpu-ids"));
+        }
+        environment.insert(name, value);
+    }
+    Ok(())
+}
+
+pub fn variable_names(entries: &[OsString]) -> Vec<String> {
+    let name_in = |entry: &OsString| environment::split(entry).map_or(entry.clone(), |(name, _)| name);
+    entries.iter().map(|entry| name_in(entry).to_string_lossy().into()).collect()
 }
 
 /// The environment that `--conda-activate` names, unless it is setup text.

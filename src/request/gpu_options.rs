@@ -47,7 +47,13 @@ pub struct GpuOptions {
 }
 
 fn gigabytes(text: &str) -> Result<u64, String> {
-    megabytes_in(text.parse().map_err(|_| "give a number of gigabytes, such as 20 or 1.5")?)
+    megabytes_in(
+        text.trim()
+            .trim_end_matches(['B', 'b'])
+            .trim_end_matches(['G', 'g'])
+            .parse()
+            .map_err(|_| "give a number of gigabytes, such as 20 or 1.5")?,
+    )
 }
 
 /// A number, or a product such as `4*2`. It is text until now, since it may have been a sweep's placeholder.
@@ -95,7 +101,10 @@ impl GpuOptions {
         if context.is_slurm() {
             self.check_for_slurm()?;
         }
-        let number = |text: &OsString| parse_count(text, "GPUs", 0);
+        let number = |text: &OsString| {
+            parse_count(text, "GPUs", 0)
+                .map_err(|failure| failure.hint("to name cards, use --gpu-ids or --gpu-model"))
+        };
         let gpus: u32 = self.gpus.as_ref().map(number).transpose()?.unwrap_or(if gpu_ids.is_empty() {
             old.gpus
         } else {

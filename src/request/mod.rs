@@ -10,6 +10,7 @@ mod resolver;
 mod slurm_options;
 
 pub use batch_options::BatchOptions;
+pub use environment::{add_variables, variable_names};
 pub use gpu_options::GpuOptions;
 pub use options::{Options, time_limit};
 pub use resolver::Resolver;

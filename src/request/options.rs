@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Timestamp, account, duration, variables};
 use nix::sys::stat::{Mode, umask};
 
-use super::environment::EnvironmentOptions;
+use super::environment::{EnvironmentOptions, variable_names};
 use super::naming::default_name;
 use super::paths::{artifact, workdir};
 use super::{BatchOptions, GpuOptions, Resolver, SlurmOptions};
@@ -42,7 +43,7 @@ pub struct Options {
     name: Option<OsString>,
     /// The folder to run in [default: the current one]
     #[arg(long, value_name = "DIR")]
-    workdir: Option<OsString>,
+    pub workdir: Option<OsString>,
     /// End the job after this long, such as 90m, 2h30m or 1-12:00:00
     #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
     time: Option<Duration>,
@@ -56,7 +57,7 @@ pub struct Options {
     pub snapshot: bool,
     /// A result of the job, for `gpudibs harvest`; relative to the workdir
     #[arg(long, value_name = "GLOB")]
-    artifact: Vec<OsString>,
+    pub artifact: Vec<OsString>,
 
     /// Queue it on hold, until `gpudibs release`
     #[arg(long, help_heading = QUEUE)]
@@ -172,7 +173,7 @@ impl Options {
             Err(_) if settings.unshared_hosts().any(|host| host.takes(&needs)) => workdir(&path, &[]),
             other => other,
         }?;
-        let sync = resolver.sync(&workdir, self.environment.given_names())?;
+        let sync = resolver.sync(&workdir, variable_names(&self.environment.env))?;
         let slurm = self.slurm.applied_to(None, &mut needs, self.gpus.has_count(), resolver)?;
         if slurm.is_some() && self.priority != 0 {
             return Err(slurm::refuse_priority());
@@ -232,6 +233,11 @@ impl Options {
             .map(|word| word.to_string_lossy())
             .collect::<Vec<_>>()
             .join(" ");
+        self.argv
+            .first()
+            .and_then(|program| self.slip_in(&program.to_string_lossy()))
+            .iter()
+            .for_each(output::warn);
         if line.contains("deepspeed") && ["--num_gpus", "--include"].iter().any(|flag| line.contains(flag)) {
             output::warn(
                 "with --num_gpus or --include, DeepSpeed ignores CUDA_VISIBLE_DEVICES and may take other people's cards: leave them out",
@@ -241,6 +247,26 @@ impl Options {
             Some(text) => Command::Shell(OsText::new(text)),
             None => Command::Argv(self.argv.iter().map(OsText::new).collect()),
         })
+    }
+
+    /// Why that is unlikely to be a program. Only the host can tell for sure.
+    fn slip_in(&self, program: &str) -> Option<String> {
+        let file = Path::new(self.workdir.as_deref().unwrap_or_default()).join(program).metadata().ok();
+        let advice = match file {
+            Some(about) if about.is_file() && program.contains('/') && about.mode() & 0o111 == 0 => {
+                "it needs `chmod +x`, or its interpreter before it"
+            }
+            Some(_) => return None,
+            None if program.contains('=') && !program.starts_with(['/', '.']) => "set a variable with --env",
+            None if program.contains(' ') && !program.starts_with('/') => {
+                "leave out the quotes, or give shell text with --cmd"
+            }
+            None if self.argv.iter().any(|word| word == "--") && which::which(program).is_err() => {
+                "an option takes one word, and a list has commas"
+            }
+            None => return None,
+        };
+        Some(format!("`{program}` is taken for the program; {advice}"))
     }
 
     fn dependencies(&self, resolver: &mut Resolver) -> Result<Vec<Dependency>> {

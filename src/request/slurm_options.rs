@@ -90,7 +90,7 @@ impl SlurmOptions {
                 return Err(Failure::usage(
                     "--partition, --qos, --account, --cpus, --mem, --nodes and --sbatch-… need a Slurm pool",
                 )
-                .hint("here a job runs on one host, and only its GPUs are set aside"));
+                .hint("here a job runs on one host, and only its GPUs are set aside; for their memory there is --min-free-mem-gb"));
             }
             if let Some(total) = total {
                 needs.gpus = shape(total, Some(1), has_gpus.then_some(needs.gpus), || Ok(total))?.1;

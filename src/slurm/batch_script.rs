@@ -2,8 +2,8 @@
 
 use gpudibs_jobs::{AttemptId, JobId, SlurmAsk, Spec};
 use gpudibs_policy::Needs;
+use gpudibs_pool::text::quote;
 use gpudibs_pool::{Pool, Timestamp, account};
-use gpudibs_remote::script::quote;
 use gpudibs_remote::slurm::{OUTPUT_FOLDER, comment};
 
 use crate::context::Context;
@@ -115,7 +115,7 @@ impl Unit<'_> {
         Ok([
             start.as_bytes(),
             &helper,
-            b" slurm-job ",
+            format!(" {} ", gpudibs_remote::SLURM_JOB).as_bytes(),
             &pool,
             attempts.as_bytes(),
             after.trim_end().as_bytes(),

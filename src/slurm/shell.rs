@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpudibs_jobs::{End, Status};
+use gpudibs_jobs::End;
 use gpudibs_remote::settle;
 use gpudibs_remote::slurm::{self, CallError, Listing};
 use nix::sys::signal::{Signal, kill};
@@ -22,7 +22,10 @@ pub fn attach(context: &Context, job: &Job) -> Result<()> {
     srun.arg("--pty")
         .args((!dependencies.is_empty()).then(|| format!("--dependency={dependencies}")))
         .args(resources(&job.spec));
-    srun.arg(context.helper()?).arg("slurm-job").arg(pool.path()).arg(job.attempt.id.to_string());
+    srun.arg(context.helper()?)
+        .arg(gpudibs_remote::SLURM_JOB)
+        .arg(pool.path())
+        .arg(job.attempt.id.to_string());
     let mut srun = srun.spawn().map_err(|error| CallError::NoProgram("srun".into(), error))?;
     let mut is_told = false;
     while srun.try_wait().is_ok_and(|status| status.is_none()) {
@@ -35,6 +38,6 @@ pub fn attach(context: &Context, job: &Job) -> Result<()> {
         std::thread::sleep(Duration::from_millis(100));
     }
     Listing::forget(pool);
-    settle::forestall(pool, &job.attempt, End::declared(Status::Failed, "did not start: srun ended first"))?;
+    settle::forestall(pool, &job.attempt, End::unstarted("srun ended first"))?;
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use gpudibs_pool::{Dir, Host, HostKeys, Pool, SshSettings, Transport, digest, scratch};
-use gpudibs_remote::{protocol, unshared};
+use gpudibs_remote::lines;
 
 /// ssh adds a suffix to the path while it sets a socket up, and the kernel allows 107 bytes.
 const LONGEST_SOCKET_PATH: usize = 90;
@@ -61,7 +61,7 @@ impl<'a> Dialler<'a> {
             return self.shell(
                 host,
                 socket,
-                if host.shared { protocol::BOOTSTRAP } else { unshared::BOOTSTRAP },
+                if host.shared { lines::BOOTSTRAP } else { lines::BOOTSTRAP_UNSHARED },
             );
         }
         let mut helper = Command::new(self.helper);

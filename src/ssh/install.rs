@@ -3,8 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gpudibs_pool::{Host, WithPath, text};
-use gpudibs_remote::protocol::HELPER_NOT_MINE;
-use gpudibs_remote::unshared::{DOES_NOT_RUN, INSTALL, OTHER_PROCESSOR};
+use gpudibs_remote::lines::{DOES_NOT_RUN, HELPER_NOT_MINE, INSTALL, OTHER_PROCESSOR};
 use nix::poll::poll;
 
 use super::link::{Heard, Link, Route};

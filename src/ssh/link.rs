@@ -6,7 +6,8 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use gpudibs_remote::protocol::{self, HELLO, LONGEST_FRAME, Reply};
+use gpudibs_remote::lines::HELLO;
+use gpudibs_remote::protocol::{self, LONGEST_FRAME, Reply};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags};
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use gpudibs_pool::{Host, Lapse, duration, text};
-use gpudibs_remote::protocol::{HELPER_MISSING, HELPER_NOT_MINE};
+use gpudibs_remote::lines::{HELPER_MISSING, HELPER_NOT_MINE};
 
 use crate::failure::Failure;
 
@@ -148,6 +148,7 @@ impl Trouble {
             Trouble::NoAnswer(_) => format!("the shared disk may hang on {name}: try `ls` on the pool there"),
             Trouble::Unfit { fix, .. } => fix.clone(),
             Trouble::OffTopic => "install gpudibs and gpudibs-remote from the same release".into(),
+            Trouble::Fault(why) if why.contains("no NVIDIA driver") => format!("install the NVIDIA driver on {name}, or name a pool that has GPUs in GPUDIBS_POOL; jobs with --gpus 0 need none"),
             Trouble::Fault(_) => format!("run `nvidia-smi`, or the pool's probe.command, on {name}; to leave it out, set enabled = false in pool.toml"),
         }
     }

@@ -48,7 +48,7 @@ impl Proxy<'_> {
                 end
             }
             Fate::Ended(_) => return Err(Trouble::OffTopic),
-            Fate::NeverStarted if is_cancelled => End::declared(Status::Cancelled, "cancelled by its user"),
+            Fate::NeverStarted if is_cancelled => End::cancelled(),
             Fate::NeverStarted => {
                 let why = format!("did not start: the connection to {host} was lost at its launch");
                 End {

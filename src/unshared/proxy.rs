@@ -8,8 +8,8 @@ use gpudibs_policy::HostView;
 use gpudibs_pool::load_history::{self, LastProbe};
 use gpudibs_pool::{Host, Pool, Timestamp};
 use gpudibs_remote::protocol::{Reply, Request, Sweep, Swept};
+use gpudibs_remote::queue;
 use gpudibs_remote::unshared::{Errand, Tidings};
-use gpudibs_remote::{queue, survey};
 
 use super::runner;
 use super::watch::{Flight, News};
@@ -75,9 +75,8 @@ impl<'a> Proxy<'a> {
             (Timestamp::now(), Request::Survey { probe, workdir: None, newcomer: None, expects_start });
         let Reply::View(mut view) = self.ask(request)? else { return Err(Trouble::OffTopic) };
         if probe {
-            survey::record(self.pool, &self.host.name, &LastProbe { probed_at, view: view.clone() });
-            let advice = load_history::advice(self.pool, &self.host.name);
-            view.cards.iter_mut().for_each(|card| card.advice = advice.get(&card.gpu.uuid).copied());
+            load_history::record(self.pool, &self.host.name, &LastProbe { probed_at, view: view.clone() });
+            load_history::add_advice(self.pool, &self.host.name, &mut view);
         }
         Ok(view)
     }

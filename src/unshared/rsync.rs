@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use gpudibs_pool::{Host, text};
-use gpudibs_remote::protocol::HELLO;
+use gpudibs_remote::lines::HELLO;
 
 use super::Proxy;
 use crate::ssh::Trouble;

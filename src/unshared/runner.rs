@@ -213,7 +213,7 @@ impl<'a> Runner<'a> {
         let (host, now) = (self.proxy.host.clone(), Timestamp::now());
         notice.fault = (!host.enabled).then(|| host.disabled_reason());
         let is_wanted = host.enabled
-            && self.desk.books[0]
+            && self.desk.lists[0]
                 .entries
                 .iter()
                 .any(|entry| entry.is_ready(now) && host.takes(&entry.ticket.needs));
@@ -254,7 +254,7 @@ impl<'a> Runner<'a> {
         let decision = self.desk.decide(self.pool, Outlook { view, rules: &rules, claimed: &[] })?;
         let is_busy = decision.yields || !decision.starts.is_empty();
         for (key, gpus) in decision.starts {
-            let entry = &self.desk.books[0].entries[key];
+            let entry = &self.desk.lists[0].entries[key];
             let needs = Criteria::new(&entry.ticket.needs, &rules).spelled_out();
             let start = Start { attempt: entry.id.clone(), gpus, needs };
             let outcome =

@@ -3,9 +3,8 @@
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::index::Sign;
-use gpudibs_jobs::{Attempt, Claim, Claimant, Tickets};
+use gpudibs_jobs::{Attempt, Claim, Claimant, Holdings, Tickets};
 use gpudibs_remote::protocol::{Outcome, Start};
-use gpudibs_remote::queue::{self, Holdings};
 use gpudibs_remote::supervisor;
 use gpudibs_remote::unshared::{Errand, Tidings};
 
@@ -56,7 +55,8 @@ impl Proxy<'_> {
         }
         self.see_it_begin(&attempt);
         let _ = runner::hand_over(self.context, &self.host, std::slice::from_ref(id));
-        let _ = (queue::note_start(pool), (!spec.may_retry()).then(|| Tickets::mine(pool)?.remove(id)));
+        let _ =
+            (gpudibs_jobs::note_start(pool), (!spec.may_retry()).then(|| Tickets::mine(pool)?.remove(id)));
         run.unshared.iter().for_each(|place| note_root(pool, &self.host, &place.remote_root));
         Ok(Outcome::Started { pid: run.holder.group.pid })
     }

@@ -2,6 +2,7 @@
 
 mod checks;
 mod keys;
+mod sections;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use gpudibs_policy::{Rules, SharingRules, Strategy};
 use serde::Deserialize;
 
 use self::keys::KEYS;
+pub use self::sections::*;
 use crate::{Error, Host, Result, Transport, hosts, toml_file};
 
 #[derive(Clone, Debug)]
@@ -28,187 +30,6 @@ pub struct Settings {
     pub allocator: Option<Allocator>,
     pub sync: SyncSettings,
     pub warnings: Vec<String>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, expecting = "a table")]
-pub struct SshSettings {
-    #[serde(deserialize_with = "checks::program")]
-    pub command: Vec<String>,
-    #[serde(deserialize_with = "checks::limit")]
-    pub connect_timeout: Duration,
-    pub host_keys: HostKeys,
-    /// How long an unused connection stays open; zero keeps none.
-    #[serde(deserialize_with = "checks::length")]
-    pub keep_warm: Duration,
-}
-
-impl Default for SshSettings {
-    fn default() -> Self {
-        SshSettings {
-            command: vec!["ssh".into()],
-            connect_timeout: Duration::from_secs(10),
-            host_keys: HostKeys::AcceptNew,
-            keep_warm: Duration::from_secs(600),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum HostKeys {
-    AcceptNew,
-    Strict,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, expecting = "a table")]
-pub struct ProbeSettings {
-    pub command: Option<String>,
-    #[serde(deserialize_with = "checks::limit")]
-    pub timeout: Duration,
-    /// Between two samples of a running job's cards.
-    #[serde(deserialize_with = "checks::limit")]
-    pub interval: Duration,
-}
-
-impl Default for ProbeSettings {
-    fn default() -> Self {
-        ProbeSettings { command: None, timeout: Duration::from_secs(30), interval: Duration::from_secs(30) }
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, expecting = "a table")]
-pub struct JobSettings {
-    #[serde(deserialize_with = "checks::length")]
-    pub kill_grace: Duration,
-    /// The conda, mamba or micromamba program, where the search would miss it.
-    pub conda: Option<PathBuf>,
-    /// The pause before the first automatic retry. It doubles with each further one.
-    #[serde(deserialize_with = "checks::length")]
-    pub retry_delay: Duration,
-    #[serde(deserialize_with = "checks::limit")]
-    pub on_end_timeout: Duration,
-    /// How long a job may hold a card idle before it is flagged.
-    #[serde(deserialize_with = "checks::limit")]
-    pub idle_after: Duration,
-}
-
-impl Default for JobSettings {
-    fn default() -> Self {
-        JobSettings {
-            kill_grace: Duration::from_secs(35),
-            conda: None,
-            retry_delay: Duration::from_secs(5),
-            on_end_timeout: Duration::from_secs(60),
-            idle_after: Duration::from_secs(1800),
-        }
-    }
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, expecting = "a table")]
-pub struct Limits {
-    #[serde(deserialize_with = "checks::at_least_one")]
-    pub gpus_per_user: Option<u32>,
-    #[serde(deserialize_with = "checks::some_limit")]
-    pub default_time: Option<Duration>,
-    #[serde(deserialize_with = "checks::some_limit")]
-    pub max_time: Option<Duration>,
-    snapshot_mb: Option<u64>,
-}
-
-impl Limits {
-    pub fn snapshot_mb(&self) -> u64 {
-        self.snapshot_mb.unwrap_or(500)
-    }
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, expecting = "a table")]
-pub struct BookingSettings {
-    #[serde(deserialize_with = "checks::some_limit")]
-    assumed_time: Option<Duration>,
-    #[serde(deserialize_with = "checks::some_limit")]
-    pub max_length: Option<Duration>,
-    #[serde(deserialize_with = "checks::at_least_one")]
-    pub per_user: Option<u32>,
-    /// A booking is over once its cards have stood unused for this long.
-    #[serde(deserialize_with = "checks::some_limit")]
-    pub lapse_after: Option<Duration>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(expecting = "a table with a command")]
-pub struct Allocator {
-    #[serde(deserialize_with = "checks::program")]
-    pub command: Vec<String>,
-    #[serde(default = "two_seconds", deserialize_with = "checks::limit")]
-    pub timeout: Duration,
-    /// How far its order counts against the built-in one, from 0 to 1.
-    #[serde(default = "one", deserialize_with = "checks::fraction")]
-    pub weight: f64,
-}
-
-/// Of the code that goes to a host without the shared disk.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, expecting = "a table")]
-pub struct SyncSettings {
-    /// Patterns as in .gitignore.
-    pub exclude: Vec<String>,
-    pub max_mb: u64,
-}
-
-impl Default for SyncSettings {
-    fn default() -> Self {
-        SyncSettings { exclude: Vec::new(), max_mb: 2000 }
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Backend {
-    #[default]
-    Ssh,
-    Slurm,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, expecting = "a table")]
-pub struct SlurmSettings {
-    pub partition: Option<String>,
-    pub qos: Option<String>,
-    pub account: Option<String>,
-    #[serde(deserialize_with = "checks::at_least_one")]
-    pub cpus: Option<u32>,
-    pub mem: Option<String>,
-    pub options: Vec<String>,
-    pub template: Option<PathBuf>,
-    /// Where a site allows fewer tasks than its configuration shows.
-    #[serde(deserialize_with = "checks::at_least_one")]
-    pub array_size: Option<u32>,
-    /// Between two calls of `squeue` for one user.
-    #[serde(deserialize_with = "checks::limit")]
-    pub interval: Duration,
-    #[serde(deserialize_with = "checks::limit")]
-    pub timeout: Duration,
-}
-
-impl Default for SlurmSettings {
-    fn default() -> Self {
-        let (partition, qos, account, cpus, mem, options, template, array_size) = Default::default();
-        let (interval, timeout) = (Duration::from_secs(10), Duration::from_secs(60));
-        SlurmSettings { partition, qos, account, cpus, mem, options, template, array_size, interval, timeout }
-    }
-}
-
-fn two_seconds() -> Duration {
-    Duration::from_secs(2)
-}
-
-fn one() -> f64 {
-    1.0
 }
 
 #[derive(Default, Deserialize)]

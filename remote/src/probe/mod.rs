@@ -93,6 +93,11 @@ impl Drop for Driver {
     }
 }
 
+/// For a process that has no use for an open driver afterwards.
+pub(crate) fn once(settings: &ProbeSettings, host: &str) -> Result<Report, ProbeError> {
+    Prober { settings, host, caller: None, driver: &Driver::default() }.probe()
+}
+
 impl Prober<'_> {
     pub fn probe(&self) -> Result<Report, ProbeError> {
         let (custom, timeout) = (self.settings.command.as_deref(), self.settings.timeout);

@@ -31,9 +31,9 @@ pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket
     let decision = desk.decide(pool, Outlook { view, rules: &rules, claimed: &[] })?;
 
     let given =
-        decision.starts.iter().find(|(key, _)| desk.books[0].entries[*key].id == id).map(|(_, gpus)| gpus);
+        decision.starts.iter().find(|(key, _)| desk.lists[0].entries[*key].id == id).map(|(_, gpus)| gpus);
     let first_of_mine =
-        desk.books[0].entries.iter().find(|entry| entry.id != id).map(|entry| (me.clone(), entry.id.clone()));
+        desk.lists[0].entries.iter().find(|entry| entry.id != id).map(|entry| (me.clone(), entry.id.clone()));
     let Some((user, ahead)) = decision
         .first
         .clone()

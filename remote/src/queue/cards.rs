@@ -71,12 +71,12 @@ impl Cards {
         });
         let (mut view, excluded) = (HostView::default(), pool.settings.host(host).exclude_gpus);
         for name in self.cores.iter().filter(|_| counts_cores) {
-            let slot = self.slots.entry(name.clone()).or_insert_with(|| Slot::read(pool, locks, name));
+            let slot = self.slots.entry(name.clone()).or_insert_with(|| Slot::read(locks, name));
             view.free_cores += u32::from(slot.lock.as_ref().is_none_or(|lock| lock.life() == Life::Dead));
         }
         let Some((gpus, read_at)) = &self.reading else { return Ok(view) };
         for (gpu, name) in gpus.iter().filter_map(|gpu| Some((gpu, LockName::gpu(&gpu.uuid)?))) {
-            let slot = self.slots.entry(name).or_insert_with_key(|name| Slot::read(pool, locks, name));
+            let slot = self.slots.entry(name).or_insert_with_key(|name| Slot::read(locks, name));
             let gpu = if slot.released_at > Some(*read_at) { gpu.emptied() } else { gpu.clone() };
             let advice = self.advice.get(&gpu.uuid).copied();
             view.cards.push(Card { advice, ..slot.card(gpu, &excluded, Timestamp::now()) });

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, AttemptId, Fates, Ticket, Tickets};
+use gpudibs_jobs::{Attempt, AttemptId, Fates, Holdings, Ticket, Tickets, Waitlist, last_start};
 use gpudibs_policy::{
     Board, Contender, Criteria, Gpu, HostView, Keep, Plan, Rules, Turn, keeping_host, plan,
 };
 use gpudibs_pool::{Pool, Result, Timestamp, account};
 
 use super::presence::{self, Keeping, Notice, Runner};
-use super::{Book, Holdings, last_start, roll};
+use super::roll;
 
 /// How long another user's runner gets to take its turn. It may have to wake a card first.
 const TURN: Duration = Duration::from_secs(5);
@@ -26,7 +26,7 @@ pub struct Desk {
     /// A job that is only asking, and in a dry run does not even exist.
     pub newcomer: Option<AttemptId>,
     /// The caller's own comes first.
-    pub books: Vec<Book>,
+    pub lists: Vec<Waitlist>,
     /// For each other user whose turn it is: since when, and their last start at that time.
     turns: HashMap<String, (Instant, i64)>,
     /// What each user's runners on all hosts showed lately.
@@ -37,14 +37,14 @@ pub struct Desk {
     /// Own tickets that may have outlived their purpose.
     pub suspects: Vec<AttemptId>,
     reviews: usize,
-    /// The host, the book's edition and its count of ready jobs, when nothing could start and nobody
+    /// The host, the list's edition and its count of ready jobs, when nothing could start and nobody
     /// else was the cause. While those stand, so does the decision.
     at_rest: Option<(HostView, u64, usize)>,
 }
 
 #[derive(Default)]
 pub struct Decision {
-    /// The caller's own, by position in their book.
+    /// The caller's own, by position in their list.
     pub starts: Vec<(usize, Vec<Gpu>)>,
     /// Another look is due soon, as when another user has a turn that they may let lapse.
     pub yields: bool,
@@ -66,7 +66,7 @@ impl Desk {
         Desk {
             host: host.into(),
             newcomer: None,
-            books: vec![Book::new(&account::my_name())],
+            lists: vec![Waitlist::new(&account::my_name())],
             turns: HashMap::new(),
             runners: HashMap::new(),
             keeps: None,
@@ -77,28 +77,28 @@ impl Desk {
         }
     }
 
-    pub fn mine(&mut self) -> &mut Book {
-        &mut self.books[0]
+    pub fn mine(&mut self) -> &mut Waitlist {
+        &mut self.lists[0]
     }
 
     pub fn doubt_conditions(&mut self) {
-        self.books.iter_mut().for_each(|book| book.doubts_conditions = true);
+        self.lists.iter_mut().for_each(|list| list.doubts_conditions = true);
     }
 
     /// Doubts all that it remembers, and has one more ticket checked against its job.
     pub fn review(&mut self) {
         self.reviews += 1;
-        self.books[0].doubt();
-        let entries = &self.books[0].entries;
+        self.lists[0].doubt();
+        let entries = &self.lists[0].entries;
         self.suspects.extend(entries.get(self.reviews % entries.len().max(1)).map(|entry| entry.id.clone()));
     }
 
     pub fn decide(&mut self, pool: &Pool, outlook: Outlook) -> Result<Decision> {
-        let (now, mine) = (Instant::now(), &self.books[0].entries);
+        let (now, mine) = (Instant::now(), &self.lists[0].entries);
         self.refused.retain(|(id, _)| mine.iter().any(|entry| entry.id == *id));
-        let entries = self.books.iter_mut().flat_map(|book| &mut book.entries);
+        let entries = self.lists.iter_mut().flat_map(|list| &mut list.entries);
         entries.for_each(|entry| entry.aside_until = entry.aside_until.filter(|&until| until > now));
-        let (time, mine) = (Timestamp::now(), &self.books[0]);
+        let (time, mine) = (Timestamp::now(), &self.lists[0]);
         let facts = (
             outlook.view.clone(),
             mine.edition,
@@ -152,8 +152,8 @@ impl Desk {
         };
 
         self.at_rest = rest.filter(|_| plan.starts.is_empty());
-        let id_of = |turn: Turn| self.books[users[turn.user]].entries[turn.key].id.clone();
-        let user_of = |turn: Turn| self.books[users[turn.user]].user.clone();
+        let id_of = |turn: Turn| self.lists[users[turn.user]].entries[turn.key].id.clone();
+        let user_of = |turn: Turn| self.lists[users[turn.user]].user.clone();
         self.keeps = plan.keep.filter(|keep| keep.turn.user == 0).map(|keep| (id_of(keep.turn), keep.since));
         let first = plan
             .starts
@@ -181,7 +181,7 @@ impl Desk {
         Decision::default()
     }
 
-    /// `users` are the positions of the books that take part.
+    /// `users` are the positions of the lists that take part.
     fn plan(
         &mut self,
         pool: &Pool,
@@ -190,22 +190,22 @@ impl Desk {
         holdings: &mut Option<Holdings>,
         keep: Option<Keeping>,
     ) -> Plan {
-        let (now, books, host) = (Timestamp::now(), &self.books, self.host.as_str());
+        let (now, lists, host) = (Timestamp::now(), &self.lists, self.host.as_str());
         if let Some(holdings) = holdings {
             outlook.claimed.iter().for_each(|uuid| holdings.add_mine(uuid));
         }
         // They order users, and date a keep.
-        let needs_starts = users.len() > 1 || books[0].wants_several_gpus();
+        let needs_starts = users.len() > 1 || lists[0].wants_several_gpus();
         let here = pool.settings.host(host);
         let contender = |&at: &usize| Contender {
-            user: &books[at].user,
-            holds: holdings.as_ref().map_or(0, |holdings| holdings.of(&books[at].user)),
-            last_start: if needs_starts { last_start(pool, &books[at].user) } else { 0 },
-            jobs: books[at].ready(now).into_iter().filter(|job| here.takes(job.needs)).collect(),
+            user: &lists[at].user,
+            holds: holdings.as_ref().map_or(0, |holdings| holdings.of(&lists[at].user)),
+            last_start: if needs_starts { last_start(pool, &lists[at].user) } else { 0 },
+            jobs: lists[at].ready(now).into_iter().filter(|job| here.takes(job.needs)).collect(),
         };
         let contenders: Vec<Contender> = users.iter().map(contender).collect();
         let keep = keep.and_then(|(id, since)| {
-            let key_in = |at: usize| books[at].entries.iter().position(|entry| entry.id == id);
+            let key_in = |at: usize| lists[at].entries.iter().position(|entry| entry.id == id);
             users
                 .iter()
                 .enumerate()
@@ -222,9 +222,9 @@ impl Desk {
             keep,
         };
         plan(board, &contenders, |turn, criteria: Criteria| {
-            let book = &books[users[turn.user]];
-            let look = || (Instant::now(), presence::runners(pool, &book.user, None));
-            let seen = self.runners.entry(book.user.clone()).or_insert_with(look);
+            let list = &lists[users[turn.user]];
+            let look = || (Instant::now(), presence::runners(pool, &list.user, None));
+            let seen = self.runners.entry(list.user.clone()).or_insert_with(look);
             if seen.0.elapsed() > Duration::from_secs(1) {
                 *seen = look();
             }
@@ -232,14 +232,14 @@ impl Desk {
                 seen.1.iter().filter(|runner| runner.host != host && runner.is_live()).filter_map(|runner| {
                     settings.host(&runner.host).takes(criteria.needs).then_some(())?;
                     let refuses = |notice: &Notice| {
-                        notice.refused.iter().any(|(id, _)| *id == book.entries[turn.key].id)
+                        notice.refused.iter().any(|(id, _)| *id == list.entries[turn.key].id)
                     };
                     let notice =
                         runner.notice.as_ref().filter(|notice| notice.fault.is_none() && !refuses(notice))?;
                     Some((
                         runner.host.as_str(),
                         notice.view.as_ref()?,
-                        notice.keeps.as_ref().is_some_and(|(id, _)| *id == book.entries[turn.key].id),
+                        notice.keeps.as_ref().is_some_and(|(id, _)| *id == list.entries[turn.key].id),
                     ))
                 });
             let here = (host, outlook.view, keep.is_some_and(|keep| keep.turn == turn));
@@ -247,11 +247,11 @@ impl Desk {
         })
     }
 
-    /// Brings up to date the books of the users who have a live runner here. Returns the positions of
+    /// Brings up to date the lists of the users who have a live runner here. Returns the positions of
     /// those that take part, the caller's first, and any keep that their runners show.
     pub fn look_at_others(&mut self, pool: &Pool) -> Result<(Vec<usize>, Vec<Keeping>)> {
         let (me, present) = (account::my_name(), roll::neighbours(pool, &self.host)?);
-        self.books.retain(|book| book.user == me || present.contains_key(&book.user));
+        self.lists.retain(|list| list.user == me || present.contains_key(&list.user));
         self.turns.retain(|user, (since, started)| {
             since.elapsed() < PASSED_OVER && last_start(pool, user) == *started
         });
@@ -261,16 +261,16 @@ impl Desk {
             .iter()
             .filter(|(user, _)| self.turns.get(*user).is_none_or(|(since, _)| since.elapsed() <= TURN))
         {
-            let at = self.books.iter().position(|book| book.user == *user).unwrap_or_else(|| {
-                self.books.push(Book::new(user));
-                self.books.len() - 1
+            let at = self.lists.iter().position(|list| list.user == *user).unwrap_or_else(|| {
+                self.lists.push(Waitlist::new(user));
+                self.lists.len() - 1
             });
-            let book = &mut self.books[at];
-            book.catch_up(pool, true);
-            book.list_if_due(pool);
-            book.check_conditions(pool)?;
+            let list = &mut self.lists[at];
+            list.catch_up(pool, true);
+            list.list_if_due(pool);
+            list.check_conditions(pool)?;
             for (id, _) in notices.iter().flat_map(|notice| &notice.refused) {
-                book.find(id).into_iter().for_each(|entry| entry.aside_until = Some(Instant::now() + ASIDE));
+                list.find(id).into_iter().for_each(|entry| entry.aside_until = Some(Instant::now() + ASIDE));
             }
             keeps.extend(notices.iter().filter_map(|notice| notice.keeps.clone()));
             users.push(at);
@@ -280,36 +280,36 @@ impl Desk {
 
     /// Looks at the job itself before cards are set aside for it. If it is not really waiting, or
     /// cannot run here, it is left out of the next plan.
-    fn confirm(&mut self, pool: &Pool, book: usize, key: usize) -> bool {
-        let (user, entry) = (&self.books[book].user, &self.books[book].entries[key]);
+    fn confirm(&mut self, pool: &Pool, list: usize, key: usize) -> bool {
+        let (user, entry) = (&self.lists[list].user, &self.lists[list].entries[key]);
         if self.newcomer.as_ref() == Some(&entry.id) {
             return true;
         }
-        let checks_workdir = book == 0 && !entry.ticket.workdir_seen_by.contains(&self.host);
+        let checks_workdir = list == 0 && !entry.ticket.workdir_seen_by.contains(&self.host);
         let (id, standing) = (entry.id.clone(), Standing::of(pool, user, &entry.id, checks_workdir));
-        let entry = &mut self.books[book].entries[key];
+        let entry = &mut self.lists[list].entries[key];
         match standing.unwrap_or_else(|error| Standing::Unfit(error.to_string())) {
             Standing::Ready => return true,
             Standing::NotYet(ticket) => {
                 entry.ticket = *ticket;
-                self.books[book].doubts_conditions = true;
+                self.lists[list].doubts_conditions = true;
             }
-            Standing::Unfit(why) if book == 0 => self.back_off(&id, Some(why)),
+            Standing::Unfit(why) if list == 0 => self.back_off(&id, Some(why)),
             Standing::Unfit(_) => entry.back_off(),
             Standing::Missing => {
                 entry.back_off();
-                self.suspects.extend((book == 0).then_some(id));
+                self.suspects.extend((list == 0).then_some(id));
             }
             Standing::Claimed => {
                 entry.is_struck_off = true;
-                self.suspects.extend((book == 0).then_some(id));
+                self.suspects.extend((list == 0).then_some(id));
             }
         }
         false
     }
 }
 
-/// What a fresh look says of an attempt that its book has as ready.
+/// What a fresh look says of an attempt that its list has as ready.
 enum Standing {
     Ready,
     /// It has been put on hold, or a job that it depends on has been retried.

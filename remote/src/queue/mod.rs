@@ -8,7 +8,6 @@
 //! The order is a courtesy, never a matter of safety: locks and claims see to that.
 
 mod admit;
-mod book;
 mod cards;
 mod chores;
 mod desk;
@@ -16,12 +15,9 @@ pub mod presence;
 mod pulse;
 mod roll;
 mod runner;
-mod share;
 mod upkeep;
 
 pub use admit::admit;
-pub use book::{Book, Entry};
 pub use desk::{Desk, Outlook};
 pub use pulse::Heartbeat;
 pub(crate) use runner::main;
-pub use share::{Holdings, last_start, note_start};

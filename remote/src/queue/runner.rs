@@ -161,7 +161,7 @@ impl Runner {
         }
         // The job whose crash made room for the last one may not have been settled yet.
         chores::settle_dead(&self.pool, &self.host);
-        self.desk.books[0].refresh(&self.pool);
+        self.desk.lists[0].refresh(&self.pool);
         let view = self.view()?;
         Ok(self.has_work(&view) && self.post.take(&self.pool)?)
     }
@@ -174,7 +174,7 @@ impl Runner {
             self.has_mail = false;
         }
         if self.has_new_tickets || self.polled_at.elapsed() >= POLL {
-            self.desk.books[0].catch_up(&pool, std::mem::take(&mut self.has_new_tickets));
+            self.desk.lists[0].catch_up(&pool, std::mem::take(&mut self.has_new_tickets));
             self.polled_at = Instant::now();
         }
         let mut has_news = self.desk.skip_doomed(&pool)?;
@@ -286,7 +286,7 @@ impl Runner {
             cards.for_each(|card| card.give_to(id.job.as_str(), &account::my_name(), *share_mb, *ends_by));
             view.free_cores = view.free_cores.saturating_sub(uuids.is_empty().into());
             // Even if its ticket was read anew.
-            self.desk.books[0].find(id).into_iter().for_each(|entry| entry.is_starting = true);
+            self.desk.lists[0].find(id).into_iter().for_each(|entry| entry.is_starting = true);
         }
         Ok(view)
     }
@@ -322,7 +322,7 @@ impl Runner {
     }
 
     fn start(&mut self, key: usize, gpus: &[Gpu], rules: &Rules) {
-        let entry = &self.desk.books[0].entries[key];
+        let entry = &self.desk.lists[0].entries[key];
         let (id, ticket) = (entry.id.clone(), &entry.ticket);
         let ends_by = ticket.time_limit().map(|limit| (Timestamp::now() + limit).micros());
         let starting = Starting {
@@ -336,7 +336,7 @@ impl Runner {
             needs: Criteria::new(&ticket.needs, rules).spelled_out(),
         };
         let (standby, began, events) = (self.standbys.pop(), Timestamp::now(), self.events.0.clone());
-        let more_wait = self.desk.books[0].entries.len() > self.starting.len() + self.standbys.len() + 1;
+        let more_wait = self.desk.lists[0].entries.len() > self.starting.len() + self.standbys.len() + 1;
         self.started_at = Instant::now();
         let work = move |pool: &Pool, prober: &Prober| {
             let outcome = supervisor::start(pool, prober, &start, standby);
@@ -359,7 +359,7 @@ impl Runner {
     fn record(&mut self, machine: Option<MachineLoad>, probed_at: Timestamp) {
         let view = self.cards.view(&self.pool, &self.host, false).ok();
         let view = || Some(HostView { machine: machine.or_else(survey::machine_load), ..view? });
-        survey::record_if_due(&self.pool, &self.host, probed_at, view);
+        load_history::record_if_due(&self.pool, &self.host, probed_at, view);
     }
 
     /// Returns whether they have changed.
@@ -383,7 +383,7 @@ impl Runner {
             self.standbys.clear();
         }
         self.driver.close_if_unused_for(LINGER);
-        if self.desk.books[0].is_missing && self.pool.is_removed() {
+        if self.desk.lists[0].is_missing && self.pool.is_removed() {
             return self.pool.locks().map(drop);
         }
         if self.reviewed_at.elapsed() > REVIEW {

@@ -1,18 +1,18 @@
-//! What every runner does to keep its own book true, wherever its host is.
+//! What every runner does to keep its own list true, wherever its host is.
 
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, AttemptId, Ticket, Tickets};
+use gpudibs_jobs::{Attempt, AttemptId, Entry, Ticket, Tickets};
 use gpudibs_pool::{Pool, Result, Timestamp};
 
+use super::Desk;
 use super::presence::Post;
-use super::{Desk, Entry};
 use crate::protocol::Outcome;
 use crate::settle;
 
 impl Desk {
     pub fn tickets(&self) -> impl Iterator<Item = &Ticket> {
-        self.books[0].entries.iter().map(|entry| &entry.ticket)
+        self.lists[0].entries.iter().map(|entry| &entry.ticket)
     }
 
     /// Reads the tickets that were handed over. Returns whether there were any.
@@ -75,6 +75,6 @@ impl Desk {
     pub fn at_most(&self, pause: Duration) -> Duration {
         let now = Timestamp::now();
         let brakes = self.tickets().filter_map(|ticket| ticket.not_before).filter(|&time| time > now);
-        brakes.map(|time| time.since(now)).chain(self.books[0].next_listing()).fold(pause, Duration::min)
+        brakes.map(|time| time.since(now)).chain(self.lists[0].next_listing()).fold(pause, Duration::min)
     }
 }

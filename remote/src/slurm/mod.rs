@@ -6,6 +6,7 @@
 
 mod listing;
 mod state;
+mod sync;
 
 use std::ffi::{OsStr, OsString};
 use std::process::Command;
@@ -14,8 +15,9 @@ use std::time::Instant;
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::{Attempt, Stop, files};
 use gpudibs_pool::{Pool, digest, duration, text, variables};
-pub use listing::{Listing, comment, sync};
+pub use listing::{Listing, comment};
 pub use state::SlurmState;
+pub use sync::sync;
 
 use crate::child::{Answer, Child};
 
@@ -55,7 +57,7 @@ pub fn command(program: &str, job: Option<&Attempt>) -> Command {
         "MODULESHOME",
         "LMOD_",
         variables::SCRATCH,
-        "GPUDIBS_FAULTS",
+        variables::FAULTS,
     ];
     let is_kept = |name: &str| KEPT.contains(&name) || FAMILIES.iter().any(|start| name.starts_with(start));
     let mut kept: Environment =

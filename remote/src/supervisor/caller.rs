@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::detach::{self, Role};
 use crate::entry;
-use crate::probe::{Driver, Prober};
+use crate::probe::{self, Prober};
 use crate::protocol::{self, Outcome, Start};
 
 /// The first order. The second is a [`Start`].
@@ -71,9 +71,10 @@ pub(super) fn probe(pool: &Pool, host: &str) -> Result<Report, String> {
             .filter(|&ready| ready > 0)?;
         detach::next_order().ok()
     };
-    settings.command.is_none().then(borrow).flatten().unwrap_or_else(|| {
-        Prober { settings, host, caller: None, driver: &Driver::default() }
-            .probe()
-            .map_err(|error| error.to_string())
-    })
+    settings
+        .command
+        .is_none()
+        .then(borrow)
+        .flatten()
+        .unwrap_or_else(|| probe::once(settings, host).map_err(|error| error.to_string()))
 }

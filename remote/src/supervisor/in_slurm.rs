@@ -14,7 +14,7 @@ use gpudibs_pool::{Pool, hosts};
 
 use super::launch::{self, Placing, Refusal};
 use super::{finish, watch};
-use crate::probe::{Driver, Prober};
+use crate::probe;
 use crate::protocol::Outcome;
 use crate::slurm::{self, SlurmState};
 use crate::{settle, sys, terminal};
@@ -131,9 +131,11 @@ impl Allocation {
             ["SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES"].into_iter().find_map(variable);
         let numbers = numbers.filter(|_| spec.needs.gpus > 0).unwrap_or_default();
         let indices: Vec<u32> = numbers.split(',').filter_map(|index| index.parse().ok()).collect();
-        let prober =
-            Prober { settings: &pool.settings.probe, host, caller: None, driver: &Driver::default() };
-        let seen = indices.first().and_then(|_| prober.probe().ok()).unwrap_or_default().gpus;
+        let seen = indices
+            .first()
+            .and_then(|_| probe::once(&pool.settings.probe, host).ok())
+            .unwrap_or_default()
+            .gpus;
         let given = |(at, &index): (usize, &u32)| {
             // Where Slurm hides the other cards, the driver counts these from 0.
             let gpu = if seen.len() == indices.len() {

@@ -1,6 +1,5 @@
 //! Lock, re-verify, claim, go.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
@@ -11,19 +10,16 @@ use gpudibs_jobs::{
     Attempt, AttemptId, Claim, Claimant, End, GivenGpu, InSlurm, Run, Spec, Status, Stream, Tickets,
     Unshared, files,
 };
-use gpudibs_locks::{Found, Guard, Held, Holder, Lock, LockName, Locks, Machine, ProcessId, Taken};
-use gpudibs_policy::{Asker, Criteria, Gpu, Hold, Obstacle, Report};
-use gpudibs_pool::{Error, OsText, Pool, Timestamp, account, fault, random_hex};
+use gpudibs_locks::{Held, Holder, Machine, ProcessId};
+use gpudibs_pool::{Error, OsText, Pool, Timestamp, fault, random_hex};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
 use super::in_slurm::Allocation;
 use super::leader::{self, Leader};
-use super::{caller, finish, watch};
+use super::{finish, watch};
 use crate::protocol::{Outcome, Start};
-use crate::queue::{self, Holdings};
 use crate::script::{Devices, Script};
-use crate::survey::{self, Slot};
 use crate::{entry, settle, slurm, sys, unshared};
 
 /// An attempt that this supervisor has claimed and started.
@@ -56,13 +52,13 @@ pub enum Placing<'a> {
 }
 
 /// One supervisor's try for one attempt.
-struct Try<'a> {
-    pool: &'a Pool,
-    attempt: &'a Attempt,
-    spec: &'a Spec,
-    host: &'a str,
-    token: &'a str,
-    holder: Holder,
+pub struct Try<'a> {
+    pub pool: &'a Pool,
+    pub attempt: &'a Attempt,
+    pub spec: &'a Spec,
+    pub host: &'a str,
+    pub token: &'a str,
+    pub holder: Holder,
 }
 
 /// What any launch needs, done while there is no job to wait for it.
@@ -118,17 +114,16 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Resul
     };
 
     // Once the job runs, nothing that ends it may wait for the disk.
-    let _ = queue::note_start(&pool);
+    let _ = gpudibs_jobs::note_start(&pool);
     if !attempt.dir.is_local() {
         sys::pin_program();
     }
 
     // The attempt is ours now, so whatever goes wrong must end it.
     let prepared = if attempt.is_cancel_requested() {
-        Err(End::declared(Status::Cancelled, "cancelled by its user"))
+        Err(End::cancelled())
     } else {
-        this.prepare(&run, &devices)
-            .map_err(|error| End::declared(Status::Failed, format!("did not start: {error}")))
+        this.prepare(&run, &devices).map_err(End::unstarted)
     };
     match prepared {
         Ok(variables) => Ok(Job {
@@ -156,11 +151,7 @@ fn read_job(pool: &Pool, attempt: &Attempt) -> Result<(Spec, Environment), Refus
         Err(error)
             if matches!(error, Error::Damaged { .. }) || error.io_kind() == Some(io::ErrorKind::NotFound) =>
         {
-            settle::forestall(
-                pool,
-                attempt,
-                End::declared(Status::Failed, format!("did not start: {error}")),
-            )?;
+            settle::forestall(pool, attempt, End::unstarted(error))?;
             Err(Refusal(Outcome::Claimed))
         }
         read => Ok(read?),
@@ -168,102 +159,7 @@ fn read_job(pool: &Pool, attempt: &Attempt) -> Result<(Spec, Environment), Refus
 }
 
 impl Try<'_> {
-    fn lock(&self, start: &Start) -> Result<Held, Refusal> {
-        let lock = |gpu: Option<&Gpu>| Lock {
-            job_id: self.attempt.id.job.to_string(),
-            // Several people may share one login on a host without the shared disk.
-            user: self.pool.remote_root().map_or_else(account::my_name, |_| self.spec.user.clone()),
-            host: self.host.into(),
-            gpu_index: gpu.map(|gpu| gpu.index),
-            gpu_uuid: gpu.map(|gpu| gpu.uuid.clone()),
-            token: self.token.into(),
-            holder: self.holder.clone(),
-            locked_at: Timestamp::now(),
-            ends_by: self.spec.time_limit().map(|limit| Timestamp::now() + limit),
-            share_mb: start.needs.share_mb,
-        };
-        let guard = Guard::take(self.pool)?;
-        if let Some(why) = Holdings::over_limit(self.pool, start.gpus.len() as u32)? {
-            return Err(Refusal(Outcome::OverLimit(why)));
-        }
-        if start.gpus.is_empty() {
-            let core = LockName::cores()
-                .find(|name| guard.locks.read_live(name).is_none())
-                .ok_or(Refusal(Outcome::NoFreeCore))?;
-            return match guard.take_all(&[(core, lock(None))])? {
-                Taken::All(held) => Ok(held),
-                Taken::Busy(..) => Err(Refusal(Outcome::NoFreeCore)),
-            };
-        }
-        let named = start.gpus.iter().map(|gpu| Ok((self.admission(start, &guard, gpu)?, lock(Some(gpu)))));
-        let wanted: Vec<_> = named.collect::<Result<_, Refusal>>()?;
-        match guard.take_all(&wanted)? {
-            Taken::All(held) => Ok(held),
-            Taken::Busy(name, found) => Err(Refusal(Outcome::Locked {
-                uuid: name.gpu_uuid().unwrap_or_default().into(),
-                hold: survey::hold(&found),
-            })),
-        }
-    }
-
-    /// Decides what a lock's name alone cannot: whether sharers and bookings leave room. Returns the name to take.
-    fn admission(&self, start: &Start, guard: &Guard, gpu: &Gpu) -> Result<LockName, Refusal> {
-        let (settings, needs) = (&self.pool.settings, &start.needs);
-        let name =
-            LockName::gpu(&gpu.uuid).ok_or_else(|| io::Error::other("a GPU's UUID cannot name a lock"))?;
-        let refusal = |hold| Refusal(Outcome::Locked { uuid: gpu.uuid.clone(), hold });
-        let bookings = guard.sweep_bookings(&name, settings.bookings.lapse_after)?;
-        let slot = Slot {
-            lock: needs.share_mb.and_then(|_| guard.locks.read_live(&name)),
-            sharers: guard.sweep_sharers(&name)?,
-            bookings: bookings.into_iter().map(|booking| (booking.clone(), booking.ends_at)).collect(),
-            ..Slot::default()
-        };
-        let (user, now) = (account::my_name(), Timestamp::now());
-        let asker = Asker { user: &user, now: now.micros(), time_limit: self.spec.time_limit() };
-        match slot.card(gpu.emptied(), &[], now).prior_claim(Criteria::new(needs, &settings.select).by(asker))
-        {
-            Some(Obstacle::Held(hold)) => Err(refusal(hold)),
-            Some(obstacle) => Err(refusal(Hold::Refused { why: obstacle.to_string() })),
-            None if needs.share_mb.is_none() => Ok(name),
-            None => guard
-                .open_slot(&name)?
-                .ok_or_else(|| refusal(Hold::Refused { why: "all its slots are taken".into() })),
-        }
-    }
-
-    /// Someone may have got to the cards by other means since they were surveyed.
-    fn verify(&self, start: &Start, environment: &Environment) -> Result<(Run, Devices), Refusal> {
-        let probed_at = Timestamp::now();
-        let probe = || caller::probe(self.pool, self.host).map_err(|why| Refusal(Outcome::Failed(why)));
-        let report = if start.gpus.is_empty() { Report::default() } else { probe()? };
-        let criteria = Criteria::new(&start.needs, &self.pool.settings.select);
-        let (locks, excluded) = (Locks::open(self.pool)?, self.pool.settings.host(self.host).exclude_gpus);
-        let given = |gpu: &Gpu| {
-            let name =
-                start.gpus.iter().find(|given| given.uuid == gpu.uuid).and(LockName::gpu(&gpu.uuid))?;
-            let sharers =
-                start.needs.share_mb.into_iter().flat_map(|_| locks.sharers(&name)).map(|(_, found)| found);
-            let others =
-                sharers.filter(|found| !matches!(found, Found::Lock(lock) if lock.token == self.token));
-            let slot =
-                Slot { sharers: others.collect(), released_at: locks.released_at(&name), ..Slot::default() };
-            slot.card(gpu.clone(), &excluded, probed_at)
-                .obstacle(criteria)
-                .is_none()
-                .then(|| GivenGpu::of(gpu))
-        };
-        let gpus: Vec<GivenGpu> = report.gpus.iter().filter_map(given).collect();
-        if gpus.len() != start.gpus.len() {
-            return Err(Refusal(Outcome::Changed(report.gpus)));
-        }
-        let by_uuid = report.needs_uuids() || environment.contains_key(OsStr::new("CUDA_MPS_PIPE_DIRECTORY"));
-        let names: Vec<String> =
-            gpus.iter().map(|gpu| if by_uuid { gpu.uuid.clone() } else { gpu.index.to_string() }).collect();
-        Ok((self.run(gpus, None), Devices { visible: names.join(","), ranks: Vec::new() }))
-    }
-
-    fn run(&self, gpus: Vec<GivenGpu>, slurm: Option<InSlurm>) -> Run {
+    pub fn run(&self, gpus: Vec<GivenGpu>, slurm: Option<InSlurm>) -> Run {
         let (holder, helper) = (self.holder.clone(), entry::helper_name());
         Run {
             host: self.host.into(),

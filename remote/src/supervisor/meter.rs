@@ -10,13 +10,13 @@ use std::time::{Duration, Instant};
 use gpudibs_jobs::{Attempt, AttemptId, CardUse, Stop, Usage};
 use gpudibs_locks::Holder;
 use gpudibs_policy::{Gpu, Report};
-use gpudibs_pool::{Pool, ProbeSettings, Timestamp};
+use gpudibs_pool::{Pool, ProbeSettings, Timestamp, load_history};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::launch::Job;
 use crate::detach::{self, Role};
-use crate::probe::{Driver, Prober};
+use crate::probe;
 use crate::{entry, survey, sys};
 
 /// The pauses double from this up to `probe.interval`, so that a short job has figures too.
@@ -97,7 +97,7 @@ impl Sampler {
                 self.keeps_history && recorded.replace(probed_at.minute()) != Some(probed_at.minute())
             }) {
                 let view = || survey::join(&self.pool, &self.host, &report, probed_at).ok();
-                survey::record_if_due(&self.pool, &self.host, probed_at, view);
+                load_history::record_if_due(&self.pool, &self.host, probed_at, view);
             }
             pause = (pause * 2).min(longest);
         }
@@ -140,7 +140,7 @@ pub fn sample() -> io::Result<()> {
     sys::restore_signals();
     nix::sys::prctl::set_child_subreaper(true)?;
     let settings = &ProbeSettings { command, timeout, ..ProbeSettings::default() };
-    let report = Prober { settings, host: &host, caller: None, driver: &Driver::default() }.probe().ok();
+    let report = probe::once(settings, &host).ok();
     detach::answer(&report);
     while nix::sys::wait::wait().is_ok() {}
     Ok(())

@@ -11,6 +11,7 @@ mod host_memory;
 pub(crate) mod in_slurm;
 mod launch;
 mod leader;
+mod locking;
 mod meter;
 mod watch;
 

@@ -11,7 +11,6 @@
 //! attempt has provably not run.
 
 mod code;
-mod lines;
 mod messages;
 mod offer;
 mod site;
@@ -21,7 +20,6 @@ use std::path::PathBuf;
 
 pub(crate) use code::Draft;
 use gpudibs_pool::{Pool, Result, WithPath, variables};
-pub use lines::{BOOTSTRAP, DOES_NOT_RUN, INSTALL, OTHER_PROCESSOR};
 pub use messages::*;
 pub(crate) use offer::await_word;
 pub use site::Site;

@@ -11,7 +11,6 @@ use gpudibs_pool::{OsText, Pool, Result, WithPath, record};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::signalfd::SignalFd;
-use nix::unistd::Pid;
 
 use super::{Cargo, expand};
 use crate::detach;
@@ -109,16 +108,12 @@ fn standing(attempt: &Attempt) -> Option<(Claim, Holder)> {
     let claim: Claim = record::read(&attempt.dir, OFFER).ok()??;
     let Claimant::Run(run) = &claim.by else { return None };
     let holder = run.holder.clone();
-    is_waiting(&holder).then_some((claim, holder))
-}
-
-pub fn is_waiting(holder: &Holder) -> bool {
-    holder.machine.is_here() && holder.supervisor.pid > 1 && !holder.supervisor.is_gone()
+    holder.supervisor_here().map(|_| (claim, holder))
 }
 
 /// A supervisor makes nothing else of a hang-up.
 fn wake(holder: &Holder) {
-    let _ = is_waiting(holder).then(|| kill(Pid::from_raw(holder.supervisor.pid), Signal::SIGHUP));
+    let _ = holder.supervisor_here().map(|pid| kill(pid, Signal::SIGHUP));
 }
 
 fn word_for(token: &str) -> String {

@@ -32,7 +32,7 @@ fn one(pool: &Pool, watched: &Watched, most_output: u64) -> Result<Progress> {
     // On a full disk, the signal must do.
     let _ = watched.is_cancelled.then(|| attempt.request_cancel());
     if !attempt.has_claim()? {
-        if offer::is_waiting(holder) {
+        if holder.supervisor_here().is_some() {
             return offer::accept(&attempt, token, holder).map(|()| Progress::Told);
         }
         attempt.forestall(End::declared(Status::Lost, "its supervisor has given up"))?;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::{Reader, Section};
-use crate::bulk::{Draft, unused};
+use crate::bulk::{Draft, slips};
 use crate::failure::Failure;
 use crate::job::describe_params;
 use crate::output;
@@ -21,7 +21,8 @@ impl Reader<'_> {
                 Some(&section.origin),
                 MOST_JOBS - drafts.len(),
             );
-            unused::warnings(&section.options, &points)
+            slips::warnings(&section.options, &points)
+                .iter()
                 .for_each(|warning| output::warn(format!("{}: {warning}", section.origin)));
             let jobs_of = |(name, _, must_complete): &(String, usize, bool)| {
                 made.get(name.as_str())
@@ -36,10 +37,7 @@ impl Reader<'_> {
                 sorted.sort();
                 let name = format!("{} {}", section.name, describe_params(&sorted)).trim_end().to_owned();
                 if let Some(first) = known.insert(name.clone(), section.origin.clone()) {
-                    self.faults.add(
-                        Some(&section.origin),
-                        Failure::usage(format!("the name `{name}` is repeated; it is first at {first}")),
-                    );
+                    self.faults.add(Some(&section.origin), repeated(&name, &first));
                     continue;
                 }
                 made.entry(&section.name).or_default().push(drafts.len());
@@ -58,8 +56,13 @@ impl Reader<'_> {
 
     /// In the file's order, except that each comes after those that it depends on.
     fn in_order<'s>(&mut self, sections: &'s [Section], broken: &[String]) -> Vec<&'s Section> {
-        let by_name: HashMap<&str, usize> =
-            sections.iter().enumerate().map(|(at, section)| (section.name.as_str(), at)).collect();
+        let mut by_name = HashMap::new();
+        for (at, Section { name, origin, .. }) in sections.iter().enumerate() {
+            let first = *by_name.entry(name.as_str()).or_insert(at);
+            if first != at {
+                self.faults.add(Some(origin), repeated(name, &sections[first].origin));
+            }
+        }
         let (mut ordered, mut is_seen, mut is_done) =
             (Vec::new(), vec![false; sections.len()], vec![false; sections.len()]);
         for first in 0..sections.len() {
@@ -96,4 +99,8 @@ impl Reader<'_> {
         }
         ordered
     }
+}
+
+fn repeated(name: &str, first: &str) -> Failure {
+    Failure::usage(format!("the name `{name}` is repeated; it is first at {first}"))
 }

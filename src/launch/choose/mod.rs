@@ -24,7 +24,7 @@ use crate::ssh::{Answer, Trouble};
 use crate::{interrupt, output};
 
 /// How long an offer in hand waits for a host that might beat it.
-const PATIENCE: Duration = Duration::from_secs(3);
+pub const PATIENCE: Duration = Duration::from_secs(3);
 /// How long the first hosts get before more are asked, over warm connections and over new ones.
 const WIDEN_WARM: Duration = Duration::from_millis(150);
 const WIDEN_COLD: Duration = Duration::from_millis(700);

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
-use gpudibs_jobs::{Attempt, JobId, index};
 use gpudibs_locks::{Found, Life, LockName, Locks};
 use gpudibs_pool::{Pool, Result, account};
+
+use crate::{Attempt, JobId, index};
 
 const LAST_START: &str = "last-start";
 
@@ -39,7 +40,7 @@ impl Holdings {
     }
 
     /// Counts a card that the caller is about to lock.
-    pub(super) fn add_mine(&mut self, uuid: &str) {
+    pub fn add_mine(&mut self, uuid: &str) {
         self.0.insert((uuid.into(), account::my_name()));
     }
 

@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{AttemptId, Batch, End, Fates, Front, Ticket, Tickets};
 use gpudibs_policy::Waiting;
 use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, side_by_side};
+
+use crate::{AttemptId, Batch, End, Fates, Front, Ticket, Tickets};
 
 /// A longer list is not read at every chance. Its length decides, and not the time that a listing
 /// took, which on a busy machine would upset the order of a short one.
@@ -20,11 +21,11 @@ const REREAD_DAMAGED: Duration = Duration::from_secs(30);
 pub struct Entry {
     pub id: AttemptId,
     pub ticket: Ticket,
-    pub(super) is_starting: bool,
+    pub is_starting: bool,
     /// It has a claim, and so will never need starting.
-    pub(super) is_struck_off: bool,
+    pub is_struck_off: bool,
     /// It could not be started here, and is not tried until then.
-    pub(super) aside_until: Option<Instant>,
+    pub aside_until: Option<Instant>,
     /// How often it could not be started here.
     failures: u32,
     /// Enough earlier jobs of its batch are unfinished.
@@ -49,7 +50,7 @@ impl Entry {
     }
 
     /// A fault may well pass, so the first pause is short. It doubles up to a minute.
-    pub(super) fn back_off(&mut self) {
+    pub fn back_off(&mut self) {
         self.aside_until = Some(Instant::now() + Duration::from_millis(500 << self.failures.min(7)));
         self.failures += 1;
     }
@@ -65,17 +66,17 @@ impl Entry {
     }
 }
 
-pub struct Book {
+pub struct Waitlist {
     pub user: String,
     /// By priority, then by age.
     pub entries: Vec<Entry>,
     /// Tickets that cannot be read, by name, with their inode numbers.
     pub damaged: HashMap<String, (u64, Error)>,
-    pub(super) is_missing: bool,
+    pub is_missing: bool,
     /// Counts the occasions on which an entry may have changed.
-    pub(super) edition: u64,
+    pub edition: u64,
     /// Whether the jobs that these wait for need another look.
-    pub(super) doubts_conditions: bool,
+    pub doubts_conditions: bool,
     folder_time: Timestamp,
     /// When that time was first seen, until it can be trusted.
     doubted_since: Option<Instant>,
@@ -87,9 +88,9 @@ pub struct Book {
     fronts: HashMap<String, Front>,
 }
 
-impl Book {
-    pub fn new(user: &str) -> Book {
-        Book {
+impl Waitlist {
+    pub fn new(user: &str) -> Waitlist {
+        Waitlist {
             user: user.into(),
             entries: Vec::new(),
             damaged: HashMap::new(),
@@ -106,13 +107,13 @@ impl Book {
         }
     }
 
-    pub fn read(pool: &Pool, user: &str) -> Book {
-        let mut book = Book::new(user);
-        book.refresh(pool);
-        book
+    pub fn read(pool: &Pool, user: &str) -> Waitlist {
+        let mut list = Waitlist::new(user);
+        list.refresh(pool);
+        list
     }
 
-    pub(super) fn wants_several_gpus(&self) -> bool {
+    pub fn wants_several_gpus(&self) -> bool {
         self.entries.iter().any(|entry| entry.ticket.needs.gpus > 1)
     }
 
@@ -147,14 +148,14 @@ impl Book {
     }
 
     /// How long until a list that is behind may be read, so that it takes no more than a fiftieth of the time.
-    pub(super) fn next_listing(&self) -> Option<Duration> {
+    pub fn next_listing(&self) -> Option<Duration> {
         let wait = |(at, cost): (Instant, Duration)| {
             (cost * 50).min(Duration::from_secs(2)).saturating_sub(at.elapsed())
         };
         (self.is_behind && !self.is_missing).then(|| self.listed.map_or(Duration::ZERO, wait))
     }
 
-    /// Returns as [`Book::refresh`] does.
+    /// Returns as [`Waitlist::refresh`] does.
     pub fn list_if_due(&mut self, pool: &Pool) -> bool {
         let is_due = self.next_listing() == Some(Duration::ZERO);
         is_due && self.refresh(pool)
@@ -166,7 +167,7 @@ impl Book {
     }
 
     /// Has the next look take nothing for granted.
-    pub(super) fn doubt(&mut self) {
+    pub fn doubt(&mut self) {
         self.doubted_since.get_or_insert_with(Instant::now);
     }
 
@@ -211,7 +212,7 @@ impl Book {
     }
 
     /// Reads one ticket by its name, whatever a listing says.
-    pub(super) fn load(&mut self, tickets: &Tickets, id: &AttemptId) {
+    pub fn load(&mut self, tickets: &Tickets, id: &AttemptId) {
         self.entries.retain(|entry| entry.id != *id);
         let name = id.to_string();
         self.add(&name, 0, read(tickets, &name));
@@ -220,12 +221,12 @@ impl Book {
     }
 
     /// Adds a job that has no ticket yet, to see where it would stand.
-    pub(super) fn pencil_in(&mut self, id: AttemptId, ticket: Ticket) {
+    pub fn pencil_in(&mut self, id: AttemptId, ticket: Ticket) {
         self.entries.push(Entry::new(id, ticket, 0));
         self.sort();
     }
 
-    pub(super) fn find(&mut self, id: &AttemptId) -> Option<&mut Entry> {
+    pub fn find(&mut self, id: &AttemptId) -> Option<&mut Entry> {
         self.entries.iter_mut().find(|entry| entry.id == *id)
     }
 
