@@ -56,10 +56,7 @@ fn its_failure_or_its_hanging_changes_nothing_and_holds_no_gpu() {
     lab.set("jobs.on_end_timeout = '200ms'");
     let hanging = lab.submit("--on-end 'sleep 600 & sleep 600'", "true");
     lab.await_no_process();
-    assert_has(
-        lab.file(&failing, "on_end.log"),
-        "no mail\ngpudibs: the --on-end text failed (exit status: 9)",
-    );
+    assert_has(lab.file(&failing, "on_end.log"), "no mail\ngpudibs: the text failed (exit status: 9)");
     assert_has(lab.await_file(&format!("pool/jobs/{hanging}/on_end.log")), "killed after 200ms");
     assert_eq!(lab.json("ls")["counts"], serde_json::json!({"completed": 4}));
 }

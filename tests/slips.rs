@@ -51,7 +51,7 @@ fn all_of_a_cards_memory_is_refused_and_not_waited_for_and_leaves_no_row() {
     let lab = Lab::with_one_gpu();
     lab.change_gpu("a", 0, json!({"memory_used_mb": 4, "memory_free_mb": 24 * 1024 - 4}));
     lab.run("submit --min-free-mem-gb 24 -- true").exits(2).says("24572 MB");
-    assert_eq!(lab.json("ls")["jobs"], json!([]));
+    lab.run("ls").ok().says("no jobs");
 }
 
 #[test]

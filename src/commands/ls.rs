@@ -61,7 +61,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     };
     tend::before_report(context, &mut jobs)?;
     // A submit that was refused has said so, and printed no id.
-    jobs.retain(|job| args.all || !args.status.is_empty() || !job.is_withdrawn());
+    jobs.retain(|job| args.all || context.json || !args.status.is_empty() || !job.is_withdrawn());
     jobs.retain(|job| args.status.is_empty() || args.status.contains(&job.status()));
     let folds = args.batch.is_none() && args.status.is_empty() && !context.json;
     let batches = if folds { fold(context, &mut jobs) } else { Vec::new() };
