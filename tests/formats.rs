@@ -6,8 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use gpudibs_jobs::{Batch, Claim, End, Named, Seal, Spec, Ticket};
-use gpudibs_locks::Lock;
+use gpudibs_jobs::{Batch, Claim, End, Named, Seal, Spec, Ticket, Usage};
+use gpudibs_locks::{Booking, Lock};
+use gpudibs_pool::load_history::{Day, LastProbe};
 use gpudibs_pool::{Dir, Hints, Pool, account, record};
 use gpudibs_remote::queue::presence::Notice;
 use serde::Serialize;
@@ -112,6 +113,16 @@ fn every_record_of_the_kept_pool_is_read_with_all_its_fields() {
             [.., "end.json"] => ("end", read::<End>(&path)),
             [.., "seal.json"] => ("seal", read::<Seal>(&path)),
             [.., "last-seen.json"] => ("hints", read::<Hints>(&path)),
+            [.., "usage.json"] => ("usage", read::<Usage>(&path)),
+            [.., name] if name.ends_with(".probe.json") => ("probe", read::<LastProbe>(&path)),
+            [.., folder, _] if folder.ends_with(".load") => ("load", read::<Day>(&path)),
+            [.., name] if name.ends_with(".bookings") => {
+                // By then it may be over, and so not listed.
+                (
+                    "bookings",
+                    json!({"bookings": serde_json::from_value::<Vec<Booking>>(then["bookings"].clone()).unwrap()}),
+                )
+            }
             [.., "locks" | "hosts", _] => ("lock", read::<Lock>(&path)),
             [.., "tickets", _] => ("ticket", read::<Ticket>(&path)),
             [.., "runners", _] => ("notice", read::<Notice>(&path)),
@@ -128,7 +139,10 @@ fn every_record_of_the_kept_pool_is_read_with_all_its_fields() {
     }
     kinds.sort();
     kinds.dedup();
-    assert_eq!(kinds.join(" "), "batch claim end hints lock member name notice seal spec ticket");
+    assert_eq!(
+        kinds.join(" "),
+        "batch bookings claim end hints load lock member name notice probe seal spec ticket usage"
+    );
     close(lab);
 }
 
@@ -149,11 +163,13 @@ fn every_job_of_the_kept_pool_is_reported_as_it_was() {
         }
         let id = then["job_id"].as_str().unwrap();
         assert_keeps(now, &then, id);
-        quietly(&lab, &format!("show {id}")).prints(then["status"].as_str().unwrap());
+        let shown = lab.run(&format!("show {id}")).ok().prints(then["status"].as_str().unwrap());
+        assert!(!shown.stderr.contains("warning"), "{shown:?}");
     }
     let states = listed["counts"].as_object().unwrap().keys().cloned().collect::<Vec<_>>().join(" ");
     assert_eq!(states, "cancelled completed failed lost oom queued running skipped timeout");
 
+    quietly(&lab, "harvest synced --to ../results").prints("0 incomplete");
     quietly(&lab, "ls").prints("nightly");
     quietly(&lab, "ls --batch sweep").prints("seed=2");
     quietly(&lab, "show waiting").prints("outsider");

@@ -65,7 +65,7 @@ pub struct ToSync {
     /// The same for the jobs of one command, which so get the same code.
     pub push: String,
     /// The code's root, and the way from there to the workdir.
-    pub root: OsText,
+    pub code_root: OsText,
     pub inside: OsText,
     /// The variables that were given to the job, and not just inherited.
     pub env_names: Vec<String>,

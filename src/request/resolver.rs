@@ -46,7 +46,7 @@ impl<'a> Resolver<'a> {
             self.context.pool.settings.unshared_hosts().next().map(|_| code::locate(workdir.path.as_path()));
         Ok(located.transpose()?.map(|(root, inside)| ToSync {
             push: self.push.clone(),
-            root: OsText::new(root),
+            code_root: OsText::new(root),
             inside: OsText::new(inside),
             env_names,
         }))

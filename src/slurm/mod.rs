@@ -66,6 +66,7 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
     let why = job
         .slurm_job_id()
         .map_or("Slurm is to find it a node".into(), |id| format!("it is Slurm's job {id}"));
+    let why = if patience == Patience::Hold { format!("{why}, on hold") } else { why };
     job.note = job.is_queued().then(|| Note { why, ..Note::default() });
     Ok(job)
 }

@@ -33,7 +33,7 @@ impl Proxy<'_> {
         let push = spec.sync.as_ref().map_or(spec.job_id.as_str(), |sync| &sync.push);
         let (root, inside) = spec.sync.as_ref().map_or_else(
             || code::locate(spec.workdir.path.as_path()).map_err(|failure| Trouble::from(&failure)),
-            |sync| Ok((sync.root.as_path().into(), sync.inside.as_path().into())),
+            |sync| Ok((sync.code_root.as_path().into(), sync.inside.as_path().into())),
         )?;
         let wish = CodeWish {
             sync_path: self.host.sync_path.clone(),
