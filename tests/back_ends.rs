@@ -18,7 +18,10 @@ macro_rules! on_all {
 
             #[test]
             fn without_the_disk() {
-                scenario(Lab::with_two_nodes().over_ssh("").with_unshared(&["n1", "n2"], ""));
+                let mut lab = Lab::with_two_nodes().over_ssh("").with_unshared(&["n1", "n2"], "");
+                // That is how long a cancel waits, here for the logs too.
+                lab.set("jobs.kill_grace = '60s'");
+                scenario(lab);
             }
 
             #[test]

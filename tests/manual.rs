@@ -69,8 +69,8 @@ fn run_examples(lab: &Lab, page: &str) -> usize {
         let line = example
             .replace("/nfs", "$LAB/nfs")
             .replace("--group lab", &format!("--group {}", group.trim()))
-            .replace("9f3c", &job[job.len() - 8..])
-            .replace("3fa1", &last_line);
+            .replace("logs 9f3c", &format!("logs {}", &job[job.len() - 8..]))
+            .replace("unbook 3fa1", &format!("unbook {last_line}"));
         // On a terminal, for `shell`.
         let mut script = lab.program("script");
         script.args(["-qec", &format!("SHELL=/bin/true; {line}"), "/dev/null"]).env("SHELL", "/bin/bash");

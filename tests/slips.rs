@@ -69,7 +69,8 @@ fn jobs_that_ran_out_of_memory_are_retried_as_the_hint_says_even_into_a_closed_p
     assert_eq!(lab.run("retry --batch train --dry-run").ok().stdout.lines().count(), 3);
 
     let mut retry = lab.command(&format!("{hint} --exclude-host small --env FIX=1"));
-    retry.stdout(std::io::pipe().unwrap().1).run().ok().says("retried 3 jobs");
+    let (_, closed) = std::io::pipe().unwrap();
+    retry.stdout(closed).run().ok().says("retried 3 jobs");
     lab.run("wait --timeout 90s --batch train").ok();
     lab.run("harvest --batch train --to ../results").ok().says("several jobs have the artifact out");
 }

@@ -60,7 +60,7 @@ fn the_code_goes_there_and_the_results_come_back() {
     assert_eq!(lab.file(id, "artifacts/out/a/r *"), "result\n");
     assert_has(lab.file(id, "launch.sh"), job["remote_workdir"].as_str().unwrap());
     let files = "artifacts claim.json end.json env exit_code job.json launch.sh launcher.out pid status stderr.log stdout.log";
-    assert_eq!(lab.names_in(&format!("pool/jobs/{id}")).join(" "), files);
+    assert_eq!(lab.names_in(&format!("pool/jobs/{id}")).join(" ").replace(" usage.json", ""), files);
     lab.run("harvest last --to ../results").ok().prints("missing: nothing");
     assert_eq!(lab.read(&format!("results/{id}/artifacts/out/a/r *")), "result\n");
     eventually("the host has forgotten the job", || jobs_on_host(&lab).is_empty());
@@ -217,14 +217,31 @@ fn a_job_on_a_host_that_is_unreachable_keeps_its_state_and_is_cancelled_when_it_
 fn a_job_that_dies_there_is_retried_and_one_whose_folder_is_gone_is_not() {
     let lab = far(1);
     let id = lab.hold("--retries 2");
+    fs::remove_file(lab.path(&format!("scratch/{id}"))).unwrap();
     lab.crash(&id);
-    let again = format!("{id}.2");
-    lab.await_status(&again, "running");
+    lab.await_file(&format!("scratch/{id}"));
+    lab.await_status(&format!("{id}.2"), "running");
     assert_eq!(lab.file(&id, "status"), "lost\n");
     fs::rename(lab.path("far/.gpudibs"), lab.path("far/wiped")).unwrap();
     lab.close_connections();
     let job = lab.wait(&id);
     assert_eq!((&job["attempt"], &job["reason"]), (&json!(2), &json!("its folder is no longer on far")));
+}
+
+#[test]
+fn a_cancel_does_not_need_the_runner() {
+    let mut lab = far(1);
+    lab.set("jobs.kill_grace = '60s'");
+    let id = lab.hold("");
+    let runner = || lab.processes().into_iter().find(|(_, line)| line.contains(" runner --pool"));
+    eventually("the runner has its post", || !lab.names_in(&lab.mine("runners")).is_empty());
+    let (pid, _) = runner().unwrap();
+    // Stopped under the guard, it would keep everyone out.
+    let guard = gpudibs_locks::Guard::take(&gpudibs_pool::Pool::open(&lab.path("pool")).unwrap()).unwrap();
+    signal(pid, Signal::SIGSTOP);
+    drop(guard);
+    lab.run(&format!("cancel {id}")).ok().says("cancelled");
+    signal(pid, Signal::SIGCONT);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::needs::NEVER_FREE_MB;
 use crate::{Advice, Booked, Criteria, Gpu, MachineLoad, Sharer};
 
 /// A host as it sees itself: its probe together with its locks.
@@ -117,9 +118,10 @@ impl Card {
         let with_reserve =
             needs.share_mb.map_or(0, |mb| mb.saturating_add(criteria.rules.sharing.reserve_mb));
         let (ceiling_mb, needed_mb) = (gpu.ceiling_mb()?, criteria.min_free_mb().max(with_reserve));
-        // A few MB stay in use on a card that nobody has, so no wait would free them.
-        let at_rest =
-            |free: &u64| ceiling_mb.abs_diff(*free) <= 16 && !self.is_taken() && gpu.compute_processes() == 0;
+        // No wait would free that little.
+        let at_rest = |free: &u64| {
+            ceiling_mb.abs_diff(*free) <= NEVER_FREE_MB && !self.is_taken() && gpu.compute_processes() == 0
+        };
         let ceiling_mb = gpu.memory_free_mb.filter(at_rest).unwrap_or(ceiling_mb);
         (ceiling_mb < needed_mb).then_some(Obstacle::TooSmall { ceiling_mb, needed_mb })
     }

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::{Asker, Gpu, SharingRules};
 
 const DEFAULT_MIN_FREE_MB: u64 = 8 * 1024;
+/// Up to this much stays in use on a card that nobody has.
+pub(crate) const NEVER_FREE_MB: u64 = 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -133,7 +135,7 @@ impl Rules {
     pub fn for_cards<'a>(&self, cards: impl IntoIterator<Item = &'a Gpu>) -> Rules {
         // A card of exactly 8 GB never has all of it free.
         let largest = cards.into_iter().filter(|gpu| !gpu.mig).filter_map(Gpu::ceiling_mb).max();
-        let waived = largest.is_some_and(|mb| mb <= DEFAULT_MIN_FREE_MB).then_some(0);
+        let waived = largest.is_some_and(|mb| mb <= DEFAULT_MIN_FREE_MB + NEVER_FREE_MB).then_some(0);
         Rules { min_free_mem_mb: self.min_free_mem_mb.or(waived), ..self.clone() }
     }
 }
@@ -192,7 +194,7 @@ mod tests {
 
     #[test]
     fn only_the_default_minimum_is_waived_and_only_if_no_card_could_meet_it() {
-        let small = [gpu(0, 8192), gpu(1, 4096)];
+        let small = [gpu(0, 8200), gpu(1, 4096)];
         let mixed = [gpu(0, 8192), gpu(1, 12_000)];
         assert_eq!(Rules::default().for_cards(&small).min_free_mem_mb, Some(0));
         assert_eq!(Rules::default().for_cards(&mixed).min_free_mem_mb, None);

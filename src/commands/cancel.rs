@@ -21,6 +21,9 @@ use crate::{output, slurm};
 /// How long a supervisor gets to find the `cancel` file, and to write the end.
 const SLACK: Duration = Duration::from_secs(5);
 
+/// After this, it says that it waits, and tries other ways.
+const MOMENT: Duration = Duration::from_secs(2);
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -68,7 +71,8 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
     let pool = &context.pool;
     let (mut sessions, mut cancelled) = (Sessions::new(context)?, HashSet::new());
     let (mut first_round, grace) = (None, pool.settings.jobs.kill_grace);
-    let (mut troubles, mut warned, mut vigil) = (Vec::new(), false, Vigil::new());
+    let (mut troubles, mut warned, mut vigil, mut fetch_after) =
+        (BTreeMap::new(), false, Vigil::new(), MOMENT);
     let mut in_slurm: Vec<usize> = (0..jobs.len()).filter(|&at| !jobs[at].is_finished()).collect();
     loop {
         // The newest first: a dependant would otherwise be skipped, or a waiting job take the freed card.
@@ -108,7 +112,7 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
                 ),
             }));
         }
-        if !warned && began.elapsed() > Duration::from_secs(2) {
+        if !warned && began.elapsed() > MOMENT {
             output::say(format!(
                 "waiting for {} to end; KILL follows TERM after {}",
                 count(left.len(), "job"),
@@ -117,10 +121,25 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
             warned = true;
             signal_supervisors(&mut sessions, pool, &left);
         }
+        if began.elapsed() > fetch_after && !sessions.is_waiting() {
+            fetch_after = began.elapsed() + MOMENT;
+            fetch_ends(&mut sessions, pool, &left);
+        }
         if let Some((host, Err(trouble))) =
             sessions.next((began.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(200)))
         {
-            troubles.push((host, trouble.to_string()));
+            troubles.insert(host, trouble.to_string());
+        }
+    }
+}
+
+/// The runner of a host without the shared disk may be busy with a long transfer.
+fn fetch_ends(sessions: &mut Sessions, pool: &Pool, jobs: &[&Job]) {
+    for host in pool.settings.unshared_hosts() {
+        let there = jobs.iter().filter(|job| job.state.run().is_some_and(|run| run.host == host.name));
+        let attempts = Vec::from_iter(there.map(|job| job.attempt.id.clone()));
+        if !attempts.is_empty() {
+            sessions.ask(host, Request::Settle { attempts, revive: false });
         }
     }
 }

@@ -47,9 +47,9 @@ struct Listing {
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let user = match &args.user {
-        Some(name) => account::name_of(
-            account::uid_of(name).ok_or_else(|| Failure::usage(format!("there is no user {name}")))?,
-        ),
+        Some(name) => account::name_of(account::uid_of(name).ok_or_else(|| {
+            Failure::usage(format!("there is no user {name}")).hint("--everyone lists all users' jobs")
+        })?),
         None => account::my_name(),
     };
     let only = Some(user.as_str()).filter(|_| !args.everyone);

@@ -10,6 +10,10 @@ use crate::{interrupt, output};
 
 pub fn run(context: &Context, args: &submit::Args) -> Result<u8> {
     let Some(job) = submit::submit(context, args)? else { return Ok(0) };
+    if job.is_finished() && job.state.run().is_none() && !context.json {
+        // The submit has said how it ended.
+        return Ok(RUN_FAULT);
+    }
     // With --json, standard output is for the one object.
     follow(context, Follower::new(job, None, !context.json)?)
 }

@@ -9,8 +9,10 @@ use gpudibs_pool::OsText;
 use crate::failure::{Failure, Result};
 
 pub fn workdir(path: &Path, shared_roots: &[PathBuf]) -> Result<Workdir> {
-    let workdir = Workdir::identified(path)
-        .map_err(|error| Failure::usage(format!("the workdir is unusable: {error}")))?;
+    let workdir = Workdir::identified(path).map_err(|error| {
+        Failure::usage(format!("the workdir is unusable: {error}"))
+            .hint("name a folder that exists with --workdir")
+    })?;
     if shared_roots.is_empty() {
         return Ok(workdir);
     }

@@ -1,6 +1,6 @@
 //! Answers what any host is asked, for one that cannot see the pool.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::time::Duration;
 
 use gpudibs_jobs::{Attempt, AttemptId, index};
@@ -83,8 +83,10 @@ impl<'a> Proxy<'a> {
 
     /// Brings in all that has ended, and leaves the rest to the runner.
     fn catch_up(&mut self, attempts: Vec<AttemptId>, revive: bool) -> Result<Swept, Trouble> {
-        let attempts: BTreeSet<_> =
-            attempts.into_iter().chain(index::attempts_on(self.pool, &self.host.name)?).collect();
+        // Those that were asked for come first.
+        let mut seen = HashSet::new();
+        let all = attempts.into_iter().chain(index::attempts_on(self.pool, &self.host.name)?);
+        let attempts = Vec::from_iter(all.filter(|id| seen.insert(id.clone())));
         let (mut swept, mut flights) = (Swept::default(), Vec::new());
         for id in &attempts {
             flights

@@ -56,7 +56,7 @@ pub fn run(pool: &Path, host: &str) -> Result<()> {
         return Ok(());
     }
     while Runner::new(&context, host, &post)?.serve()? == Parting::OtherSettings {
-        context = Context::open(pool, false).inspect_err(|_| drop(post.leave(&context.pool)))?;
+        context = Context::open(pool, false).unwrap_or(context);
     }
     Ok(())
 }
@@ -115,6 +115,7 @@ impl<'a> Runner<'a> {
                     return Ok(Parting::Gone);
                 }
                 heartbeat = beat()?;
+                thread::sleep(self.pause);
                 continue;
             }
             let outcome = self.round(&mut notice);
@@ -130,7 +131,7 @@ impl<'a> Runner<'a> {
                 // The key may have gone with its user's login. Their next command has it again.
                 break;
             } else if settings_at.elapsed() > SETTINGS && self.collectors.is_empty() {
-                if self.pool.has_other_settings() {
+                if self.pool.has_other_settings() && Pool::open(self.pool.path()).is_ok() {
                     heartbeat.stop();
                     return Ok(Parting::OtherSettings);
                 }
@@ -197,7 +198,7 @@ impl<'a> Runner<'a> {
         };
         let mut waiting = self.desk.tickets().filter(|ticket| !ticket.held).map(|ticket| &ticket.needs);
         let suits = waiting.any(|needs| host.takes(needs) && (needs.gpus == 0 || could_fit(needs)));
-        !self.collectors.is_empty() || (!host.shared && (suits || !self.flights.is_empty()))
+        !self.collectors.is_empty() || (!host.shared && ((suits && host.enabled) || !self.flights.is_empty()))
     }
 
     /// Returns whether anything has happened.

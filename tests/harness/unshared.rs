@@ -1,7 +1,7 @@
 //! Hosts that truly cannot see the pool, the workdir or the user's home: an sshd in a mount namespace of its
 //! own. Their home is `far/`, and `small/` is a disk of 24 MB. Needs root.
 
-use super::{Lab, SYSTEM_PATH};
+use super::{Lab, SYSTEM_PATH, end_process};
 
 impl Lab {
     /// After [`Lab::over_ssh`]. `detail` is TOML for each of those hosts.
@@ -40,6 +40,9 @@ impl Lab {
     /// Cuts the connections, and refuses new ones until [`Lab::plug_in`].
     pub fn unplug(&self) {
         self.write("down", "");
+        // One that has read its settings already would open a connection anew.
+        let clients = self.processes().into_iter().filter(|(_, line)| line.starts_with("ssh -F"));
+        clients.for_each(|(pid, _)| end_process(pid));
         self.close_connections();
     }
 

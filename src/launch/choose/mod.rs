@@ -83,9 +83,9 @@ impl<'a> Chooser<'a> {
             .collect();
         if candidates.is_empty() {
             let disabled = allowed()?.map(|host| (host.name.clone(), report::why_left_out(host)));
-            return Err(
-                Failure::usage("every host is disabled or excluded").details(output::by_host(disabled))
-            );
+            return Err(Failure::usage("every host is disabled or excluded")
+                .details(output::by_host(disabled))
+                .hint("allow other hosts; `gpudibs gpus` lists them"));
         }
         let (sessions, rules) = (Sessions::new(context)?, context.pool.settings.select.clone());
         let mut chooser = Chooser {
