@@ -89,3 +89,15 @@ fn over_ssh_a_job_runs_in_conda_on_the_best_card_with_conda_on_no_path() {
     );
     assert_eq!(["status", "exit_code"].map(|name| lab.file(id.trim(), name)), ["completed\n", "0\n"]);
 }
+
+#[test]
+fn on_a_host_without_the_disk_conda_is_the_hosts_own() {
+    let lab = Lab::new(&[("far", &[24])]).over_ssh("").with_unshared(&["far"], "");
+    let expected = create(&lab, &installation().join("bin/conda"), "far/.conda/envs/torch");
+    symlink(installation(), lab.path("far/miniconda3")).unwrap();
+    symlink("/usr/bin/dirname", lab.path("far-bin/dirname")).unwrap();
+    for name in ["torch", "~/.conda/envs/torch"] {
+        let mut run = lab.command(&format!("run --conda {name} {REPORT}"));
+        assert_eq!(run.env("GPUDIBS_CONDA", "/only/here").run().ok().stdout, expected, "{name}");
+    }
+}

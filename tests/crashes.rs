@@ -135,14 +135,18 @@ fn at_every_step(
     fault: impl Fn(&Step) -> Option<Fate> + Copy + Send + Sync + 'static,
     compare: impl Fn(&Verdict, &Verdict) + Sync,
 ) -> Vec<Point> {
-    let (hit, mut tries) = (Mutex::new(Vec::new()), 0);
+    let (hit, mut tries, mut looks) = (Mutex::new(Vec::new()), 0, BTreeSet::new());
+    // Most steps that only look come in every story, so by default each is struck in its first.
+    let repeats_looks = std::env::var_os("GPUDIBS_TEST_EVERY_POINT").is_some();
+    let is_look = |point: &Point| LOOKS.iter().any(|verb| point.name.starts_with(verb));
     for (title, story) in STORIES {
         let tell = |target: Option<Point>| {
             let it = Telling::new(target, fault);
             story(&it);
             (it.end(), std::mem::take(&mut *it.log.lock().unwrap()))
         };
-        let (clean, Log { points, .. }) = tell(None);
+        let (clean, Log { mut points, .. }) = tell(None);
+        points.retain(|point| repeats_looks || !is_look(point) || looks.insert(point.clone()));
         println!("{title}: {} points", points.len());
         tries += points.len();
         side_by_side(&Vec::from_iter(points), |point| {

@@ -112,8 +112,10 @@ fn a_job_submitted_by_a_job_outlives_it() {
 }
 
 fn run_in_own_group(lab: &Lab) -> std::process::Child {
+    // The tests may have been started with these signals ignored, as by nohup.
     let run = lab
-        .command("run --cmd")
+        .program("env")
+        .args(["--default-signal=HUP,INT", GPUDIBS, "run", "--cmd"])
         .arg(format!("echo >$LAB/ready; {AWAIT_GATE}"))
         .process_group(0)
         .spawn()

@@ -311,10 +311,11 @@ impl Lab {
                         .replace('\0', " "),
                 )
             };
-            let line = read("cmdline")?;
+            let line = read("cmdline").filter(|line| !line.is_empty())?;
             (line.contains(mark) || read("environ")?.contains(mark)).then_some((pid, line))
         };
-        gpudibs_locks::processes::all().iter().filter_map(|stat| describe(stat.pid)).collect()
+        let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
+        names.filter_map(|name| describe(name.to_str()?.parse().ok()?)).collect()
     }
 }
 

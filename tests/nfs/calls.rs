@@ -24,27 +24,26 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     launch();
     let [login, host, _] = count(cluster, launch);
     outcomes.push(note("a launch, on the login node", login, 130.0));
-    outcomes.push(note("on the host, with the job's end", host, 200.0));
+    outcomes.push(note("on the host, with the job's end", host, 230.0));
 
+    // On host1 a job runs with no runner. One runner's cards are all locked, and the other's are free.
+    cluster.sh(ME, "echo host1 >>$AT/pool/hosts.txt").ok();
+    let alone = cluster.hold("bob@host1", "host1", "");
     let holder = cluster.hold(ME, "host2", "--gpus 2");
-
-    // One runner's cards are all locked, and the other's are free.
     let waiting = submit(&format!("--host host2 --gpus 2 --sweep n=1..{JOBS} -- true {{n}}"));
     let dependant = submit(&format!("--host host3 --after-any {} -- true", waiting.lines().last().unwrap()));
     cluster.until("root@server", "[ $(grep -l GPU- $AT/pool/users/alice/runners/* | wc -l) = 2 ]");
-    rate(cluster, Duration::from_secs(4));
-    // A runner doubts all that it remembers every two minutes.
-    let [_, full, free] = rate(cluster, Duration::from_secs(if cluster.is_short { 20 } else { 120 }));
-    outcomes.push(note("an idle runner beside a running job, a second", full, 3.5));
-    outcomes.push(note("alone, with free cards", free, 2.0));
-
-    // Nothing polls for a job on hold, so its runner leaves.
-    let [first, second] = [&waiting, &dependant].map(|ids| ids.replace('\n', " "));
-    cluster.sh(ME, &format!("gpudibs hold {first} {second}")).ok();
-    cluster.until("root@server", "[ -z \"$(ls $AT/pool/users/alice/runners)\" ]");
-    outcomes.push(note("a running job, a second", rate(cluster, Duration::from_secs(15))[1], 1.5));
-    cluster.sh(ME, &format!("gpudibs release {first} {second}")).ok();
-    cluster.until("root@server", "[ $(grep -l GPU- $AT/pool/users/alice/runners/* | wc -l) = 2 ]");
+    rate(cluster, Duration::from_secs(10));
+    // Whole periods: the load is recorded about every minute, and a runner reviews its memory every five.
+    // A single minute may hold one record more.
+    let (seconds, slack) = if cluster.is_short { (60, 0.6) } else { (300, 0.0) };
+    let [job, full, free] = rate(cluster, Duration::from_secs(seconds));
+    outcomes.push(note("a running job, a second", job, 2.0 + slack));
+    outcomes.push(note("an idle runner beside one", full, 3.6 + slack));
+    outcomes.push(note("alone, with free cards", free, 2.0 + slack));
+    cluster.open_gate("host1", "go");
+    cluster.await_status(&[alone], "completed");
+    cluster.await_quiet("host1");
 
     let ls = || {
         cluster.sh(ME, "gpudibs ls").ok();

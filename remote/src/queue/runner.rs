@@ -32,7 +32,7 @@ const SETTINGS_AT_START: Duration = Duration::from_secs(2);
 const SETTINGS_IN_THE_WAY: Duration = Duration::from_secs(10);
 const SETTINGS_AT_REST: Duration = Duration::from_secs(30);
 /// How often it doubts all that it remembers.
-const REVIEW: Duration = Duration::from_secs(120);
+const REVIEW: Duration = Duration::from_secs(300);
 const ADVICE: Duration = Duration::from_secs(300);
 /// How long after a start another is expected, with a supervisor on standby and the driver open.
 const LINGER: Duration = Duration::from_secs(3);
