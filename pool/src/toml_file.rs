@@ -1,5 +1,6 @@
 //! Reading a settings file: a wrong value is an error with its line, an unknown key a warning.
 
+use std::ops::Range;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -9,9 +10,7 @@ use crate::{Error, Result, text};
 /// `known` lists every key with its table, as in `ssh.command`. Returns the warnings too.
 pub fn parse<T: DeserializeOwned>(source: &str, path: &Path, known: &[&str]) -> Result<(T, Vec<String>)> {
     let fault = |error: toml::de::Error| {
-        let line = error
-            .span()
-            .map(|span| source.as_bytes()[..span.start].iter().filter(|&&byte| byte == b'\n').count() + 1);
+        let line = error.span().map(|span| line_of(source, span));
         Error::Settings { path: path.into(), line, why: error.message().trim().into() }
     };
     let mut warnings = Vec::new();
@@ -31,4 +30,8 @@ pub fn parse<T: DeserializeOwned>(source: &str, path: &Path, known: &[&str]) -> 
     let value =
         serde_ignored::deserialize(toml::Deserializer::parse(source).map_err(fault)?, warn).map_err(fault)?;
     Ok((value, warnings))
+}
+
+pub(crate) fn line_of(source: &str, span: Range<usize>) -> usize {
+    source.as_bytes()[..span.start].iter().filter(|&&byte| byte == b'\n').count() + 1
 }

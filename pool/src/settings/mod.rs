@@ -89,7 +89,7 @@ struct TypedHost {
     enabled: Option<bool>,
     note: Option<String>,
     exclude_gpus: Option<Vec<u32>>,
-    shared: Option<bool>,
+    shared: Option<toml::Spanned<bool>>,
     #[serde(default, deserialize_with = "checks::remote_folder")]
     remote_root: Option<String>,
     #[serde(default, deserialize_with = "checks::remote_folder")]
@@ -116,7 +116,10 @@ impl Settings {
         }
         if let Some(host) = hosts.iter().find(|host| !host.shared && host.transport == Transport::Local) {
             let why = format!("{} has shared = false, and so must be reached by ssh, not locally", host.name);
-            return Err(Error::Settings { path: root.join("pool.toml"), line: None, why });
+            let mut details = typed.hosts.iter().rev().filter(|detail| detail.name.contains(&host.name));
+            let line = details
+                .find_map(|detail| Some(toml_file::line_of(pool_toml, detail.shared.as_ref()?.span())));
+            return Err(Error::Settings { path: root.join("pool.toml"), line, why });
         }
         let (select, default) = (typed.select, Rules::default());
         Ok(Settings {
@@ -173,7 +176,7 @@ impl TypedHost {
         host.enabled = self.enabled.unwrap_or(host.enabled);
         host.note = self.note.clone().or(host.note.take());
         host.exclude_gpus.extend(self.exclude_gpus.iter().flatten());
-        host.shared = self.shared.unwrap_or(host.shared);
+        host.shared = self.shared.as_ref().map_or(host.shared, |shared| *shared.get_ref());
         self.remote_root.iter().for_each(|path| host.remote_root = path.clone());
         self.sync_path.iter().for_each(|path| host.sync_path = path.clone());
     }
@@ -229,6 +232,8 @@ mod tests {
             ("[[hosts]]\nname = '-x'", "starts with `-`"),
             ("\nshared_roots = ['nfs']", "must start with /"),
             ("[[hosts]]\nremote_root = 'dibs'\nname = 'a'", "starting with / or ~/"),
+            ("[[hosts]]\nshared = false\nname = 'localhost'", "must be reached by ssh"),
+            ("[[hosts]]\nshared = 'no'\nname = 'a'", "expected a boolean"),
             ("\nversion = 2", "reads version 1"),
             ("[limits]\ngpus_per_user = 0", "at least 1"),
             ("\n[limits]\ndefault_time = '2h'\nmax_time = '1h'", "longer than max_time"),
