@@ -16,7 +16,7 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDe
 use super::presence::{Notice, Post};
 
 /// How stale the figures in a runner's notice may get. They never stand still.
-const FIGURES: Duration = Duration::from_secs(120);
+const FIGURES: Duration = Duration::from_secs(300);
 
 /// What this machine has done in the pool. What other machines do is found by polling.
 pub enum Change {

@@ -30,7 +30,7 @@ const POLL_WHILE_YIELDING: Duration = Duration::from_millis(100);
 /// How old the settings may be at a start, while they forbid any, and otherwise.
 const SETTINGS_AT_START: Duration = Duration::from_secs(2);
 const SETTINGS_IN_THE_WAY: Duration = Duration::from_secs(10);
-const SETTINGS_AT_REST: Duration = Duration::from_secs(30);
+const SETTINGS_AT_REST: Duration = Duration::from_secs(60);
 /// How often it doubts all that it remembers.
 const REVIEW: Duration = Duration::from_secs(300);
 const ADVICE: Duration = Duration::from_secs(300);
