@@ -186,7 +186,7 @@ impl Chaos {
             if arguments.starts_with("book") && ran.code == Some(0) {
                 self.bookings.lock().unwrap().push((ran.json(), gpudibs_pool::Timestamp::now().to_string()));
             }
-            if arguments.starts_with("submit") {
+            if arguments.starts_with("submit") && !ran.stdout.is_empty() {
                 mine.extend(ran.stdout.lines().map(Into::into));
                 self.accepted.lock().unwrap().extend(ran.stdout.lines().map(Into::into));
                 last_news = std::time::Instant::now();
