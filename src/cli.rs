@@ -7,7 +7,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::commands::{
     advise, batch, book, bookings, cancel, clean_locks, completions, gpus, harvest, init, logs, ls, prune,
-    reference, reorder, retry, shell, show, submit, tend, top, usage, wait,
+    reference, reorder, results, retry, shell, show, submit, tend, top, usage, wait,
 };
 use crate::failure::RUN_FAULT;
 
@@ -85,9 +85,14 @@ pub enum Command {
     /// Change the priority of waiting jobs
     #[command(after_help = "Example:\n  gpudibs priority 10 9f3c")]
     Priority(reorder::PriorityArgs),
+    /// Print a row for each job, with its parameters, state and metrics
+    #[command(
+        after_help = "Without JOB, --status or --batch, it takes all your jobs.\n\nExamples:\n  gpudibs results train --sort loss\n  gpudibs results --batch train --from log.csv --mean-over seed --csv"
+    )]
+    Results(results::Args),
     /// Gather logs, records and results into a folder for each job
     #[command(
-        after_help = "Without JOB, --status or --batch, it takes all your jobs.\n\nExample:\n  gpudibs harvest --batch train --to results"
+        after_help = "Without JOB, --status or --batch, it takes all your jobs. Exit status: 1 if a completed job's declared result is missing or has changed.\n\nExample:\n  gpudibs harvest --batch train --to results"
     )]
     Harvest(harvest::Args),
     /// Show every GPU, who is on it, and whether it is free
@@ -131,7 +136,7 @@ pub enum Command {
     /// Remove stale locks, settle dead jobs and revive runners, on every host
     #[command(after_help = "Examples:\n  gpudibs clean-locks --dry-run\n  gpudibs clean-locks --force gpu03")]
     CleanLocks(clean_locks::Args),
-    /// Delete your old jobs, and helpers that nothing uses
+    /// Delete your old jobs and their code, but no result that exists nowhere else
     #[command(after_help = "Example:\n  gpudibs prune --older-than 30d")]
     Prune(prune::Args),
     /// Print a script that completes commands, options, jobs and hosts

@@ -26,6 +26,7 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Run(args) => in_pool(&|context| run::run(context, args)),
         Command::Batch(args) => in_pool(&|context| batch::run(context, args)),
         Command::Harvest(args) => in_pool(&|context| harvest::run(context, args)),
+        Command::Results(args) => in_pool(&|context| results::run(context, args)),
         Command::Ls(args) => in_pool(&|context| ls::run(context, args)),
         Command::Show(args) => in_pool(&|context| show::run(context, args)),
         Command::Logs(args) => in_pool(&|context| logs::run(context, args)),

@@ -1,6 +1,6 @@
 //! How a command fails: a cause, perhaps a line for each host, a next step, and an exit code.
 
-use gpudibs_jobs::placeholders::NotInert;
+use gpudibs_jobs::placeholders::{self, NotInert};
 use gpudibs_pool::{Error, variables};
 
 /// The exit code of `run` for a fault of its own.
@@ -110,7 +110,9 @@ impl From<Error> for Failure {
 impl From<NotInert> for Failure {
     fn from(error: NotInert) -> Failure {
         let key = &error.key;
-        Failure::usage(error.to_string())
-            .hint(format!("write \"${}\" in place of {{{key}}}", variables::parameter(key)))
+        let own =
+            key.strip_prefix(placeholders::OWN_PREFIX).map(|name| format!("GPUDIBS_{}", name.to_uppercase()));
+        let variable = own.unwrap_or_else(|| variables::parameter(key));
+        Failure::usage(error.to_string()).hint(format!("write \"${variable}\" in place of {{{key}}}"))
     }
 }

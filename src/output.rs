@@ -72,6 +72,23 @@ pub fn json_between(before: &str, value: &impl Serialize, after: &str) -> Result
     written(io::stdout().write_all((escaped + after).as_bytes()))
 }
 
+/// Text that a spreadsheet would take for a formula gets an apostrophe before it.
+pub fn csv(rows: &[Vec<String>]) -> Result<()> {
+    let as_text = |cell: &String| match text::printable(cell) {
+        cell if cell.trim_start().starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err() => {
+            format!("'{cell}")
+        }
+        cell => cell,
+    };
+    let mut bytes = Vec::new();
+    let mut writer = csv::Writer::from_writer(&mut bytes);
+    rows.iter()
+        .try_for_each(|row| writer.write_record(row.iter().map(as_text)))
+        .map_err(|error| Failure::failed(error.to_string()))?;
+    drop(writer);
+    written(io::stdout().write_all(&bytes))
+}
+
 /// Shown only if standard error is a terminal.
 pub fn progress(doing: &'static str, steps: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{prefix} [{bar:30}] {pos}/{len} {msg}")

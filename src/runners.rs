@@ -11,7 +11,7 @@ use gpudibs_remote::queue::presence;
 
 use crate::context::Context;
 use crate::failure::Result;
-use crate::sessions::Sessions;
+use crate::sessions::{self, Sessions};
 use crate::{output, tend};
 
 /// The hosts that could serve one of these tickets, that may run a job they wait for, or from which a job is to be
@@ -100,4 +100,23 @@ pub fn unmanned_hosts(pool: &Pool) -> Result<BTreeSet<String>> {
     let quiet = presence::sightings(pool).into_iter().filter(presence::Runner::is_quiet);
     quiet.filter(|runner| !missing.contains(&runner.host)).try_for_each(|runner| runner.forget(pool))?;
     Ok(missing)
+}
+
+/// Has the hosts replace this user's runners of earlier releases, which would start a new job without what it
+/// counts on, such as its folder for results.
+pub fn replace_outdated(context: &Context) -> Result<()> {
+    let helper = context.helper()?.file_name().unwrap_or_default().to_string_lossy();
+    let hosts =
+        BTreeSet::from_iter(presence::outdated(&context.pool, &helper).into_iter().map(|runner| runner.host));
+    if hosts.is_empty() {
+        return Ok(());
+    }
+    let questions =
+        hosts.iter().map(|host| (context.pool.settings.host(host), Request::HandOver(Vec::new())));
+    for (host, answer) in sessions::ask_all(context, questions.collect())? {
+        if let Err(trouble) = answer {
+            output::warn(format!("{}: {trouble}; your runner there is of an earlier release", host.name));
+        }
+    }
+    Ok(())
 }

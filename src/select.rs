@@ -2,99 +2,80 @@
 
 use std::collections::BTreeSet;
 
-use gpudibs_jobs::{AttemptId, Batch, JobId, Status, Tickets, history, index};
-use gpudibs_pool::{Dir, Error, account, side_by_side, text};
+use gpudibs_jobs::{AttemptId, Batch, JobId, JobOutcome, Status, Tickets, history, index};
+use gpudibs_pool::{Dir, Error, Pool, account, side_by_side, text};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::Job;
 use crate::output;
 
-/// The jobs that a command acts on.
-#[derive(clap::Args)]
-pub struct Selection {
-    /// An id, a start of its hex part, a name, or `last`
-    #[arg(value_name = "JOB", required_unless_present_any = ["status", "batch"])]
-    jobs: Vec<String>,
-    /// All your jobs in these states; with JOB, only those of them
-    #[arg(long, value_name = "S[,S]", value_delimiter = ',')]
-    status: Vec<Status>,
-    /// The jobs of your newest batch of this name; with --status, only those of them
-    #[arg(long, value_name = "B", conflicts_with = "jobs")]
-    pub batch: Option<String>,
-}
+/// Before a batch's name, wherever a job can be named.
+pub const BATCH_PREFIX: &str = "batch:";
 
-impl Selection {
-    pub fn has_states(&self) -> bool {
-        !self.status.is_empty()
+/// The job that `word` stands for, or all the jobs of the sweep or the batch. They may have been pruned.
+pub fn job_or_sweep(context: &Context, word: &str) -> Result<Vec<Job>> {
+    let (pool, me) = (&context.pool, account::my_name());
+    if let Some(name) = word.strip_prefix(BATCH_PREFIX) {
+        return batch_named(context, &me, name);
     }
-
-    pub fn is_empty(&self) -> bool {
-        self.jobs.is_empty() && self.status.is_empty() && self.batch.is_none()
+    let is_hex_part = word.len() == JobId::HEX && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+    if AttemptId::parse(word).is_some() || is_hex_part {
+        return Ok(vec![one_or_pruned(context, word)?]);
     }
-
-    pub fn resolve(&self, context: &Context) -> Result<Vec<Job>> {
-        let mut jobs = if let Some(name) = &self.batch {
-            batch_named(context, &account::my_name(), name)?
-        } else if self.jobs.is_empty() {
-            in_states(context, Some(&account::my_name()), &self.status)?
-                .into_iter()
-                .filter(|job| !job.is_withdrawn())
-                .collect()
-        } else {
-            let one = |word: &String| {
-                let job = one(context, word)?;
-                if is_batch_named(&job, word) {
-                    output::warn(format!(
-                        "`{word}` means only {}; for its whole batch, use --batch {word}",
-                        job.label()
-                    ));
-                }
-                Ok(job)
-            };
-            self.jobs.iter().map(one).collect::<Result<_>>()?
-        };
-        let mut seen = BTreeSet::new();
-        jobs.retain(|job| {
-            (self.status.is_empty() || self.status.contains(&job.status())) && seen.insert(job.id().clone())
-        });
-        Ok(jobs)
+    let newest = Search::of(context, &pool.jobs()?, word, &active_ids(context, &me)?)?.newest;
+    let batches = if word == "last" { Vec::new() } else { Batch::all(pool, &me)? };
+    let is_newer = |batch: &Batch| {
+        let is_part = |job: &Job| job.spec.batch.as_ref().is_some_and(|own| own.id == batch.id);
+        newest.as_ref().is_none_or(|job| job.spec.submitted_at < batch.about.created_at && !is_part(job))
+    };
+    if let Some(batch) = batches.iter().find(|batch| batch.about.name == word).filter(|batch| is_newer(batch))
+    {
+        return members(context, batch, &me);
     }
-
-    /// For commands that change jobs, which only their own user may.
-    pub fn resolve_mine(&self, context: &Context) -> Result<Vec<Job>> {
-        let jobs = self.resolve(context)?;
-        match jobs.iter().find(|job| !job.attempt.is_mine()) {
-            Some(job) => Err(Failure::failed(format!(
-                "job {} is {}'s, and only they can change it",
-                job.label(),
-                job.attempt.user()
-            ))),
-            None => Ok(jobs),
+    if let Some((name, batch)) = newest.as_ref().and_then(|job| job.sweep().zip(job.spec.batch.as_ref()))
+        && let Some(batch) = Batch::open(pool, &me, &batch.id)?
+    {
+        let mut sweep = members(context, &batch, &me)?;
+        sweep.retain(|job| job.sweep() == Some(name));
+        if word == "last" || word == name || sweep.iter().all(|job| is_called(job, word)) {
+            return Ok(sweep);
         }
     }
+    Ok(vec![one_or_pruned(context, word)?])
 }
 
 /// The one job that `word` stands for.
 pub fn one(context: &Context, word: &str) -> Result<Job> {
+    let job = one_or_pruned(context, word)?;
+    job.require_files().map(|()| job)
+}
+
+fn one_or_pruned(context: &Context, word: &str) -> Result<Job> {
     let folder = context.pool.jobs()?;
     let unknown = || {
         let recent = current(context, Some(&account::my_name()), 100).unwrap_or_default();
-        let nearest = text::nearest(word, recent.iter().map(|job| job.spec.job_name.as_str()));
+        let nearest = text::nearest(
+            word,
+            recent.iter().filter(|job| !job.is_withdrawn()).map(|job| job.spec.job_name.as_str()),
+        );
         let nearest =
             nearest.map(|name| format!("the nearest name of yours is {name}; ")).unwrap_or_default();
         Failure::usage(format!("there is no job `{word}`"))
             .hint(format!("{nearest}`gpudibs ls --all` lists your jobs, and `ls --everyone` all users'"))
     };
     if let Some(id) = AttemptId::parse(word) {
-        return Job::load(&folder, &id.job)?.ok_or_else(unknown);
+        let pruned = || {
+            Ok::<_, Failure>(
+                JobOutcome::find(&context.pool, &id.job)?
+                    .map(|(user, outcome)| Job::pruned(&folder, &user, outcome)),
+            )
+        };
+        return Job::load(&folder, &id.job)?.map_or_else(pruned, |job| Ok(Some(job)))?.ok_or_else(unknown);
     }
     let (safe_name, hex) = (JobId::safe_name(word), word.to_lowercase());
     let active = active_ids(context, &account::my_name())?;
-    let Search { ids, newest } = match search_index(context, &folder, word, &active)? {
-        Some(search) => search,
-        None => Search::among(all_ids(&folder)?, &folder, word)?,
-    };
+    let Search { ids, newest } = Search::of(context, &folder, word, &active)?;
     if word == "last" {
         return newest.ok_or_else(|| Failure::usage("you have no job in this pool yet"));
     }
@@ -117,7 +98,7 @@ pub fn one(context: &Context, word: &str) -> Result<Job> {
     by_hex.into_iter().min_by_key(Job::is_finished).ok_or_else(unknown)
 }
 
-fn is_batch_named(job: &Job, word: &str) -> bool {
+pub fn is_batch_named(job: &Job, word: &str) -> bool {
     job.spec.batch.as_ref().is_some_and(|batch| batch.name == word)
 }
 
@@ -133,6 +114,20 @@ struct Search {
 }
 
 impl Search {
+    fn of(context: &Context, folder: &Dir, word: &str, active: &BTreeSet<JobId>) -> Result<Search> {
+        let mut search = match search_index(context, folder, word, active)? {
+            Some(search) => search,
+            None => Search::among(all_ids(folder)?, folder, word)?,
+        };
+        // `prune` keeps some jobs and deletes later ones, whose name must not come to mean an earlier job.
+        let name = (word != "last").then(|| JobId::safe_name(word));
+        let pruned = JobOutcome::newest(&context.pool, name.as_deref())?
+            .map(|it| Job::pruned(folder, &account::my_name(), it));
+        let pruned = pruned.filter(|job| !job.is_withdrawn() && (word == "last" || is_called(job, word)));
+        search.newest = pruned.into_iter().chain(search.newest).max_by_key(|job| job.spec.submitted_at);
+        Ok(search)
+    }
+
     fn among(ids: BTreeSet<JobId>, folder: &Dir, word: &str) -> Result<Search> {
         let safe_name = JobId::safe_name(word);
         let named = ids.iter().filter(|id| word == "last" || id.name() == safe_name);
@@ -254,7 +249,7 @@ pub fn batch_named(context: &Context, user: &str, name: &str) -> Result<Vec<Job>
 }
 
 fn members(context: &Context, batch: &Batch, user: &str) -> Result<Vec<Job>> {
-    let mut jobs = load(&context.pool.jobs()?, &batch.jobs()?);
+    let mut jobs = load_or_recall(&context.pool, user, &batch.jobs()?)?;
     jobs.retain(|job| job.counts_in_batch_of(user));
     Ok(jobs)
 }
@@ -281,6 +276,18 @@ fn all_ids(folder: &Dir) -> Result<BTreeSet<JobId>> {
 
 fn is_owned_by(folder: &Dir, id: &JobId, uid: u32) -> bool {
     folder.stat(id.as_str()).ok().flatten().is_some_and(|stat| stat.uid == uid)
+}
+
+/// As [`load`], with the outcomes of those of the user's jobs that have been pruned.
+pub fn load_or_recall(pool: &Pool, user: &str, ids: &[JobId]) -> Result<Vec<Job>> {
+    let folder = pool.jobs()?;
+    let mut jobs = load(&folder, ids);
+    let loaded: BTreeSet<JobId> = jobs.iter().map(|job| job.id().clone()).collect();
+    for id in ids.iter().filter(|id| !loaded.contains(id) && !folder.has(id.as_str()).unwrap_or(true)) {
+        jobs.extend(JobOutcome::read(pool, user, id)?.map(|outcome| Job::pruned(&folder, user, outcome)));
+    }
+    jobs.sort_by_key(|job| job.spec.submitted_at);
+    Ok(jobs)
 }
 
 /// The oldest first. One damaged job is reported, and the rest go on.

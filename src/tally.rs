@@ -44,9 +44,11 @@ impl Tally {
             ids.extend(seen.insert(attempt.job.clone()).then_some(attempt.job));
         }
         let folder = pool.jobs()?;
-        let others = select::load(&folder, &ids);
-        let is_whole =
-            || others.len() == ids.iter().filter(|id| folder.has(id.as_str()).unwrap_or(true)).count();
+        let others = select::load_or_recall(pool, user, &ids)?;
+        let is_whole = || {
+            others.iter().filter(|job| !job.is_pruned).count()
+                == ids.iter().filter(|id| folder.has(id.as_str()).unwrap_or(true)).count()
+        };
         let jobs = || known.iter().copied().chain(&others).filter(|job| job.counts_in_batch_of(user));
         let ends: Option<Vec<_>> = jobs().map(|job| Some(job.state.end()?.finished_at)).collect();
         let tally = Tally {
@@ -59,11 +61,6 @@ impl Tally {
             let _ = batch.dir.replace_unsynced(FILE, &record::encode(&tally));
         }
         Ok(tally)
-    }
-
-    /// For when one of its jobs is deleted.
-    pub fn forget(batch: &Batch) -> Result<()> {
-        Ok(batch.dir.remove(FILE)?)
     }
 
     /// A batch is running or queued while any job is, and has failed if any has.

@@ -170,6 +170,7 @@ impl Chaos {
                 (0..2, Some(id)) if !is_busy => format!("cancel {id}"),
                 (2..4, Some(id)) if !is_busy => format!("retry {id}"),
                 (4, _) => "clean-locks".into(),
+                (8, _) if rng.u8(..4) == 0 => "prune --older-than 2s".into(),
                 (5..8, _) if !is_busy => {
                     let kind = ["", "--gpus 2", "--share 10", "--share 10"][rng.usize(..4)];
                     format!(
@@ -248,5 +249,11 @@ fn submission(rng: &mut Rng, recent: Option<String>, pace: Pace) -> String {
         options += &format!(" --share {0} --env SHARE={0}", [5, 10, 15][rng.usize(..3)]);
     }
     let code = if rng.u8(..8) == 0 { 3 } else { 0 };
-    format!("submit {options} -- ../witness 'sleep 0.{:03}; exit {code}'", rng.u16(..pace.longest_job_ms))
+    let results =
+        if rng.u8(..5) == 0 { "keep kept-$GPUDIBS_JOB_ID; keep $GPUDIBS_OUTPUT/model; " } else { "" };
+    options += if results.is_empty() { "" } else { " --artifact kept-{gpudibs.id}" };
+    format!(
+        "submit {options} -- ../witness '{results}sleep 0.{:03}; exit {code}'",
+        rng.u16(..pace.longest_job_ms)
+    )
 }

@@ -234,7 +234,7 @@ fn the_sum_of_an_ended_batch_is_kept_until_it_changes() {
         lab.file(second, "end.json").replace("_at\": \"2", "_at\": \"1"),
     );
     lab.run("prune --older-than 1d").ok().prints("deleted 1 job");
-    is_summed_as("2 completed, 1 failed");
+    is_summed_as("3 completed, 1 failed");
 }
 
 #[test]

@@ -17,9 +17,30 @@ use crate::harness::*;
 const SIDE_BY_SIDE: usize = 5;
 const HOLD: &str = "../witness 'await $LAB/gate'";
 
+const LEAVE_RESULTS: &str = "keep kept; keep $GPUDIBS_OUTPUT/model";
+
 type Story = (&'static str, fn(&Telling));
 
-const STORIES: [Story; 6] = [
+const STORIES: [Story; 8] = [
+    ("results", |it| {
+        it.begin();
+        it.submit(&format!("--snapshot --artifact kept -- ../witness '{LEAVE_RESULTS}'"));
+    }),
+    ("a prune", |it| {
+        let ids = [LEAVE_RESULTS, "exit 3"].map(|text| {
+            it.submit(&format!("--batch b --snapshot --artifact kept -- ../witness '{text}'")).remove(0)
+        });
+        it.lab.await_no_process();
+        it.begin();
+        it.run("prune --older-than 0s");
+        it.faults.take();
+        it.lab.run("prune --older-than 0s").ok();
+        assert_eq!(it.lab.run("--json wait --batch b").exits(1).json()["jobs"][1]["status"], "failed");
+        assert_eq!(
+            (it.lab.names_in("pool/jobs").contains(&ids[1]), it.lab.json("usage")["total"]["jobs"].as_u64()),
+            (false, Some(2))
+        );
+    }),
     ("sharing", |it| {
         it.begin();
         (0..2).for_each(|_| drop(it.submit(&format!("--gpu-ids 0 --share 15 --env SHARE=15 -- {HOLD}"))));

@@ -36,8 +36,7 @@ fn a_job_leaves_plain_files_that_tell_what_happened() {
     assert_has(lab.file(id, "launcher.out"), "GPU 0 in use outside gpudibs, by outsider");
     // A background `tend` may still be settling it, through a temporary name.
     lab.await_no_process();
-    let files =
-        "claim.json end.json env exit_code job.json launch.sh launcher.out pid status stderr.log stdout.log";
+    let files = "claim.json end.json env exit_code job.json launch.sh launcher.out output pid status stderr.log stdout.log";
     assert_eq!(lab.names_in(&format!("pool/jobs/{id}")).join(" "), files);
     assert!(lab.locks().is_empty());
 }
@@ -151,7 +150,7 @@ fn the_script_run_by_hand_does_the_job_again_and_records_nothing() {
 }
 
 #[test]
-fn modes_are_the_same_under_any_umask_and_the_job_keeps_its_own() {
+fn records_are_readable_under_any_umask_and_the_job_keeps_its_own() {
     for umask in ["0077", "0002"] {
         let lab = Lab::with_one_gpu();
         let ran = lab
@@ -166,12 +165,11 @@ fn modes_are_the_same_under_any_umask_and_the_job_keeps_its_own() {
         for name in lab.names_in(&format!("pool/jobs/{id}")) {
             assert_eq!(
                 mode(&name),
-                if name == "env" {
-                    0o600
-                } else if name == "launch.sh" {
-                    0o755
-                } else {
-                    0o644
+                match (name.as_str(), umask) {
+                    ("env", _) | ("job.json" | "stdout.log" | "stderr.log", "0077") => 0o600,
+                    ("launch.sh" | "output", "0077") => 0o700,
+                    ("launch.sh" | "output", _) => 0o755,
+                    _ => 0o644,
                 },
                 "{name}"
             );

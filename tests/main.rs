@@ -28,17 +28,18 @@ mod overview;
 mod parsers;
 mod privileged;
 mod processes;
-mod prune;
+
 mod queue;
 mod races;
 mod recovery;
+mod results;
 mod retries;
 mod sharing;
 mod shell;
 mod slips;
 mod slurm;
 mod smi;
-mod snapshots;
+
 mod ssh;
 mod sweeps;
 mod top;

@@ -16,7 +16,6 @@ fn a_command_or_a_sweep_that_is_unlikely_to_be_meant_gets_a_warning() {
         ("--sweep n=1-3 -- echo {n}", "a range 1..5"),
         ("--sweep n=[1,2] -- echo {n}", "a list is written A,B,C"),
         ("--sweep n=1,2 -- echo {n} --seed={seed}", "{seed} is no key"),
-        ("--sweep n=1,2 --artifact out.json -- echo {n}", "may overwrite each other's"),
     ] {
         lab.run(&format!("submit --dry-run {arguments}")).ok().says(warning);
     }
@@ -64,7 +63,7 @@ fn jobs_that_ran_out_of_memory_are_retried_as_the_hint_says_even_into_a_closed_p
     );
     let hint = "retry --batch train --status oom --min-free-mem-gb 25";
     lab.run("wait --batch train").exits(1).says(hint);
-    lab.run("wait train").exits(1).says("for its whole batch, use --batch train");
+    lab.run("wait train").exits(1).says(hint);
     assert_eq!(lab.run(hint).exits(2).stderr.matches("error:").count(), 1);
     assert_eq!(lab.run("retry --batch train --dry-run").ok().stdout.lines().count(), 3);
 
@@ -72,5 +71,5 @@ fn jobs_that_ran_out_of_memory_are_retried_as_the_hint_says_even_into_a_closed_p
     let (_, closed) = std::io::pipe().unwrap();
     retry.stdout(closed).run().ok().says("retried 3 jobs");
     lab.run("wait --timeout 90s --batch train").ok();
-    lab.run("harvest --batch train --to ../results").ok().says("several jobs have the artifact out");
+    lab.run("harvest --batch train --to ../results").ok();
 }

@@ -216,5 +216,5 @@ fn more_jobs_than_open_files_can_be_listed_and_cancelled() {
     assert_eq!(run("ls").prints("100 queued").stderr, "");
     run("cancel --batch true");
     run("prune --older-than 0s").prints("deleted 100 jobs");
-    assert!(lab.names_in(&lab.mine("batches")).is_empty());
+    run("ls --batch true").prints("100 cancelled");
 }

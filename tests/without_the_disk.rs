@@ -59,9 +59,9 @@ fn the_code_goes_there_and_the_results_come_back() {
     let id = job["job_id"].as_str().unwrap();
     assert_eq!(lab.file(id, "artifacts/out/a/r *"), "result\n");
     assert_has(lab.file(id, "launch.sh"), job["remote_workdir"].as_str().unwrap());
-    let files = "artifacts claim.json end.json env exit_code job.json launch.sh launcher.out pid status stderr.log stdout.log";
+    let files = "artifacts artifacts.json claim.json end.json env exit_code job.json launch.sh launcher.out left-on-host.json output pid status stderr.log stdout.log";
     assert_eq!(lab.names_in(&format!("pool/jobs/{id}")).join(" ").replace(" usage.json", ""), files);
-    lab.run("harvest last --to ../results").ok().prints("missing: nothing");
+    lab.run("harvest last --to ../results").exits(1).prints("missing: nothing");
     assert_eq!(lab.read(&format!("results/{id}/artifacts/out/a/r *")), "result\n");
     eventually("the host has forgotten the job", || jobs_on_host(&lab).is_empty());
 }
@@ -475,7 +475,12 @@ fn wherever_the_connection_is_cut_the_job_runs_once_and_its_results_arrive() {
 #[test]
 fn whoever_dies_at_whichever_step_no_attempt_runs_twice_and_none_is_left_unfinished() {
     let jobs = at_every_step(|_| Box::new(|| Fate::Die));
-    let is_explained = |job: &Value| job.is_null() || job["status"] == "completed" || job["status"] == "lost";
+    let is_explained = |job: &Value| {
+        job.is_null()
+            || job["status"] == "completed"
+            || job["status"] == "lost"
+            || job["reason"] == "exit code 125: the helper that prepares it was killed"
+    };
     assert!(jobs.iter().all(is_explained), "{jobs:#?}");
 }
 

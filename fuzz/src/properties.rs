@@ -7,7 +7,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use gpudibs_jobs::placeholders::{Medium, Point, fill};
-use gpudibs_jobs::sweep_values;
+use gpudibs_jobs::python_json::{self, Datum};
+use gpudibs_jobs::{shell_text, sweep_values};
 use gpudibs_policy::{
     Card, Criteria, HostView, Needs, Report, Rules, Strategy, best_hope, best_offer, shortage,
 };
@@ -21,13 +22,15 @@ use serde::de::DeserializeOwned;
 pub type Check = fn(&[u8]) -> bool;
 
 /// Each has a file of that name in `fuzz/seeds`, with one acceptable input a line.
-pub const TARGETS: [(&str, Check); 7] = [
+pub const TARGETS: [(&str, Check); 9] = [
     ("durations", durations),
     ("frames", frames),
     ("hosts", host_lists),
     ("placeholders", placeholders),
     ("probe-json", probe_json),
     ("probe-xml", probe_xml),
+    ("python-json", python_json_files),
+    ("shell-text", shell_texts),
     ("sweep-values", sweep_lists),
 ];
 
@@ -125,6 +128,42 @@ fn placeholders(input: &[u8]) -> bool {
     assert_eq!(shell, expected);
     assert_eq!(Some(active(&shell)), filled(template, "x", Medium::Text).map(|plain| active(&plain)));
     true
+}
+
+fn python_json_files(input: &[u8]) -> bool {
+    fn agrees(ours: &Datum, theirs: &serde_json::Value) -> bool {
+        match ours {
+            Datum::Null => theirs.is_null(),
+            Datum::Truth(truth) => theirs == truth,
+            Datum::Number(_) => theirs.is_number() && ours.number().is_some(),
+            Datum::Text(text) => theirs == text,
+            Datum::List(items) => theirs.as_array().is_some_and(|list| {
+                list.len() == items.len() && items.iter().zip(list).all(|(a, b)| agrees(a, b))
+            }),
+            Datum::Fields(fields) => {
+                fields.iter().all(|(key, datum)| theirs.get(key).is_some_and(|value| agrees(datum, value)))
+            }
+        }
+    }
+    let text = String::from_utf8_lossy(input);
+    let read = python_json::parse(&text);
+    if let Ok(strict) = serde_json::from_str(&text) {
+        assert!(read.as_ref().is_ok_and(|read| agrees(read, &strict)), "plain JSON is read as it is");
+    }
+    read.is_ok()
+}
+
+fn shell_texts(input: &[u8]) -> bool {
+    let commands = shell_text::commands(input);
+    let spans = Vec::from_iter(commands.iter().flatten().map(|word| word.span.clone()));
+    assert!(spans.iter().all(|span| span.start < span.end && span.end <= input.len()));
+    assert!(spans.windows(2).all(|pair| pair[0].end <= pair[1].start));
+    for words in &commands {
+        assert!(shell_text::positions_in(words).iter().all(|&at| at < words.len()));
+    }
+    let quoted = shell_text::commands(&gpudibs_pool::text::quote(OsStr::from_bytes(input)));
+    assert_eq!(Vec::from_iter(quoted.iter().flatten().map(|word| word.value.as_bytes())), [input]);
+    !commands.is_empty()
 }
 
 fn sweep_lists(input: &[u8]) -> bool {

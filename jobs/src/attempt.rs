@@ -1,37 +1,13 @@
 //! One attempt's folder: publishing it, reading its state, and each step that changes it.
 
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{ErrorKind, Read, Seek, SeekFrom};
+use std::path::Path;
 use std::time::Duration;
 
 use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, account, random_hex, record};
 
 use crate::environment::{self, Environment};
-use crate::{AttemptId, Claim, Claimant, End, Evidence, JobId, Run, Spec, Status, Usage};
-
-pub mod files {
-    pub const SPEC: &str = "job.json";
-    pub const ENVIRONMENT: &str = "env";
-    pub const CLAIM: &str = "claim.json";
-    pub const END: &str = "end.json";
-    pub const CANCEL: &str = "cancel";
-    pub const STATUS: &str = "status";
-    pub const PID: &str = "pid";
-    pub const EXIT_CODE: &str = "exit_code";
-    /// As `launch.sh` leaves it for its supervisor to publish.
-    pub(super) const DRAFT_EXIT_CODE: &str = ".exit_code";
-    pub const SCRIPT: &str = "launch.sh";
-    pub const USAGE: &str = "usage.json";
-    pub const SENT: &str = "slurm.json";
-    pub const BATCH_SCRIPT: &str = "sbatch.sh";
-    pub const SLURM_OUTPUT: &str = "slurm.out";
-    pub const BASHRC: &str = "bashrc";
-    pub const ON_END_MARK: &str = "on_end.started";
-    pub const ON_END_LOG: &str = "on_end.log";
-    pub const CHOICE: &str = "launcher.out";
-    /// What has come back from a host without the shared disk, and why the rest has not.
-    pub const ARTIFACTS: &str = "artifacts";
-    pub const OUTSTANDING: &str = "outstanding";
-}
+use crate::{AttemptId, Claim, Claimant, End, Evidence, JobId, Run, Spec, Status, Usage, files, privacy};
 
 /// How long a supervisor gets to release its GPUs after it has written the end.
 const ENDING: Duration = Duration::from_secs(30);
@@ -47,8 +23,8 @@ impl Stream {
 
     pub fn file(self) -> &'static str {
         match self {
-            Stream::Stdout => "stdout.log",
-            Stream::Stderr => "stderr.log",
+            Stream::Stdout => files::STDOUT,
+            Stream::Stderr => files::STDERR,
         }
     }
 }
@@ -101,7 +77,10 @@ impl Attempt {
         let (jobs, id) = (pool.jobs()?, spec.id());
         let draft = format!(".new-{}", random_hex());
         let written = jobs.make_child(&draft, 0o755).and_then(|dir| {
-            dir.create(files::SPEC, &record::encode(spec), 0o644)?;
+            dir.create(files::SPEC, &record::encode(spec), spec.file_mode)?;
+            if spec.is_private() {
+                dir.create(files::PUBLIC_SPEC, &record::encode(&spec.redacted()), privacy::EVERYONE)?;
+            }
             dir.create(files::ENVIRONMENT, &environment::encode(environment), 0o600)?;
             dir.create(files::STATUS, b"queued\n", 0o644)?;
             dir.sync()?;
@@ -122,6 +101,32 @@ impl Attempt {
             return Ok(None);
         };
         Ok(Some(Attempt { id: id.clone(), owner: dir.owner()?, dir }))
+    }
+
+    /// Opens one of the caller's attempts by the path of its folder.
+    pub fn at(path: &Path) -> Result<Attempt> {
+        let (jobs, name) = (
+            Dir::open(path.parent().unwrap_or(path))?,
+            path.file_name().unwrap_or_default().to_string_lossy(),
+        );
+        let found = AttemptId::parse(&name).map(|id| Attempt::open(&jobs, &id)).transpose()?.flatten();
+        found.filter(Attempt::is_mine).ok_or_else(|| no_such(&jobs, &name))
+    }
+
+    /// Stands for an attempt whose folder has been deleted.
+    pub fn pruned(jobs: &Dir, id: AttemptId, owner: u32) -> Attempt {
+        Attempt { dir: jobs.deleted_child(&id.to_string()), id, owner }
+    }
+
+    /// Each of the job's attempts, the first first.
+    pub fn all_of(jobs: &Dir, job: &JobId) -> Result<Vec<Attempt>> {
+        let (mut attempts, mut next) = (Vec::new(), Attempt::open(jobs, &job.attempt(1))?);
+        while let Some(mut attempt) = next {
+            next = attempt.successor(jobs)?;
+            attempt.dir.park();
+            attempts.push(attempt);
+        }
+        Ok(attempts)
     }
 
     /// Opens an attempt in order to act on it, which only its own user may.
@@ -168,8 +173,30 @@ impl Attempt {
         self.owner == account::my_uid()
     }
 
+    /// Of another user's private job, only what [`Spec::redacted`] leaves.
     pub fn spec(&self) -> Result<Spec> {
-        record::read_final(&self.dir, files::SPEC)?.ok_or_else(|| no_such(&self.dir, files::SPEC))
+        let spec = match record::read_final(&self.dir, files::SPEC) {
+            Err(closed) if closed.io_kind() == Some(ErrorKind::PermissionDenied) => {
+                Some(record::read_final(&self.dir, files::PUBLIC_SPEC)?.ok_or(closed)?)
+            }
+            read => read?,
+        };
+        spec.ok_or_else(|| no_such(&self.dir, files::SPEC))
+    }
+
+    /// The mode of its logs. In doubt they are private.
+    pub fn file_mode(&self) -> u32 {
+        self.spec().map_or(privacy::OWNER, |spec| spec.file_mode)
+    }
+
+    /// The path of `jobs/`.
+    pub fn parent(&self) -> &Path {
+        self.dir.path().parent().unwrap_or(self.dir.path())
+    }
+
+    /// When one of its files was written, by the same clock as the times of the job's own files.
+    pub fn written_at(&self, name: &str) -> Option<Timestamp> {
+        Some(self.dir.stat(name).ok()??.modified)
     }
 
     pub fn environment(&self) -> Result<Environment> {
@@ -217,7 +244,12 @@ impl Attempt {
     }
 
     pub fn claim(&self) -> Result<Option<Claim>> {
-        record::read_final(&self.dir, files::CLAIM)
+        Ok(record::read_final(&self.dir, files::CLAIM)?.map(|claim| match claim {
+            Claim { token, by: Claimant::End(end) } => {
+                Claim { token, by: Claimant::End(self.with_full_reason(end)) }
+            }
+            run => run,
+        }))
     }
 
     pub fn claimant(&self) -> Result<Option<Claimant>> {
@@ -235,17 +267,44 @@ impl Attempt {
 
     /// Ends the attempt unless it has started. Returns the claim that stands.
     pub fn forestall(&self, end: End) -> Result<Claimant> {
-        Ok(self.try_claim(&Claim { token: random_hex(), by: Claimant::End(end) })?.by)
+        Ok(self
+            .try_claim(&Claim { token: random_hex(), by: Claimant::End(self.with_public_reason(&end)) })?
+            .by)
     }
 
     pub fn end(&self) -> Result<Option<End>> {
-        record::read_final(&self.dir, files::END)
+        Ok(record::read_final(&self.dir, files::END)?.map(|end| self.with_full_reason(end)))
     }
 
     /// Publishes the exit code first. Returns the end that stands.
     pub fn publish_end(&self, end: &End) -> Result<End> {
         end.exit_code.map_or(Ok(()), |code| self.publish_exit_code(code))?;
-        record::publish_once(&self.dir, files::END, end)
+        record::publish_once(&self.dir, files::END, &self.with_public_reason(end))
+            .map(|end| self.with_full_reason(end))
+    }
+
+    /// Everyone can read an end, so a private job's reason goes into a file of its own.
+    fn with_public_reason(&self, end: &End) -> End {
+        let Some(reason) = end.reason.as_ref().filter(|_| end.may_quote_the_job()) else {
+            return end.clone();
+        };
+        let mode = self.file_mode();
+        if mode == privacy::EVERYONE {
+            return end.clone();
+        }
+        // Without this file the job still has its end, and its logs say why.
+        let _ = self.dir.publish_once(files::REASON, format!("{reason}\n").as_bytes(), mode);
+        End { has_private_reason: true, ..end.redacted() }
+    }
+
+    fn with_full_reason(&self, end: End) -> End {
+        let read = || self.dir.read_final(files::REASON, 1 << 16).ok()?;
+        let full = end
+            .has_private_reason
+            .then(read)
+            .flatten()
+            .map(|bytes| String::from_utf8_lossy(&bytes).trim_end().into());
+        End { reason: full.or(end.reason.clone()), has_private_reason: false, ..end }
     }
 
     /// `None` until there has been a sample.
@@ -263,7 +322,7 @@ impl Attempt {
     }
 
     pub fn set_outstanding(&self, why: &str) -> Result<()> {
-        self.dir.replace(files::OUTSTANDING, format!("{why}\n").as_bytes())
+        self.dir.replace_synced_with_mode(files::OUTSTANDING, format!("{why}\n").as_bytes(), self.file_mode())
     }
 
     pub fn request_cancel(&self) -> Result<()> {
@@ -308,9 +367,7 @@ impl Attempt {
 
     /// When `launch.sh` recorded the exit code.
     pub fn exited_at(&self) -> Option<Timestamp> {
-        [files::EXIT_CODE, files::DRAFT_EXIT_CODE]
-            .into_iter()
-            .find_map(|name| Some(self.dir.stat(name).ok()??.modified))
+        [files::EXIT_CODE, files::DRAFT_EXIT_CODE].into_iter().find_map(|name| self.written_at(name))
     }
 
     /// What the folder itself tells about how the attempt went.

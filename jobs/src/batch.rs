@@ -6,7 +6,7 @@
 //! | `members/<n>` | the attempt that joined as number n. A manual retry joins again |
 //! | `names/<name>-<digest>.<n>` | for a job file: the nth job that was submitted under a name |
 //! | `tally.json` | how its jobs ended, once all have: a copy, for `ls` |
-//! | `pruned/<job>` | that a member has been deleted |
+//! | `pruned/<job>` | that a member has been deleted. Its [outcome](crate::JobOutcome) says how it ended |
 //! | `seal.json`, `env.<token>` | that no more jobs are being added, and the text to run at the end |
 //! | `on_end.<members>.started`, `.log` | that the text has had its run, and its output |
 //!
@@ -14,18 +14,20 @@
 //! a job start only when fewer than N earlier members are unfinished. A member never becomes
 //! unfinished again, so a stale read only delays.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use gpudibs_pool::{Dir, Pool, Result, Timestamp, account, digest, random_hex, record};
 use serde::{Deserialize, Serialize};
 
 use crate::environment::{self, Environment};
-use crate::{Attempt, AttemptId, JobId, Status};
+use crate::{Attempt, AttemptId, JobId, JobOutcome, Status};
 
 const MOST_MEMBERS: u32 = 1 << 30;
 const FOLDER: &str = "batches";
 const ABOUT: &str = "batch.json";
 const SEAL: &str = "seal.json";
+/// A name has its sweep's values in it, which may be private.
+const NAMES_MODE: u32 = 0o700;
 
 /// A job's place in a batch.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,6 +55,9 @@ pub struct Named {
     pub job: JobId,
     /// Of all that the file said about the job.
     pub fingerprint: String,
+    /// A digest of the file's path. Several files, and standard input, can fill one batch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -103,9 +108,8 @@ impl Batch {
             return Ok(Batch { dir: batch.dir.mine_alone()?, ..batch });
         }
         let dir = pool.my_folder(FOLDER)?.ensure_child(id, 0o755)?;
-        for part in ["members", "names"] {
-            dir.ensure_child(part, 0o755)?;
-        }
+        dir.ensure_child("members", 0o755)?;
+        dir.ensure_child("names", NAMES_MODE)?;
         let about = record::publish_once(
             &dir,
             ABOUT,
@@ -211,6 +215,27 @@ impl Batch {
         record::publish_once(&self.dir.existing_child("names")?, &name_file(name, count), named)
     }
 
+    /// Closes the names of a batch that an earlier release made.
+    pub fn close_names(&self) -> Result<()> {
+        self.dir.existing_child("names")?.set_mode(NAMES_MODE)
+    }
+
+    /// The last job under each name that is not among these.
+    pub fn named_otherwise<'a>(&self, known: impl Iterator<Item = &'a str>) -> Result<Vec<Named>> {
+        let (names, known): (_, HashSet<String>) =
+            (self.dir.existing_child("names")?, known.map(name_stem).collect());
+        let mut last = BTreeMap::<String, u32>::new();
+        for file in names.names()? {
+            if let Some((stem, count)) = file.rsplit_once('.').filter(|(stem, _)| !known.contains(*stem)) {
+                let highest = last.entry(stem.into()).or_default();
+                *highest = count.parse().unwrap_or(0).max(*highest);
+            }
+        }
+        last.iter()
+            .filter_map(|(stem, count)| record::read(&names, &format!("{stem}.{count}")).transpose())
+            .collect()
+    }
+
     /// Tells a job that was deleted from one that was never published.
     pub fn note_pruned(&self, job: &JobId) -> Result<()> {
         self.dir.ensure_child("pruned", 0o755)?.touch(job.as_str())
@@ -251,11 +276,18 @@ impl Batch {
             .map(environment::decode))
     }
 
-    /// How each job that still exists has ended, if it has.
-    pub fn outcomes(&self, jobs: &Dir) -> Result<Vec<Option<Status>>> {
+    /// How each job of one of the caller's batches has ended, if it has.
+    pub fn outcomes(&self, pool: &Pool) -> Result<Vec<Option<Status>>> {
+        let jobs = pool.jobs()?;
         let mut outcomes = Vec::new();
         for job in self.jobs()? {
-            match Attempt::last_of(jobs, &job)?.map(|last| last.outcome()).transpose()? {
+            let end = match Attempt::last_of(&jobs, &job)? {
+                Some(last) => Some(last.outcome()?),
+                None => {
+                    JobOutcome::read(pool, &account::my_name(), &job)?.map(|outcome| Some(outcome.last.end))
+                }
+            };
+            match end {
                 Some(Some(end)) if end.withdrawn => {}
                 Some(end) => outcomes.push(end.map(|end| end.status)),
                 None => {}
@@ -301,7 +333,11 @@ fn member(members: &Dir, number: u32) -> Result<Option<AttemptId>> {
 }
 
 fn name_file(name: &str, count: u32) -> String {
-    format!("{}-{}.{count}", JobId::safe_name(name), digest(name.as_bytes()))
+    format!("{}.{count}", name_stem(name))
+}
+
+fn name_stem(name: &str) -> String {
+    format!("{}-{}", JobId::safe_name(name), digest(name.as_bytes()))
 }
 
 /// Whether the attempt and its automatic retries have ended. What cannot be read has not.

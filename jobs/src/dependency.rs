@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use gpudibs_pool::{Dir, Result};
+use gpudibs_pool::{Dir, Pool, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{Attempt, End, JobId, Status};
+use crate::{Attempt, End, JobId, JobOutcome, Status};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Dependency {
@@ -23,6 +23,7 @@ enum Fate {
 
 /// One look at how jobs have ended. It remembers, and a job can be retried, so do not keep it.
 pub struct Fates<'a> {
+    pool: &'a Pool,
     jobs: &'a Dir,
     known: HashMap<JobId, Fate>,
     /// Whose unfinished jobs were looked at. `None` stands for those that could not be read.
@@ -30,8 +31,8 @@ pub struct Fates<'a> {
 }
 
 impl<'a> Fates<'a> {
-    pub fn new(jobs: &'a Dir) -> Fates<'a> {
-        Fates { jobs, known: HashMap::new(), awaited_users: HashSet::new() }
+    pub fn new(pool: &'a Pool, jobs: &'a Dir) -> Fates<'a> {
+        Fates { pool, jobs, known: HashMap::new(), awaited_users: HashSet::new() }
     }
 
     /// Spares the look at a job that the caller knows to be unfinished.
@@ -66,7 +67,10 @@ impl<'a> Fates<'a> {
         }
         let mut user = None;
         let mut look = || -> Result<Fate> {
-            let Some(last) = Attempt::last_of(self.jobs, job)? else { return Ok(Fate::Missing) };
+            let Some(last) = Attempt::last_of(self.jobs, job)? else {
+                let pruned = JobOutcome::find(self.pool, job)?;
+                return Ok(pruned.map_or(Fate::Missing, |(_, outcome)| Fate::Ended(outcome.last.end.status)));
+            };
             let end = last.outcome()?.filter(|end| !end.retry);
             user = Some(last.user());
             Ok(end.map_or(Fate::Unfinished, |end| Fate::Ended(end.status)))

@@ -102,6 +102,9 @@ pub struct End {
     /// It has provably not run, so its retry uses up none.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub false_start: bool,
+    /// The reason here is cut short, and the whole of it is in a private file.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_private_reason: bool,
 }
 
 /// Why a job did not end by itself.
@@ -142,7 +145,23 @@ impl End {
             retry: false,
             withdrawn: false,
             false_start: false,
+            has_private_reason: false,
         }
+    }
+
+    pub(crate) fn may_quote_the_job(&self) -> bool {
+        matches!(self.status, Status::Failed | Status::Oom)
+    }
+
+    /// With a reason that tells nothing of the job's command or output.
+    pub fn redacted(&self) -> End {
+        let reason = match self.exit_code {
+            _ if !self.may_quote_the_job() => return self.clone(),
+            _ if self.status == Status::Oom => "ran out of memory".into(),
+            Some(code) => format!("exit code {code}"),
+            None => "did not start".into(),
+        };
+        End { reason: Some(reason), ..self.clone() }
     }
 
     pub fn cancelled() -> End {
@@ -186,6 +205,7 @@ impl End {
             retry,
             withdrawn: false,
             false_start: false,
+            has_private_reason: false,
         }
     }
 }

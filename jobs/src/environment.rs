@@ -12,11 +12,12 @@ pub type Environment = BTreeMap<OsString, OsString>;
 pub(crate) const CAP: u64 = 16 << 20;
 
 /// What gpudibs sets for a job, whatever the submitter had.
-pub const SET_BY_GPUDIBS: [&str; 14] = [
+pub const SET_BY_GPUDIBS: [&str; 15] = [
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
     variables::JOB_ID,
     variables::JOB_DIR,
+    variables::OUTPUT,
     variables::HOST,
     variables::GPU_COUNT,
     variables::ATTEMPT,

@@ -48,6 +48,13 @@ pub fn recent(pool: &Pool, user: &str) -> Result<Vec<JobId>> {
     Ok(entries.into_iter().map(|(_, job)| job).filter(|job| seen.insert(job.clone())).collect())
 }
 
+/// Those of a user's recent jobs that ended at that time or later.
+pub fn ended_since(pool: &Pool, user: &str, time: Timestamp) -> Result<Vec<JobId>> {
+    let entries = pool.user_folder(user, RECENT)?.map(|dir| entries(&dir)).transpose()?.unwrap_or_default();
+    let earliest = format!("{:017}", time.micros());
+    Ok(entries.into_iter().take_while(|(name, _)| *name >= earliest).map(|(_, job)| job).collect())
+}
+
 /// The caller's older jobs whose hex part starts so. It takes two digits or more.
 pub fn older_with_hex(pool: &Pool, start: &str) -> Result<Vec<JobId>> {
     Ok(older(pool, &start[..2])?.into_iter().filter(|job| job.short().starts_with(start)).collect())

@@ -1,10 +1,13 @@
 //! Filling in `{KEY}`. Only declared keys are touched, so `${HOME}` and JSON pass as they are.
-//!
-//! Only the launcher uses this. It is in a library so that it can be fuzzed.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
 use std::rc::Rc;
+
+use gpudibs_pool::OsText;
+
+use crate::{Command, Spec, shell_text};
 
 /// The value of each key, in the order of the keys.
 pub type Point = Vec<(Rc<str>, Rc<str>)>;
@@ -54,6 +57,39 @@ pub fn fill(template: &OsStr, point: &Point, medium: Medium) -> Result<OsString,
 /// Whether the value means the same to bash with or without quotes. An empty one would vanish.
 pub fn is_inert(value: &str) -> bool {
     !value.is_empty() && value.chars().all(|c| c.is_alphanumeric() || "_-+.,:/=@%".contains(c))
+}
+
+/// The start of the keys that any job has, which are filled in on its host.
+pub const OWN_PREFIX: &str = "gpudibs.";
+
+/// The values of those keys. `jobs` is the path of `jobs/`.
+pub fn of_job(spec: &Spec, jobs: &Path) -> Point {
+    let output = spec.output_dir(jobs);
+    vec![
+        ("gpudibs.id".into(), spec.job_id.as_str().into()),
+        ("gpudibs.output".into(), output.to_string_lossy().into()),
+    ]
+}
+
+/// Fills in a command. Of a list of arguments, those that a shell is to run are shell text.
+pub fn fill_command(command: &Command, point: &Point) -> Result<Command, NotInert> {
+    let words = match command {
+        Command::Shell(text) => return Ok(Command::Shell(OsText(fill(&text.0, point, Medium::Shell)?))),
+        Command::Argv(words) => {
+            fill_arguments(&Vec::from_iter(words.iter().map(|word| word.0.clone())), point)?
+        }
+    };
+    Ok(Command::Argv(words.into_iter().map(OsText).collect()))
+}
+
+pub fn fill_arguments(words: &[OsString], point: &Point) -> Result<Vec<OsString>, NotInert> {
+    // A value may itself be the shell's name, or its `-c`.
+    let filled: Vec<OsString> =
+        words.iter().map(|word| fill(word, point, Medium::Text)).collect::<Result<_, _>>()?;
+    for at in shell_text::positions_in(&filled) {
+        fill(&words[at], point, Medium::Shell)?;
+    }
+    Ok(filled)
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! `job.json`: what was asked, by whom and from where.
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpudibs_locks::{Life, Machine, ProcessId};
@@ -8,7 +9,7 @@ use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, Dependency, JobId, Membership, SlurmAsk, Workdir};
+use crate::{AttemptId, Dependency, JobId, Membership, SlurmAsk, Workdir, files, privacy};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
@@ -37,6 +38,9 @@ pub struct Spec {
     /// The values are in the private file `env`.
     pub env_names: Vec<String>,
     pub umask: u32,
+    /// Of the files that tell what the job runs and what it prints. See [`crate::privacy`].
+    #[serde(default = "open_to_everyone")]
+    pub file_mode: u32,
     pub priority: i32,
     pub after: Vec<Dependency>,
     pub retries: u32,
@@ -49,6 +53,9 @@ pub struct Spec {
     pub batch: Option<Membership>,
     /// A sweep's keys, with this job's values.
     pub params: Vec<(String, String)>,
+    /// The name of the sweep that the job is part of. A job file's batch may have several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sweep: Option<String>,
     /// Patterns, relative to the workdir, for the job's results.
     pub artifacts: Vec<String>,
     pub snapshot: Option<Snapshot>,
@@ -56,7 +63,48 @@ pub struct Spec {
     pub slurm: Option<SlurmAsk>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sync: Option<ToSync>,
+    /// Only in the copy that a host without the shared disk has: the job's folder for results there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<OsText>,
+    /// Likewise: what earlier jobs and attempts have left for it, which that host cannot work out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inheritance: Option<Box<Inheritance>>,
     pub launcher: Launcher,
+}
+
+fn open_to_everyone() -> u32 {
+    privacy::EVERYONE
+}
+
+/// What a job's dependencies and its earlier attempts have left outside the folder in which it runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Inheritance {
+    pub files: Vec<LeftFiles>,
+    /// The roots of frozen trees on the host without the shared disk that is to run the job.
+    pub trees_on_host: Vec<OsText>,
+    pub out_of_reach: Vec<OutOfReach>,
+    /// Code or settings that changed in the checkout while a dependency ran there. The job keeps its own.
+    pub edited: Vec<OsText>,
+    /// A copy of the job's own folder for results, as its last attempt left it.
+    pub output: Option<LeftFiles>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LeftFiles {
+    pub folder: OsText,
+    /// What that folder stands for, relative to the code's root.
+    pub inside: OsText,
+    pub names: Vec<OsText>,
+    /// They are artifacts of a dependency.
+    pub are_declared: bool,
+}
+
+/// Files that lie on another host, named from the code's root.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OutOfReach {
+    /// `host:path`
+    pub place: String,
+    pub names: Vec<OsText>,
 }
 
 /// What goes along to a host without the shared disk. A job has it if its pool has such a host.
@@ -78,6 +126,27 @@ pub struct Snapshot {
     pub copy: OsText,
     /// The workdir's counterpart in the copy.
     pub workdir: OsText,
+    /// No other job runs in the copy, so what is written there is this job's.
+    #[serde(default)]
+    pub is_exclusive: bool,
+    /// The attempt for which `retry --resnapshot` has made the copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since_attempt: Option<u32>,
+}
+
+impl Snapshot {
+    /// Where the copy has what an absolute path names in the original. `None` if it lacks that, or only links to it.
+    pub fn counterpart(&self, path: &Path) -> Option<PathBuf> {
+        let (original, copy) = (self.original.as_path(), self.copy.as_path());
+        let real_copy = copy.canonicalize().ok().filter(|_| path.is_absolute())?;
+        let copied = |inside: &Path| {
+            let there: PathBuf = copy.join(inside).components().collect();
+            there.canonicalize().ok()?.starts_with(&real_copy).then_some(there)
+        };
+        let through_links =
+            || copied(path.canonicalize().ok()?.strip_prefix(original.canonicalize().ok()?).ok()?);
+        path.strip_prefix(original).ok().and_then(copied).or_else(through_links)
+    }
 }
 
 impl Spec {
@@ -89,6 +158,41 @@ impl Spec {
     /// The folder in which the command runs.
     pub fn run_dir(&self) -> &OsText {
         self.snapshot.as_ref().map_or(&self.workdir.path, |snapshot| &snapshot.workdir)
+    }
+
+    /// The first of the attempts that run the same snapshot as this one.
+    pub fn first_with_this_code(&self) -> u32 {
+        self.snapshot.as_ref().and_then(|snapshot| snapshot.since_attempt).unwrap_or(1)
+    }
+
+    /// `GPUDIBS_OUTPUT`, given the path of `jobs/`.
+    pub fn output_dir(&self, jobs: &Path) -> PathBuf {
+        let in_first_attempt = || jobs.join(self.job_id.as_str()).join(files::OUTPUT);
+        self.output.as_ref().map_or_else(in_first_attempt, |path| path.as_path().into())
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.file_mode != privacy::EVERYONE
+    }
+
+    /// What other users may know of any job: its name, its needs and its times.
+    pub fn redacted(&self) -> Spec {
+        Spec {
+            command: Command::Argv(Vec::new()),
+            workdir: Workdir { path: OsText::new(""), identity: None },
+            git_commit: None,
+            setup: None,
+            activation: None,
+            env_names: Vec::new(),
+            params: Vec::new(),
+            artifacts: Vec::new(),
+            snapshot: None,
+            slurm: self.slurm.clone().map(|ask| SlurmAsk { options: Vec::new(), template: None, ..ask }),
+            sync: None,
+            output: None,
+            inheritance: None,
+            ..self.clone()
+        }
     }
 
     pub fn id(&self) -> AttemptId {

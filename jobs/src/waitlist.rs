@@ -243,7 +243,7 @@ impl Waitlist {
         let jobs = pool.jobs()?;
         self.doubts_conditions = false;
         self.check_batches(pool, &jobs);
-        Ok(self.check_dependencies(&jobs))
+        Ok(self.check_dependencies(pool, &jobs))
     }
 
     fn check_batches(&mut self, pool: &Pool, jobs: &Dir) {
@@ -272,8 +272,8 @@ impl Waitlist {
     }
 
     /// Strikes off the dependencies that are met.
-    fn check_dependencies(&mut self, jobs: &Dir) -> Vec<(AttemptId, End)> {
-        let mut fates = Fates::new(jobs);
+    fn check_dependencies(&mut self, pool: &Pool, jobs: &Dir) -> Vec<(AttemptId, End)> {
+        let mut fates = Fates::new(pool, jobs);
         let awaited: HashSet<_> = self
             .entries
             .iter()

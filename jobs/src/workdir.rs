@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use gpudibs_locks::Machine;
-use gpudibs_pool::{Dir, OsText, Result};
+use gpudibs_pool::{Dir, OsText, Result, folders};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,9 +54,7 @@ impl Workdir {
     /// Whether this machine sees the folder, and if not, why.
     pub fn check_here(&self) -> Result<(), String> {
         self.look().or_else(|_| {
-            // NFS remembers for a minute that a name was missing, or led elsewhere.
-            let parents: Vec<&Path> = self.path.as_path().ancestors().skip(1).collect();
-            parents.into_iter().rev().for_each(|parent| drop(Dir::open(parent)));
+            folders::refresh_parents(self.path.as_path());
             self.look()
         })
     }

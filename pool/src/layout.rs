@@ -121,24 +121,28 @@ impl Pool {
             .any(|(name, text)| read(name).as_ref() != Some(text))
     }
 
-    /// Gives a folder and its top folders the right modes: for `group` alone, or for everyone.
-    pub fn lay_out(root: &Dir, group: Option<u32>) -> Result<()> {
-        let set_group = |dir: &Dir| match group {
-            Some(_) => std::os::unix::fs::fchown(dir.to_file()?, None, group)
-                .with_path("set the group of", dir.path()),
-            None => Ok(()),
+    /// Makes the top folders, and sets the modes: for `group` alone, or for everyone. A folder that was there before
+    /// is never made more open, unless it is being given to that group. `is_new` says that the root was just made.
+    pub fn lay_out(root: &Dir, group: Option<u32>, is_new: bool) -> Result<()> {
+        let before = root.metadata()?;
+        let new_group = group.filter(|&gid| !is_for_group(before.mode()) || before.gid() != gid);
+        let root_mode =
+            if group.is_some() || is_for_group(before.mode()) { SET_GROUP | 0o750 } else { 0o755 };
+        let set_mode = |dir: &Dir, wanted: u32, is_new: bool| {
+            if new_group.is_some() {
+                std::os::unix::fs::fchown(dir.to_file()?, None, new_group)
+                    .with_path("set the group of", dir.path())?;
+            }
+            let allowed =
+                if is_new || new_group.is_some() { 0o7777 } else { dir.metadata()?.mode() | 0o7700 };
+            dir.set_mode(wanted & allowed)
         };
-        let root_mode = match group {
-            None if !is_for_group(root.metadata()?.mode()) => 0o755,
-            _ => SET_GROUP | 0o750,
-        };
-        set_group(root)?;
-        root.set_mode(root_mode)?;
+        set_mode(root, root_mode, is_new)?;
         for (name, mode) in TOP_FOLDERS {
-            let folder = root.ensure_child(name, 0o700)?;
+            let is_new = !root.has(name)?;
+            let folder = root.ensure_child(name, mode_in(root_mode, mode))?;
             trust::belongs_to_owner(folder.path(), &folder.metadata()?, root.owner()?)?;
-            set_group(&folder)?;
-            folder.set_mode(mode_in(root_mode, mode))?;
+            set_mode(&folder, mode_in(root_mode, mode), is_new)?;
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ mod dir;
 pub mod duration;
 mod error;
 pub mod fault;
+pub mod folders;
 mod hints;
 pub mod hosts;
 mod layout;
@@ -30,6 +31,7 @@ pub use os_text::OsText;
 pub use settings::{Allocator, Backend, HostKeys, Limits, ProbeSettings, Settings, SshSettings};
 pub use threads::side_by_side;
 pub use timestamp::Timestamp;
+pub use trust::has_acl;
 
 /// 32 random hexadecimal digits.
 pub fn random_hex() -> String {

@@ -1,9 +1,11 @@
 //! Points in time, written as RFC 3339 in UTC.
 
 use std::fmt;
+use std::fs::Metadata;
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
+use rustix::fs::MetadataExt;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
@@ -19,6 +21,16 @@ impl Timestamp {
 
     pub fn from_micros(micros: i64) -> Self {
         Timestamp(micros)
+    }
+
+    /// When a file's content or inode last changed, by the clock of the machine that stores it.
+    pub fn of_change(file: &Metadata) -> Self {
+        crate::dir::file_time(file.ctime(), file.ctime_nsec())
+    }
+
+    /// When a file says that its content was last written. A copy keeps that time.
+    pub fn of_write(file: &Metadata) -> Self {
+        crate::dir::file_time(file.mtime(), file.mtime_nsec())
     }
 
     pub fn micros(self) -> i64 {

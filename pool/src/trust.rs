@@ -73,3 +73,8 @@ impl Dir {
         Ok(self)
     }
 }
+
+/// Whether a POSIX access control list says more of who may use the path than its mode does.
+pub fn has_acl(path: &Path) -> bool {
+    rustix::fs::getxattr(path, "system.posix_acl_access", &mut [0u8; 0]).is_ok()
+}

@@ -19,6 +19,8 @@ pub const COMPLETE: &str = "GPUDIBS_COMPLETE";
 
 pub const JOB_ID: &str = "GPUDIBS_JOB_ID";
 pub const JOB_DIR: &str = "GPUDIBS_JOB_DIR";
+/// The job's own folder for its results, the same in every attempt.
+pub const OUTPUT: &str = "GPUDIBS_OUTPUT";
 pub const HOST: &str = "GPUDIBS_HOST";
 pub const GPU_COUNT: &str = "GPUDIBS_GPU_COUNT";
 pub const ATTEMPT: &str = "GPUDIBS_ATTEMPT";

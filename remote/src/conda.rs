@@ -61,6 +61,12 @@ pub fn activation(name: &OsStr, setting: Option<&Path>) -> Result<Vec<u8>, Strin
     Err(complaint.unwrap_or_default())
 }
 
+/// Where an environment of that name lies, if that can be told without asking conda.
+pub(crate) fn usual_prefix(name: &Path) -> Option<PathBuf> {
+    let in_roots = roots().into_iter().chain(in_home(".conda")).map(|root| root.join("envs").join(name));
+    in_roots.chain(registered()).find(|prefix| prefix.ends_with(name) && prefix.is_dir())
+}
+
 fn find_prefix(name: &Path, programs: &[PathBuf]) -> Result<PathBuf, String> {
     let is_environment = |prefix: &PathBuf| prefix.join("conda-meta").is_dir();
     if name.is_absolute() {

@@ -7,8 +7,7 @@ use std::process::{Command, ExitCode};
 
 use gpudibs_pool::ProbeSettings;
 
-use crate::probe;
-use crate::{conda, on_end, queue, serve, supervisor, terminal};
+use crate::{conda, import_paths, on_end, prepare, probe, queue, serve, supervisor, terminal};
 
 const HELP: &str = "\
 The part of gpudibs that runs on a GPU host. gpudibs puts it into the pool and starts it itself.
@@ -28,6 +27,9 @@ pub(crate) const SAMPLE: &str = "sample";
 pub(crate) const TERMINAL: &str = "terminal";
 pub(crate) const READ_DRIVER: &str = "read-driver";
 pub(crate) const CONDA_ACTIVATION: &str = "conda-activation";
+
+pub(crate) const PREPARE: &str = "prepare";
+pub(crate) const IMPORT_PATHS: &str = "import-paths";
 
 pub fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
@@ -50,6 +52,14 @@ pub fn main() -> ExitCode {
         (CONDA_ACTIVATION, [name, program @ ..]) => {
             conda::activation(name, program.first().map(Path::new)).and_then(|text| print(&text))
         }
+        (PREPARE, [job_dir]) => {
+            prepare::prepare(Path::new(job_dir)).map_err(|error| error.to_string()).and_then(|notes| {
+                notes.iter().try_for_each(|note| print(format!("gpudibs: {note}\n").as_bytes()))
+            })
+        }
+        (IMPORT_PATHS, [job_dir]) => import_paths::exports(Path::new(job_dir))
+            .map_err(|error| error.to_string())
+            .and_then(|text| print(&text)),
         ("probe", rest) if rest.iter().all(|flag| flag == "--json") => {
             probe::once(&ProbeSettings::default(), "localhost")
                 .map_err(|error| error.to_string())
@@ -75,14 +85,14 @@ pub fn main() -> ExitCode {
 
 /// This same program, to be started in another role.
 pub(crate) fn again_as(verb: &str) -> io::Result<Command> {
-    let mut command = Command::new(std::env::current_exe()?);
+    let mut command = Command::new(own_path()?);
     command.arg(verb);
     Ok(command)
 }
 
 /// In a pool, the name tells the release.
 pub(crate) fn helper_name() -> String {
-    let path = std::env::current_exe().unwrap_or_default();
+    let path = own_path().unwrap_or_default();
     path.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
@@ -95,4 +105,11 @@ fn print(bytes: &[u8]) -> Result<(), String> {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.to_string()),
         _ => Ok(()),
     }
+}
+
+/// Two launchers may install the helper at once, and the second replaces the file with the same bytes. Linux then
+/// marks the path of the first as deleted.
+pub(crate) fn own_path() -> io::Result<std::path::PathBuf> {
+    let path = std::env::current_exe()?;
+    Ok(path.to_str().and_then(|text| text.strip_suffix(" (deleted)")).map_or(path.clone(), Into::into))
 }

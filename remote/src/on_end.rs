@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Attempt, AttemptId, Batch, Claimant, End, Status, files};
+use gpudibs_jobs::{Attempt, AttemptId, Batch, Claimant, End, Status, files, privacy};
 use gpudibs_pool::{Dir, OsText, Pool, Result, WithPath, account, duration, random_hex, variables};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
@@ -73,7 +73,8 @@ fn for_job(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
         _ => String::new(),
     };
     let environment = job_environment(&spec, attempt.environment()?, pool.settings.host(&host).transport);
-    let mut command = shell(environment, spec.run_dir().as_path());
+    let (mut command, log_mode) = (shell(environment, spec.run_dir().as_path()), spec.file_mode);
+    command.env(variables::OUTPUT, spec.output_dir(attempt.parent()));
     command.env(variables::JOB_DIR, attempt.dir.path()).envs([
         (variables::JOB_ID, spec.job_id.to_string()),
         (variables::JOB_NAME, spec.job_name),
@@ -83,7 +84,7 @@ fn for_job(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
         (variables::EXIT_CODE, end.exit_code.map(|code| code.to_string()).unwrap_or_default()),
         (variables::REASON, end.reason.clone().unwrap_or_default()),
     ]);
-    run_once(pool, &attempt.dir, [files::ON_END_MARK, files::ON_END_LOG], command)
+    run_once(pool, &attempt.dir, [files::ON_END_MARK, files::ON_END_LOG], log_mode, command)
 }
 
 /// A batch that has grown since it last ended is told of again.
@@ -91,7 +92,7 @@ fn for_batch(pool: &Pool, batch: Batch) -> Result<()> {
     let Some(seal) = batch.seal()? else { return Ok(()) };
     let mut counts = BTreeMap::new();
     batch
-        .outcomes(&pool.jobs()?)?
+        .outcomes(pool)?
         .into_iter()
         .for_each(|status| *counts.entry(status.unwrap_or(Status::Queued)).or_insert(0) += 1);
     let status = if counts.keys().all(|&status| status == Status::Completed) {
@@ -111,6 +112,7 @@ fn for_batch(pool: &Pool, batch: Batch) -> Result<()> {
         pool,
         &batch.dir.mine_alone()?,
         [&format!("on_end.{size}.started"), &format!("on_end.{size}.log")],
+        privacy::OWNER,
         command,
     )
 }
@@ -125,7 +127,13 @@ fn shell(environment: Environment, workdir: &Path) -> Command {
 }
 
 /// Several processes may find the same end. As with a claim, the link decides.
-fn run_once(pool: &Pool, dir: &Dir, [mark, log_name]: [&str; 2], mut command: Command) -> Result<()> {
+fn run_once(
+    pool: &Pool,
+    dir: &Dir,
+    [mark, log_name]: [&str; 2],
+    log_mode: u32,
+    mut command: Command,
+) -> Result<()> {
     let token = random_hex();
     dir.publish_once(mark, token.as_bytes(), 0o644)?;
     let is_mine = dir.read(mark, 64)?.is_some_and(|stands| stands == token.as_bytes());
@@ -137,7 +145,7 @@ fn run_once(pool: &Pool, dir: &Dir, [mark, log_name]: [&str; 2], mut command: Co
     if !is_mine {
         return Ok(());
     }
-    let mut log = dir.append(log_name)?;
+    let mut log = dir.append(log_name, log_mode)?;
     let outcome = log.try_clone().and_then(|output| {
         command.stdin(Stdio::null()).stderr(output.try_clone()?).stdout(output);
         run_within(command, pool.settings.jobs.on_end_timeout)

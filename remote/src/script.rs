@@ -8,7 +8,8 @@ use gpudibs_jobs::{Activation, Command, Run, Spec};
 use gpudibs_pool::text::quote;
 use gpudibs_pool::variables;
 
-use crate::entry::{CONDA_ACTIVATION, TERMINAL};
+use crate::entry::{CONDA_ACTIVATION, IMPORT_PATHS, PREPARE, TERMINAL};
+use crate::{inheritance, prepare};
 
 /// The exit code of a job whose command never started.
 pub const DID_NOT_START: i32 = 125;
@@ -20,7 +21,7 @@ gpudibs_record() (
     echo "$2" >|"$gpudibs_dir/.$1" && PATH=/usr/bin:/bin:$PATH exec mv -f "$gpudibs_dir/.$1" "$gpudibs_dir/$1"
 )
 gpudibs_fail() {
-    printf 'gpudibs: %s\n' "$1" >&2
+    printf 'gpudibs: %s\n' "${1:-the helper that prepares it was killed}" >&2
     gpudibs_record exit_code "${2-125}"
     exit "${2-125}"
 }
@@ -80,6 +81,7 @@ impl Script<'_> {
             ("CUDA_VISIBLE_DEVICES", self.devices.visible.as_str().into()),
             (variables::JOB_ID, self.spec.job_id.as_str().into()),
             (variables::JOB_DIR, self.job_dir.into()),
+            (variables::OUTPUT, self.spec.output_dir(self.job_dir.parent().unwrap_or(self.job_dir)).into()),
             (variables::HOST, self.run.host.as_str().into()),
             (variables::GPU_COUNT, self.run.gpus.len().to_string().into()),
             (variables::ATTEMPT, self.spec.attempt.to_string().into()),
@@ -91,7 +93,7 @@ impl Script<'_> {
     /// Whether anything runs before the command. If nothing does, the job is never `starting`, and the
     /// supervisor writes `pid` and `running` itself, which is far cheaper than for a shell.
     pub fn has_start_up(&self) -> bool {
-        self.spec.setup.is_some() || self.spec.activation.is_some()
+        self.spec.setup.is_some() || self.spec.activation.is_some() || inheritance::is_possible(self.spec)
     }
 
     pub fn render(&self) -> Vec<u8> {
@@ -105,9 +107,19 @@ impl Script<'_> {
             .word(self.job_dir);
         text.code("\n").code(PREAMBLE);
 
+        if prepare::is_needed(self.spec) {
+            text.code("\n[ -z \"$gpudibs_supervised\" ] || { gpudibs_text=$(").word(self.helper);
+            text.code(&format!(
+                " {PREPARE} \"$gpudibs_dir\" 2>&1 >&3); }} 3>&2 || gpudibs_fail \"$gpudibs_text\"\n"
+            ));
+        }
         let workdir = self.spec.run_dir();
         text.code("\ncd ").word(&workdir.0).or_fail(&format!("cannot enter the workdir {workdir}"));
         self.activate(&mut text);
+        if self.spec.snapshot.is_some() {
+            text.code("gpudibs_text=$(").word(self.helper);
+            text.code(&format!(" {IMPORT_PATHS} \"$gpudibs_dir\" 2>&1) || gpudibs_fail \"$gpudibs_text\"\neval \"$gpudibs_text\"\n"));
+        }
 
         text.code("\n");
         for (name, value) in self.variables() {

@@ -4,7 +4,8 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{
-    Attempt, AttemptId, Claimant, End, Evidence, Run, Sent, Spec, State, Stop, Ticket, Tickets, files, index,
+    Attempt, AttemptId, Claimant, End, Evidence, Run, Sent, Spec, State, Stop, Ticket, Tickets, artifacts,
+    files, index, results,
 };
 use gpudibs_locks::{Guard, Life, LockName, ProcessId};
 use gpudibs_pool::{Pool, Result, Timestamp};
@@ -134,6 +135,7 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
     if run.holder.life() != Life::Dead {
         return Ok(None);
     }
+    secure_results_late(pool, attempt);
     let end = attempt.publish_end(&judge(attempt, run.holder.machine.has_rebooted(), stop))?;
     let guard = Guard::take(pool)?;
     for name in run.gpus.iter().filter_map(|gpu| LockName::gpu(&gpu.uuid)) {
@@ -154,7 +156,26 @@ pub fn settle_after_slurm(pool: &Pool, attempt: &Attempt, state: SlurmState) -> 
         SlurmState::Requeued | SlurmState::Cancelled => printed().or(state.stop()),
         _ => state.stop().or_else(printed),
     };
+    secure_results_late(pool, attempt);
     declare(pool, attempt, &judge(attempt, false, stop))
+}
+
+/// Takes the artifacts of an attempt whose processes are gone, and closes what it has written into its folder.
+pub(crate) fn secure_results(
+    pool: &Pool,
+    attempt: &Attempt,
+    spec: &Spec,
+    ended_at: Option<Timestamp>,
+) -> Result<()> {
+    artifacts::take(pool, attempt, spec, ended_at).and(results::close_own_files(attempt, spec))
+}
+
+/// The same for a job that has outlived its supervisor. If this fails the attempt must still end, and its artifacts
+/// are then judged by their times.
+fn secure_results_late(pool: &Pool, attempt: &Attempt) {
+    if attempt.dir.has(files::END).is_ok_and(|has_ended| !has_ended) {
+        let _ = attempt.spec().and_then(|spec| secure_results(pool, attempt, &spec, attempt.exited_at()));
+    }
 }
 
 /// The end that [`settle`] would write now, without writing it.

@@ -109,3 +109,12 @@ pub fn allow_waiting() {
     // SAFETY: the default action runs none of our code.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
 }
+
+pub(crate) fn with_umask(command: &mut Command, mask: u32) {
+    let set = move || {
+        nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(mask));
+        Ok(())
+    };
+    // SAFETY: `umask` is one system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(set) };
+}

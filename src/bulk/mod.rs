@@ -3,6 +3,7 @@
 //! Both become a list of [`Draft`]s, which is checked whole before anything is submitted. A draft is
 //! small, and is worked out into a job again when its turn comes, so memory stays low.
 
+mod artifact_paths;
 pub mod job_file;
 mod ledger;
 mod slips;
@@ -29,6 +30,8 @@ pub struct Draft {
     pub after: Rc<[(usize, bool)]>,
     /// In a job file: the name by which it is known, and a digest of all that was said about it.
     pub identity: Option<(String, String)>,
+    /// In a job file: the name of its entry.
+    pub entry: Option<Rc<str>>,
 }
 
 /// The jobs of a sweep on the command line.
@@ -46,6 +49,7 @@ pub fn drafts_of(options: &Options) -> Result<Vec<Draft>> {
             origin: None,
             after: after.clone(),
             identity: None,
+            entry: None,
         })
         .collect())
 }

@@ -1,7 +1,5 @@
 //! Noticing a sweep that cannot be what its user meant.
 
-use std::ffi::OsStr;
-
 use gpudibs_jobs::placeholders::Point;
 use gpudibs_pool::variables;
 
@@ -41,16 +39,6 @@ pub fn warnings(options: &Options, points: &[Point]) -> Vec<String> {
         warnings
             .extend(is_unknown.then(|| format!("{word} is no key of the sweep, and is passed on as it is")));
     }
-    let varies = |text: &OsStr| first.iter().any(|(key, _)| fills_in(&text.to_string_lossy(), key));
-    let fixed = options
-        .artifact
-        .iter()
-        .filter(|it| points.len() > 1 && !varies(it) && !options.workdir.as_deref().is_some_and(varies));
-    warnings.extend(fixed.map(|it| {
-        format!(
-            "all jobs have the artifact {}, and may overwrite each other's; put a {{KEY}} into its path",
-            it.display()
-        )
-    }));
+
     warnings
 }

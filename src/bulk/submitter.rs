@@ -6,23 +6,23 @@
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Attempt, Batch, Dependency, JobId, Named, Spec, Ticket};
+use gpudibs_jobs::{Attempt, Batch, Dependency, JobId, JobOutcome, Named, Spec, Ticket};
 use gpudibs_policy::{Needs, count};
 use gpudibs_pool::{Hints, OsText, account};
 use serde_json::json;
 
+use super::artifact_paths::ArtifactPaths;
 use super::{Draft, Ledger, Standing};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::faults::Faults;
 use crate::job::{Job, JobStream, command_line, describe_params};
-use crate::launch;
 use crate::publish::{self, Depositor, Patience};
 use crate::request::{BatchOptions, Resolver};
 use crate::slurm::Outbox;
 use crate::snapshot::Snapshots;
 use crate::table::{Table, cell};
-use crate::{interrupt, output, runners};
+use crate::{interrupt, launch, output, runners};
 
 /// Jobs that end at once never fill the pool, and must not all pay for a launch.
 const MOST_LAUNCHES: usize = 32;
@@ -34,6 +34,8 @@ pub struct BatchPlan {
     pub id: String,
     pub name: String,
     pub options: BatchOptions,
+    /// For a job file with a path: the id of the batch that is known by that.
+    pub source: Option<String>,
 }
 
 /// Jobs that need the same, and what is known of their chances.
@@ -51,7 +53,7 @@ pub struct Submitter<'a> {
     plan: BatchPlan,
     ledger: Ledger,
     resolver: Resolver<'a>,
-    snapshots: Snapshots,
+    snapshots: Snapshots<'a>,
     classes: Vec<Class>,
     launches: usize,
     depositor: Depositor<'a>,
@@ -66,8 +68,9 @@ impl<'a> Submitter<'a> {
         mut faults: Faults,
     ) -> Result<Submitter<'a>> {
         let batch = Batch::open(&context.pool, &account::my_name(), &plan.id)?;
-        let ledger = Ledger::read(&context.pool, batch.as_ref(), drafts, &mut faults)?;
-        let (resolver, snapshots) = (Resolver::new(context), Snapshots::default());
+        let ledger =
+            Ledger::read(&context.pool, batch.as_ref(), drafts, plan.source.as_deref(), &mut faults)?;
+        let (resolver, snapshots) = (Resolver::new(context), Snapshots::new(&context.pool));
         let mut submitter = Submitter {
             context,
             drafts,
@@ -79,10 +82,13 @@ impl<'a> Submitter<'a> {
             launches: 0,
             depositor: Depositor::new(&context.pool),
         };
+        let mut artifact_paths = ArtifactPaths::default();
         for at in submitter.pending() {
-            let checked = submitter
-                .resolve(at)
-                .and_then(|(spec, _)| submitter.snapshots.check(context, drafts[at].options.snapshot, &spec));
+            let checked = submitter.resolve(at).and_then(|(spec, _)| {
+                submitter.snapshots.check(drafts[at].options.snapshot, &spec)?;
+                let takes_turns = submitter.plan.options.max_running == Some(1);
+                if takes_turns { Ok(()) } else { artifact_paths.add(&spec) }
+            });
             faults.note(drafts[at].origin.as_deref(), checked);
         }
         faults.into_result()?;
@@ -91,7 +97,9 @@ impl<'a> Submitter<'a> {
 
     /// The positions of the drafts that are yet to be submitted.
     pub fn pending(&self) -> Vec<usize> {
-        (0..self.drafts.len()).filter(|&at| !matches!(self.ledger.0[at].0, Standing::Submitted(_))).collect()
+        (0..self.drafts.len())
+            .filter(|&at| !matches!(self.ledger.drafts[at].0, Standing::Submitted(_)))
+            .collect()
     }
 
     /// Asks the hosts, once for each kind of job, whether any could ever run it.
@@ -131,7 +139,7 @@ impl<'a> Submitter<'a> {
                 .filter(|_| !must_wait)
                 .inspect(|place| forecast.take(place, &spec))
                 .unzip();
-            let replaces = matches!(self.ledger.0[at].0, Standing::Outdated(_));
+            let replaces = matches!(self.ledger.drafts[at].0, Standing::Outdated(_));
             if self.context.json {
                 let params: serde_json::Map<_, _> =
                     spec.params.iter().map(|(key, value)| (key.clone(), json!(value))).collect();
@@ -150,6 +158,9 @@ impl<'a> Submitter<'a> {
                 ]);
             }
         }
+        self.ledger.dropped.iter().for_each(|job| {
+            output::say(format!("would withdraw {}: it is no longer in the file", job.label()))
+        });
         if self.context.json {
             return output::json(&json!({"dry_run": true, "batch": self.plan.name, "jobs": objects}));
         }
@@ -169,15 +180,17 @@ impl<'a> Submitter<'a> {
         let mut pending = self.pending();
         // A job that is withdrawn must be replaced now, and so must all that comes before it.
         let last_outdated =
-            pending.iter().rposition(|&at| matches!(self.ledger.0[at].0, Standing::Outdated(_)));
+            pending.iter().rposition(|&at| matches!(self.ledger.drafts[at].0, Standing::Outdated(_)));
         pending.truncate(most.max(last_outdated.map_or(0, |last| last + 1)));
         self.vet(&pending)?;
         let mut stream = JobStream::open(context.json)?;
         let batch = Batch::ensure(pool, &self.plan.id, &self.plan.name, self.plan.options.max_running)?;
         if !pending.is_empty() {
             batch.unseal()?;
+            batch.close_names()?;
+            runners::replace_outdated(context)?;
         }
-        self.ledger.withdraw_outdated(pool, self.drafts)?;
+        self.ledger.withdraw(pool, self.drafts)?;
 
         interrupt::catch();
         let progress = output::progress("submitting", pending.len());
@@ -244,22 +257,26 @@ impl<'a> Submitter<'a> {
         let (mut spec, environment) = self.resolve(at)?;
         let mut is_mine = true;
         if let Some((name, fingerprint)) = &draft.identity {
-            let stands = match &self.ledger.0[at] {
+            let stands = match &self.ledger.drafts[at] {
                 (Standing::Unfinished(job), _) => job.clone(),
                 (_, count) => {
                     batch
                         .take_name(
                             name,
                             *count,
-                            &Named { job: spec.job_id.clone(), fingerprint: fingerprint.clone() },
+                            &Named {
+                                job: spec.job_id.clone(),
+                                fingerprint: fingerprint.clone(),
+                                source: self.plan.source.clone(),
+                            },
                         )?
                         .job
                 }
             };
-            is_mine = stands == spec.job_id || matches!(self.ledger.0[at].0, Standing::Unfinished(_));
+            is_mine = stands == spec.job_id || matches!(self.ledger.drafts[at].0, Standing::Unfinished(_));
             spec.job_id = stands;
         }
-        self.ledger.0[at].0 = Standing::Submitted(spec.job_id.clone());
+        self.ledger.drafts[at].0 = Standing::Submitted(spec.job_id.clone());
         spec.after.extend(draft.after.iter().filter_map(|&(other, must_complete)| {
             Some(Dependency { job: self.existing(batch, other)?, must_complete })
         }));
@@ -272,7 +289,7 @@ impl<'a> Submitter<'a> {
         {
             return Ok(None);
         }
-        spec.snapshot = self.snapshots.take(self.context, draft.options.snapshot, &spec)?;
+        self.snapshots.take(draft.options.snapshot, &mut spec, &environment)?;
 
         let class = self.classes.iter_mut().find(|class| class.needs == spec.needs);
         let patience = if draft.options.hold { Patience::Hold } else { Patience::Queue };
@@ -300,17 +317,21 @@ impl<'a> Submitter<'a> {
         Ok(is_mine.then_some(submitted))
     }
 
-    /// The job of an earlier draft, unless it has been pruned, and so has long ended.
+    /// The job of an earlier draft, unless an earlier release has pruned it, which kept no outcome.
     fn existing(&self, batch: &Batch, at: usize) -> Option<JobId> {
-        match &self.ledger.0[at].0 {
-            Standing::Submitted(job) if !batch.was_pruned(job).unwrap_or(false) => Some(job.clone()),
-            _ => None,
-        }
+        let Standing::Submitted(job) = &self.ledger.drafts[at].0 else { return None };
+        let lacks_outcome =
+            || matches!(JobOutcome::read(&self.context.pool, &account::my_name(), job), Ok(None));
+        (!(batch.was_pruned(job).unwrap_or(false) && lacks_outcome())).then(|| job.clone())
     }
 
     fn resolve(&mut self, at: usize) -> Result<(Spec, Environment)> {
         let draft = &self.drafts[at];
-        draft.options.filled(&draft.point)?.resolve(&mut self.resolver, &draft.point)
+        let (spec, environment) =
+            draft.options.filled(&draft.point)?.resolve(&mut self.resolver, &draft.point)?;
+        let sweep =
+            (!draft.point.is_empty()).then(|| draft.entry.as_deref().unwrap_or(&self.plan.name).into());
+        Ok((Spec { sweep, ..spec }, environment))
     }
 
     /// What there is to say about the drafts that are not among `these`.

@@ -76,19 +76,16 @@ fn submit(context: &Context, args: &Args, source: &str, most: usize) -> Result<u
         &mut faults,
     )?;
     let options = args.batch.clone().or(file.batch);
-    let (id, name) = match (&options.batch, path) {
+    let source = path.map(|path| {
+        Batch::id_for(path.canonicalize().unwrap_or_else(|_| path.clone()).as_os_str().as_encoded_bytes())
+    });
+    let (id, name) = match (&options.batch, path.zip(source.clone())) {
         (Some(name), _) => (Batch::id_for_name(name), name.clone()),
-        (None, Some(path)) => {
-            let full = path.canonicalize().unwrap_or_else(|_| path.clone());
-            (
-                Batch::id_for(full.as_os_str().as_encoded_bytes()),
-                path.file_stem().unwrap_or_default().to_string_lossy().into(),
-            )
-        }
+        (None, Some((path, id))) => (id, path.file_stem().unwrap_or_default().to_string_lossy().into()),
         // Nothing tells one piped text from another.
         (None, None) => (Batch::new_id(), "stdin".into()),
     };
-    let submitter = Submitter::check(context, &file.drafts, BatchPlan { id, name, options }, faults)?;
+    let submitter = Submitter::check(context, &file.drafts, BatchPlan { id, name, options, source }, faults)?;
     if args.check {
         let (jobs, new) = (file.drafts.len(), submitter.pending().len());
         if context.json {

@@ -13,7 +13,7 @@ use gpudibs_remote::{lines, settle};
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::{Job, JobList};
-use crate::select::Selection;
+use crate::selection::{Reading, Selection};
 use crate::sessions::Sessions;
 use crate::tend::Vigil;
 use crate::{output, slurm};
@@ -31,7 +31,7 @@ pub struct Args {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
-    let mut jobs = args.selection.resolve_mine(context)?;
+    let mut jobs = args.selection.resolve_mine(context, Reading::OneJob)?.jobs;
     let code = leave_out_later(&context.pool, &mut jobs);
     let was_over: Vec<bool> = jobs.iter().map(Job::is_finished).collect();
     let outcome = cancel(context, &mut jobs);

@@ -1,28 +1,33 @@
 //! `gpudibs harvest`
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use gpudibs_jobs::artifacts::Search;
-use gpudibs_jobs::{Attempt, AttemptId, Stream, files};
+use gpudibs_jobs::frozen::FrozenTree;
+use gpudibs_jobs::results::{self, Results, Standing};
+use gpudibs_jobs::{Attempt, AttemptId, Status, Stream, files};
 use gpudibs_policy::count;
-use gpudibs_pool::{WithPath, account, random_hex};
+use gpudibs_pool::folders::{self, IfChanging};
+use gpudibs_pool::{WithPath, account};
 use gpudibs_remote::protocol::{Reply, Request};
 use serde::Serialize;
 
 use crate::context::{Context, absolute};
 use crate::failure::{Failure, Result};
 use crate::job::{Job, JobList};
-use crate::select::{self, Selection};
+use crate::selection::{Reading, Selection};
 use crate::ssh::Trouble;
-use crate::{output, sessions};
+use crate::{output, select, sessions};
 
 /// Not `env`, which may hold secrets.
-const RECORDS: [&str; 12] = [
+const RECORDS: [&str; 15] = [
     files::SPEC,
     files::CLAIM,
     files::END,
+    files::REASON,
+    files::CODE,
+    files::TAKEN,
     files::USAGE,
     files::SENT,
     files::BATCH_SCRIPT,
@@ -52,6 +57,8 @@ struct Report {
     copied: usize,
     /// Relative to the workdir.
     artifacts: Vec<String>,
+    /// All its results, relative to `dir`.
+    results: Vec<String>,
     missing: Vec<String>,
 }
 
@@ -59,8 +66,11 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let mut jobs = if args.selection.is_empty() {
         select::history(context, Some(&account::my_name()))?
     } else {
-        args.selection.resolve_mine(context)?
+        args.selection.resolve_mine(context, Reading::WholeSweep)?.jobs
     };
+    for job in jobs.extract_if(.., |job| job.is_pruned) {
+        output::say(format!("{} has been pruned", job.label()));
+    }
     let is_whole = bring_back(context, &mut jobs)?;
     let unfetched = || {
         Failure::failed("some results are still on their hosts")
@@ -77,19 +87,17 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         }
         return outcome;
     };
-    let reports: Vec<Report> = jobs.iter().map(|job| harvest(context, job, &to)).collect::<Result<_>>()?;
-    let mut owners = HashMap::new();
-    for (job, report) in
-        jobs.iter().zip(&reports).filter(|(job, _)| job.state.run().is_some_and(|run| run.unshared.is_none()))
-    {
-        for name in &report.artifacts {
-            if owners.insert(job.spec.run_dir().as_path().join(name), job.id()).is_some() {
-                output::warn(format!(
-                    "several jobs have the artifact {name}, and each gets it as the last one left it"
-                ));
-            }
-        }
-    }
+    let reports: Vec<Report> = jobs.iter().map(|job| harvest(job, &to)).collect::<Result<_>>()?;
+    let shared = harvest_snapshots(&jobs, &to)?;
+    let lacks_a_result =
+        |(job, report): &(&Job, &Report)| job.status() == Status::Completed && !report.missing.is_empty();
+    let outcome = outcome.and_then(|code| match jobs.iter().zip(&reports).filter(lacks_a_result).count() {
+        0 => Ok(code),
+        lacking => Err(Failure::failed(format!(
+            "a declared result is missing or has changed, in {}",
+            count(lacking, "completed job")
+        ))),
+    });
     if context.json {
         output::json(&serde_json::json!({ "jobs": reports }))?;
         return outcome;
@@ -101,7 +109,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             .try_for_each(|what| output::line(format!("{}: missing: {what}", job.label())))?;
     }
     let (copied, lacking) = (
-        reports.iter().map(|report| report.copied).sum(),
+        shared + reports.iter().map(|report| report.copied).sum::<usize>(),
         reports.iter().filter(|report| !report.missing.is_empty()).count(),
     );
     output::line(format!(
@@ -113,50 +121,100 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     outcome
 }
 
-fn harvest(context: &Context, job: &Job, to: &Path) -> Result<Report> {
-    let dir = to.join(job.id().as_str());
+fn harvest(job: &Job, to: &Path) -> Result<Report> {
+    let (dir, attempts) = (to.join(job.id().as_str()), job.attempts()?);
     let mut report =
         Report { job_id: job.id().to_string(), dir: dir.display().to_string(), ..Report::default() };
-    let folder = context.pool.jobs()?;
-    let mut next = Attempt::open(&folder, &job.id().attempt(1))?;
-    while let Some(attempt) = next {
-        next = attempt.successor(&folder)?;
-        let into =
-            if next.is_some() { dir.join(format!("attempt-{}", attempt.id.number)) } else { dir.clone() };
+    for attempt in &attempts {
+        let into = if attempt.id == job.attempt.id {
+            dir.clone()
+        } else {
+            dir.join(format!("attempt-{}", attempt.id.number))
+        };
         for name in RECORDS.into_iter().chain(Stream::BOTH.map(Stream::file)) {
             match attempt.dir.open_file(name)? {
-                Some(file) => report.copied += usize::from(copy(file, &into.join(name))?),
+                Some(file) => {
+                    report.copied += usize::from(copy(&file, &into.join(name), IfChanging::Accept)?)
+                }
                 // It was an earlier attempt's, from an earlier harvest.
                 None => drop(fs::remove_file(into.join(name))),
             }
         }
     }
-    if !job.is_finished() || (job.state.run().is_none() && !job.spec.artifacts.is_empty()) {
+    let has_run = |attempt: &Attempt| attempt.state().is_ok_and(|state| state.run().is_some());
+    if !job.is_finished() || (!job.spec.artifacts.is_empty() && !attempts.iter().any(has_run)) {
         report.missing.push(format!("its results, as it is {}", job.status()));
         return Ok(report);
     }
-    let (brought_back, into) = (job.attempt.dir.join(files::ARTIFACTS), dir.join(files::ARTIFACTS));
-    let (workdir, original) = match job.state.run().is_some_and(|run| run.unshared.is_some()) {
-        true => (brought_back.as_path(), brought_back.as_path()),
-        false => (job.spec.run_dir().as_path(), job.spec.workdir.path.as_path()),
-    };
-    let found = Search { workdir, original, except: Some(to) }.find(&job.spec.artifacts);
+
+    let Results { files: results, missing } = Results::of(&attempts)?;
     report.missing =
-        job.outstanding().map_or(found.missing, |why| vec![format!("what is still on its host; {why}")]);
-    for (name, real) in found.files {
-        match File::open(&real) {
-            Ok(file) => {
-                report.copied += usize::from(copy(file, &into.join(&name))?);
-                report.artifacts.push(name.display().to_string());
+        job.outstanding().map_or(missing, |why| vec![format!("what is still on its host; {why}")]);
+    let current: HashSet<&Path> = results.iter().map(|file| file.name.as_path()).collect();
+    for file in results.iter().filter(|file| file.standing != Standing::Overlapped) {
+        let source = File::open(&file.path)
+            .and_then(|source| Ok((folders::are_copies(&source.metadata()?, &file.about), source)));
+        match source {
+            Ok((true, source)) => {
+                report.copied += usize::from(copy(&source, &dir.join(&file.name), IfChanging::Fail)?)
             }
-            Err(error) => report.missing.push(format!("{}: {error}", name.display())),
+            Ok((false, _)) => {
+                report.missing.push(format!("{}: it has just changed", file.name.display()));
+                continue;
+            }
+            Err(error) => {
+                report.missing.push(format!("{}: {error}", file.name.display()));
+                continue;
+            }
         }
+        if let Some(earlier) =
+            file.earlier_name().filter(|name| !current.contains(name.as_path())).map(|name| dir.join(name))
+            && earlier.metadata().is_ok_and(|about| folders::are_copies(&about, &file.about))
+        {
+            // An earlier harvest put it where it would now pass for a result of the last attempt.
+            fs::remove_file(&earlier).with_path("remove", &earlier)?;
+        }
+        report.results.push(file.name.display().to_string());
+        report
+            .artifacts
+            .extend(file.name.strip_prefix(files::ARTIFACTS).ok().map(|name| name.display().to_string()));
+    }
+    if let Some(first) = attempts.first().filter(|_| !results.is_empty()) {
+        // On a full disk the harvest still counts. `prune` then keeps the job.
+        let _ = results::note_harvest(first, &dir);
     }
     Ok(report)
 }
 
+/// Copies the output that is no one job's: that of a snapshot which several have shared, and what lies beside a
+/// snapshot's root. Returns how many files were new or had changed.
+fn harvest_snapshots(jobs: &[Job], to: &Path) -> Result<usize> {
+    let (mut seen, mut copied) = (HashSet::new(), 0);
+    for job in jobs.iter().filter(|job| job.is_finished()) {
+        let Some(snapshot) =
+            job.spec.snapshot.as_ref().filter(|it| it.copy.as_path().is_dir() && seen.insert(&it.copy.0))
+        else {
+            continue;
+        };
+        let tree = FrozenTree::around(snapshot.copy.as_path())?;
+        let mut output = if tree.has_manifest() { tree.output()? } else { Vec::new() };
+        output.retain(|file| !snapshot.is_exclusive || !folders::stays_inside(&file.name));
+        for file in &output {
+            // A job that still runs there may have removed it.
+            let Ok(source) = File::open(tree.root.join(&file.name)) else { continue };
+            copied +=
+                usize::from(copy(&source, &to.join(tree.name_in_harvest(&file.name)), IfChanging::Accept)?);
+        }
+        if let Some(first) = job.attempts()?.first().filter(|_| !output.is_empty()) {
+            // On a full disk the harvest still counts. `prune` then keeps the snapshot.
+            let _ = results::note_harvest(first, &to.join(job.id().as_str()));
+        }
+    }
+    Ok(copied)
+}
+
 /// Fetches what is still on hosts without the shared disk. Returns whether nothing stood in the way.
-fn bring_back(context: &Context, jobs: &mut [Job]) -> Result<bool> {
+pub fn bring_back(context: &Context, jobs: &mut [Job]) -> Result<bool> {
     let mut by_host: BTreeMap<String, Vec<AttemptId>> = BTreeMap::new();
     for job in jobs.iter() {
         let unharvested = job.unharvested()?;
@@ -185,26 +243,12 @@ fn bring_back(context: &Context, jobs: &mut [Job]) -> Result<bool> {
     Ok(is_whole)
 }
 
-/// Leaves either the whole file or the old one. Returns false if the copy was up to date.
-fn copy(mut source: File, to: &Path) -> Result<bool> {
-    let mut copy = || -> std::io::Result<bool> {
-        let about = source.metadata()?;
-        if to
-            .metadata()
-            .is_ok_and(|old| old.len() == about.len() && old.modified().ok() == about.modified().ok())
-        {
-            return Ok(false);
-        }
-        let draft = to.with_file_name(format!(".new-{}", random_hex()));
-        to.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let written = File::create(&draft).and_then(|mut file| {
-            file.set_permissions(about.permissions())?;
-            std::io::copy(&mut source, &mut file)?;
-            file.set_modified(about.modified()?)?;
-            file.sync_data()?;
-            fs::rename(&draft, to)
-        });
-        written.inspect_err(|_| drop(fs::remove_file(&draft))).map(|()| true)
-    };
-    Ok(copy().with_path("write", to)?)
+/// Returns false if the copy was up to date.
+fn copy(source: &File, to: &Path, if_changing: IfChanging) -> Result<bool> {
+    let is_up_to_date =
+        source.metadata().ok().zip(to.metadata().ok()).is_some_and(|(a, b)| folders::are_copies(&a, &b));
+    if !is_up_to_date {
+        folders::copy_file(source, to, if_changing)?;
+    }
+    Ok(!is_up_to_date)
 }

@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 use std::fs;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use gpudibs_pool::text::quote;
-use gpudibs_pool::{Dir, Pool, WithPath, account, hosts, text, variables};
+use gpudibs_pool::text::{self, quote};
+use gpudibs_pool::{Dir, Pool, WithPath, account, hosts, variables};
 use nix::unistd::Group;
 
 use super::doctor::{self, Level};
@@ -117,6 +117,7 @@ fn group_id(name: &str) -> Result<u32> {
 
 /// Returns whether the pool is new.
 fn make(path: &Path, names: &[String], group: Option<u32>, ssh_config: Option<&Path>) -> Result<bool> {
+    let is_new_folder = !path.exists();
     fs::DirBuilder::new().recursive(true).mode(0o755).create(path).with_path("create", path)?;
     let root = Dir::open(path)?;
     if root.owner()? != account::my_uid() {
@@ -144,9 +145,10 @@ fn make(path: &Path, names: &[String], group: Option<u32>, ssh_config: Option<&P
         list = format!("{}\n{}\n", list.trim_end(), added.join("\n"));
         hosts::parse_list(&list, &file)?;
     }
-    Pool::lay_out(&root, group)?;
+    Pool::lay_out(&root, group, is_new_folder)?;
     if !added.is_empty() || !root.has("hosts.txt")? {
-        root.replace("hosts.txt", list.as_bytes())?;
+        let mode = root.stat("hosts.txt")?.map_or(0o644, |stat| stat.mode & 0o644);
+        root.replace_synced_with_mode("hosts.txt", list.as_bytes(), mode)?;
     }
     // The aliases of another config mean nothing to ssh without it.
     if let Some(config) =
@@ -178,6 +180,10 @@ fn say_how_to_join(path: &Path, group: Option<&str>) {
             Ok(file) => output::say(format!("it is now your pool, as noted in {}", file.display())),
             Err(failure) => output::warn(format!("{}; to use the pool: {export}", failure.message)),
         },
+    }
+    if path.metadata().is_ok_and(|about| about.mode() & 0o011 == 0) {
+        output::say(format!("the pool is closed to other users; to open it: chmod 755 {}", path.display()));
+        return;
     }
     let who = group.map_or("colleagues".into(), |group| format!("members of {group}"));
     output::say(format!(

@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 
-use gpudibs_jobs::{Attempt, State};
+use gpudibs_jobs::{Attempt, State, files};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
@@ -31,6 +31,13 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             .hint("`gpudibs show --json` gives their paths"));
     }
     let mut job = select::one(context, &args.job)?;
+    if !job.attempt.is_mine() && job.attempt.dir.open_file(files::SPEC).is_err() {
+        return Err(Failure::failed(format!(
+            "the logs of {} are private to {}",
+            job.label(),
+            job.attempt.user()
+        )));
+    }
     if let Some(number) = args.attempt {
         let attempt = Attempt::open(&context.pool.jobs()?, &job.id().attempt(number))?
             .filter(|attempt| attempt.user() == job.attempt.user());

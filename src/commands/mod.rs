@@ -17,6 +17,7 @@ pub mod ls;
 pub mod prune;
 pub mod reference;
 pub mod reorder;
+pub mod results;
 pub mod retry;
 pub mod run;
 pub mod shell;

@@ -9,7 +9,7 @@ use gpudibs_remote::settle;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::{Job, JobList};
-use crate::select::Selection;
+use crate::selection::{Reading, Selection};
 use crate::{notes, output, runners, slurm};
 
 /// How long a job's own submit, or a supervisor that is about to claim it, is waited for.
@@ -50,7 +50,7 @@ pub fn priority(context: &Context, args: &PriorityArgs) -> Result<u8> {
 }
 
 fn run(context: &Context, selection: &Selection, change: Change) -> Result<u8> {
-    let mut jobs = selection.resolve_mine(context)?;
+    let mut jobs = selection.resolve_mine(context, Reading::OneJob)?.jobs;
     if context.is_slurm() {
         if let Change::Priority(_) = change {
             return Err(slurm::refuse_priority());

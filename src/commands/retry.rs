@@ -3,19 +3,18 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use gpudibs_jobs::{Spec, Status};
-use gpudibs_pool::duration;
+use gpudibs_jobs::{Spec, Status, files};
+use gpudibs_pool::{Dir, duration};
 
-use super::submit;
+use super::{harvest, submit};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::{Job, JobList, count_by_status};
-use crate::launch;
-use crate::output;
 use crate::publish::Patience;
 use crate::request::{self, GpuOptions, Resolver, SlurmOptions};
-use crate::select::Selection;
-use crate::slurm;
+use crate::selection::{Reading, Selected, Selection};
+use crate::snapshot::Snapshots;
+use crate::{launch, output, runners, slurm};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,6 +26,9 @@ pub struct Args {
     /// Set a variable, beside those that the job had
     #[arg(long, value_name = "KEY[=VALUE]")]
     env: Vec<OsString>,
+    /// Run from a new snapshot of the code as it is now, with the old output set apart
+    #[arg(long)]
+    resnapshot: bool,
     /// List the jobs, and retry none
     #[arg(long)]
     dry_run: bool,
@@ -41,9 +43,11 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         // Jobs that Slurm has dropped get their ends, and so are among those to retry.
         slurm::sync(context)?;
     }
-    let mut jobs = args.selection.resolve_mine(context)?;
-    if args.selection.batch.is_some() && !args.selection.has_states() {
-        jobs.retain(|job| job.is_finished() && job.status() != Status::Completed);
+    let Selected { mut jobs, in_groups } = args.selection.resolve_mine(context, Reading::WholeSweep)?;
+    if !args.selection.has_states() {
+        jobs.retain(|job| {
+            !in_groups.contains(job.id()) || (job.is_finished() && job.status() != Status::Completed)
+        });
     }
     if let Some(job) = jobs.iter().find(|job| !job.is_finished()) {
         return Err(Failure::failed(format!(
@@ -66,11 +70,21 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             .try_for_each(|job| output::line(format!("would retry {}", job.summary())))
             .map(|()| 0);
     }
+    runners::replace_outdated(context)?;
+    // The next attempt may run on another host, and is to find what the last one left.
+    harvest::bring_back(context, &mut jobs)?;
+    if !args.resnapshot && jobs.iter().any(|job| job.spec.snapshot.is_some()) {
+        output::say(
+            "a retry runs the snapshot that was taken at the submit; for the code as it is now, add --resnapshot",
+        );
+    }
+    let mut snapshots = Snapshots::new(&context.pool);
+    let is_alone = jobs.len() == 1;
     let (mut retried, mut resolver) = (Vec::new(), Resolver::new(context));
     // Each with the jobs that it has befallen.
     let mut failures: Vec<(Failure, Vec<&str>)> = Vec::new();
     for job in &jobs {
-        match retry(&mut resolver, args, job) {
+        match retry(&mut resolver, &mut snapshots, args, job, is_alone) {
             Ok(job) => {
                 // Whoever reads the ids may stop, and the rest of the jobs are still wanted.
                 let _ = (!context.json).then(|| output::line(job.id().as_str()));
@@ -100,8 +114,15 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     Ok(failures.last().map_or(0, |(failure, _)| failure.exit_code()))
 }
 
-fn retry(resolver: &mut Resolver, args: &Args, job: &Job) -> Result<Job> {
+fn retry(
+    resolver: &mut Resolver,
+    snapshots: &mut Snapshots,
+    args: &Args,
+    job: &Job,
+    is_alone: bool,
+) -> Result<Job> {
     let context = resolver.context;
+    job.require_files()?;
     if job.spec.interactive {
         return Err(
             Failure::usage(format!("{} needs a terminal", job.label())).hint("run `gpudibs shell` again")
@@ -132,7 +153,28 @@ fn retry(resolver: &mut Resolver, args: &Args, job: &Job) -> Result<Job> {
     spec.sync = resolver.sync(&spec.workdir, given.chain(added).collect())?;
     // A slip in the new needs, or hosts that are down, must not turn a failed job into a cancelled one.
     launch::vet(context, &spec)?;
+    spec.file_mode &= resolver.file_mode(spec.workdir.path.as_path(), spec.umask);
+    if args.resnapshot {
+        spec.git_commit = resolver.commit(spec.workdir.path.as_path());
+        snapshots.take(true, &mut spec, &environment)?;
+        spec.snapshot.iter_mut().for_each(|snapshot| snapshot.is_exclusive = is_alone);
+        set_output_apart(job)?;
+    }
     let mut job = launch::launch(context, &spec, &environment, Patience::Queue)?;
     submit::announce(context, &mut job)?;
     Ok(job)
+}
+
+/// The new code must not resume from a checkpoint of the old, nor be credited with its metrics.
+fn set_output_apart(job: &Job) -> Result<()> {
+    let jobs = Dir::open(job.attempt.parent())?;
+    let first = jobs.existing_child(job.id().as_str())?;
+    if first.has(files::OUTPUT)? && !job.attempt.dir.has(files::EARLIER_OUTPUT)? {
+        first.rename(files::OUTPUT, &job.attempt.dir, files::EARLIER_OUTPUT)?;
+        output::say(format!(
+            "  its output so far is now in {}",
+            job.attempt.dir.join(files::EARLIER_OUTPUT).display()
+        ));
+    }
+    Ok(())
 }

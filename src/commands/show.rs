@@ -73,15 +73,15 @@ fn facts(job: &Job) -> Table {
         ("exit code", end.and_then(|end| end.exit_code).map(|code| code.to_string())),
         ("name", Some(spec.job_name.clone())),
         ("user", Some(job.attempt.user())),
-        ("command", Some(command_line(spec))),
+        ("command", Some(command_line(spec)).filter(|line| !line.is_empty())),
         ("batch", spec.batch.as_ref().map(|batch| batch.name.clone())),
         ("parameters", (!spec.params.is_empty()).then(|| describe_params(&spec.params))),
-        ("workdir", Some(spec.run_dir().to_string())),
+        ("workdir", Some(spec.run_dir().to_string()).filter(|path| !path.is_empty())),
         ("sent to", run.and_then(|run| Some(format!("{}:{}", run.host, run.unshared.as_ref()?.workdir)))),
         ("snapshot of", spec.snapshot.as_ref().map(|snapshot| snapshot.original.to_string())),
         ("artifacts", (!spec.artifacts.is_empty()).then(|| spec.artifacts.join(" "))),
         ("to harvest", end.and_then(|_| job.outstanding())),
-        ("commit", spec.git_commit.clone()),
+        ("commit", commit(job)),
         ("setup", spec.setup.as_ref().map(ToString::to_string)),
         ("activates", spec.activation.as_ref().map(ToString::to_string)),
         ("where", run.map(place)),
@@ -96,6 +96,7 @@ fn facts(job: &Job) -> Table {
         ("idle timeout", spec.idle_timeout_ms.map(|ms| duration::format(Duration::from_millis(ms)))),
         ("GPU memory", gauge(usage.memory_mb, gigabytes)),
         ("GPU load", gauge(usage.utilization, |load| format!("{load} %"))),
+        ("output", run.map(|_| spec.output_dir(job.attempt.parent()).display().to_string())),
         ("files", Some(job.attempt.dir.path().display().to_string())),
     ];
     for (name, value) in facts {
@@ -104,6 +105,19 @@ fn facts(job: &Job) -> Table {
         }
     }
     table
+}
+
+fn commit(job: &Job) -> Option<String> {
+    let (submitted, code) = (job.spec.git_commit.as_ref()?, job.code());
+    let Some(commit) = code.commit else {
+        return Some(format!("{submitted} at its submit; a job runs what is checked out when it starts"));
+    };
+    let dirty = if code.is_dirty == Some(true) { ", with uncommitted changes" } else { "" };
+    Some(match code.has_changed {
+        false => format!("{commit}{dirty}"),
+        true if commit == *submitted => format!("{commit}{dirty}; files had changed since the submit"),
+        true => format!("{commit}{dirty}; it had changed since the submit, from {submitted}"),
+    })
 }
 
 fn last_lines(job: &Job) -> Result<()> {

@@ -14,7 +14,7 @@ use crate::job::{Job, describe_place, place};
 use crate::publish::Patience;
 use crate::request::{BatchOptions, Options, Resolver};
 use crate::snapshot::Snapshots;
-use crate::{interrupt, launch, output, slurm};
+use crate::{interrupt, launch, output, runners, slurm};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,7 +54,7 @@ fn sweep(context: &Context, args: &Args) -> Result<()> {
     let submitter = Submitter::check(
         context,
         &drafts,
-        BatchPlan { id: Batch::new_id(), name, options },
+        BatchPlan { id: Batch::new_id(), name, options, source: None },
         Faults::default(),
     )?;
     if args.dry_run { submitter.dry_run(usize::MAX) } else { submitter.submit(usize::MAX).map(drop) }
@@ -81,8 +81,8 @@ pub fn submit(context: &Context, args: &Args) -> Result<Option<Job>> {
         return Err(Failure::usage("--max-running and --on-batch-end need a batch").hint("add --batch NAME"));
     }
     let (mut spec, environment) = options.resolve(&mut Resolver::new(context), &Vec::new())?;
-    let mut snapshots = Snapshots::default();
-    snapshots.check(context, options.snapshot, &spec)?;
+    let mut snapshots = Snapshots::new(&context.pool);
+    snapshots.check(options.snapshot, &spec)?;
     let patience = match (args.now, options.hold) {
         (true, _) => Patience::Refuse,
         (_, true) => Patience::Hold,
@@ -96,7 +96,9 @@ pub fn submit(context: &Context, args: &Args) -> Result<Option<Job>> {
     }
     let batch = batch_to_join(context, of_batch)?;
     spec.batch = batch.as_ref().map(|batch| batch.membership(of_batch.max_running));
-    spec.snapshot = snapshots.take(context, options.snapshot, &spec)?;
+    snapshots.take(options.snapshot, &mut spec, &environment)?;
+    spec.snapshot.iter_mut().for_each(|snapshot| snapshot.is_exclusive = true);
+    runners::replace_outdated(context)?;
     let mut job = launch::launch(context, &spec, &environment, patience)?;
     batch.iter().try_for_each(|batch| of_batch.seal(&context.pool, batch))?;
     announce(context, &mut job)?;

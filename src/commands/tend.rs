@@ -100,7 +100,7 @@ impl Turns {
 
     fn take(&mut self, purpose: &str, host: &str) -> bool {
         let name = self.name(purpose, host);
-        let Some(file) = self.scratch.as_ref().and_then(|scratch| scratch.append(&name).ok()) else {
+        let Some(file) = self.scratch.as_ref().and_then(|scratch| scratch.append(&name, 0o600).ok()) else {
             return true;
         };
         let is_mine = file.try_lock().is_ok();

@@ -12,7 +12,7 @@ use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::{JobList, advise_after_oom, count_by_status};
 use crate::output;
-use crate::select::Selection;
+use crate::selection::{Reading, Selected, Selection};
 use crate::tend::Vigil;
 
 /// How many jobs are polled at a time. The rest makes no difference to when all have ended.
@@ -30,10 +30,10 @@ pub struct Args {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
-    let mut jobs = args.selection.resolve(context)?;
+    let Selected { mut jobs, in_groups } = args.selection.resolve(context, Reading::WholeSweep)?;
     let order: HashMap<_, _> = jobs.iter().map(|job| job.id().clone()).zip(0..).collect();
     let (began, mut vigil) = (Instant::now(), Vigil::new());
-    let is_batch = args.selection.batch.is_some();
+    let is_batch = args.selection.batch.is_some() || !in_groups.is_empty();
     let progress = if is_batch { output::progress("waiting", jobs.len()) } else { ProgressBar::hidden() };
     // The finished ones are moved to the front.
     let (mut done, mut failures) = (0, 0);

@@ -6,17 +6,18 @@ mod words;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, End, JobId, Spec, State, Status, Usage};
-use gpudibs_pool::{Dir, Timestamp, hosts};
-pub use object::{JobList, JobStream};
+use gpudibs_jobs::{Attempt, CodeState, End, JobId, JobOutcome, Spec, State, Status, Usage};
+use gpudibs_pool::{Dir, Timestamp, account, hosts};
 use serde::Serialize;
+
+use crate::failure::{Failure, Result};
+use crate::output;
+
+pub use object::{JobList, JobStream};
 pub use words::{
     LONGEST_NAME, advise_after_oom, command_line, describe_params, describe_place, job_row, place,
     short_place,
 };
-
-use crate::failure::{Failure, Result};
-use crate::output;
 
 pub struct Job {
     pub attempt: Attempt,
@@ -25,6 +26,8 @@ pub struct Job {
     /// The attempt has ended like this, and the job is queued for the next, which does not exist yet.
     pub retry_after: Option<End>,
     pub note: Option<Note>,
+    /// Only its outcome is left.
+    pub is_pruned: bool,
 }
 
 /// What there is to say until a job has ended.
@@ -38,7 +41,7 @@ pub struct Note {
     pub flags: Vec<Flag>,
 }
 
-/// What is amiss with a running job.
+/// What is amiss with a job.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Flag {
@@ -46,6 +49,8 @@ pub enum Flag {
     /// It runs on a card that it was not given.
     Stray,
     AboveShare,
+    /// It has run other code than was checked out at its submit.
+    CodeChanged,
 }
 
 impl Job {
@@ -53,11 +58,60 @@ impl Job {
     pub fn of(attempt: Attempt) -> gpudibs_pool::Result<Job> {
         // In this order, a folder that is being deleted does not pass for a job without a claim.
         let state = attempt.state_as_opened();
-        let mut job =
-            Job { spec: attempt.spec()?, state: State::Queued, retry_after: None, note: None, attempt };
+        let mut job = Job {
+            spec: attempt.spec()?,
+            state: State::Queued,
+            retry_after: None,
+            note: None,
+            is_pruned: false,
+            attempt,
+        };
         job.take(state?);
         job.attempt.dir.park();
         Ok(job)
+    }
+
+    pub fn pruned(jobs: &Dir, user: &str, JobOutcome { spec, last, .. }: JobOutcome) -> Job {
+        let attempt = Attempt::pruned(jobs, spec.id(), account::uid_of(user).unwrap_or(u32::MAX));
+        Job {
+            attempt,
+            spec,
+            state: State::Ended(last.run, last.end),
+            retry_after: None,
+            note: None,
+            is_pruned: true,
+        }
+    }
+
+    pub fn require_files(&self) -> Result<()> {
+        match self.is_pruned {
+            true => Err(Failure::usage(format!(
+                "job {} has been pruned; it ended as {}",
+                self.label(),
+                self.status()
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    /// The name of the sweep that it is part of. An earlier release recorded none.
+    pub fn sweep(&self) -> Option<&str> {
+        self.spec.sweep.as_deref().or((!self.spec.params.is_empty()).then_some(&self.spec.job_name))
+    }
+
+    /// All its attempts, the first first.
+    pub fn attempts(&self) -> Result<Vec<Attempt>> {
+        Ok(Attempt::all_of(&self.folder()?, self.id())?)
+    }
+
+    /// The state of git when this attempt started. A snapshot's commit is known from its submit on.
+    pub fn code(&self) -> CodeState {
+        let recorded =
+            self.state.run().and(self.spec.git_commit.as_ref()).and_then(|_| self.attempt.code_state());
+        recorded.unwrap_or_else(|| CodeState {
+            commit: self.spec.snapshot.as_ref().and(self.spec.git_commit.clone()),
+            ..CodeState::default()
+        })
     }
 
     pub fn load(jobs: &Dir, id: &JobId) -> gpudibs_pool::Result<Option<Job>> {
@@ -66,7 +120,7 @@ impl Job {
 
     /// Reads this attempt's state again.
     pub fn look(&mut self) -> gpudibs_pool::Result<()> {
-        self.attempt.state().map(|state| self.take(state))
+        if self.is_pruned { Ok(()) } else { self.attempt.state().map(|state| self.take(state)) }
     }
 
     fn take(&mut self, state: State) {
@@ -100,8 +154,7 @@ impl Job {
     }
 
     fn folder(&self) -> gpudibs_pool::Result<Dir> {
-        let path = self.attempt.dir.path();
-        Dir::open(path.parent().unwrap_or(path))
+        Dir::open(self.attempt.parent())
     }
 
     /// It was never accepted, so no name or state should select it.
@@ -192,10 +245,7 @@ impl Job {
         if self.spec.sync.is_none() && self.outstanding().is_none() {
             return Ok(Vec::new());
         }
-        let folder = self.folder()?;
-        let first = Attempt::open(&folder, &self.id().attempt(1))?;
-        let attempts = std::iter::successors(first, |attempt| attempt.successor(&folder).ok()?);
-        Ok(attempts.filter(|attempt| attempt.outstanding().is_some()).collect())
+        Ok(self.attempts()?.into_iter().filter(|attempt| attempt.outstanding().is_some()).collect())
     }
 
     pub fn usage(&self) -> Option<Usage> {

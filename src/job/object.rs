@@ -16,6 +16,8 @@ pub struct JobObject {
     job_id: JobId,
     job_name: String,
     job_dir: String,
+    /// `GPUDIBS_OUTPUT`
+    output_dir: String,
     batch: Option<String>,
     params: BTreeMap<String, String>,
     user: String,
@@ -41,6 +43,8 @@ pub struct JobObject {
     workdir: String,
     /// On a host without the shared disk.
     remote_workdir: Option<String>,
+    git_commit: Option<String>,
+    git_dirty: Option<bool>,
     priority: i32,
     held: bool,
     share_mb: Option<u64>,
@@ -55,8 +59,10 @@ impl Job {
     pub fn object(&self) -> JobObject {
         let (run, end, dir) = (self.state.run(), self.state.end(), &self.attempt.dir);
         let Usage { memory_mb, utilization, .. } = self.usage().unwrap_or_default();
+        let (code, noted) = (self.code(), self.note.iter().flat_map(|note| note.flags.iter().copied()));
         JobObject {
             job_id: self.id().clone(),
+            output_dir: self.spec.output_dir(self.attempt.parent()).display().to_string(),
             job_name: self.spec.job_name.clone(),
             job_dir: dir.path().display().to_string(),
             batch: self.spec.batch.as_ref().map(|batch| batch.name.clone()),
@@ -85,7 +91,9 @@ impl Job {
             priority: self.standing().0,
             held: self.standing().1,
             share_mb: self.spec.needs.share_mb,
-            flags: self.note.as_ref().map(|note| note.flags.clone()).unwrap_or_default(),
+            flags: noted.chain(code.has_changed.then_some(Flag::CodeChanged)).collect(),
+            git_commit: code.commit,
+            git_dirty: code.is_dirty,
             peak_gpu_memory_mb: memory_mb.map(|gauge| gauge.peak),
             mean_gpu_memory_mb: memory_mb.map(|gauge| gauge.mean.round() as u64),
             peak_gpu_utilization: utilization.map(|gauge| gauge.peak),

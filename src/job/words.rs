@@ -75,6 +75,9 @@ pub fn job_row(job: &Job) -> [Cell; 8] {
     });
     let time = if job.is_queued() { Some(job.spec.created_at.age()) } else { job.run_time() };
     let attempt = (job.attempt.id.number > 1).then(|| format!("attempt {}", job.attempt.id.number));
+    let why =
+        attempt.into_iter().chain(job.reason()).reduce(|attempt, reason| format!("{attempt}: {reason}"));
+    let changed = job.code().has_changed.then(|| "its code had changed since the submit".into());
     [
         cell(job.id().short()),
         cell(job.attempt.user()),
@@ -83,7 +86,7 @@ pub fn job_row(job: &Job) -> [Cell; 8] {
         styled(style_of(job.status()), job.status().word()),
         cell(place.unwrap_or("-".into())),
         cell(time.map_or("-".into(), format_elapsed)),
-        cell(attempt.into_iter().chain(job.reason()).collect::<Vec<_>>().join(": ")),
+        cell(Vec::from_iter(why.into_iter().chain(changed)).join("; ")),
     ]
 }
 

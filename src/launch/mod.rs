@@ -114,7 +114,7 @@ pub fn vet(context: &Context, spec: &Spec) -> Result<Vec<String>> {
 /// With the end that the job comes to if a dependency has failed already.
 fn first_ticket(pool: &Pool, spec: &Spec, patience: Patience) -> Result<(Ticket, Option<End>)> {
     let mut ticket = Ticket { held: patience == Patience::Hold, ..Ticket::of(spec) };
-    let doom = Fates::new(&pool.jobs()?).strike_off(&mut ticket.after);
+    let doom = Fates::new(pool, &pool.jobs()?).strike_off(&mut ticket.after);
     Ok((ticket, doom))
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::placeholders::{Medium, Point, fill};
+use gpudibs_jobs::placeholders::{self, Medium, Point, fill};
 use gpudibs_jobs::{Command, Dependency, JobId, Launcher, Spec};
 use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Timestamp, account, duration, variables};
@@ -55,7 +55,7 @@ pub struct Options {
     /// Run from a copy of the code as it is now
     #[arg(long)]
     pub snapshot: bool,
-    /// A result of the job, for `gpudibs harvest`; relative to the workdir
+    /// A result that the job writes into its workdir, to be kept when it ends. What it writes to {gpudibs.output} needs none
     #[arg(long, value_name = "GLOB")]
     pub artifact: Vec<OsString>,
 
@@ -68,10 +68,10 @@ pub struct Options {
     /// Among your own waiting jobs, higher goes first
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true, help_heading = QUEUE)]
     priority: i32,
-    /// Start only once that job has completed; if it does not, this one is skipped
+    /// Start only once that job or sweep has completed; if it does not, this one is skipped
     #[arg(long, value_name = "JOB", help_heading = QUEUE)]
     after_ok: Vec<String>,
-    /// Start only once that job has ended, in any way
+    /// Start only once that job or sweep has ended, in any way
     #[arg(long, value_name = "JOB", help_heading = QUEUE)]
     after_any: Vec<String>,
     /// Try again up to N times if it fails, runs out of memory or time, or is lost
@@ -116,14 +116,13 @@ impl Options {
     /// The options of one job of a sweep.
     pub fn filled(&self, point: &Point) -> Result<Options> {
         let mut options = self.clone();
-        let script = shell_script_in(&self.argv);
+
         let texts = options.templates(true).map(|(text, _)| text.as_os_str());
         let point = &fields::added_to(point, &self.sweep.file_keys(), texts)?;
-        // The arguments come first.
-        for (at, (text, medium)) in options.templates(true).enumerate() {
-            *text = fill(text, point, if script == Some(at) { Medium::Shell } else { medium })?;
+        for (text, medium) in options.templates(true).skip(self.argv.len()) {
+            *text = fill(text, point, medium)?;
         }
-        Ok(options)
+        Ok(Options { argv: placeholders::fill_arguments(&self.argv, point)?, ..options })
     }
 
     /// For `shell`, which runs the user's own if there is no command.
@@ -181,7 +180,7 @@ impl Options {
         if self.interactive && slurm.as_ref().is_some_and(|ask| ask.nodes > Some(1)) {
             return Err(Failure::usage("a shell runs on one node"));
         }
-        let created_at = Timestamp::now();
+        let (created_at, umask) = (Timestamp::now(), current_umask());
         let spec = Spec {
             job_id: JobId::new(&name, created_at),
             job_name: name,
@@ -193,6 +192,7 @@ impl Options {
             slurm,
             sync,
             git_commit: resolver.commit(workdir.path.as_path()),
+            file_mode: resolver.file_mode(workdir.path.as_path(), umask),
             workdir,
             setup,
             activation,
@@ -212,12 +212,16 @@ impl Options {
             params: point.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect(),
             artifacts: self.artifact.iter().map(|pattern| artifact(pattern)).collect::<Result<_>>()?,
             snapshot: None,
-            umask: current_umask(),
+            sweep: None,
+            output: None,
+            inheritance: None,
+            umask,
             launcher: Launcher::myself(),
         };
         if self.idle_timeout.is_some_and(|time| spec.needs.gpus == 0 || time < Duration::from_secs(1)) {
             return Err(Failure::usage("--idle-timeout needs a GPU to watch, and a second or more"));
         }
+        check_own_placeholders(&spec, &self.environment.env, context)?;
         Ok((spec, environment))
     }
 
@@ -275,9 +279,13 @@ impl Options {
             .iter()
             .map(|word| (word, true))
             .chain(self.after_any.iter().map(|word| (word, false)));
-        named
-            .map(|(word, must_complete)| Ok(Dependency { job: resolver.dependency(word)?, must_complete }))
-            .collect()
+        let mut after = Vec::new();
+        for (word, must_complete) in named {
+            after.extend(
+                resolver.dependencies(word)?.iter().map(|job| Dependency { job: job.clone(), must_complete }),
+            );
+        }
+        Ok(after)
     }
 
     /// An empty text turns the user's default off.
@@ -290,16 +298,27 @@ impl Options {
     }
 }
 
-/// In `bash -c TEXT`, the position of the text.
-fn shell_script_in(argv: &[OsString]) -> Option<usize> {
-    let is_shell =
-        |word: &OsString| ["sh", "bash", "dash", "zsh"].iter().any(|shell| Path::new(word).ends_with(shell));
-    let is_flag = |word: &OsString| word.as_bytes().starts_with(b"-");
-    let after_shell = argv.iter().position(is_shell)? + 1;
-    let flags: Vec<_> = argv[after_shell..].iter().take_while(|word| is_flag(word)).collect();
-    let has_c =
-        flags.iter().any(|flag| !flag.as_bytes().starts_with(b"--") && flag.as_bytes().contains(&b'c'));
-    Some(after_shell + flags.len()).filter(|&at| has_c && at < argv.len())
+/// They are filled in on the job's host, which is too late to hear of a slip.
+fn check_own_placeholders(spec: &Spec, variables: &[OsString], context: &Context) -> Result<()> {
+    let point = placeholders::of_job(spec, &context.pool.path().join("jobs"));
+    let mut texts = match placeholders::fill_command(&spec.command, &point)? {
+        Command::Argv(words) => Vec::from_iter(words.into_iter().map(|word| word.0)),
+        Command::Shell(text) => vec![text.0],
+    };
+    texts.extend(spec.setup.as_ref().map(|text| fill(&text.0, &point, Medium::Shell)).transpose()?);
+    for text in variables.iter().map(OsString::as_os_str).chain(spec.artifacts.iter().map(AsRef::as_ref)) {
+        texts.push(fill(text, &point, Medium::Text)?);
+    }
+    let open = format!("{{{}", placeholders::OWN_PREFIX);
+    for text in texts.iter().map(|text| text.to_string_lossy()) {
+        let mut names = text.split(&open).skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+        if let Some(name) = names.find(|name| name.chars().all(|c| c.is_alphanumeric() || c == '_')) {
+            let known = Vec::from_iter(point.iter().map(|(key, _)| format!("{{{key}}}"))).join(", ");
+            return Err(Failure::usage(format!("{open}{name}}} is not filled in"))
+                .hint(format!("there are {known}, each without a $ before it")));
+        }
+    }
+    Ok(())
 }
 
 /// The limit that a job gets in this pool, in milliseconds.

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
-use gpudibs_jobs::{JobId, ToSync, Workdir};
+use gpudibs_jobs::{JobId, ToSync, Workdir, privacy};
 use gpudibs_pool::{OsText, Timestamp, random_hex};
+use gpudibs_remote::git;
 
 use crate::context::Context;
 use crate::failure::Result;
@@ -17,7 +17,8 @@ use crate::{clock, code, select};
 pub struct Resolver<'a> {
     pub context: &'a Context,
     commits: HashMap<PathBuf, Option<String>>,
-    jobs: HashMap<String, JobId>,
+    jobs: HashMap<String, Vec<JobId>>,
+    file_modes: HashMap<PathBuf, u32>,
     times: HashMap<String, Timestamp>,
     nodes: Option<Vec<Node>>,
     push: String,
@@ -29,6 +30,7 @@ impl<'a> Resolver<'a> {
             context,
             commits: HashMap::new(),
             jobs: HashMap::new(),
+            file_modes: HashMap::new(),
             times: HashMap::new(),
             nodes: None,
             push: random_hex(),
@@ -36,8 +38,15 @@ impl<'a> Resolver<'a> {
     }
 
     pub fn commit(&mut self, workdir: &Path) -> Option<String> {
-        let checkout = workdir.ancestors().find(|folder| folder.join(".git").exists())?;
-        self.commits.entry(checkout.into()).or_insert_with(|| git_commit(checkout)).clone()
+        let checkout = git::checkout_around(workdir)?;
+        self.commits.entry(checkout.into()).or_insert_with(|| git::commit(checkout)).clone()
+    }
+
+    pub fn file_mode(&mut self, workdir: &Path, umask: u32) -> u32 {
+        *self
+            .file_modes
+            .entry(workdir.into())
+            .or_insert_with(|| privacy::file_mode(&self.context.pool, workdir, umask))
     }
 
     /// `None` in a pool where every host has the shared disk.
@@ -62,24 +71,15 @@ impl<'a> Resolver<'a> {
         Ok(*self.times.entry(text.into()).or_insert(time))
     }
 
-    pub fn dependency(&mut self, word: &str) -> Result<JobId> {
-        if let Some(job) = self.jobs.get(word) {
-            return Ok(job.clone());
+    /// The jobs that a word after `--after-ok` stands for.
+    pub fn dependencies(&mut self, word: &str) -> Result<&[JobId]> {
+        if !self.jobs.contains_key(word) {
+            let jobs = select::job_or_sweep(self.context, word).map_err(|failure| {
+                let message = format!("the dependency is unknown: {}", failure.message);
+                failure.saying(message)
+            })?;
+            self.jobs.insert(word.into(), jobs.iter().map(|job| job.id().clone()).collect());
         }
-        let job = select::one(self.context, word).map_err(|failure| {
-            let message = format!("the dependency is unknown: {}", failure.message);
-            failure.saying(message)
-        })?;
-        Ok(self.jobs.entry(word.into()).or_insert(job.id().clone()).clone())
+        Ok(&self.jobs[word])
     }
-}
-
-fn git_commit(workdir: &Path) -> Option<String> {
-    let output = std::process::Command::new("git")
-        .args(["rev-parse", "--verify", "HEAD"])
-        .current_dir(workdir)
-        .stdin(Stdio::null())
-        .output()
-        .ok()?;
-    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().into())
 }

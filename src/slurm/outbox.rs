@@ -47,7 +47,14 @@ impl<'a> Outbox<'a> {
         let kind = |job: &Job| {
             let spec = &job.spec;
             let when = (spec.time_limit_ms, spec.not_before, spec.may_retry(), is_held(pool, job));
-            (spec.needs.clone(), spec.slurm.clone(), spec.after.clone(), spec.batch.clone(), when)
+            (
+                spec.needs.clone(),
+                spec.slurm.clone(),
+                spec.after.clone(),
+                spec.batch.clone(),
+                spec.file_mode,
+                when,
+            )
         };
         let joins = |first: &Job| {
             job.spec.batch.is_some()
@@ -98,7 +105,7 @@ impl<'a> Outbox<'a> {
         let mut tries = 1..TRIES;
         let id = loop {
             let mut after = first.spec.after.clone();
-            if let Some(end) = Fates::new(&pool.jobs()?).strike_off(&mut after) {
+            if let Some(end) = Fates::new(pool, &pool.jobs()?).strike_off(&mut after) {
                 return Ok(self
                     .jobs
                     .iter()
@@ -153,7 +160,7 @@ impl<'a> Outbox<'a> {
     /// The tasks of an array share one file.
     fn write_script(&self, unit: &Unit) -> Result<()> {
         let first = &self.jobs[0].attempt.dir;
-        first.replace_with_mode(files::BATCH_SCRIPT, &unit.script(self.context)?, 0o644)?;
+        first.replace_with_mode(files::BATCH_SCRIPT, &unit.script(self.context)?, unit.spec.file_mode)?;
         for dir in self.jobs[1..].iter().map(|job| &job.attempt.dir) {
             dir.remove(files::BATCH_SCRIPT)?;
             let (from, to) = (first.join(files::BATCH_SCRIPT), dir.join(files::BATCH_SCRIPT));

@@ -1,12 +1,12 @@
 //! `--sweep`, `--each` and `--table`, and the grid that they make together.
 
 pub mod fields;
-mod table;
+pub mod table;
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use gpudibs_jobs::placeholders::Point;
+use gpudibs_jobs::placeholders::{self, Point};
 use gpudibs_jobs::sweep_values::{self, Fault};
 use gpudibs_pool::variables;
 
@@ -78,6 +78,9 @@ pub fn too_many() -> Failure {
 }
 
 pub fn check_key(key: &str) -> Result<()> {
+    if key.starts_with(placeholders::OWN_PREFIX) {
+        return Err(Failure::usage(format!("`{key}` cannot be a key: gpudibs fills in those that start so")));
+    }
     if key.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
         && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c))
     {

@@ -17,15 +17,8 @@ pub fn read(path: &Path, faults: &mut Faults) -> Vec<Point> {
     };
     let mut fault =
         |line: u64, failure| faults.add(Some(&format!("{}, line {line}", path.display())), failure);
-    // A spreadsheet may announce its delimiter in a line of its own.
-    let content = match content.split_once('\n') {
-        Some((first, rest)) if first.starts_with("sep=") => format!("\n{rest}"),
-        _ => content,
-    };
-    // No key has a delimiter in it, so the header shows which one this is.
-    let header = content.lines().find(|line| line.contains(char::is_alphanumeric)).unwrap_or_default();
-    let delimiter =
-        DELIMITERS.into_iter().find(|&delimiter| header.as_bytes().contains(&delimiter)).unwrap_or(b',');
+    let content = without_announcement(&content);
+    let delimiter = delimiter_of(content);
     let mut reader = csv::ReaderBuilder::new()
         .has_headers(false)
         .flexible(true)
@@ -91,4 +84,15 @@ pub fn read(path: &Path, faults: &mut Faults) -> Vec<Point> {
         );
     }
     points
+}
+
+/// A spreadsheet may announce its delimiter in a line of its own. The line stays, empty.
+pub fn without_announcement(content: &str) -> &str {
+    content.find('\n').filter(|_| content.starts_with("sep=")).map_or(content, |end| &content[end..])
+}
+
+/// No key has a delimiter in it, so the header shows which one this is.
+pub fn delimiter_of(content: &str) -> u8 {
+    let header = content.lines().find(|line| line.contains(char::is_alphanumeric)).unwrap_or_default();
+    DELIMITERS.into_iter().find(|&delimiter| header.as_bytes().contains(&delimiter)).unwrap_or(b',')
 }

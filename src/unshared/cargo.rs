@@ -3,14 +3,21 @@
 use std::path::Path;
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Activation, Snapshot, Spec, Workdir};
+use gpudibs_jobs::{Activation, Inheritance, Snapshot, Spec, Workdir};
 use gpudibs_pool::{OsText, variables};
+use gpudibs_remote::import_paths::{SEARCH_PATHS, turn_list};
 use gpudibs_remote::unshared::Cargo;
 
 use super::push::Pushed;
+use crate::script_paths;
 
 /// Retries, dependencies, batches and `--on-end` are seen to here, so the host is told nothing of them.
-pub fn pack(spec: &Spec, mut environment: Environment, pushed: &Pushed) -> Cargo {
+pub fn pack(
+    spec: &Spec,
+    mut environment: Environment,
+    pushed: &Pushed,
+    inheritance: Option<Box<Inheritance>>,
+) -> Cargo {
     let given = spec.sync.as_ref().map_or(&[][..], |sync| &sync.env_names);
     environment.retain(|name, _| {
         let name = name.to_string_lossy();
@@ -20,6 +27,21 @@ pub fn pack(spec: &Spec, mut environment: Environment, pushed: &Pushed) -> Cargo
     });
     let Pushed { tree, inside, .. } = pushed;
     let under = |folder: &OsText| OsText::new(folder.as_path().join(inside).components().as_path());
+    // A path into the code here, or into its snapshot, means the same place in the tree there.
+    let roots = Vec::from_iter(
+        spec.snapshot.iter().map(|snapshot| snapshot.copy.as_path()).chain([pushed.root.as_path()]),
+    );
+    let counterpart = |path: &Path| {
+        let real = path.canonicalize().ok().filter(|_| path.is_absolute())?;
+        let inside = roots.iter().find_map(|root| real.strip_prefix(root.canonicalize().ok()?).ok())?;
+        Some(tree.path.as_path().join(inside).components().collect())
+    };
+    let mut spec = spec.clone();
+    script_paths::turn(&mut spec, counterpart);
+    for (_, list) in environment.iter_mut().filter(|(name, _)| SEARCH_PATHS.iter().any(|known| name == known))
+    {
+        *list = turn_list(list, counterpart).unwrap_or_else(|| list.clone());
+    }
     Cargo {
         activation_paths: spec.activation.iter().flat_map(|it| places_of(it, pushed)).collect(),
         spec: Spec {
@@ -28,14 +50,17 @@ pub fn pack(spec: &Spec, mut environment: Environment, pushed: &Pushed) -> Cargo
                 original: tree.project.clone(),
                 copy: tree.path.clone(),
                 workdir: under(&tree.path),
+                is_exclusive: false,
+                since_attempt: None,
             }),
+            inheritance,
             clean_env: true,
             env_names: environment.keys().map(|name| name.to_string_lossy().into()).collect(),
             after: Vec::new(),
             retries: 0,
             has_on_end: false,
             batch: None,
-            ..spec.clone()
+            ..spec
         },
         environment: environment.into_iter().map(|(name, value)| (OsText(name), OsText(value))).collect(),
     }

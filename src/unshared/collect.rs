@@ -1,13 +1,16 @@
 //! Bringing an attempt's results back, and only then its end.
 //!
 //! Nothing that the host sends is trusted. It lands in a hidden folder inside the job's, as plain files, and
-//! from there only the logs, the known records and `artifacts/` are moved into place.
+//! from there only the logs, the known records and the job's own files are moved into place.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
-use std::path::{Component, Path};
+use std::path::Path;
 
-use gpudibs_jobs::{Attempt, End, Status, files};
-use gpudibs_pool::{Dir, OsText, WithPath, text};
+use gpudibs_jobs::artifacts::Taken;
+use gpudibs_jobs::{Attempt, Claimant, End, Spec, Status, files, privacy, results};
+use gpudibs_pool::folders::stays_inside;
+use gpudibs_pool::{Dir, OsText, WithPath, record, text};
 use gpudibs_remote::settle;
 use gpudibs_remote::unshared::{Errand, Results, Tidings};
 
@@ -35,6 +38,7 @@ impl Proxy<'_> {
                     retry: end.status.is_failure() && !is_cancelled && attempt.spec()?.may_retry(),
                     withdrawn: false,
                     false_start: false,
+                    has_private_reason: false,
                     ..end.clone()
                 };
                 if let Err(trouble) = self.fetch(attempt, &end) {
@@ -66,22 +70,112 @@ impl Proxy<'_> {
         Ok(end)
     }
 
-    /// The end does not wait for the artifacts of a cancelled job.
+    /// The end does not wait for the results of a cancelled job.
     fn fetch(&mut self, attempt: &Attempt, end: &End) -> Result<(), Trouble> {
-        let Tidings::Results(mut results) = self.errand(Errand::ListResults(attempt.id.clone()))? else {
-            return Err(Trouble::OffTopic);
-        };
-        let folder = attempt.dir.path();
-        results.records.retain(|name| Results::record_names().iter().any(|known| name.0 == *known));
-        self.bring(attempt, &results.job_dir, &results.records, folder)?;
-        if end.status == Status::Cancelled && !results.artifacts.is_empty() {
+        let (spec, mut results) = (attempt.spec()?, self.list_results(attempt)?);
+        results.records.retain(|name| Results::RECORDS.iter().any(|known| name.0 == *known));
+        results.own.retain(|name| !files::is_record(name.as_path()));
+        self.bring(attempt, "records", &results.job_dir, &results.records, attempt.dir.path())?;
+        if end.status == Status::Cancelled
+            && [&results.own, &results.output, &results.in_place].iter().any(|names| !names.is_empty())
+        {
             note_outstanding(attempt, "they are on their way")?;
             settle::declare(self.pool, attempt, end)?;
         }
-        self.bring(attempt, &results.workdir, &results.artifacts, &folder.join(files::ARTIFACTS))
+
+        let is_wanted = |folder: &&str| {
+            results.own.iter().any(|name| name.as_path().starts_with(folder))
+                || (*folder == files::ARTIFACTS && !results.in_place.is_empty())
+        };
+        [files::ARTIFACTS, files::OVERLAPPED]
+            .into_iter()
+            .filter(is_wanted)
+            .try_for_each(|folder| attempt.dir.ensure_child(folder, 0o700).map(drop))?;
+        self.bring(attempt, "own", &results.job_dir, &results.own, attempt.dir.path())?;
+        results::close_own_files(attempt, &spec)?;
+        self.fetch_output(attempt, &spec, &results)?;
+        if let Some(taken) = self.fetch_large_artifacts(attempt, &results)? {
+            attempt.dir.replace_synced_with_mode(files::TAKEN, &record::encode(&taken), privacy::OWNER)?;
+        }
+        if !results.left.names.is_empty() {
+            attempt.dir.replace_synced_with_mode(
+                files::LEFT_ON_HOST,
+                &record::encode(&results.left),
+                privacy::OWNER,
+            )?;
+        }
+        Ok(())
     }
 
-    fn bring(&self, attempt: &Attempt, from: &OsText, names: &[OsText], to: &Path) -> Result<(), Trouble> {
+    fn list_results(&mut self, attempt: &Attempt) -> Result<Results, Trouble> {
+        match self.errand(Errand::ListResults(attempt.id.clone()))? {
+            Tidings::Results(results) => Ok(*results),
+            _ => Err(Trouble::OffTopic),
+        }
+    }
+
+    fn fetch_output(&self, attempt: &Attempt, spec: &Spec, results: &Results) -> Result<(), Trouble> {
+        let jobs = self.pool.jobs()?;
+        // What comes this late must not replace what a later attempt has written.
+        let is_superseded = attempt
+            .successor(&jobs)?
+            .is_some_and(|next| matches!(next.claimant(), Ok(Some(Claimant::Run(_)))));
+        if is_superseded && results.output.is_empty() {
+            return Ok(());
+        }
+        let mode = privacy::executable(spec.file_mode);
+        let output = match is_superseded {
+            true => attempt.dir.ensure_child(files::EARLIER_OUTPUT, mode)?,
+            false => jobs.existing_child(spec.job_id.as_str())?.ensure_child(files::OUTPUT, mode)?,
+        };
+        self.bring(attempt, "output", &results.output_dir, &results.output, output.path())?;
+        for name in
+            results.deleted.iter().map(OsText::as_path).filter(|name| !is_superseded && stays_inside(name))
+        {
+            // An earlier try may have removed it.
+            let _ = fs::remove_file(output.path().join(name));
+        }
+        Ok(())
+    }
+
+    /// They come from the workdir, where the next job may be writing by now. Returns the record as it stands here.
+    fn fetch_large_artifacts(
+        &mut self,
+        attempt: &Attempt,
+        results: &Results,
+    ) -> Result<Option<Taken>, Trouble> {
+        let (folder, mut taken) = (attempt.dir.join(files::ARTIFACTS), results.taken.clone());
+        taken
+            .iter_mut()
+            .for_each(|taken| taken.files.retain(|artifact| stays_inside(artifact.name.as_path())));
+        if !results.in_place.is_empty() {
+            self.bring(attempt, "artifacts", &results.workdir, &results.in_place, &folder)?;
+            let unchanged: HashSet<_> =
+                self.list_results(attempt)?.in_place.into_iter().map(|name| name.0).collect();
+            for path in results
+                .in_place
+                .iter()
+                .filter(|name| !unchanged.contains(&name.0))
+                .map(|name| folder.join(name.as_path()))
+            {
+                fs::remove_file(&path).with_path("remove", &path)?;
+            }
+        }
+        let large =
+            taken.iter_mut().flat_map(|taken| &mut taken.files).filter(|artifact| !artifact.is_copied);
+        large.for_each(|artifact| artifact.is_copied = folder.join(artifact.name.as_path()).is_file());
+        Ok(taken)
+    }
+
+    /// `part` tells this transfer's unfinished files from those of the others.
+    fn bring(
+        &self,
+        attempt: &Attempt,
+        part: &str,
+        from: &OsText,
+        names: &[OsText],
+        to: &Path,
+    ) -> Result<(), Trouble> {
         let names = Vec::from_iter(names.iter().map(OsText::as_path));
         if let Some(name) = names.iter().find(|name| !stays_inside(name)) {
             return Err(Trouble::Fault(format!(
@@ -91,13 +185,8 @@ impl Proxy<'_> {
         } else if names.is_empty() {
             return Ok(());
         }
-        let is_artifact = to != attempt.dir.path();
-        let incoming =
-            attempt.dir.join(&format!("{INCOMING}-{}", if is_artifact { "artifacts" } else { "records" }));
-        for folder in [&incoming, to] {
-            fs::create_dir_all(folder).with_path("create", folder)?;
-        }
-        let fetched = self.rsync().fetch(from.as_path(), &names, &incoming, to, is_artifact);
+        let incoming = attempt.dir.ensure_child(&format!("{INCOMING}-{part}"), 0o700)?.path().to_owned();
+        let fetched = self.rsync().fetch(from.as_path(), &names, &incoming, to, part != "records");
         fetched.map_err(|fault| fault.trouble("fetch its results"))?;
         let mut folders = std::collections::BTreeSet::new();
         for name in names {
@@ -118,10 +207,6 @@ fn put_in_place(arrived: &Path, place: &Path) -> std::io::Result<()> {
     File::open(arrived)?.sync_data()?;
     place.parent().map_or(Ok(()), fs::create_dir_all)?;
     fs::rename(arrived, place)
-}
-
-fn stays_inside(name: &Path) -> bool {
-    name.file_name().is_some() && name.components().all(|part| matches!(part, Component::Normal(_)))
 }
 
 fn note_outstanding(attempt: &Attempt, why: &str) -> gpudibs_pool::Result<()> {

@@ -5,13 +5,16 @@
 
 mod cargo;
 mod collect;
+mod inheritance;
 mod proxy;
 mod push;
 mod roots;
 mod rsync;
 pub mod runner;
+mod secrets;
 mod start;
 mod watch;
 
 pub use proxy::Proxy;
-pub use roots::{note_root, roots_of_others};
+pub use push::pin_of;
+pub use roots::{has_been_used, note_root, roots_of_others};

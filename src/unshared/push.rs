@@ -5,13 +5,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use gpudibs_jobs::{JobId, Spec};
+use gpudibs_jobs::{Attempt, JobId, Spec, ToSync, files};
 use gpudibs_policy::count;
 use gpudibs_pool::{account, digest, side_by_side};
+use gpudibs_remote::git;
 use gpudibs_remote::unshared::{CodeWish, Errand, Tidings, Tree};
 
-use super::Proxy;
 use super::rsync::Rsync;
+use super::{Proxy, secrets};
 use crate::code::{self, Item, Rules};
 use crate::failure::{Failure, Result};
 use crate::output;
@@ -27,20 +28,33 @@ pub struct Pushed {
     pub inside: PathBuf,
 }
 
+/// The name by which a host ties the job to its version of the code.
+pub fn pin_of(spec: &Spec) -> Option<String> {
+    code_of(spec).ok().map(|(root, _)| pin(spec, &root))
+}
+
+fn pin(spec: &Spec, root: &Path) -> String {
+    let push = spec.sync.as_ref().map_or(spec.job_id.as_str(), |sync| &sync.push);
+    digest(format!("{push} {}", root.display()).as_bytes())
+}
+
+/// The code's root, and the way from there to the workdir.
+fn code_of(spec: &Spec) -> Result<(PathBuf, PathBuf)> {
+    let recorded = |sync: &ToSync| Ok((sync.code_root.as_path().into(), sync.inside.as_path().into()));
+    spec.sync.as_ref().map_or_else(|| code::locate(spec.workdir.path.as_path()), recorded)
+}
+
 impl Proxy<'_> {
     /// Sends nothing if the host has this version, or has had the code for another job of the same command.
     pub(super) fn push(&mut self, spec: &Spec) -> Result<Pushed, Trouble> {
-        let push = spec.sync.as_ref().map_or(spec.job_id.as_str(), |sync| &sync.push);
-        let (root, inside) = spec.sync.as_ref().map_or_else(
-            || code::locate(spec.workdir.path.as_path()).map_err(|failure| Trouble::from(&failure)),
-            |sync| Ok((sync.code_root.as_path().into(), sync.inside.as_path().into())),
-        )?;
+        let (root, inside) = code_of(spec).map_err(|failure| Trouble::from(&failure))?;
         let wish = CodeWish {
             sync_path: self.host.sync_path.clone(),
             user: account::my_name(),
             project: JobId::safe_name(&root.file_name().unwrap_or_default().to_string_lossy()),
-            pin: digest(format!("{push} {}", root.display()).as_bytes()),
+            pin: pin(spec, &root),
             version: None,
+            git: None,
         };
         let known = self.pinned.contains(&wish.pin).then(|| self.errand(Errand::FindCode(wish.clone())));
         let tree = match known.transpose()? {
@@ -53,7 +67,15 @@ impl Proxy<'_> {
 
     fn find_or_send(&mut self, spec: &Spec, root: &Path, mut wish: CodeWish) -> Result<Tree, Trouble> {
         let source = spec.snapshot.as_ref().map_or(root, |snapshot| snapshot.copy.as_path());
-        let items = self.code_in(source, spec);
+        let first =
+            Attempt::open(&self.pool.jobs()?, &spec.job_id.attempt(1))?.filter(|_| spec.snapshot.is_none());
+        let submitted = spec.git_commit.as_deref().zip(first.and_then(|first| first.written_at(files::SPEC)));
+        let items = std::thread::scope(|scope| {
+            let git = spec.git_commit.as_ref().map(|_| scope.spawn(|| git::state(source, submitted)));
+            let items = self.code_in(source, spec);
+            wish.git = git.and_then(|git| git.join().ok());
+            items
+        });
         wish.version = items.as_ref().ok().map(|items| version(source, items));
         let (draft, basis, items) = match (self.errand(Errand::FindCode(wish.clone()))?, items) {
             (Tidings::HasCode(tree), _) => return Ok(tree),
@@ -78,7 +100,7 @@ impl Proxy<'_> {
         }
     }
 
-    fn code_in(&self, source: &Path, spec: &Spec) -> Result<Vec<Item>> {
+    pub(super) fn code_in(&self, source: &Path, spec: &Spec) -> Result<Vec<Item>> {
         let original = spec.snapshot.as_ref().map_or(source, |snapshot| snapshot.original.as_path());
         if original.canonicalize().is_ok_and(|root| code::holds_home(&root)) {
             return Err(Failure::usage(format!(
@@ -95,6 +117,26 @@ impl Proxy<'_> {
             advice: "put data into .gitignore or sync.exclude, or raise sync.max_mb",
         };
         let mut items = code::list(self.pool, source, &rules)?;
+        let included = code::patterns(source, "sync.include", &settings.include)?;
+        let is_included = |item: &Item| included.matched_path_or_any_parents(&item.path, false).is_ignore();
+        if !settings.include.is_empty() {
+            items.extend(code::ignored_files(source, &items)?.into_iter().filter(is_included));
+        }
+        let is_secret = |item: &mut Item| {
+            item.about.is_file()
+                && !item.is_tracked
+                && !is_included(item)
+                && secrets::looks_secret(source, &item.path)
+        };
+        let held_back =
+            Vec::from_iter(items.extract_if(.., is_secret).map(|item| item.path.display().to_string()));
+        if !held_back.is_empty() {
+            output::warn(format!(
+                "not sent to {}, as they look like secrets: {}; `include` under [sync] in pool.toml sends one",
+                self.host.name,
+                held_back.join(", ")
+            ));
+        }
         if spec.snapshot.is_some() {
             // It links to what it has left out.
             let original = |item: &Item| original.join(&item.path);
@@ -108,7 +150,7 @@ impl Proxy<'_> {
 }
 
 fn version(root: &Path, items: &[Item]) -> String {
-    let one = |Item { path, about }: &Item| {
+    let one = |Item { path, about, .. }: &Item| {
         let content = match about {
             it if it.is_symlink() => {
                 fs::read_link(root.join(path)).ok().map(|to| to.as_os_str().as_bytes().into())

@@ -21,3 +21,8 @@ pub fn roots_of_others(pool: &Pool, host: &Host) -> Vec<(String, String)> {
     let users = pool.users().and_then(|users| users.names()).unwrap_or_default();
     users.into_iter().filter(|user| *user != account::my_name()).filter_map(root_of).collect()
 }
+
+/// Whether the caller has run a job on the host, or examined it.
+pub fn has_been_used(pool: &Pool, host: &Host) -> bool {
+    pool.my_folder(FOLDER).and_then(|folder| folder.has(&host.name)).unwrap_or(true)
+}

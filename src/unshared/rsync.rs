@@ -76,7 +76,17 @@ impl Rsync {
         self.run(names, true)
     }
 
+    /// For results: a link goes as the file that it leads to.
+    pub fn send_files(mut self, from: &Path, names: &[&Path], to: &Path) -> Result<(), Fault> {
+        self.0
+            .args(["--copy-links", "--ignore-times", "--ignore-missing-args", "--chmod=Du+rwx"])
+            .arg(joined("", from))
+            .arg(joined(NO_HOST, to));
+        self.run(names, true)
+    }
+
     /// Only plain files arrive, each whole or not at all. The part that a break leaves is used the next time.
+    /// Sizes and times prove nothing, since rsync compares whole seconds.
     pub fn fetch(
         mut self,
         from: &Path,
@@ -85,7 +95,12 @@ impl Rsync {
         basis: &Path,
         shows: bool,
     ) -> Result<(), Fault> {
-        self.0.args(["--copy-links", "--partial-dir=.partial", "--chmod=Du+rwx,Fu+rw,go-w,a-st"]);
+        self.0.args([
+            "--copy-links",
+            "--ignore-times",
+            "--partial-dir=.partial",
+            "--chmod=Du+rwx,Fu+rw,go-w,a-st",
+        ]);
         self.0.arg(joined("--copy-dest=", basis)).arg(joined(NO_HOST, from)).arg(joined("", to));
         self.run(names, shows)
     }

@@ -26,7 +26,9 @@ impl Proxy<'_> {
             return Ok(Outcome::OverLimit(why));
         }
         let spec = attempt.spec()?;
-        let cargo = cargo::pack(&spec, attempt.environment()?, &self.push(&spec)?);
+        let pushed = self.push(&spec)?;
+        let cargo =
+            cargo::pack(&spec, attempt.environment()?, &pushed, self.send_inheritance(&spec, &pushed)?);
         let offer = Errand::Offer(cargo.into(), start.clone());
         let (token, mut run) = match self.insist(|proxy| proxy.errand(offer.clone()))? {
             Tidings::Start(Outcome::Offered(claim)) => match *claim {
@@ -53,6 +55,8 @@ impl Proxy<'_> {
             }
             Err(error) => return Ok(Outcome::Failed(error.to_string())),
         }
+        // Without this record the job still runs, and its commit shows as unknown.
+        let _ = pushed.tree.git.map(|git| attempt.set_code_state(&git, spec.file_mode));
         self.see_it_begin(&attempt);
         let _ = runner::hand_over(self.context, &self.host, std::slice::from_ref(id));
         let _ =

@@ -16,6 +16,7 @@ pub struct Flight {
     pub attempt: Attempt,
     pub run: Run,
     pub watched: Watched,
+    file_mode: u32,
     sign: Sign,
     shown_at: Option<Instant>,
     status: Status,
@@ -63,6 +64,7 @@ impl Proxy<'_> {
             (Sign { attempt: id.clone(), host: Some(run.host.clone()), token }, attempt.status_word());
         Ok(Some(Flight {
             obstacle: attempt.outstanding(),
+            file_mode: attempt.file_mode(),
             attempt,
             run,
             watched,
@@ -129,7 +131,7 @@ impl Flight {
         let (attempt, status) = (&self.attempt, if is_running { Status::Running } else { Status::Starting });
         self.obstacle.take().map_or(Ok(()), |_| attempt.dir.remove(files::OUTSTANDING))?;
         if status > self.status {
-            let _ = Stream::BOTH.map(|stream| attempt.dir.write_at(stream.file(), 0, b""));
+            let _ = Stream::BOTH.map(|stream| attempt.dir.write_at(stream.file(), 0, b"", self.file_mode));
             if is_running {
                 attempt.set_running(self.run.holder.group.pid)
             } else {
@@ -146,7 +148,7 @@ impl Flight {
         let mut news = News::Quiet;
         for ((stream, bytes), offset) in Stream::BOTH.iter().zip(&output).zip(&mut self.watched.offsets) {
             if !bytes.0.is_empty() {
-                attempt.dir.write_at(stream.file(), *offset, bytes.as_bytes())?;
+                attempt.dir.write_at(stream.file(), *offset, bytes.as_bytes(), self.file_mode)?;
                 (*offset, news) = (*offset + bytes.0.len() as u64, News::Output);
             }
         }

@@ -3,16 +3,17 @@
 pub mod page;
 mod timeline;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use gpudibs_jobs::{Attempt, AttemptId, GivenGpu, Run, State, Status};
+use gpudibs_jobs::{Attempt, AttemptId, GivenGpu, JobOutcome, Run, Spec, State, Status, Usage};
 use gpudibs_pool::{Dir, Pool, Timestamp, side_by_side};
 use serde::Serialize;
-pub use timeline::Timeline;
 
 use crate::failure::Result;
 use crate::output;
+
+pub use timeline::Timeline;
 
 const AT_A_TIME: usize = 1024;
 
@@ -65,45 +66,85 @@ struct Entry {
 pub fn gather(pool: &Pool, period: Range<Timestamp>, mut timeline: Option<&mut Timeline>) -> Result<Report> {
     let folder = pool.jobs()?;
     let (users, hosts, states, total) = Default::default();
-    let mut report = Report { period, users, hosts, states, total };
-    for names in folder.names()?.chunks(AT_A_TIME) {
-        let read = |name: &String| {
-            Entry::read(&folder, &AttemptId::parse(name)?, &report.period)
-                .inspect_err(|error| output::warn(error.to_string()))
-                .ok()?
-        };
-        for entry in side_by_side(names, read).into_iter().flatten() {
-            let nodes = entry.run.as_ref().map_or(1, |(run, _)| run.nodes().len());
-            report.total.add(&entry, nodes);
-            report.users.entry(entry.user.clone()).or_default().add(&entry, nodes);
-            report.states.entry(entry.status).or_default().add(&entry, nodes);
-            if let Some((run, stay)) = &entry.run {
-                run.nodes()
-                    .iter()
-                    .for_each(|node| report.hosts.entry(node.clone()).or_default().add(&entry, 1));
-                timeline.iter_mut().for_each(|timeline| timeline.add(run, stay, &entry.user, &entry.name));
+    let (mut report, names) =
+        (Report { period: period.clone(), users, hosts, states, total }, folder.names()?);
+    let warn = |error: gpudibs_pool::Error| output::warn(error.to_string());
+    for names in names.chunks(AT_A_TIME) {
+        let read =
+            |name: &String| Entry::read(&folder, &AttemptId::parse(name)?, &period).map_err(warn).ok()?;
+        side_by_side(names, read)
+            .iter()
+            .flatten()
+            .for_each(|entry| report.add(entry, timeline.as_deref_mut()));
+    }
+    // A prune that was cut short may have left an outcome beside its folders.
+    let counted: HashSet<&String> = names.iter().collect();
+    for user in pool.users()?.names()? {
+        for jobs in JobOutcome::pruned_since(pool, &user, period.start)
+            .map_err(warn)
+            .unwrap_or_default()
+            .chunks(AT_A_TIME)
+        {
+            for JobOutcome { spec, earlier, last } in
+                side_by_side(jobs, |job| JobOutcome::read(pool, &user, job).map_err(warn).ok()?)
+                    .into_iter()
+                    .flatten()
+            {
+                for past in earlier
+                    .into_iter()
+                    .chain([last])
+                    .filter(|past| !counted.contains(&spec.job_id.attempt(past.number).to_string()))
+                {
+                    let state = State::Ended(past.run, past.end);
+                    let entry = is_within(&state, &period)
+                        .then(|| Entry::of(user.clone(), &spec, &state, past.ready_at, past.usage, &period));
+                    entry.iter().for_each(|entry| report.add(entry, timeline.as_deref_mut()));
+                }
             }
         }
     }
     Ok(report)
 }
 
+fn is_within(state: &State, period: &Range<Timestamp>) -> bool {
+    state.end().is_none_or(|end| !end.withdrawn && end.finished_at >= period.start)
+}
+
 impl Entry {
     fn read(folder: &Dir, id: &AttemptId, period: &Range<Timestamp>) -> gpudibs_pool::Result<Option<Entry>> {
         let Some(attempt) = Attempt::open(folder, id)? else { return Ok(None) };
         let state = attempt.state_as_opened()?;
-        if state.end().is_some_and(|end| end.withdrawn || end.finished_at < period.start) {
+        if !is_within(&state, period) {
             return Ok(None);
         }
-        let (spec, until) = (attempt.spec()?, state.end().map_or(period.end, |end| end.finished_at));
-        let started_at = match &state {
+        let (spec, usage) = (attempt.spec()?, state.run().and_then(|_| attempt.usage()));
+        Ok(Some(Entry::of(
+            attempt.user(),
+            &spec,
+            &state,
+            spec.not_before.unwrap_or(spec.created_at),
+            usage,
+            period,
+        )))
+    }
+
+    fn of(
+        user: String,
+        spec: &Spec,
+        state: &State,
+        ready_at: Timestamp,
+        usage: Option<Usage>,
+        period: &Range<Timestamp>,
+    ) -> Entry {
+        let until = state.end().map_or(period.end, |end| end.finished_at);
+        let started_at = match state {
             State::Queued => Some(period.end),
             _ => state.run().map(|run| run.started_at).filter(|&at| at >= period.start),
         };
         let held =
             state.run().map_or(0.0, |run| until.since(run.started_at).as_secs_f64() * run.gpus.len() as f64);
         let share = |seconds: f64| if held > 0.0 { (seconds / held).clamp(0.0, 1.0) } else { 0.0 };
-        let usage = state.run().and_then(|_| attempt.usage()).unwrap_or_default();
+        let usage = usage.unwrap_or_default();
         let sampled = share(usage.utilization.map_or(0.0, |load| load.gpu_seconds));
         let part_of = |gpu: &GivenGpu| {
             spec.needs
@@ -111,8 +152,8 @@ impl Entry {
                 .zip(gpu.memory_total_mb)
                 .map_or(1.0, |(share, all)| (share as f64 / all as f64).min(1.0))
         };
-        Ok(Some(Entry {
-            user: attempt.user(),
+        Entry {
+            user,
             status: state.status(),
             run: state
                 .run()
@@ -120,9 +161,9 @@ impl Entry {
             gpus: state.run().iter().flat_map(|run| &run.gpus).map(part_of).sum(),
             sampled,
             idle: share(usage.idle_gpu_seconds).min(sampled),
-            wait: started_at.map(|at| at.since(spec.not_before.unwrap_or(spec.created_at)).as_secs_f32()),
-            name: spec.job_name,
-        }))
+            wait: started_at.map(|at| at.since(ready_at).as_secs_f32()),
+            name: spec.job_name.clone(),
+        }
     }
 }
 
@@ -157,6 +198,17 @@ impl Sum {
 }
 
 impl Report {
+    fn add(&mut self, entry: &Entry, timeline: Option<&mut Timeline>) {
+        let nodes = entry.run.as_ref().map_or(1, |(run, _)| run.nodes().len());
+        self.total.add(entry, nodes);
+        self.users.entry(entry.user.clone()).or_default().add(entry, nodes);
+        self.states.entry(entry.status).or_default().add(entry, nodes);
+        if let Some((run, stay)) = &entry.run {
+            run.nodes().iter().for_each(|node| self.hosts.entry(node.clone()).or_default().add(entry, 1));
+            timeline.into_iter().for_each(|timeline| timeline.add(run, stay, &entry.user, &entry.name));
+        }
+    }
+
     /// By user and by host, the most GPU-hours first, and then by state.
     pub fn groups(&self) -> [(&'static str, Vec<(String, Figures)>); 3] {
         let by_hours = |sums: &BTreeMap<String, Sum>| {

@@ -18,6 +18,7 @@ pub struct Verdict {
 pub const DOUBLE_BOOKED: &str = "one GPU, one job";
 pub const RAN_TWICE: &str = "one attempt, one run";
 const LOST: &str = "no job is lost";
+const RESULT_LOST: &str = "no result is lost";
 const UNTRUE: &str = "the files are the truth";
 
 /// `accepted` are the ids that a command has printed.
@@ -29,13 +30,27 @@ pub fn judge(pool: &Path, records: &Path, accepted: &[String]) -> Verdict {
         runs.entry(attempt.into()).or_default().push((host.into(), text(&records.join(&name))));
         verdict.runs += 1;
     }
-    for attempt in names(&pool.join("jobs")) {
+    // A prune that died may leave later attempts without their first.
+    for attempt in names(&pool.join("jobs"))
+        .into_iter()
+        .filter(|name| pool.join("jobs").join(name.split('.').next().unwrap()).exists())
+    {
         let runs = runs.remove(&attempt).unwrap_or_default();
         let job = attempt.split('.').next().unwrap();
         verdict.judge_attempt(&pool.join("jobs").join(&attempt), &runs, accepted.iter().any(|id| id == job));
     }
-    let gone = accepted.iter().filter(|id| !pool.join("jobs").join(id).exists());
-    verdict.breaches.extend(gone.chain(runs.keys()).map(|id| format!("{LOST}: {id} has no folder")));
+    for id in accepted.iter().chain(runs.keys()) {
+        let job = id.split('.').next().unwrap();
+        let has_outcome = |user: &String| {
+            pool.join(format!("users/{user}/outcomes/{}/{job}", &job[job.len() - 8..][..2])).exists()
+        };
+        if !pool.join("jobs").join(id).exists() && !names(&pool.join("users")).iter().any(has_outcome) {
+            verdict.breaches.push(format!("{LOST}: {id} has no folder"));
+        }
+    }
+    let had_results =
+        runs.iter().filter(|(_, runs)| runs.iter().any(|(_, record)| record.contains("/output/")));
+    verdict.breaches.extend(had_results.map(|(id, _)| format!("{RESULT_LOST}: {id} was pruned")));
     verdict.breaches.extend(leftovers(pool).iter().map(|path| format!("{UNTRUE}: {path} is left")));
     verdict
 }
@@ -123,6 +138,21 @@ impl Verdict {
         require(word("status") == status, UNTRUE, &format!("has the status `{}`", word("status")));
         require(status != "completed" || saw("exited with 0"), UNTRUE, "did not complete");
         require(runs.iter().all(|(host, _)| claim["host"] == **host), UNTRUE, "ran elsewhere");
+        for left in
+            runs.iter().flat_map(|(_, record)| record.lines()).filter_map(|line| line.strip_prefix("left "))
+        {
+            let is_there = |path: &Path| text(path) == format!("{job}\n");
+            // An artifact that could not be copied stays where it was written.
+            let spec = json("job.json");
+            let workdir =
+                spec["snapshot"]["workdir"].as_str().or(spec["workdir"]["path"].as_str()).unwrap_or_default();
+            let is_copied = is_there(&folder.join("artifacts").join(left));
+            require(
+                is_copied || is_there(&Path::new(workdir).join(left)),
+                RESULT_LOST,
+                &format!("has lost {left}"),
+            );
+        }
         if !runs.is_empty() && status != "lost" {
             let code = word("exit_code");
             require(

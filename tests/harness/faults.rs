@@ -15,8 +15,10 @@ use super::Lab;
 
 /// The steps that only look, and the others.
 pub const LOOKS: [&str; 3] = ["open", "stat", "list"];
-pub const ACTS: [&str; 12] =
-    ["create", "mkdir", "link", "rename", "touch", "remove", "sync", "guard", "fork", "go", "reap", "reply"];
+pub const ACTS: [&str; 13] = [
+    "copy", "create", "mkdir", "link", "rename", "touch", "remove", "sync", "guard", "fork", "go", "reap",
+    "reply",
+];
 
 pub struct Step {
     pub pid: i32,
@@ -126,6 +128,7 @@ pub fn role_of(line: &str) -> Option<&'static str> {
         Some("runner") => "runner",
         Some("on-end") => "on-end",
         Some("tend") => "tend",
+        Some("prepare" | "import-paths") => "script",
         _ => "launcher",
     })
 }

@@ -1,6 +1,7 @@
 //! A throwaway pool with simulated GPUs, and the means to drive and watch it.
 
 mod accounts;
+mod back_ends;
 pub mod checker;
 pub mod faults;
 mod ran;
@@ -18,6 +19,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub use accounts::USERS;
+#[allow(unused_imports, reason = "the benchmark shares this harness")]
+pub(crate) use back_ends::on_all;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 pub use ran::{Ran, Run};
@@ -27,6 +30,8 @@ pub use tmux::Terminal;
 pub const GPUDIBS: &str = env!("CARGO_BIN_EXE_gpudibs");
 pub const HELPER: &str = env!("CARGO_BIN_EXE_gpudibs-remote");
 pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+/// A conda environment with PyTorch, Lightning, Hydra, pip and uv, which `scripts/test` makes.
+pub const PYTHON_BIN: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/python/bin");
 /// Shell text that waits until the test calls [`Lab::open_gate`].
 pub const AWAIT_GATE: &str = r#"until [ -e "$LAB/gate" ]; do sleep 0.02; done"#;
 
@@ -185,6 +190,22 @@ impl Lab {
 
     pub fn json(&self, arguments: &str) -> Value {
         self.run(&format!("--json {arguments}")).ok().json()
+    }
+
+    /// Runs shell text in `work/`, with gpudibs on the PATH.
+    pub fn shell(&self, text: &str) -> Ran {
+        let path = format!(
+            "{}:{}:{SYSTEM_PATH}",
+            Path::new(GPUDIBS).parent().unwrap().display(),
+            self.path("bin").display()
+        );
+        self.program("bash").args(["-ec", text]).env("PATH", path).run()
+    }
+
+    /// Commits all of `work/`, and returns the commit.
+    pub fn commit(&self) -> String {
+        let text = "git init -q; git add -A; git -c user.name=a -c user.email=a@example.org commit -qm c; git rev-parse HEAD";
+        self.shell(text).ok().stdout.trim().into()
     }
 
     /// Submits shell text, and returns the job's id.

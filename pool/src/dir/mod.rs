@@ -46,6 +46,7 @@ pub struct Dir {
 #[derive(Clone, Copy, Debug)]
 pub struct Stat {
     pub uid: u32,
+    pub mode: u32,
     pub len: u64,
     pub modified: Timestamp,
 }
@@ -83,6 +84,11 @@ impl Dir {
         self.file = None;
     }
 
+    /// A subfolder that has been deleted: nothing is found in it.
+    pub fn deleted_child(&self, name: &str) -> Dir {
+        Dir { file: None, path: self.join(name), kind: self.kind }
+    }
+
     /// Another handle on the same open folder.
     pub fn to_file(&self) -> Result<File> {
         self.at(|fd| unistd::dup(fd)).map(File::from).with_path("open", &self.path)
@@ -103,7 +109,7 @@ impl Dir {
 
     /// When a name in it last came or went, as of its opening.
     pub fn changed_at(&self) -> Result<Timestamp> {
-        self.metadata().map(|about| file_time(about.ctime(), about.ctime_nsec()))
+        self.metadata().map(|about| Timestamp::of_change(&about))
     }
 
     pub fn owner(&self) -> Result<u32> {
@@ -195,6 +201,7 @@ impl Dir {
         let stat = found(self.step("stat", name, |fd| stat::fstatat(fd, name, AtFlags::AT_SYMLINK_NOFOLLOW)));
         Ok(stat.with_path("inspect", self.join(name))?.map(|stat| Stat {
             uid: stat.st_uid,
+            mode: stat.st_mode & 0o7777,
             len: stat.st_size as u64,
             modified: file_time(stat.st_mtime, stat.st_mtime_nsec),
         }))
@@ -249,7 +256,7 @@ impl Dir {
     }
 }
 
-fn file_time(seconds: i64, nanos: i64) -> Timestamp {
+pub(crate) fn file_time(seconds: i64, nanos: i64) -> Timestamp {
     Timestamp::from_micros(seconds.saturating_mul(1_000_000).saturating_add(nanos / 1000))
 }
 

@@ -15,14 +15,14 @@ use crate::{Result, Timestamp, WithPath, fault, random_hex};
 
 impl Dir {
     /// Opens a log, which only one machine ever writes.
-    pub fn append(&self, name: &str) -> Result<File> {
+    pub fn append(&self, name: &str, mode: u32) -> Result<File> {
         let flags = OFlag::O_APPEND | OFlag::O_CREAT | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
-        self.open_for_writing(name, flags, PUBLIC).with_path("create", self.join(name))
+        self.open_for_writing(name, flags, mode).with_path("create", self.join(name))
     }
 
     /// Adds to the copy of a log. Unlike appending, this may be done twice.
-    pub fn write_at(&self, name: &str, offset: u64, bytes: &[u8]) -> Result<()> {
-        let file = self.open_for_writing(name, CAREFUL | OFlag::O_CREAT, PUBLIC);
+    pub fn write_at(&self, name: &str, offset: u64, bytes: &[u8], mode: u32) -> Result<()> {
+        let file = self.open_for_writing(name, CAREFUL | OFlag::O_CREAT, mode);
         file.and_then(|file| file.write_all_at(bytes, offset)).with_path("write", self.join(name))
     }
 
@@ -48,7 +48,12 @@ impl Dir {
 
     /// Replaces a file in one step.
     pub fn replace(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        self.via_temporary(name, bytes, PUBLIC, true, |temporary| self.rename_raw(temporary, self, name))
+        self.replace_synced_with_mode(name, bytes, PUBLIC)
+    }
+
+    /// As [`Dir::replace`], for a file that not everyone may read.
+    pub fn replace_synced_with_mode(&self, name: &str, bytes: &[u8], mode: u32) -> Result<()> {
+        self.via_temporary(name, bytes, mode, true, |temporary| self.rename_raw(temporary, self, name))
     }
 
     /// Replaces a file that can be worked out again, and so need not outlive a power cut.
@@ -56,7 +61,7 @@ impl Dir {
         self.replace_with_mode(name, bytes, PUBLIC)
     }
 
-    /// As [`Dir::replace_unsynced`], for a script.
+    /// As [`Dir::replace_unsynced`], for a script, or a file that not everyone may read.
     pub fn replace_with_mode(&self, name: &str, bytes: &[u8], mode: u32) -> Result<()> {
         self.via_temporary(name, bytes, mode, false, |temporary| self.rename_raw(temporary, self, name))
     }

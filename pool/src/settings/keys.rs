@@ -57,6 +57,7 @@ pub const KEYS: &[&str] = &[
     "slurm.timeout",
     "sync",
     "sync.exclude",
+    "sync.include",
     "sync.max_mb",
     "hosts",
     "hosts.name",

@@ -134,12 +134,14 @@ pub struct Allocator {
 pub struct SyncSettings {
     /// Patterns as in .gitignore.
     pub exclude: Vec<String>,
+    /// Likewise, for files that are sent although they are ignored, or look like secrets.
+    pub include: Vec<String>,
     pub max_mb: u64,
 }
 
 impl Default for SyncSettings {
     fn default() -> Self {
-        SyncSettings { exclude: Vec::new(), max_mb: 2000 }
+        SyncSettings { exclude: Vec::new(), include: Vec::new(), max_mb: 2000 }
     }
 }
 

@@ -328,7 +328,7 @@ impl Standing {
         if let Some(mut ticket) =
             Tickets::of(pool, user)?.map(|tickets| tickets.read(id)).transpose()?.flatten()
         {
-            Fates::new(&jobs).strike_off(&mut ticket.after);
+            Fates::new(pool, &jobs).strike_off(&mut ticket.after);
             if ticket.held || !ticket.after.is_empty() {
                 return Ok(Standing::NotYet(ticket.into()));
             }

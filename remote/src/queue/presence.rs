@@ -12,6 +12,8 @@ use gpudibs_jobs::{AttemptId, Launcher, index};
 use gpudibs_locks::{Guard, Life};
 use gpudibs_policy::{Gpu, HostView};
 use gpudibs_pool::{Dir, OsText, Pool, Result, Timestamp, Transport, WithPath, account, hosts, record};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::roll;
@@ -20,12 +22,17 @@ use crate::{detach, entry};
 const RUNNERS: &str = "runners";
 const INBOX: &str = "inbox";
 
+/// Raised by each release whose jobs an earlier release's runner would start wrongly.
+const GENERATION: u32 = 1;
+
 /// The attempt for which cards are kept, and the latest start of anyone when that began.
 pub type Keeping = (AttemptId, i64);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Notice {
     pub process: Launcher,
+    #[serde(default)]
+    generation: u32,
     /// `None` until the host has been probed.
     pub view: Option<HostView>,
     /// What keeps the host from starting anything.
@@ -42,6 +49,7 @@ impl Notice {
         static MYSELF: LazyLock<Launcher> = LazyLock::new(Launcher::myself);
         Notice {
             process: MYSELF.clone(),
+            generation: GENERATION,
             view: None,
             fault: None,
             probe_fault: None,
@@ -91,7 +99,7 @@ impl Runner {
 
 /// A user's runners, live or not: on one host, or on all.
 pub fn runners(pool: &Pool, user: &str, only_on: Option<&str>) -> Vec<Runner> {
-    look(pool, user, |host| only_on.is_none_or(|only| only == host), |_| true)
+    look(pool, user, |host, _| only_on.is_none_or(|only| only == host), |_| true)
 }
 
 /// Enough to tell which of the caller's runners are quiet: a notice is read only if this machine
@@ -104,14 +112,30 @@ pub fn sightings(pool: &Pool) -> Vec<Runner> {
             || listed.transport == Transport::Local
             || !listed.shared
     };
-    look(pool, &account::my_name(), |_| true, is_here)
+    look(pool, &account::my_name(), |_, _| true, is_here)
 }
 
-fn look(pool: &Pool, user: &str, lists: impl Fn(&str) -> bool, reads: impl Fn(&str) -> bool) -> Vec<Runner> {
+/// The caller's runners that live, and must be replaced before a job of this release is published.
+pub fn outdated(pool: &Pool, own_helper: &str) -> Vec<Runner> {
+    let mut others = look(pool, &account::my_name(), |_, helper| helper != own_helper, |_| true);
+    others.retain(|runner| {
+        runner.is_live() && runner.notice.as_ref().is_some_and(|notice| notice.generation < GENERATION)
+    });
+    others
+}
+
+/// `lists` is given each runner's host and helper.
+fn look(
+    pool: &Pool,
+    user: &str,
+    lists: impl Fn(&str, &str) -> bool,
+    reads: impl Fn(&str) -> bool,
+) -> Vec<Runner> {
     let Ok(Some(dir)) = pool.user_folder(user, RUNNERS) else { return Vec::new() };
     let runner = |name: &String| {
-        let (host, helper) =
-            name.split_once('+').filter(|(host, _)| hosts::check_name(host).is_ok() && lists(host))?;
+        let (host, helper) = name
+            .split_once('+')
+            .filter(|(host, helper)| hosts::check_name(host).is_ok() && lists(host, helper))?;
         let seen_at = dir.touched_at(name).ok()??;
         let notice = reads(host).then(|| record::read(&dir, name).ok()?).flatten();
         Some(Runner { host: host.into(), helper: helper.into(), seen_at, notice })
@@ -152,8 +176,24 @@ impl Post {
         Post { host: host.into(), name: format!("{host}+{helper}") }
     }
 
+    /// Ends the caller's runners of earlier releases for this host. A runner may die at any step, and its jobs go on.
+    fn end_outdated(&self, pool: &Pool) -> Result<()> {
+        let own_helper = self.name.split_once('+').map_or("", |(_, helper)| helper);
+        for runner in outdated(pool, own_helper).iter().filter(|runner| runner.host == self.host) {
+            if let Some(Notice { process, .. }) =
+                runner.notice.as_ref().filter(|it| it.process.life() == Life::Alive)
+            {
+                // It may have left by itself meanwhile.
+                let _ = kill(Pid::from_raw(process.process.pid), Signal::SIGKILL);
+                runner.forget(pool)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Puts the ids into the inbox. Returns whether a runner on this machine will find them.
     pub fn deliver(&self, pool: &Pool, attempts: &[AttemptId]) -> Result<bool> {
+        self.end_outdated(pool)?;
         let _guard = Guard::take(pool)?;
         if !attempts.is_empty() {
             let inbox = self.inbox(pool)?;

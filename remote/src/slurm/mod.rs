@@ -13,13 +13,15 @@ use std::process::Command;
 use std::time::Instant;
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Attempt, Stop, files};
+use gpudibs_jobs::{Attempt, Stop, files, privacy};
 use gpudibs_pool::{Pool, digest, duration, text, variables};
+
+use crate::child::{Answer, Child};
+use crate::sys;
+
 pub use listing::{Listing, comment};
 pub use state::SlurmState;
 pub use sync::sync;
-
-use crate::child::{Answer, Child};
 
 /// Under `users/<user>/`. Slurm writes there, since the tasks of an array cannot each name a folder.
 pub const OUTPUT_FOLDER: &str = "slurm";
@@ -67,6 +69,10 @@ pub fn command(program: &str, job: Option<&Attempt>) -> Command {
     kept.extend(of_job.filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));
     let marks: Vec<String> = kept.iter().map(|(name, value)| mark(name, value)).collect();
     let mut command = Command::new(which::which(program).unwrap_or_else(|_| program.into()));
+    if let Some(attempt) = job {
+        // Slurm makes the file of the batch script's output under this mask. The job gets its own.
+        sys::with_umask(&mut command, !privacy::executable(attempt.file_mode()) & 0o077);
+    }
     command.env_clear().envs(kept).env(variables::SENT_TO_SLURM, marks.join(" "));
     command
 }
@@ -146,6 +152,7 @@ fn failure(program: &str, said: &Said, has_exited: bool) -> CallError {
 /// Moves what Slurm and the batch script have printed into the attempt's folder.
 pub fn collect_output(pool: &Pool, attempt: &Attempt, slurm_job_id: &str) {
     let name = format!("{slurm_job_id}.out");
+    // Slurm may never have started the script, or this has been done before.
     let _ = pool
         .my_folder(OUTPUT_FOLDER)
         .and_then(|folder| folder.rename(&name, &attempt.dir, files::SLURM_OUTPUT));

@@ -132,7 +132,7 @@ fn accounting(pool: &Pool, mut ids: Vec<&str>) -> Listing {
 
 fn end_unstarted(pool: &Pool, attempt: &Attempt, state: SlurmState) -> Result<End> {
     let (spec, said) = (attempt.spec()?, text::last_line(&attempt.tail_of(files::SLURM_OUTPUT)));
-    if let Some(end) = Fates::new(&pool.jobs()?).strike_off(&mut spec.after.clone()) {
+    if let Some(end) = Fates::new(pool, &pool.jobs()?).strike_off(&mut spec.after.clone()) {
         return Ok(end);
     }
     Ok(match (state.stop(), said) {

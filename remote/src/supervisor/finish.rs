@@ -30,10 +30,12 @@ pub fn finish(job: Job, exit: Exit) {
         ..recorded
     };
     let mut end = End::judge(&evidence, finished_at);
-    if let Some(error) = unsaved {
-        let note = format!("some of its output was not saved: {error}");
-        end.reason = Some(end.reason.map_or(note.clone(), |reason| format!("{reason}; {note}")));
-    }
+    let not_taken = settle::secure_results(&job.pool, &job.attempt, &job.spec, None).err();
+    let notes = unsaved
+        .map(|error| format!("some of its output was not saved: {error}"))
+        .into_iter()
+        .chain(not_taken.map(|error| format!("its artifacts were not taken: {error}")));
+    end.reason = end.reason.into_iter().chain(notes).reduce(|reason, note| format!("{reason}; {note}"));
     record(&job.pool, &job.attempt, &end, job.held);
 }
 

@@ -104,7 +104,7 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
 fn await_dependencies(pool: &Pool, after: &mut Vec<Dependency>) -> gpudibs_pool::Result<Option<End>> {
     let jobs = pool.jobs()?;
     for look in 0..LOOKS {
-        let doom = Fates::new(&jobs).strike_off(after);
+        let doom = Fates::new(pool, &jobs).strike_off(after);
         if doom.is_some() || after.is_empty() {
             return Ok(doom);
         }

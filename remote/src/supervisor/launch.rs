@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::index::Sign;
+use gpudibs_jobs::placeholders::{self, Medium};
 use gpudibs_jobs::{
-    Attempt, AttemptId, Claim, Claimant, End, GivenGpu, InSlurm, Run, Spec, Status, Stream, Tickets,
-    Unshared, files,
+    Attempt, AttemptId, Claim, Claimant, End, GivenGpu, InSlurm, Run, Spec, Status, Tickets, Unshared, files,
+    privacy,
 };
 use gpudibs_locks::{Held, Holder, Machine, ProcessId};
-use gpudibs_pool::{Error, OsText, Pool, Timestamp, fault, random_hex};
+use gpudibs_pool::{Error, OsText, Pool, Timestamp, fault, random_hex, variables};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
@@ -77,7 +78,10 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Resul
         Placing::Locking(_) => leader::job_environment(&spec, sent, pool.settings.host(host).transport),
         Placing::InSlurm(_) => slurm::job_environment(sent),
     };
-    let logs = [attempt.dir.append(Stream::Stdout.file())?, attempt.dir.append(Stream::Stderr.file())?];
+    let logs = [
+        attempt.dir.append(files::STDOUT, spec.file_mode)?,
+        attempt.dir.append(files::STDERR, spec.file_mode)?,
+    ];
     let leader = Leader::fork(&attempt, &spec, &environment, &logs)?;
 
     fault::point("fork", attempt.dir.path());
@@ -123,7 +127,7 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Resul
     let prepared = if attempt.is_cancel_requested() {
         Err(End::cancelled())
     } else {
-        this.prepare(&run, &devices).map_err(End::unstarted)
+        this.prepare(&run, &devices, &environment).map_err(End::unstarted)
     };
     match prepared {
         Ok(variables) => Ok(Job {
@@ -174,25 +178,64 @@ impl Try<'_> {
         }
     }
 
-    fn prepare(&self, run: &Run, devices: &Devices) -> Result<leader::Variables, Box<dyn std::error::Error>> {
-        let helper = std::env::current_exe()?;
+    fn prepare(
+        &self,
+        run: &Run,
+        devices: &Devices,
+        environment: &Environment,
+    ) -> Result<leader::Variables, Box<dyn std::error::Error>> {
+        let helper = entry::own_path()?;
         // The pool's may well lie on the shared disk.
         let conda =
             self.pool.settings.jobs.conda.as_deref().filter(|path| run.unshared.is_none() || path.exists());
-        let script = Script {
-            spec: self.spec,
-            run,
-            job_dir: self.attempt.dir.path(),
-            helper: &helper,
-            conda,
-            devices,
+        self.make_output_folder()?;
+        let point = placeholders::of_job(self.spec, self.attempt.parent());
+        let setup = self
+            .spec
+            .setup
+            .as_ref()
+            .map(|text| placeholders::fill(&text.0, &point, Medium::Shell).map(OsText))
+            .transpose()?;
+        let spec = Spec {
+            command: placeholders::fill_command(&self.spec.command, &point)?,
+            setup,
+            ..self.spec.clone()
         };
-        self.attempt.dir.replace_with_mode(files::SCRIPT, &script.render(), 0o755)?;
+        let script =
+            Script { spec: &spec, run, job_dir: self.attempt.dir.path(), helper: &helper, conda, devices };
+        self.attempt.dir.replace_with_mode(
+            files::SCRIPT,
+            &script.render(),
+            privacy::executable(spec.file_mode),
+        )?;
         if script.has_start_up() {
             self.attempt.set_status(Status::Starting)?;
         } else {
             self.attempt.set_running(run.holder.group.pid)?;
         }
-        Ok(script.variables().map(|(name, value)| (name.into(), OsText(value))).collect())
+        let mut variables = leader::Variables::new();
+        for (name, value) in environment.iter().filter(|(name, _)| *name != variables::ON_END) {
+            let filled = placeholders::fill(value, &point, Medium::Text)?;
+            variables.extend((filled != *value).then(|| (name.to_string_lossy().into(), OsText(filled))));
+        }
+        variables.extend(script.variables().map(|(name, value)| (name.into(), OsText(value))));
+        Ok(variables)
+    }
+
+    fn make_output_folder(&self) -> gpudibs_pool::Result<()> {
+        let mode = privacy::executable(self.spec.file_mode);
+        match self.spec.attempt {
+            // A host without the shared disk has made it with the attempt's folder.
+            _ if self.spec.output.is_some() => Ok(()),
+            1 => self.attempt.dir.make_child(files::OUTPUT, mode).map(drop),
+            _ => {
+                let first = Attempt::open_mine(self.pool, &self.spec.job_id.attempt(1))?.dir;
+                if first.has(files::OUTPUT)? {
+                    Ok(())
+                } else {
+                    first.make_child(files::OUTPUT, mode).map(drop)
+                }
+            }
+        }
     }
 }

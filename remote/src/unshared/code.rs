@@ -1,21 +1,21 @@
 //! The code that has been sent to this host: `<sync path>/<user>/<project>/.gpudibs/<tree>/`.
 //!
-//! Each version gets a tree of its own, which rsync fills under another name. So no push touches the code of a
-//! running job, and nothing is ever deleted but an unfinished draft.
+//! Each version gets a [`FrozenTree`] of its own, which rsync fills under another name. So no push touches the code of
+//! a running job. A **pin** ties the jobs of one command to the tree that the first of them was given.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use gpudibs_pool::{Dir, OsText, Pool, Result, Timestamp, WithPath, digest, random_hex};
+use gpudibs_jobs::frozen::{FrozenTree, TREES};
+use gpudibs_pool::{Dir, OsText, Pool, Result, Timestamp, WithPath, random_hex, record};
 
 use super::{CodeWish, Tidings, Tree, expand};
 
-const TREES: &str = ".gpudibs";
-const PINS: &str = "pins";
+pub(super) const PINS: &str = "pins";
 const DRAFT: &str = ".new-";
+/// After a pin's name: the file that has the state of git.
+pub(super) const GIT_STATE: &str = ".git";
 
 /// It is locked while its session lasts, and removed unless it is kept.
 pub struct Draft {
@@ -26,9 +26,11 @@ pub struct Draft {
 
 pub fn find(pool: &Pool, wish: &CodeWish, draft: &mut Option<Draft>) -> Result<Tidings> {
     let (trees, pins) = (trees_of(wish)?, pool.my_folder(PINS)?);
+    // Keeps `prune` from removing a tree that is about to be pinned.
+    let turn = take_turn(&trees)?;
     let pinned = pins.read(&wish.pin, 256)?.map(|name| String::from_utf8_lossy(&name).into_owned());
     let known = pinned
-        .filter(|name| trees.join(name).is_dir())
+        .filter(|name| FrozenTree::open(&trees.join(name)).is_ok_and(|tree| tree.root.is_dir()))
         .or_else(|| intact_tree(&trees, wish.version.as_deref()?));
     if let Some(name) = known {
         return hand_out(pool, wish, &trees, &name).map(Tidings::HasCode);
@@ -38,15 +40,15 @@ pub fn find(pool: &Pool, wish: &CodeWish, draft: &mut Option<Draft>) -> Result<T
         return Ok(Tidings::LacksRsync);
     }
     let newest = trees.names()?.into_iter().max();
-    let basis = newest.map(|name| OsText::new(trees.join(&name)));
-    Ok(Tidings::WantsCode { draft: OsText::new(draft.insert(Draft::new(trees)?).path()), basis })
+    let basis =
+        newest.and_then(|name| FrozenTree::open(&trees.join(&name)).ok()).map(|tree| OsText::new(tree.root));
+    let root = draft.insert(Draft::new(trees, &turn)?).root(wish);
+    Ok(Tidings::WantsCode { draft: OsText::new(root), basis })
 }
 
 impl Draft {
-    fn new(trees: Dir) -> Result<Draft> {
-        // Keeps a draft that has no lock yet from looking abandoned.
-        let turn = trees.to_file()?;
-        turn.lock().with_path("lock", trees.path())?;
+    /// The turn keeps a draft that has no lock yet from looking abandoned.
+    fn new(trees: Dir, _turn: &File) -> Result<Draft> {
         for entry in fs::read_dir(trees.path()).with_path("list", trees.path())?.flatten() {
             let is_abandoned = || File::open(entry.path()).is_ok_and(|draft| draft.try_lock().is_ok());
             if entry.file_name().as_bytes().starts_with(DRAFT.as_bytes()) && is_abandoned() {
@@ -55,7 +57,7 @@ impl Draft {
         }
         let name = format!("{DRAFT}{}", random_hex());
         let lock = trees.make_child(&name, 0o755)?.to_file()?;
-        lock.lock().and(turn.unlock()).with_path("lock", trees.join(&name))?;
+        lock.lock().with_path("lock", trees.join(&name))?;
         Ok(Draft { trees, name, _lock: lock })
     }
 
@@ -63,16 +65,18 @@ impl Draft {
         self.trees.join(&self.name)
     }
 
+    fn root(&self, wish: &CodeWish) -> PathBuf {
+        self.path().join(&wish.project)
+    }
+
     pub fn keep(self, pool: &Pool, wish: &CodeWish) -> Result<Tree> {
-        let mut files = Vec::new();
-        list(&self.path(), Path::new(""), &mut files).with_path("list", self.path())?;
+        // rsync makes no folder for code that has no files.
+        fs::create_dir_all(self.root(wish)).with_path("create", self.root(wish))?;
+        FrozenTree::seal(&self.root(wish))?;
         let name = format!("{}_{}", Timestamp::now().compact(), &random_hex()[..8]);
         self.trees.rename(&self.name, &self.trees, &name)?;
         if let Some(version) = &wish.version {
-            let files = Vec::from_iter(files.iter().map(|path| path.as_os_str().as_bytes()));
-            let state = state_of(&self.trees.join(&name), &files);
-            let record = [&[name.as_bytes(), state.as_bytes()], &files[..]].concat().join(&0);
-            self.trees.replace_unsynced(&format!(".{version}"), &record)?;
+            self.trees.replace_unsynced(&format!(".{version}"), name.as_bytes())?;
         }
         hand_out(pool, wish, &self.trees, &name)
     }
@@ -82,6 +86,12 @@ impl Drop for Draft {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(self.path());
     }
+}
+
+/// Until the file is closed.
+pub(super) fn take_turn(folder: &Dir) -> Result<File> {
+    let turn = File::open(folder.path()).with_path("open", folder.path())?;
+    turn.lock().with_path("lock", folder.path()).map(|()| turn)
 }
 
 fn trees_of(wish: &CodeWish) -> Result<Dir> {
@@ -99,48 +109,25 @@ fn trees_of(wish: &CodeWish) -> Result<Dir> {
 
 /// The tree of that version, unless a job or its user has changed what was sent.
 fn intact_tree(trees: &Dir, version: &str) -> Option<String> {
-    let record = fs::read(trees.join(&format!(".{version}"))).ok()?;
-    let [name, state, files @ ..] = &Vec::from_iter(record.split(|&byte| byte == 0))[..] else { return None };
-    let name = str::from_utf8(name).ok().filter(|name| trees.join(name).is_dir())?;
-    (state_of(&trees.join(name), files).as_bytes() == *state).then(|| name.into())
-}
-
-fn state_of(tree: &Path, files: &[&[u8]]) -> String {
-    let about = |name: &&[u8]| {
-        let about = tree.join(OsStr::from_bytes(name)).symlink_metadata().ok()?;
-        Some([about.len(), about.mode().into(), about.mtime() as u64, about.mtime_nsec() as u64])
-    };
-    digest(&Vec::from_iter(files.iter().filter_map(about).flatten().flat_map(u64::to_le_bytes)))
-}
-
-fn list(tree: &Path, folder: &Path, files: &mut Vec<PathBuf>) -> std::io::Result<()> {
-    for entry in fs::read_dir(tree.join(folder))? {
-        let entry = entry?;
-        match folder.join(entry.file_name()) {
-            path if entry.file_type()?.is_dir() => list(tree, &path, files)?,
-            path => files.push(path),
-        }
-    }
-    Ok(())
+    let name = fs::read_to_string(trees.join(&format!(".{version}"))).ok()?;
+    FrozenTree::open(&trees.join(&name)).ok()?.is_intact().then_some(name)
 }
 
 fn hand_out(pool: &Pool, wish: &CodeWish, trees: &Dir, name: &str) -> Result<Tree> {
-    let (path, project) = (trees.join(name), trees.path().parent().unwrap_or(trees.path()));
-    pool.my_folder(PINS)?.replace_unsynced(&wish.pin, name.as_bytes())?;
-    link_what_it_lacks(&path, project);
-    Ok(Tree { path: OsText::new(path), project: OsText::new(project) })
-}
-
-/// A link never replaces what is there.
-fn link_what_it_lacks(tree: &Path, project: &Path) {
-    for entry in fs::read_dir(project).into_iter().flatten().flatten() {
-        let (kept, here) = (entry.path(), tree.join(entry.file_name()));
-        match here.symlink_metadata() {
-            Ok(about) if about.is_dir() => link_what_it_lacks(&here, &kept),
-            Err(_) if ![TREES, "__pycache__"].iter().any(|name| kept.ends_with(name)) => {
-                drop(symlink(kept, here))
-            }
-            _ => {}
-        }
+    let (tree, project) =
+        (FrozenTree::open(&trees.join(name))?, trees.path().parent().unwrap_or(trees.path()));
+    let (pins, state_file) = (pool.my_folder(PINS)?, format!("{}{GIT_STATE}", wish.pin));
+    if pins.read(&wish.pin, 256)?.as_deref() != Some(name.as_bytes()) {
+        wish.git.as_ref().map_or_else(
+            || pins.remove(&state_file),
+            |git| pins.replace_unsynced(&state_file, &record::encode(git)),
+        )?;
     }
+    pins.replace_unsynced(&wish.pin, name.as_bytes())?;
+    tree.link_missing(project)?;
+    Ok(Tree {
+        path: OsText::new(tree.root),
+        project: OsText::new(project),
+        git: record::read(&pins, &state_file)?,
+    })
 }

@@ -1,6 +1,11 @@
 //! The part of the protocol that only a host without the shared disk speaks.
 
-use gpudibs_jobs::{AttemptId, End, Spec, Usage};
+use std::collections::BTreeSet;
+
+use gpudibs_jobs::artifacts::Taken;
+use gpudibs_jobs::frozen::{OnlyCopy, Pruning};
+use gpudibs_jobs::results::LeftOnHost;
+use gpudibs_jobs::{AttemptId, CodeState, End, Spec, Usage};
 use gpudibs_locks::Holder;
 use gpudibs_pool::{OsText, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -13,6 +18,8 @@ pub enum Errand {
     /// rsync has filled the draft, or has failed to.
     KeepCode(CodeWish),
     DropCode,
+    /// For what earlier jobs and attempts have left for this one. rsync is to fill it.
+    MakeInbox(AttemptId),
     /// It may be asked again, and then gives the same offer.
     Offer(Box<Cargo>, Start),
     /// These claims stand. What has become of them?
@@ -20,6 +27,8 @@ pub enum Errand {
     ListResults(AttemptId),
     /// The claim with this token does not stand, or all of its run has arrived.
     Forget(AttemptId, String),
+    ReadClock,
+    PruneCode(CodePruning),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -35,8 +44,11 @@ pub enum Tidings {
     Start(Outcome),
     /// In the order asked, and with when a lock last came or went.
     Watched(Vec<Progress>, Timestamp),
-    Results(Results),
+    Results(Box<Results>),
     Forgotten,
+    Inbox(OsText),
+    Clock(Timestamp),
+    Pruned(PrunedCode),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,6 +60,7 @@ pub struct CodeWish {
     pub pin: String,
     /// A digest of the code, if it is known for sure.
     pub version: Option<String>,
+    pub git: Option<CodeState>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,6 +68,8 @@ pub struct Tree {
     pub path: OsText,
     /// Where the user keeps what is not sent, such as data. The tree links to it.
     pub project: OsText,
+    /// Of the code as it was first sent under this pin.
+    pub git: Option<CodeState>,
 }
 
 /// An attempt as the host is to run it.
@@ -97,6 +112,34 @@ pub enum Progress {
 pub struct Results {
     pub job_dir: OsText,
     pub records: Vec<OsText>,
+    /// The job's own files in that folder, and the copies of its artifacts.
+    pub own: Vec<OsText>,
+    pub output_dir: OsText,
+    pub output: Vec<OsText>,
+    /// What that folder was sent from an earlier attempt, and no longer has.
+    pub deleted: Vec<OsText>,
     pub workdir: OsText,
-    pub artifacts: Vec<OsText>,
+    /// The artifacts that were too large to copy, and are still as the job left them.
+    pub in_place: Vec<OsText>,
+    pub taken: Option<Taken>,
+    pub left: LeftOnHost,
+}
+
+/// Which versions of a user's code may go.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CodePruning {
+    pub sync_path: String,
+    pub user: String,
+    /// Those of the jobs that stay.
+    pub live_pins: BTreeSet<String>,
+    /// When those jobs were listed, by this host's clock. A newer pin is of a job that was not among them.
+    pub listed_at: Timestamp,
+    pub rule: Pruning,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PrunedCode {
+    pub removed: Vec<OsText>,
+    /// Output that exists nowhere else. With `with_results` it is among what was removed.
+    pub only_copies: Vec<OnlyCopy>,
 }

@@ -13,23 +13,26 @@
 mod code;
 mod messages;
 mod offer;
+mod prune;
+mod results;
 mod site;
 mod watch;
 
 use std::path::PathBuf;
 
-pub(crate) use code::Draft;
-use gpudibs_pool::{Pool, Result, WithPath, variables};
-pub use messages::*;
-pub(crate) use offer::await_word;
-pub use site::Site;
+use gpudibs_pool::{OsText, Pool, Result, Timestamp, WithPath, variables};
 
 use crate::probe::Prober;
 use crate::supervisor::Standby;
 
+pub(crate) use code::Draft;
+pub use messages::*;
+pub(crate) use offer::await_word;
+pub use site::Site;
+
 /// This program lies in `bin/`, in the account's folder.
 pub(crate) fn open(name: &str, pool_toml: &str) -> Result<Pool> {
-    let program = std::env::current_exe().with_path("find", "the helper")?;
+    let program = crate::entry::own_path().with_path("find", "the helper")?;
     Pool::open_unshared(program.ancestors().nth(2).unwrap_or(&program), name, pool_toml)
 }
 
@@ -49,7 +52,10 @@ pub(crate) fn answer(
             Tidings::Start(offer::make(pool, prober, *cargo, &start, standby.take())?)
         }
         (Errand::Watch(watched), _) => watch::all(pool, &watched)?,
-        (Errand::ListResults(id), _) => Tidings::Results(watch::results(pool, &id)?),
+        (Errand::ListResults(id), _) => Tidings::Results(results::list(pool, &id)?.into()),
+        (Errand::MakeInbox(id), _) => Tidings::Inbox(OsText::new(results::make_inbox(pool, &id)?)),
+        (Errand::ReadClock, _) => Tidings::Clock(Timestamp::now()),
+        (Errand::PruneCode(request), _) => Tidings::Pruned(prune::prune(pool, &request)?),
         (Errand::Forget(id, token), _) => offer::forget(pool, &id, &token).map(|()| Tidings::Forgotten)?,
     })
 }

@@ -4,21 +4,19 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use gpudibs_jobs::{Activation, Attempt, AttemptId, Claim, Claimant, files, history};
+use gpudibs_jobs::{Activation, Attempt, AttemptId, Claim, Claimant, Spec, files, history};
 use gpudibs_locks::Holder;
 use gpudibs_policy::Hold;
-use gpudibs_pool::{OsText, Pool, Result, WithPath, record};
+use gpudibs_pool::{OsText, Pool, Result, WithPath, folders, record};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::signalfd::SignalFd;
 
-use super::{Cargo, expand};
+use super::{Cargo, expand, results};
 use crate::detach;
 use crate::probe::Prober;
 use crate::protocol::{Outcome, Start};
 use crate::supervisor::{self, Standby, Word};
-
-const OFFER: &str = "offer.json";
 
 pub fn make(
     pool: &Pool,
@@ -42,7 +40,7 @@ pub fn make(
                 std::thread::sleep(Duration::from_millis(100))
             }
             outcome if standing(&attempt).is_some() || attempt.has_claim()? => return Ok(outcome),
-            refusal => return remove(&attempt).map(|()| refusal),
+            refusal => return remove_with_files(pool, &attempt).map(|()| refusal),
         }
     }
 }
@@ -59,12 +57,15 @@ fn publish(pool: &Pool, Cargo { mut spec, environment, activation_paths }: Cargo
     Attempt::open(&pool.jobs()?, &spec.id())?.filter(has_lapsed).iter().try_for_each(remove)?;
     // It may be a folder that .gitignore names.
     fs::create_dir_all(spec.run_dir().as_path()).with_path("create", spec.run_dir().as_path())?;
-    Attempt::publish(pool, &spec, &environment.into_iter().map(|(name, value)| (name.0, value.0)).collect())
+    let environment = environment.into_iter().map(|(name, value)| (name.0, value.0)).collect();
+    results::with_output_folder(pool, &spec.job_id.clone(), |output| {
+        Attempt::publish(pool, &Spec { output: Some(output), ..spec }, &environment)
+    })
 }
 
 /// The supervisor's side. Returns once it has been told that its claim stands.
 pub fn await_word(pool: &Pool, attempt: &Attempt, claim: &Claim, signals: &SignalFd) -> io::Result<()> {
-    attempt.dir.replace_unsynced(OFFER, &record::encode(claim)).map_err(io::Error::other)?;
+    attempt.dir.replace_unsynced(files::OFFER, &record::encode(claim)).map_err(io::Error::other)?;
     detach::answer(&Word::Done(Outcome::Offered(claim.clone().into())));
     let deadline = Instant::now() + 3 * pool.settings.ssh.connect_timeout;
     while !attempt.dir.has(&word_for(&claim.token)).unwrap_or(false) {
@@ -96,7 +97,7 @@ pub fn forget(pool: &Pool, id: &AttemptId, token: &str) -> Result<()> {
         (Some(Claim { token: other, by: Claimant::Run(_) }), _) if other != token => Ok(()),
         (None, Some((claim, _))) if claim.token != token => Ok(()),
         (_, offer) => {
-            remove(&attempt)?;
+            remove_with_files(pool, &attempt)?;
             offer.iter().for_each(|(_, holder)| wake(holder));
             history::forget(pool, std::slice::from_ref(&id.job))
         }
@@ -105,7 +106,7 @@ pub fn forget(pool: &Pool, id: &AttemptId, token: &str) -> Result<()> {
 
 /// The offer of a supervisor that still lives.
 fn standing(attempt: &Attempt) -> Option<(Claim, Holder)> {
-    let claim: Claim = record::read(&attempt.dir, OFFER).ok()??;
+    let claim: Claim = record::read(&attempt.dir, files::OFFER).ok()??;
     let Claimant::Run(run) = &claim.by else { return None };
     let holder = run.holder.clone();
     holder.supervisor_here().map(|_| (claim, holder))
@@ -120,9 +121,14 @@ fn word_for(token: &str) -> String {
     format!(".stands-{token}")
 }
 
+fn remove_with_files(pool: &Pool, attempt: &Attempt) -> Result<()> {
+    remove(attempt).and_then(|()| results::remove_files(pool, &attempt.id))
+}
+
 /// In one step, or a folder that had lost its claim but not its name would pass for one that never ran.
 fn remove(attempt: &Attempt) -> Result<()> {
     let path = attempt.dir.path();
     let doomed = path.with_file_name(format!(".old-{}", gpudibs_pool::random_hex()));
-    fs::rename(path, &doomed).and_then(|()| fs::remove_dir_all(doomed)).with_path("remove", path)
+    fs::rename(path, &doomed).with_path("remove", path)?;
+    folders::remove_tree(&doomed)
 }

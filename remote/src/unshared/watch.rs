@@ -4,11 +4,10 @@ use std::ffi::OsString;
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStringExt;
 
-use gpudibs_jobs::artifacts::Search;
-use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, State, Status, Stream, files};
+use gpudibs_jobs::{Attempt, Claimant, End, State, Status, Stream};
 use gpudibs_pool::{OsText, Pool, Result};
 
-use super::{Progress, Results, Tidings, Watched, offer};
+use super::{Progress, Tidings, Watched, offer};
 use crate::{checkup, settle};
 
 /// For one reply. In JSON a byte can take six.
@@ -64,27 +63,4 @@ fn output(attempt: &Attempt, stream: Stream, offset: u64, most: u64) -> OsText {
         let _ = log.seek(SeekFrom::Start(offset)).and_then(|_| log.take(most).read_to_end(&mut bytes));
     }
     OsText(OsString::from_vec(bytes))
-}
-
-impl Results {
-    /// The files that a host may send back into a job's folder, beside its artifacts.
-    pub fn record_names() -> [&'static str; 5] {
-        [Stream::Stdout.file(), Stream::Stderr.file(), files::SCRIPT, files::PID, files::USAGE]
-    }
-}
-
-pub fn results(pool: &Pool, id: &AttemptId) -> Result<Results> {
-    let attempt = Attempt::open_mine(pool, id)?;
-    let spec = attempt.spec()?;
-    // Should the folder never be forgotten, it keeps no secret.
-    attempt.dir.remove(files::ENVIRONMENT)?;
-    let search =
-        Search { workdir: spec.run_dir().as_path(), original: spec.workdir.path.as_path(), except: None };
-    let records = Results::record_names().into_iter().filter(|name| attempt.dir.has(name).unwrap_or(true));
-    Ok(Results {
-        job_dir: OsText::new(attempt.dir.path()),
-        records: records.map(OsText::new).collect(),
-        workdir: spec.run_dir().clone(),
-        artifacts: search.find(&spec.artifacts).files.into_keys().map(OsText::new).collect(),
-    })
 }

@@ -32,6 +32,7 @@ impl Reader<'_> {
                     .collect::<Vec<_>>()
             };
             let after: Rc<[_]> = section.after.iter().flat_map(jobs_of).collect();
+            let entry: Rc<str> = section.name.as_str().into();
             for point in points {
                 let mut sorted = point.clone();
                 sorted.sort();
@@ -48,6 +49,7 @@ impl Reader<'_> {
                     origin: Some(section.origin.clone()),
                     after: after.clone(),
                     identity,
+                    entry: Some(entry.clone()),
                 });
             }
         }

@@ -80,7 +80,10 @@ impl Findings {
                 Level::Warning,
                 "file system",
                 "colleagues cannot take GPUs, or clear each other's dead locks, with this mode on locks/",
-                format!("the pool's owner can run: gpudibs init {path}"),
+                format!(
+                    "the pool's owner can run: chmod -t,{}+rwx {path}/locks",
+                    if mode & 0o2000 == 0 { "go" } else { "g" }
+                ),
             );
         }
         self.of_space(free_bytes(pool.path()), "the pool's disk");

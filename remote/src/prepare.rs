@@ -1,0 +1,88 @@
+//! What `launch.sh` has the helper do before a job's setup. It may take long, and so is part of the job: a cancel
+//! and the time limit end it, and no submit waits for it.
+
+use std::fs;
+use std::path::Path;
+
+use gpudibs_jobs::frozen::FrozenTree;
+use gpudibs_jobs::{Attempt, LeftFiles, Spec, artifacts, files};
+use gpudibs_pool::{Dir, Result, WithPath};
+
+use crate::git;
+use crate::inheritance::{self, Destination};
+
+pub fn is_needed(spec: &Spec) -> bool {
+    !spec.artifacts.is_empty() || inheritance::is_possible(spec) || looks_at_git(spec)
+}
+
+/// A host without the shared disk is sent no `.git`, so there the launcher has looked.
+fn looks_at_git(spec: &Spec) -> bool {
+    spec.git_commit.is_some() && spec.output.is_none()
+}
+
+/// Returns what the job's user must know.
+pub fn prepare(job_dir: &Path) -> Result<Vec<String>> {
+    let attempt = Attempt::at(job_dir)?;
+    let (spec, jobs) = (attempt.spec()?, Dir::open(attempt.parent())?);
+    if looks_at_git(&spec) {
+        note_code(&jobs, &attempt, &spec)?;
+    }
+    let notes = if inheritance::is_possible(&spec) { inherit(&jobs, &spec)? } else { Vec::new() };
+    if !spec.artifacts.is_empty() {
+        artifacts::note_baseline(&attempt, &spec)?;
+    }
+    Ok(notes)
+}
+
+fn note_code(jobs: &Dir, attempt: &Attempt, spec: &Spec) -> Result<()> {
+    let run_dir = spec.run_dir().as_path();
+    let Some(checkout) = git::checkout_around(run_dir) else { return Ok(()) };
+    let state = match &spec.snapshot {
+        Some(snapshot)
+            if checkout.starts_with(snapshot.copy.as_path()) && !checkout.join(".git").is_symlink() =>
+        {
+            git::state(checkout, None)
+        }
+        // Its copy has no git of its own to ask.
+        Some(_) => gpudibs_jobs::CodeState { commit: spec.git_commit.clone(), ..Default::default() },
+        None => {
+            let submitted_at =
+                Attempt::open(jobs, &spec.job_id.attempt(1))?.and_then(|first| first.written_at(files::SPEC));
+            git::state(checkout, spec.git_commit.as_deref().zip(submitted_at))
+        }
+    };
+    attempt.set_code_state(&state, spec.file_mode)
+}
+
+fn inherit(jobs: &Dir, spec: &Spec) -> Result<Vec<String>> {
+    let Some(snapshot) = &spec.snapshot else {
+        return inheritance::check_checkout(
+            &inheritance::gather(jobs, spec, Destination::Checkout, Vec::new)?,
+            spec,
+        );
+    };
+    let (copy, original) = (snapshot.copy.as_path(), snapshot.original.as_path());
+    let gather = || {
+        inheritance::gather(jobs, spec, Destination::Snapshot(copy), || {
+            inheritance::not_linked_by(copy, original)
+        })
+    };
+    let left = spec.inheritance.as_deref().cloned().map_or_else(gather, Ok)?;
+    left.output.iter().try_for_each(|sent| restore_output(sent, &spec.output_dir(jobs.path())))?;
+    inheritance::apply(&left, &FrozenTree::around(copy)?)
+}
+
+/// What the host still has from an earlier attempt may be newer than what was sent.
+fn restore_output(sent: &LeftFiles, output: &Path) -> Result<()> {
+    let written = |path: &Path| path.metadata().and_then(|about| about.modified()).ok();
+    for name in &sent.names {
+        let (from, to) = (sent.folder.as_path().join(name.as_path()), output.join(name.as_path()));
+        if written(&to) < written(&from) {
+            to.parent()
+                .map_or(Ok(()), fs::create_dir_all)
+                .and_then(|()| fs::rename(from, &to))
+                .with_path("write", &to)?;
+        }
+    }
+    Ok(())
+}

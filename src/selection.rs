@@ -1,0 +1,96 @@
+//! The arguments by which a command is told which jobs to act on.
+
+use std::collections::BTreeSet;
+
+use gpudibs_jobs::Status;
+use gpudibs_pool::account;
+
+use crate::context::Context;
+use crate::failure::{Failure, Result};
+use crate::job::Job;
+use crate::{output, select};
+
+/// The jobs that a command acts on.
+#[derive(clap::Args)]
+pub struct Selection {
+    /// An id, a start of its hex part, a name, `last`, or batch:NAME
+    #[arg(value_name = "JOB", required_unless_present_any = ["status", "batch"])]
+    jobs: Vec<String>,
+    /// All your jobs in these states; with JOB, only those of them
+    #[arg(long, value_name = "S[,S]", value_delimiter = ',')]
+    status: Vec<Status>,
+    /// The jobs of your newest batch of this name; with --status, only those of them
+    #[arg(long, value_name = "B", conflicts_with = "jobs")]
+    pub batch: Option<String>,
+}
+
+/// What a sweep's name, or `last` after a sweep, stands for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reading {
+    WholeSweep,
+    OneJob,
+}
+
+/// The jobs that were named.
+pub struct Selected {
+    pub jobs: Vec<Job>,
+    /// Those that were named only as part of a batch or a sweep.
+    pub in_groups: BTreeSet<gpudibs_jobs::JobId>,
+}
+
+impl Selection {
+    pub fn has_states(&self) -> bool {
+        !self.status.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty() && self.status.is_empty() && self.batch.is_none()
+    }
+
+    pub fn resolve(&self, context: &Context, reading: Reading) -> Result<Selected> {
+        let (me, mut jobs, mut named_alone) = (account::my_name(), Vec::new(), BTreeSet::new());
+        if let Some(name) = &self.batch {
+            jobs = select::batch_named(context, &me, name)?;
+        } else if self.jobs.is_empty() {
+            jobs = select::in_states(context, Some(&me), &self.status)?;
+            jobs.retain(|job| !job.is_withdrawn());
+            named_alone.extend(jobs.iter().map(|job| job.id().clone()));
+        }
+        for word in &self.jobs {
+            let found = jobs_named(context, word, reading)?;
+            if let ([job], None) = (&found[..], word.strip_prefix(select::BATCH_PREFIX)) {
+                named_alone.insert(job.id().clone());
+            }
+            jobs.extend(found);
+        }
+        let mut seen = BTreeSet::new();
+        jobs.retain(|job| {
+            (self.status.is_empty() || self.status.contains(&job.status())) && seen.insert(job.id().clone())
+        });
+        Ok(Selected { jobs, in_groups: &seen - &named_alone })
+    }
+
+    /// For commands that change jobs, which only their own user may.
+    pub fn resolve_mine(&self, context: &Context, reading: Reading) -> Result<Selected> {
+        let selected = self.resolve(context, reading)?;
+        match selected.jobs.iter().find(|job| !job.attempt.is_mine()) {
+            Some(job) => Err(Failure::failed(format!(
+                "job {} is {}'s, and only they can change it",
+                job.label(),
+                job.attempt.user()
+            ))),
+            None => Ok(selected),
+        }
+    }
+}
+
+fn jobs_named(context: &Context, word: &str, reading: Reading) -> Result<Vec<Job>> {
+    if reading == Reading::WholeSweep || word.starts_with(select::BATCH_PREFIX) {
+        return select::job_or_sweep(context, word);
+    }
+    let job = select::one(context, word)?;
+    if select::is_batch_named(&job, word) {
+        output::warn(format!("`{word}` means only {}; for its whole batch, use --batch {word}", job.label()));
+    }
+    Ok(vec![job])
+}
