@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser, Subcommand};
+use gpudibs_pool::Timestamp;
 
 use crate::commands::{
     advise, batch, book, bookings, cancel, clean_locks, completions, gpus, harvest, init, logs, ls, prune,
@@ -174,6 +175,13 @@ fn suggest(error: &mut clap::Error) {
     if !std::env::args_os().any(|word| ["submit", "run", "shell"].iter().any(|verb| word == *verb)) {
         error.remove(ContextKind::Suggested);
     }
+    if let Some(ContextValue::Strings(mut names)) = error.remove(ContextKind::SuggestedSubcommand) {
+        let command = Cli::command();
+        names.retain(|name| command.find_subcommand(name).is_some_and(|found| !found.is_hide_set()));
+        if !names.is_empty() {
+            error.insert(ContextKind::SuggestedSubcommand, ContextValue::Strings(names));
+        }
+    }
     if let Some((_, tip)) =
         ELSEWHERE.iter().find(|(words, _)| typed.as_deref().is_some_and(|word| words.contains(&word)))
     {
@@ -188,7 +196,14 @@ pub fn parse() -> Cli {
         let _ = error.print();
         // A wrong call of `run` must not look like a job that exited with 2.
         let lenient = Cli::command().ignore_errors(true).try_get_matches();
-        let is_run = lenient.is_ok_and(|matches| matches!(matches.subcommand_name(), Some("run" | "shell")));
+        let verb = lenient.as_ref().ok().and_then(|matches| matches.subcommand_name());
+        let is_run = matches!(verb, Some("run" | "shell"));
+        if error.use_stderr() && (is_run || matches!(verb, Some("submit" | "batch"))) {
+            crate::refusals::note(
+                lenient.ok().and_then(|matches| matches.get_one::<PathBuf>("pool").cloned()),
+                Timestamp::now(),
+            );
+        }
         std::process::exit(if is_run && error.use_stderr() { RUN_FAULT.into() } else { error.exit_code() })
     })
 }

@@ -32,6 +32,11 @@ impl Context {
         Context::open(&named_pool(flag)?.map_or_else(personal_pool, Ok)?, false)
     }
 
+    /// The pool alone, with no word about its settings.
+    pub fn find_pool(flag: Option<PathBuf>) -> Result<Pool> {
+        Ok(Pool::open(&named_pool(flag)?.map_or_else(personal_pool, Ok)?)?)
+    }
+
     pub fn open(path: &Path, json: bool) -> Result<Context> {
         if path.as_os_str().as_encoded_bytes().contains(&b'\n') {
             return Err(Failure::usage("a pool's path cannot have a line break in it"));
@@ -39,6 +44,10 @@ impl Context {
         let pool = Pool::open(path)?;
         pool.settings.warnings.iter().for_each(output::warn);
         Ok(Context { pool, json, tended: Cell::new(false), helper: OnceCell::new() })
+    }
+
+    pub fn is_personal(&self) -> bool {
+        personal_pool().is_ok_and(|path| path == self.pool.path())
     }
 
     pub fn is_slurm(&self) -> bool {

@@ -10,9 +10,12 @@ pub struct Faults(Vec<Failure>);
 
 impl Faults {
     pub fn add(&mut self, origin: Option<&str>, failure: Failure) {
+        if self.0.len() > MOST_FAULTS {
+            return;
+        }
         let message =
             origin.map_or_else(|| failure.message.clone(), |origin| format!("{origin}: {}", failure.message));
-        if self.0.len() <= MOST_FAULTS && self.0.iter().all(|known| known.message != message) {
+        if self.0.iter().all(|known| known.message != message) {
             self.0.push(failure.saying(message));
         }
     }

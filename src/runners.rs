@@ -102,8 +102,8 @@ pub fn unmanned_hosts(pool: &Pool) -> Result<BTreeSet<String>> {
     Ok(missing)
 }
 
-/// Has the hosts replace this user's runners of earlier releases, which would start a new job without what it
-/// counts on, such as its folder for results.
+/// Has the hosts replace this user's runners that would start a new job without what it counts on, such as its
+/// folder for results or its limits.
 pub fn replace_outdated(context: &Context) -> Result<()> {
     let helper = context.helper()?.file_name().unwrap_or_default().to_string_lossy();
     let hosts =
@@ -115,7 +115,7 @@ pub fn replace_outdated(context: &Context) -> Result<()> {
         hosts.iter().map(|host| (context.pool.settings.host(host), Request::HandOver(Vec::new())));
     for (host, answer) in sessions::ask_all(context, questions.collect())? {
         if let Err(trouble) = answer {
-            output::warn(format!("{}: {trouble}; your runner there is of an earlier release", host.name));
+            output::warn(format!("{}: {trouble}; your runner there could not be replaced", host.name));
         }
     }
     Ok(())

@@ -102,7 +102,7 @@ pub fn is_batch_named(job: &Job, word: &str) -> bool {
     job.spec.batch.as_ref().is_some_and(|batch| batch.name == word)
 }
 
-fn is_called(job: &Job, word: &str) -> bool {
+pub fn is_called(job: &Job, word: &str) -> bool {
     job.spec.job_name == word || job.id().name() == word
 }
 
@@ -171,7 +171,7 @@ fn search_index(
     Ok(search.newest.as_ref().is_some_and(is_newer).then_some(search))
 }
 
-fn ambiguous(word: &str, jobs: &[&Job]) -> Failure {
+pub fn ambiguous(word: &str, jobs: &[&Job]) -> Failure {
     let lines =
         jobs.iter().take(20).map(|job| format!("{}  {}  {}", job.id(), job.attempt.user(), job.status()));
     Failure::usage(format!("`{word}` could mean {} jobs", jobs.len())).details(lines.collect()).hint(

@@ -8,7 +8,7 @@ use gpudibs_pool::account;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::Job;
-use crate::{output, select};
+use crate::{output, refusals, select};
 
 /// The jobs that a command acts on.
 #[derive(clap::Args)]
@@ -29,6 +29,8 @@ pub struct Selection {
 pub enum Reading {
     WholeSweep,
     OneJob,
+    /// One job, and only if the word can mean no other. For a command that ends work.
+    BeyondDoubt,
 }
 
 /// The jobs that were named.
@@ -89,8 +91,52 @@ fn jobs_named(context: &Context, word: &str, reading: Reading) -> Result<Vec<Job
         return select::job_or_sweep(context, word);
     }
     let job = select::one(context, word)?;
+    if reading == Reading::BeyondDoubt {
+        refuse_doubt(context, word, &job)?;
+    }
     if select::is_batch_named(&job, word) {
         output::warn(format!("`{word}` means only {}; for its whole batch, use --batch {word}", job.label()));
     }
     Ok(vec![job])
+}
+
+/// The fewest digits of a hex part by which a job is ended. Fewer may be a slip of the finger.
+const FEWEST_DIGITS: usize = 4;
+
+fn refuse_doubt(context: &Context, word: &str, job: &Job) -> Result<()> {
+    let by_id = format!("to end {}, name it by its hex part", job.label());
+    let is_named = select::is_called(job, word);
+    if word == "last" && refusals::has_any_since(&context.pool, job.spec.submitted_at) {
+        return Err(
+            Failure::usage("your last submit was refused, so `last` would be the job before it").hint(by_id)
+        );
+    } else if word != "last" && !is_named && word.len() < FEWEST_DIGITS {
+        return Err(Failure::usage(format!(
+            "`{word}` is too short to end a job by: give {FEWEST_DIGITS} digits or more"
+        ))
+        .hint(by_id));
+    }
+    let batch = job.spec.batch.as_ref().filter(|_| word == "last" && job.sweep().is_some());
+    if batch.is_none() && !(is_named && job.is_finished()) {
+        return Ok(());
+    }
+    let unfinished = select::current(context, Some(&account::my_name()), 0)?;
+    let is_rival = |other: &&Job| match batch {
+        Some(batch) => {
+            other.sweep() == job.sweep()
+                && other.spec.batch.as_ref().is_some_and(|theirs| theirs.id == batch.id)
+        }
+        None => select::is_called(other, word) || other.id().short().starts_with(word),
+    };
+    let rivals =
+        unfinished.iter().filter(|other| other.id() != job.id() && !other.is_finished()).filter(is_rival);
+    let meant = Vec::from_iter(rivals.chain([job]));
+    match batch {
+        _ if meant.len() == 1 => Ok(()),
+        Some(batch) => Err(select::ambiguous(word, &meant).hint(format!(
+            "name one by the hex part of its id; to end them all, use --batch {}",
+            batch.name
+        ))),
+        None => Err(select::ambiguous(word, &meant)),
+    }
 }

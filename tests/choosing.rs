@@ -175,5 +175,5 @@ fn deepspeed_flags_that_ignore_the_choice_get_a_warning() {
     Lab::with_one_gpu()
         .run("submit --dry-run -- deepspeed --num_gpus 2 train.py")
         .ok()
-        .says("DeepSpeed ignores CUDA_VISIBLE_DEVICES");
+        .says("deepspeed ignores CUDA_VISIBLE_DEVICES");
 }

@@ -36,7 +36,7 @@ fn a_job_leaves_plain_files_that_tell_what_happened() {
     assert_has(lab.file(id, "launcher.out"), "GPU 0 in use outside gpudibs, by outsider");
     // A background `tend` may still be settling it, through a temporary name.
     lab.await_no_process();
-    let files = "claim.json end.json env exit_code job.json launch.sh launcher.out output pid status stderr.log stdout.log";
+    let files = "claim.json end.json env exit_code job.json launch.sh launcher.out logs.order output pid status stderr.log stdout.log";
     assert_eq!(lab.names_in(&format!("pool/jobs/{id}")).join(" "), files);
     assert!(lab.locks().is_empty());
 }

@@ -6,6 +6,7 @@ mod advice;
 mod back_ends;
 mod bad_input;
 mod bookings;
+mod by_hand;
 mod chaos;
 mod choosing;
 mod commands;

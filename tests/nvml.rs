@@ -8,8 +8,24 @@ use crate::harness::*;
 
 pub const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
 
+/// A card goes to one job on a machine, whatever the pool. So the tests with the stand-in's cards take turns.
+pub struct LabWithDriver {
+    lab: Lab,
+    _turn: std::fs::File,
+}
+
+impl std::ops::Deref for LabWithDriver {
+    type Target = Lab;
+
+    fn deref(&self) -> &Lab {
+        &self.lab
+    }
+}
+
 /// A pool of this machine, with the stand-in library as its driver.
-pub fn lab_with_driver(flags: &[&str]) -> Lab {
+pub fn lab_with_driver(flags: &[&str]) -> LabWithDriver {
+    let turn = std::fs::File::open(format!("{FIXTURES}/nvml.c")).unwrap();
+    turn.lock().unwrap();
     let lab = Lab::new(&[("localhost", &[])]).without_probe_command();
     lab.program("cc")
         .args(["-shared", "-fPIC", "-Wall", "-Werror", "-o", "../gpus/libnvidia-ml.so.1"])
@@ -17,7 +33,7 @@ pub fn lab_with_driver(flags: &[&str]) -> Lab {
         .arg(format!("{FIXTURES}/nvml.c"))
         .run()
         .ok();
-    lab
+    LabWithDriver { lab, _turn: turn }
 }
 
 pub fn with_driver(lab: &Lab, mut command: Command, scene: &str) -> Command {

@@ -33,7 +33,8 @@ fn over_ssh_it_waits_its_turn_and_is_a_real_terminal_in_the_same_folder_and_envi
     terminal.shows("asleep");
     terminal.press("C-z");
     terminal.shows("Stopped");
-    terminal.enter("kill -KILL %1; wait; setsid sleep 1001; exit 3");
+    // bash does not exit while it takes a job for stopped, and its `wait` returns at once for such a job.
+    terminal.enter("kill -KILL %1; while jobs %1 2>&-; do sleep 0.05; done; setsid sleep 1001; exit 3");
     assert_has(terminal.shows("restored"), "left with 3");
     assert_eq!((lab.locks(), &lab.show("shell")["exit_code"]), (vec![], &3.into()));
     assert!(lab.processes().iter().all(|(_, line)| !line.starts_with("sleep 100")));

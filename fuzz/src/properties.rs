@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use gpudibs_jobs::placeholders::{Medium, Point, fill};
 use gpudibs_jobs::python_json::{self, Datum};
-use gpudibs_jobs::{shell_text, sweep_values};
+use gpudibs_jobs::{shell_text, sweep_values, yaml};
 use gpudibs_policy::{
     Card, Criteria, HostView, Needs, Report, Rules, Strategy, best_hope, best_offer, shortage,
 };
@@ -22,7 +22,7 @@ use serde::de::DeserializeOwned;
 pub type Check = fn(&[u8]) -> bool;
 
 /// Each has a file of that name in `fuzz/seeds`, with one acceptable input a line.
-pub const TARGETS: [(&str, Check); 9] = [
+pub const TARGETS: [(&str, Check); 10] = [
     ("durations", durations),
     ("frames", frames),
     ("hosts", host_lists),
@@ -32,6 +32,7 @@ pub const TARGETS: [(&str, Check); 9] = [
     ("python-json", python_json_files),
     ("shell-text", shell_texts),
     ("sweep-values", sweep_lists),
+    ("yaml", yaml_files),
 ];
 
 fn durations(input: &[u8]) -> bool {
@@ -175,13 +176,13 @@ fn sweep_lists(input: &[u8]) -> bool {
     let Ok(values) = sweep_values::parse(&text, MOST) else { return false };
     assert!((1..=MOST).contains(&values.len()));
     if !text.contains([',', '\\']) && values != [&text[..]] {
-        let (first, last) = text.split_once("..").expect("only a range is not kept as typed");
+        let (first, rest) = text.split_once("..").expect("only a range is not kept as typed");
+        let (last, step) = rest.split_once("..").unwrap_or((rest, "1"));
+        let (last, step): (i128, i128) = (last.parse().expect("a number"), step.parse().expect("a number"));
         let numbers: Vec<i128> = values.iter().map(|value| value.parse().expect("a number")).collect();
-        assert!(numbers.windows(2).all(|pair| pair[0] + 1 == pair[1]));
-        assert_eq!(
-            (first.parse().ok(), last.parse().ok()),
-            (numbers.first().copied(), numbers.last().copied())
-        );
+        assert!(numbers.windows(2).all(|pair| pair[0] + step == pair[1]));
+        assert_eq!(first.parse().ok(), numbers.first().copied());
+        assert!(numbers.last().is_some_and(|&end| end <= last && last.abs_diff(end) < step.unsigned_abs()));
         if numbers[0] != 0 && !first.starts_with('+') {
             assert_eq!(values[0], first, "a range keeps its width");
         }
@@ -250,4 +251,17 @@ fn choose_from(report: &Report) {
             assert!(best_hope(&view, criteria).is_some_and(|hope| hope <= offer.grade), "beyond hope");
         }
     }
+}
+
+fn yaml_files(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    // Any printable text reads back as itself from between single quotes.
+    if text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        let quoted = format!("key: '{}'", text.replace('\'', "''"));
+        assert_eq!(
+            yaml::parse(&quoted),
+            Ok(Datum::Fields(vec![("key".into(), Datum::Text(text.to_string()))]))
+        );
+    }
+    yaml::parse(&text.replace("\\n", "\n")).is_ok()
 }

@@ -392,9 +392,9 @@ impl Attempt {
         self.tail_of(stream.file())
     }
 
-    /// The last 32 KB of a log.
+    /// The last 256 KB of a log, which has room for a long stack trace.
     pub fn tail_of(&self, name: &str) -> Vec<u8> {
-        const LENGTH: u64 = 32 << 10;
+        const LENGTH: u64 = 256 << 10;
         let read = || {
             let mut file = self.dir.open_file(name).ok()??;
             file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(LENGTH))).ok()?;

@@ -215,10 +215,7 @@ fn failure(evidence: &Evidence, code: i32) -> (Status, String) {
     if evidence.killed_for_memory && code != 0 {
         return (Status::Oom, "killed by the kernel, for want of host memory".into());
     }
-    if let Some(line) = [&evidence.stderr_tail, &evidence.stdout_tail]
-        .into_iter()
-        .find_map(|tail| last_words::out_of_memory(tail))
-    {
+    if let Some(line) = last_words::out_of_memory(&evidence.stderr_tail, &evidence.stdout_tail) {
         return (Status::Oom, line);
     }
     let line = last_words::error(&evidence.stderr_tail);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use gpudibs_pool::variables;
 
 pub type Environment = BTreeMap<OsString, OsString>;
@@ -12,7 +13,7 @@ pub type Environment = BTreeMap<OsString, OsString>;
 pub(crate) const CAP: u64 = 16 << 20;
 
 /// What gpudibs sets for a job, whatever the submitter had.
-pub const SET_BY_GPUDIBS: [&str; 15] = [
+pub const SET_BY_GPUDIBS: [&str; 17] = [
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
     variables::JOB_ID,
@@ -28,6 +29,8 @@ pub const SET_BY_GPUDIBS: [&str; 15] = [
     variables::REASON,
     variables::ON_END,
     variables::BATCH,
+    variables::PORT,
+    variables::INPUT,
 ];
 
 /// What describes one machine, login or terminal, and would be wrong in a job elsewhere.
@@ -60,10 +63,87 @@ const BOUND: [&str; 24] = [
 const BOUND_PREFIXES: [&str; 6] =
     ["SSH_", "TMUX", "VSCODE_", "XDG_SESSION_", "CUDA_MPS_", variables::PARAMETER_PREFIX];
 
-/// This process's environment, less what is bound to this machine or login.
+/// What a launcher, a scheduler or a GPU's runtime has told one process of its place. A job that had them would take
+/// itself for that process, and wait for its peers. One that ends in `_` stands for all that start so.
+const OF_THE_PROCESS: &[&str] = &[
+    // torchrun, DeepSpeed, Lightning, JAX and TensorFlow
+    "RANK",
+    "LOCAL_RANK",
+    "GROUP_RANK",
+    "NODE_RANK",
+    "CROSS_RANK",
+    "ROLE_RANK",
+    "ROLE_NAME",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_WORLD_SIZE",
+    "ROLE_WORLD_SIZE",
+    "LOCAL_SIZE",
+    "CROSS_SIZE",
+    "NNODES",
+    "NPROC_PER_NODE",
+    "MASTER_",
+    "PET_",
+    "TORCHELASTIC_",
+    "JAX_COORDINATOR_",
+    "JAX_PROCESS_ID",
+    "JAX_NUM_PROCESSES",
+    "TF_CONFIG",
+    "NCCL_COMM_ID",
+    // MPI and Horovod
+    "OMPI_COMM_WORLD_",
+    "OMPI_UNIVERSE_SIZE",
+    "OMPI_MCA_ess",
+    "OMPI_MCA_ess_",
+    "OMPI_MCA_orte_",
+    "PMI_",
+    "PMIX_",
+    "MPI_LOCALRANKID",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_",
+    "HOROVOD_RANK",
+    "HOROVOD_SIZE",
+    "HOROVOD_LOCAL_",
+    "HOROVOD_CROSS_",
+    "HOROVOD_GLOO_RENDEZVOUS_",
+    // Schedulers
+    "SLURM_",
+    "SLURMD_",
+    "SRUN_DEBUG",
+    "PBS_",
+    "LSB_",
+    "SGE_TASK_",
+    "SUBMITIT_",
+    "RAY_JOB_ID",
+    "RAY_RAYLET_PID",
+    // Services of the process
+    "WANDB_SERVICE",
+    "_WANDB_SERVICE",
+    "WANDB_REQUIRE_SERVICE",
+    "JPY_PARENT_PID",
+    // Other vendors' masks
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+    "HABANA_VISIBLE_",
+    "ASCEND_RT_VISIBLE_DEVICES",
+    "NEURON_RT_VISIBLE_CORES",
+    "TPU_VISIBLE_",
+];
+/// These say how to reach a cluster, and nothing of a process.
+const OF_THE_CLUSTER: [&str; 3] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"];
+
+fn describes_process(name: &str) -> bool {
+    let matches = |known: &&str| name == *known || (known.ends_with('_') && name.starts_with(known));
+    OF_THE_PROCESS.iter().any(matches) && !OF_THE_CLUSTER.contains(&name)
+}
+
+/// This process's environment, less what is bound to this machine, login or process.
 pub fn portable() -> Environment {
     let is_bound = |name: &str| {
         BOUND.contains(&name)
+            || describes_process(name)
             || SET_BY_GPUDIBS.contains(&name)
             || BOUND_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
     };
@@ -87,4 +167,13 @@ pub fn split(entry: &OsStr) -> Option<(OsString, OsString)> {
     let bytes = entry.as_bytes();
     let at = bytes.iter().position(|&byte| byte == b'=')?;
     Some((OsStr::from_bytes(&bytes[..at]).into(), OsStr::from_bytes(&bytes[at + 1..]).into()))
+}
+
+/// Keeps a job's standard input with its variables, which go wherever the job does.
+pub fn put_input(environment: &mut Environment, input: &[u8]) {
+    environment.insert(variables::INPUT.into(), BASE64_STANDARD.encode(input).into());
+}
+
+pub fn take_input(environment: &mut Environment) -> Option<Vec<u8>> {
+    BASE64_STANDARD.decode(environment.remove(OsStr::new(variables::INPUT))?.as_bytes()).ok()
 }

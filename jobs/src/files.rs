@@ -16,6 +16,12 @@ pub const EXIT_CODE: &str = "exit_code";
 pub(crate) const DRAFT_EXIT_CODE: &str = ".exit_code";
 pub const STDOUT: &str = "stdout.log";
 pub const STDERR: &str = "stderr.log";
+/// A line for each time that the job turned from one log to the other, with the lengths that both had then.
+pub const LOG_ORDER: &str = "logs.order";
+/// On Slurm: the supervisor has begun to stop the job.
+pub const STOPPING: &str = "stopping";
+/// The job has reached its time limit without a supervisor, and is being stopped.
+pub const OVERDUE: &str = "overdue";
 pub const SCRIPT: &str = "launch.sh";
 pub const USAGE: &str = "usage.json";
 pub const CODE: &str = "git.json";
@@ -63,6 +69,9 @@ const RECORDS: &[&str] = &[
     EXIT_CODE,
     STDOUT,
     STDERR,
+    LOG_ORDER,
+    STOPPING,
+    OVERDUE,
     SCRIPT,
     USAGE,
     CODE,

@@ -39,6 +39,7 @@ mod last_words;
 mod outcome;
 pub mod placeholders;
 pub mod privacy;
+mod process_limits;
 pub mod python_json;
 pub mod results;
 pub mod shell_text;
@@ -49,6 +50,7 @@ mod ticket;
 mod usage;
 mod waitlist;
 mod workdir;
+pub mod yaml;
 
 pub use attempt::{Attempt, State, Stream};
 pub use batch::{Batch, Front, Membership, Named, Seal};
@@ -59,8 +61,11 @@ pub use end::{End, Evidence, Status, Stop};
 pub use fair_share::{Holdings, last_start, note_start};
 pub use id::{AttemptId, JobId};
 pub use outcome::{JobOutcome, PastAttempt};
+pub use process_limits::ProcessLimits;
 pub use slurm::{Sent, SlurmAsk, is_slurm_id};
-pub use spec::{Activation, Command, Inheritance, Launcher, LeftFiles, OutOfReach, Snapshot, Spec, ToSync};
+pub use spec::{
+    Activation, Command, Inheritance, Input, Launcher, LeftFiles, OutOfReach, Snapshot, Spec, ToSync,
+};
 pub use ticket::{Ticket, Tickets};
 pub use usage::{CardUse, Gauge, Usage};
 pub use waitlist::{Entry, Waitlist};

@@ -71,6 +71,11 @@ pub fn of_job(spec: &Spec, jobs: &Path) -> Point {
     ]
 }
 
+/// The one that is known only as an attempt starts, and so cannot be in an artifact's path.
+pub fn port(number: u16) -> (Rc<str>, Rc<str>) {
+    ("gpudibs.port".into(), number.to_string().into())
+}
+
 /// Fills in a command. Of a list of arguments, those that a shell is to run are shell text.
 pub fn fill_command(command: &Command, point: &Point) -> Result<Command, NotInert> {
     let words = match command {

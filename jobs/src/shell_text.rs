@@ -90,6 +90,20 @@ fn word_at(text: &[u8], start: usize) -> Word {
     Word { span: start..at, value: OsString::from_vec(value) }
 }
 
+/// Whether the text has a pipeline whose failure it does not allow for, by `set +o pipefail` or by an `|| true`.
+pub fn has_pipeline_to_check(text: &[u8]) -> bool {
+    let commands = commands(text);
+    let turns_off = |pair: &[Word]| pair[0].value.as_bytes().starts_with(b"+") && pair[1].value == "pipefail";
+    let is_in_word = |at: &usize| commands.iter().flatten().any(|word| word.span.contains(at));
+    let bars = Vec::from_iter((0..text.len()).filter(|&at| text[at] == b'|').filter(|at| !is_in_word(at)));
+    let operators = Vec::from_iter(bars.chunk_by(|a, b| a + 1 == *b));
+    let Some(last_pipe) = operators.iter().rposition(|bars| bars.len() == 1) else { return false };
+    let fallback =
+        operators.get(last_pipe + 1).and_then(|or| commands.iter().find(|words| words[0].span.start > or[0]));
+    fallback.is_none_or(|words| words[0].value == "exit" || words[0].value == "false")
+        && !commands.iter().any(|words| words.windows(2).any(turns_off))
+}
+
 /// The last part of a word that may name a program.
 pub fn program_name(word: &OsStr) -> &str {
     Path::new(word).file_name().and_then(OsStr::to_str).unwrap_or_default()

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use gpudibs_locks::{Life, Machine, ProcessId};
 use gpudibs_policy::Needs;
-use gpudibs_pool::{OsText, Timestamp};
+use gpudibs_pool::{OsText, Pool, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, Dependency, JobId, Membership, SlurmAsk, Workdir, files, privacy};
+use crate::{AttemptId, Dependency, JobId, Membership, ProcessLimits, SlurmAsk, Workdir, files, privacy};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
@@ -30,6 +30,13 @@ pub struct Spec {
     /// It is ended once all its GPUs have been idle for this long.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_timeout_ms: Option<u64>,
+    /// From TERM to KILL, where it is not the pool's `kill_grace`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grace_ms: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub input: Option<Input>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limits: Option<Box<ProcessLimits>>,
     /// The command runs on a terminal, for `gpudibs shell`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub interactive: bool,
@@ -70,6 +77,16 @@ pub struct Spec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub inheritance: Option<Box<Inheritance>>,
     pub launcher: Launcher,
+}
+
+/// A job's standard input, where that is not simply empty.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Input {
+    /// It is in the private file `env`.
+    Given,
+    /// Something was piped to `gpudibs run`, and not handed on. A read fails, so that it is not taken for empty.
+    Withheld,
 }
 
 fn open_to_everyone() -> u32 {
@@ -183,6 +200,7 @@ impl Spec {
             git_commit: None,
             setup: None,
             activation: None,
+            limits: None,
             env_names: Vec::new(),
             params: Vec::new(),
             artifacts: Vec::new(),
@@ -218,6 +236,10 @@ impl Spec {
             not_before: None,
             ..self.clone()
         }
+    }
+
+    pub fn grace(&self, pool: &Pool) -> Duration {
+        self.grace_ms.map_or(pool.settings.jobs.kill_grace, Duration::from_millis)
     }
 
     pub fn time_limit(&self) -> Option<Duration> {

@@ -18,6 +18,7 @@ mod booking;
 mod guard;
 mod holder;
 mod lock;
+pub mod machine_wide;
 mod name;
 pub mod processes;
 mod slots;

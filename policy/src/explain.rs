@@ -9,6 +9,8 @@ impl fmt::Display for Obstacle {
         match self {
             Self::Excluded => write!(f, "excluded in pool.toml"),
             Self::NotAskedFor => write!(f, "not among --gpu-ids"),
+            Self::NotVisible => write!(f, "not in your CUDA_VISIBLE_DEVICES"),
+            Self::Outgrown { mb } => write!(f, "smaller than the {mb} MB that it ran out of"),
             Self::OtherModel => write!(f, "another model"),
             Self::TooSmall { ceiling_mb, needed_mb } => {
                 write!(f, "too small, {}", short_of(*ceiling_mb, "at most", *needed_mb))

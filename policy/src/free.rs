@@ -52,6 +52,8 @@ pub enum Hold {
 pub enum Obstacle {
     Excluded,
     NotAskedFor,
+    NotVisible,
+    Outgrown { mb: u64 },
     OtherModel,
     TooSmall { ceiling_mb: u64, needed_mb: u64 },
     Mig,
@@ -99,6 +101,16 @@ impl Card {
         }
         if !needs.gpu_ids.is_empty() && !needs.gpu_ids.contains(&gpu.index) {
             return Some(Obstacle::NotAskedFor);
+        }
+        let names_it = |entry: &String| {
+            entry.parse().map_or(gpu.uuid.starts_with(entry), |index: u32| index == gpu.index)
+        };
+        if !needs.visible.is_empty() && !needs.visible.iter().any(names_it) {
+            return Some(Obstacle::NotVisible);
+        }
+        if let Some(mb) = needs.outgrown_mb.filter(|&mb| gpu.memory_total_mb.is_some_and(|total| total < mb))
+        {
+            return Some(Obstacle::Outgrown { mb });
         }
         if let Some(model) = &needs.gpu_model {
             let name = gpu.name.as_deref().unwrap_or_default();

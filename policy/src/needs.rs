@@ -63,6 +63,12 @@ pub struct Needs {
     /// It shares its cards, and counts on this much of each.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub share_mb: Option<u64>,
+    /// The size of a card on which an earlier attempt ran out of memory. It takes none smaller, and prefers a larger.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outgrown_mb: Option<u64>,
+    /// The entries of the submitter's `CUDA_VISIBLE_DEVICES`, each an index or the start of a UUID. It takes no other card.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub visible: Vec<String>,
     /// It may go to any host without the shared disk, and not only to one that it names.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub sync: bool,
@@ -81,6 +87,8 @@ impl Default for Needs {
             allow_proc: false,
             strategy: None,
             share_mb: None,
+            outgrown_mb: None,
+            visible: Vec::new(),
             sync: false,
         }
     }
@@ -168,7 +176,9 @@ impl<'a> Criteria<'a> {
     }
 
     pub fn strategy(&self) -> Strategy {
-        self.needs.strategy.unwrap_or(self.rules.strategy)
+        self.needs
+            .outgrown_mb
+            .map_or(self.needs.strategy.unwrap_or(self.rules.strategy), |_| Strategy::Capacity)
     }
 
     /// Tier 0 holds the largest cards.

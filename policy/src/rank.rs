@@ -140,6 +140,7 @@ fn longest_way(cards: &[&Card]) -> u64 {
 
 pub(crate) fn size(card: &Card, criteria: Criteria) -> u64 {
     match criteria.strategy() {
+        _ if criteria.needs.outgrown_mb.is_some() => u64::MAX - card.gpu.memory_total_mb.unwrap_or(0),
         Strategy::Fit => card.gpu.memory_total_mb.unwrap_or(u64::MAX),
         _ => criteria.tier(&card.gpu),
     }

@@ -84,6 +84,19 @@ pub fn format(duration: Duration) -> String {
     }
 }
 
+/// With every unit, for a time that is compared with a limit.
+pub fn format_exactly(duration: Duration) -> String {
+    let mut millis = duration.as_millis() as u64;
+    let part = |(name, scale): &(&str, u64)| {
+        let number = millis / scale;
+        millis %= scale;
+        (number > 0).then(|| format!("{number}{name}"))
+    };
+    Some(String::from_iter(UNITS[1..].iter().filter_map(part)))
+        .filter(|text| !text.is_empty())
+        .unwrap_or("0s".into())
+}
+
 /// As [`format`], in whole seconds: for time that has passed.
 pub fn format_elapsed(duration: Duration) -> String {
     format(Duration::from_secs(duration.as_secs()))

@@ -145,13 +145,33 @@ pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
     .collect()
 }
 
+/// A line of a hostfile of MPI or DeepSpeed, such as `n1 slots=8`, without what follows the name.
+fn without_slots(line: &str) -> &str {
+    let is_slots =
+        |word: &str| ["slots=", "max_slots=", "max-slots="].iter().any(|key| word.starts_with(key));
+    line.split_once(char::is_whitespace)
+        .filter(|(_, rest)| rest.split_whitespace().all(is_slots))
+        .map_or(line, |(name, _)| name)
+}
+
 /// One pattern a line, with `#` comments. A repeat counts once.
 pub fn parse_list(text: &str, path: &Path) -> Result<Vec<String>> {
     let mut seen = HashSet::new();
     let mut names = Vec::new();
     for (number, line) in (1..).zip(text.lines()) {
         let fault = |why| Error::Settings { path: path.into(), line: Some(number), why };
-        let pattern = line.split('#').next().unwrap_or(line).trim();
+        let line = line.split('#').next().unwrap_or(line).trim();
+        let is_group = line.starts_with('[')
+            && line.ends_with(']')
+            && line.contains(char::is_alphabetic)
+            && line.matches('[').count() == 1;
+        if is_group || line.contains(" ansible_") {
+            return Err(fault(format!(
+                "this is an Ansible inventory; list its hosts with: ansible -i {} all --list-hosts | tail -n +2",
+                path.display()
+            )));
+        }
+        let pattern = without_slots(line);
         if pattern.is_empty() {
             continue;
         }

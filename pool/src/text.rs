@@ -25,6 +25,10 @@ pub fn decode_exactly(bytes: &[u8], path: &Path) -> Result<String> {
     if bytes.len() as u64 > JOBS_CAP {
         return fault(None, "it is larger than 64 MB");
     }
+    // An .xlsx or .ods file is a zip archive, and an .xls file has this mark of its own.
+    if bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\xd0\xcf\x11\xe0") {
+        return fault(None, "this is a spreadsheet's own format; save it as CSV");
+    }
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     match text.find(|c| c == '\0' || (is_malformed && c == char::REPLACEMENT_CHARACTER)) {
         Some(at) => fault(

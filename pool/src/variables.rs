@@ -23,6 +23,8 @@ pub const JOB_DIR: &str = "GPUDIBS_JOB_DIR";
 pub const OUTPUT: &str = "GPUDIBS_OUTPUT";
 pub const HOST: &str = "GPUDIBS_HOST";
 pub const GPU_COUNT: &str = "GPUDIBS_GPU_COUNT";
+/// A TCP port that no other job on the host has.
+pub const PORT: &str = "GPUDIBS_PORT";
 pub const ATTEMPT: &str = "GPUDIBS_ATTEMPT";
 
 /// Also for the `--on-batch-end` text.
@@ -43,6 +45,8 @@ pub const REASON: &str = "GPUDIBS_REASON";
 /// The text itself, which is kept with the job's private variables.
 pub const ON_END: &str = "GPUDIBS_ON_END";
 
+/// Not a variable of the job: its standard input in base64, which is kept with its private variables.
+pub const INPUT: &str = "GPUDIBS_INPUT";
 /// Digests of the variables that Slurm was given, for the supervisor there.
 pub const SENT_TO_SLURM: &str = "GPUDIBS_SENT_TO_SLURM";
 /// Tells `launch.sh` the pid of the supervisor that started it, and so that it should record what happens.

@@ -2,70 +2,85 @@
 //! own, so the process group is not enough.
 
 use std::collections::HashSet;
+use std::fs;
 
 use gpudibs_locks::{Holder, ProcessId, processes};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, getpgid};
 use procfs::process::Stat;
 
+use crate::entry;
+
 /// What lives below this process.
 pub struct Family {
-    pub members: Vec<ProcessId>,
+    /// Each after its parent.
+    pub members: Vec<Stat>,
     /// The job submitted other jobs on this machine. Their supervisors are not its to end.
     pub has_guests: bool,
 }
 
 pub fn of_myself() -> Family {
-    let me = ProcessId::myself();
-    let mut family = below(&processes::all(), vec![me]);
-    family.members.retain(|member| member.pid != me.pid);
+    let (table, me) = (processes::all(), Pid::this().as_raw());
+    let mut family = below(&table, |stat| stat.pid == me);
+    family.members.retain(|member| member.pid != me);
     family
 }
 
 /// The job's group, those already known that still live, and all below either.
-pub fn of_orphans(holder: &Holder, mut known: Vec<ProcessId>) -> Vec<ProcessId> {
+pub fn of_orphans(holder: &Holder, known: &[Stat]) -> Vec<Stat> {
     let table = processes::all();
-    known.retain(|process| !process.is_gone());
-    known.extend(holder.members(&table));
-    below(&table, known).members
+    let roots: HashSet<ProcessId> = known.iter().map(ProcessId::from).chain(holder.members(&table)).collect();
+    below(&table, |stat| roots.contains(&stat.into())).members
 }
 
-fn below(table: &[Stat], roots: Vec<ProcessId>) -> Family {
-    let mut seen = HashSet::new();
+fn below(table: &[Stat], is_root: impl Fn(&Stat) -> bool) -> Family {
+    let living = || table.iter().filter(|stat| !processes::is_zombie(stat));
     let mut family = Family { members: Vec::new(), has_guests: false };
-    let mut parents: Vec<ProcessId> = roots;
+    let (mut seen, mut parents) = (HashSet::new(), Vec::from_iter(living().filter(|stat| is_root(stat))));
+    // A parent is older than its child, and the last is taken first.
+    parents.sort_by_key(|stat| std::cmp::Reverse((stat.starttime, stat.pid)));
     while let Some(parent) = parents.pop() {
         if !seen.insert(parent.pid) {
             continue;
         }
-        family.members.push(parent);
-        for child in table.iter().filter(|stat| stat.ppid == parent.pid && !processes::is_zombie(stat)) {
-            if child.comm.starts_with("gpudibs") && child.session == child.pid {
+        family.members.push(parent.clone());
+        for child in living().filter(|stat| stat.ppid == parent.pid) {
+            if is_guest(child) {
                 family.has_guests = true;
             } else {
-                parents.push(child.into());
+                parents.push(child);
             }
         }
     }
     family
 }
 
-/// Asks each process to end, and wakes it if it is stopped.
-pub fn terminate(members: &[ProcessId], group: i32) {
-    signal(members, group, Signal::SIGTERM);
-    signal(members, group, Signal::SIGCONT);
+/// Whether it is gpudibs itself, in a role that outlives the command which started it. A process can take any
+/// name, so this goes by the program's file and its first argument.
+fn is_guest(process: &Stat) -> bool {
+    let has_role = || {
+        let line = fs::read(format!("/proc/{}/cmdline", process.pid)).unwrap_or_default();
+        line.split(|&byte| byte == 0)
+            .nth(1)
+            .is_some_and(|verb| entry::DETACHED.iter().any(|role| verb == role.as_bytes()))
+    };
+    process.session == process.pid && program_of(process).starts_with("gpudibs") && has_role()
 }
 
-/// Each process gets the signal once. The group gets it in one call, which also reaches a child
-/// forked since the scan.
-pub fn signal(members: &[ProcessId], group: i32, signal: Signal) {
-    let group = Pid::from_raw(group);
+/// The name of the file that the process runs. For a script, that is its interpreter.
+pub fn program_of(process: &Stat) -> String {
+    let path = fs::read_link(format!("/proc/{}/exe", process.pid)).unwrap_or_default();
+    path.file_name().unwrap_or_default().to_string_lossy().trim_end_matches(" (deleted)").into()
+}
+
+/// The group gets KILL in one call, which also reaches a child forked since the scan.
+pub fn kill_all(members: &[Stat], group: Pid) {
     let pids = members.iter().map(|member| Pid::from_raw(member.pid));
     let (inside, outside): (Vec<Pid>, Vec<Pid>) = pids.partition(|&pid| getpgid(Some(pid)) == Ok(group));
     if !inside.is_empty() {
-        let _ = killpg(group, signal);
+        let _ = killpg(group, Signal::SIGKILL);
     }
     for pid in outside {
-        let _ = kill(pid, signal);
+        let _ = kill(pid, Signal::SIGKILL);
     }
 }

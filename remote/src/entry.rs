@@ -28,6 +28,10 @@ pub(crate) const TERMINAL: &str = "terminal";
 pub(crate) const READ_DRIVER: &str = "read-driver";
 pub(crate) const CONDA_ACTIVATION: &str = "conda-activation";
 
+pub(crate) const NODE: &str = "node";
+const WATCHDOG: &str = "watchdog";
+/// The roles, of the helper or the launcher, that outlive the command which starts them.
+pub(crate) const DETACHED: [&str; 6] = [SUPERVISE, SAMPLE, RUNNER, ON_END, WATCHDOG, "tend"];
 pub(crate) const PREPARE: &str = "prepare";
 pub(crate) const IMPORT_PATHS: &str = "import-paths";
 
@@ -48,6 +52,14 @@ pub fn main() -> ExitCode {
             Ok(code) => std::process::exit(code),
             Err(error) => Err(format!("gpudibs: {error}")),
         },
+        (NODE, [program, arguments @ ..]) => match supervisor::node::run(program, arguments) {
+            Ok(code) => std::process::exit(code),
+            Err(error) => Err(format!("gpudibs: {error}")),
+        },
+        (WATCHDOG, [pool, job_dir]) => {
+            supervisor::watchdog::keep_time_limit(Path::new(pool), Path::new(job_dir))
+                .map_err(|error| error.to_string())
+        }
         (READ_DRIVER, []) => probe::read_driver(print_json),
         (CONDA_ACTIVATION, [name, program @ ..]) => {
             conda::activation(name, program.first().map(Path::new)).and_then(|text| print(&text))

@@ -27,6 +27,7 @@ mod script;
 mod serve;
 pub mod settle;
 pub mod slurm;
+mod stop;
 pub mod supervisor;
 pub mod survey;
 mod sweep;

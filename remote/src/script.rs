@@ -4,11 +4,11 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use gpudibs_jobs::{Activation, Command, Run, Spec};
+use gpudibs_jobs::{Activation, Command, Run, Spec, shell_text};
 use gpudibs_pool::text::quote;
 use gpudibs_pool::variables;
 
-use crate::entry::{CONDA_ACTIVATION, IMPORT_PATHS, PREPARE, TERMINAL};
+use crate::entry::{CONDA_ACTIVATION, IMPORT_PATHS, NODE, PREPARE, TERMINAL};
 use crate::{inheritance, prepare};
 
 /// The exit code of a job whose command never started.
@@ -43,6 +43,7 @@ const BEFORE_COMMAND: &str = "trap : HUP INT TERM USR1 USR2\nexec 3>&2 2>/dev/nu
 
 /// Starting `mv` would cost a good part of a hand-off, so a live supervisor is left to do the renaming.
 const AFTER_COMMAND: &str = r#"gpudibs_code=$?
+trap '' TERM
 umask 022
 read -r _ _ _ gpudibs_parent _ </proc/$$/stat
 if [ -n "$gpudibs_supervised" ] && [ "$gpudibs_parent" = "$gpudibs_supervised" ]; then
@@ -52,6 +53,19 @@ else
 fi
 exit $gpudibs_code
 "#;
+
+/// Follows shell text that has a pipe. A stage that died of SIGPIPE, as `yes` does before `head`, has not failed.
+/// Where the last stage failed and the text still succeeded, that pipeline was a condition.
+const CHECK_PIPELINE: &str = r#"
+
+{ set -- $? "${PIPESTATUS[@]}"; set +x; } 2>/dev/null
+[ $1 != 0 ] || [ "${!#}" != 0 ] || for code; do
+    [ $code = 0 ] || [ $code = 141 ] || { echo "gpudibs: a stage of its last pipeline failed; 'set +o pipefail' allows that" >&2; exit $code; }
+done
+exit $1"#;
+
+/// Either may be the user's own.
+const MASTER_PORTS: &str = "export MASTER_PORT=${MASTER_PORT-${PET_MASTER_PORT-$gpudibs_port}}\nexport PET_MASTER_PORT=${PET_MASTER_PORT-$MASTER_PORT}\n";
 
 /// The setup has run once, and `srun` carries the environment to the other nodes.
 const ON_EACH_NODE: &str = r#" srun --export=ALL --kill-on-bad-exit=1 --chdir="$PWD" ${SLURM_CPUS_PER_TASK:+-c $SLURM_CPUS_PER_TASK} "$BASH" -c '
@@ -64,6 +78,15 @@ pub(crate) struct Script<'a> {
     pub helper: &'a Path,
     pub conda: Option<&'a Path>,
     pub devices: &'a Devices,
+    pub ports: Ports,
+}
+
+/// TCP ports that no other job on the host has.
+#[derive(Clone, Copy)]
+pub(crate) struct Ports {
+    /// For `torch.distributed`.
+    pub master: u16,
+    pub spare: u16,
 }
 
 /// What a job is told of where it runs.
@@ -85,6 +108,7 @@ impl Script<'_> {
             (variables::HOST, self.run.host.as_str().into()),
             (variables::GPU_COUNT, self.run.gpus.len().to_string().into()),
             (variables::ATTEMPT, self.spec.attempt.to_string().into()),
+            (variables::PORT, self.ports.spare.to_string().into()),
         ]
         .into_iter()
         .chain(self.devices.ranks.iter().map(|(name, value)| (name.as_str(), value.into())))
@@ -106,6 +130,9 @@ impl Script<'_> {
         text.code(&format!("readonly gpudibs_supervised=${} gpudibs_dir=", variables::SUPERVISED))
             .word(self.job_dir);
         text.code("\n").code(PREAMBLE);
+        if self.spec.input.is_some() {
+            text.code("# The input is for the command alone.\nexec {gpudibs_input}<&0 </dev/null\n");
+        }
 
         if prepare::is_needed(self.spec) {
             text.code("\n[ -z \"$gpudibs_supervised\" ] || { gpudibs_text=$(").word(self.helper);
@@ -125,6 +152,7 @@ impl Script<'_> {
         for (name, value) in self.variables() {
             text.code(&format!("export {name}=")).word(value).code("\n");
         }
+        text.code(&format!("gpudibs_port={}\n", self.ports.master)).code(MASTER_PORTS);
         text.code("export PYTHONUNBUFFERED=${PYTHONUNBUFFERED-1}\n\n");
         if self.has_start_up() {
             text.code("gpudibs_record pid $$ && gpudibs_record status running")
@@ -181,16 +209,21 @@ impl Script<'_> {
             }
             text.code(" || gpudibs_fail ").word(format!("command not found: {program}")).code(" 127\n");
         }
-        text.code(BEFORE_COMMAND).code("(exec 2>&3 3>&- --");
+        let input = if self.spec.input.is_some() { " <&$gpudibs_input {gpudibs_input}<&-" } else { "" };
+        text.code(BEFORE_COMMAND).code("(exec 2>&3 3>&-").code(input).code(" --");
         if self.run.nodes().len() > 1 {
-            text.code(ON_EACH_NODE);
+            text.code(ON_EACH_NODE).code(" ").word(self.helper).code(" ").code(NODE);
         }
         if self.spec.interactive {
             text.code(" ").word(self.helper).code(" ").code(TERMINAL);
         }
         match &self.spec.command {
             Command::Argv(words) => words.iter().fold(text, |text, word| text.code(" ").word(&word.0)),
-            Command::Shell(line) => text.code(" \"$BASH\" -c -- ").word(&line.0),
+            Command::Shell(line) => {
+                let check =
+                    if shell_text::has_pipeline_to_check(line.as_bytes()) { CHECK_PIPELINE } else { "" };
+                text.code(" \"$BASH\" -c -- ").word([&line.0, OsStr::new(check)].join(OsStr::new("")))
+            }
         }
         .code(")\n");
     }

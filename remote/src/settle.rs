@@ -1,17 +1,20 @@
 //! The end of an attempt: what follows it, and bringing it about when no supervisor will.
 
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpudibs_jobs::{
-    Attempt, AttemptId, Claimant, End, Evidence, Run, Sent, Spec, State, Stop, Ticket, Tickets, artifacts,
-    files, index, results,
+    Attempt, AttemptId, Claimant, End, Evidence, Run, Sent, Spec, State, Status, Stop, Ticket, Tickets,
+    artifacts, files, index, results,
 };
-use gpudibs_locks::{Guard, Life, LockName, ProcessId};
+use gpudibs_locks::{Guard, Life, LockName};
+use gpudibs_policy::Needs;
 use gpudibs_pool::{Pool, Result, Timestamp};
 use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::slurm::{self, SlurmState};
+use crate::stop::Waves;
 use crate::{descendants, on_end};
 
 const LONGEST_BRAKE: Duration = Duration::from_secs(600);
@@ -48,6 +51,10 @@ fn retry(pool: &Pool, attempt: &Attempt, end: &End, tickets: &Tickets) -> Result
                 not_before: Some(end.finished_at + brake),
                 priority: old.as_ref().map_or(spec.priority, |ticket| ticket.priority),
                 after: Vec::new(),
+                needs: Needs {
+                    outgrown_mb: outgrown_by(attempt, end)?.max(spec.needs.outgrown_mb),
+                    ..spec.needs.clone()
+                },
                 ..spec.again(id.number)
             };
             Attempt::publish(pool, &spec, &attempt.environment()?)?
@@ -70,6 +77,14 @@ fn retry(pool: &Pool, attempt: &Attempt, end: &End, tickets: &Tickets) -> Result
         tickets.issue(&next.id, &Ticket { workdir_seen_by, ..Ticket::of(&next.spec()?) })?;
     }
     Ok(())
+}
+
+/// The size of the smallest of the attempt's cards, if it has run out of memory.
+fn outgrown_by(attempt: &Attempt, end: &End) -> Result<Option<u64>> {
+    let Some(Claimant::Run(run)) = attempt.claimant()?.filter(|_| end.status == Status::Oom) else {
+        return Ok(None);
+    };
+    Ok(run.gpus.iter().filter_map(|gpu| gpu.memory_total_mb).min())
 }
 
 /// Records a cancel, and ends the attempt unless it has started. If it has, returns that run.
@@ -126,10 +141,15 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
     };
     let mut stop = None;
     if is_orphaned(&run) {
-        let overdue = attempt.spec()?.time_limit().filter(|&limit| run.started_at.age() > limit);
+        let spec = attempt.spec()?;
+        let overdue = spec.time_limit().filter(|&limit| run.started_at.age() > limit);
         stop = attempt.is_cancel_requested().then_some(Stop::Cancel).or(overdue.map(Stop::TimeLimit));
+        if let Some(Stop::TimeLimit(_)) = stop {
+            // Another process may be first to find the job gone. On a full disk, the limit must act all the same.
+            let _ = attempt.dir.touch(files::OVERDUE);
+        }
         if stop.is_some() {
-            end_orphans(&run, pool.settings.jobs.kill_grace);
+            end_orphans(&run, spec.grace(pool));
         }
     }
     if run.holder.life() != Life::Dead {
@@ -206,7 +226,10 @@ fn is_orphaned(run: &Run) -> bool {
 }
 
 fn judge(attempt: &Attempt, host_rebooted: bool, stop: Option<Stop>) -> End {
-    let stop = attempt.is_cancel_requested().then_some(Stop::Cancel).or(stop);
+    let overdue = || {
+        attempt.dir.has(files::OVERDUE).ok()?.then(|| attempt.spec().ok()?.time_limit())?.map(Stop::TimeLimit)
+    };
+    let stop = attempt.is_cancel_requested().then_some(Stop::Cancel).or(stop).or_else(overdue);
     let recorded = attempt.evidence(attempt.spec().is_ok_and(|spec| spec.may_retry()));
     // Only `lost` goes without an exit code, and only a kill keeps `launch.sh` from leaving one.
     let killed = (stop.is_some() && recorded.command_ran).then_some(128 + Signal::SIGKILL as i32);
@@ -219,15 +242,11 @@ fn judge(attempt: &Attempt, host_rebooted: bool, stop: Option<Stop>) -> End {
 fn end_orphans(run: &Run, grace: Duration) {
     /// A process stuck in the driver outlives KILL, and then keeps its lock.
     const AFTER_KILL: Duration = Duration::from_secs(10);
-    let scan = |known: Vec<ProcessId>| descendants::of_orphans(&run.holder, known);
-    let mut known = scan(Vec::new());
-    descendants::terminate(&known, run.holder.group.pid);
-    let began = Instant::now();
-    while !known.is_empty() && began.elapsed() < grace + AFTER_KILL {
-        if began.elapsed() >= grace {
-            descendants::signal(&known, run.holder.group.pid, Signal::SIGKILL);
-        }
-        sleep(Duration::from_millis(50));
-        known = scan(known);
+    let mut waves = Waves::new(Pid::from_raw(run.holder.group.pid), grace);
+    let mut known = descendants::of_orphans(&run.holder, &[]);
+    while !known.is_empty() && waves.elapsed() < grace + AFTER_KILL {
+        waves.step(&known);
+        sleep(waves.pause());
+        known = descendants::of_orphans(&run.holder, &known);
     }
 }

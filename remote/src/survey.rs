@@ -1,8 +1,9 @@
 //! This host as a launcher needs to see it: the probe's report joined with the locks.
 
+use gpudibs_locks::machine_wide::MachineLocks;
 use gpudibs_locks::{Booking, Found, LINGER, Life, Lock, LockName, Locks};
 use gpudibs_policy::{Booked, Card, Gpu, Hold, HostView, MachineLoad, Report, Sharer};
-use gpudibs_pool::{Pool, Timestamp};
+use gpudibs_pool::{Pool, Timestamp, WithPath};
 use nix::unistd::SysconfVar;
 use procfs::{Current, LoadAverage, Meminfo};
 
@@ -33,8 +34,12 @@ pub(crate) fn join(
     probed_at: Timestamp,
 ) -> gpudibs_pool::Result<HostView> {
     let (locks, excluded) = (Locks::open(pool)?, pool.settings.host(host).exclude_gpus);
+    let machine_wide = MachineLocks::of(pool).with_path("read", pool.path())?;
     let card = |gpu: &Gpu| {
-        Some(Slot::read(&locks, &LockName::gpu(&gpu.uuid)?).card(gpu.clone(), &excluded, probed_at))
+        let card = Slot::read(&locks, &LockName::gpu(&gpu.uuid)?).card(gpu.clone(), &excluded, probed_at);
+        let is_elsewhere = !card.is_taken()
+            && machine_wide.as_ref().is_some_and(|locks| locks.is_held_by_another_pool(&gpu.uuid));
+        Some(if is_elsewhere { Card { hold: Some(hold_of_another_pool()), ..card } } else { card })
     };
     let cards = report.gpus.iter().filter_map(card).collect();
     Ok(HostView { cards, free_cores: 0, machine: report.machine.or_else(machine_load) })
@@ -143,4 +148,8 @@ pub fn hold(found: &Found) -> Hold {
         },
         Found::Unreadable(error) => Hold::Unreadable { why: error.to_string() },
     }
+}
+
+pub fn hold_of_another_pool() -> Hold {
+    Hold::Refused { why: "held by a job of another pool on this machine".into() }
 }

@@ -39,6 +39,7 @@ pub fn drafts_of(options: &Options) -> Result<Vec<Draft>> {
     let mut faults = Faults::default();
     let points = sweep::points(&options.sweep, &mut faults, None, sweep::MOST_JOBS);
     faults.into_result()?;
+    slips::check(options, &points)?;
     slips::warnings(options, &points).iter().for_each(output::warn);
     let (options, after) = (Rc::new(options.clone()), Rc::<[_]>::from([]));
     Ok(points

@@ -1,8 +1,12 @@
 //! Noticing a sweep that cannot be what its user meant.
 
+use std::os::unix::ffi::OsStrExt;
+
 use gpudibs_jobs::placeholders::Point;
+use gpudibs_jobs::shell_text::{self, Word};
 use gpudibs_pool::variables;
 
+use crate::failure::{Failure, Result};
 use crate::request::Options;
 use crate::sweep;
 
@@ -10,10 +14,11 @@ pub fn warnings(options: &Options, points: &[Point]) -> Vec<String> {
     let (Some(first), Some(last)) = (points.first().filter(|point| !point.is_empty()), points.last()) else {
         return Vec::new();
     };
-    let texts =
-        Vec::from_iter(options.clone().templates(false).map(|(text, _)| text.to_string_lossy().into_owned()));
-    let fills_in =
-        |text: &str, key: &str| text.contains(&format!("{{{key}}}")) || text.contains(&format!("{{{key}."));
+    let texts = Vec::from_iter(options.texts().iter().map(|text| text.to_string_lossy().into_owned()));
+    let fills_in = |text: &str, key: &str| {
+        let (text, key) = (text.to_lowercase(), key.to_lowercase());
+        text.contains(&format!("{{{key}}}")) || text.contains(&format!("{{{key}."))
+    };
     let mut warnings = Vec::new();
     for ((key, value), (_, last_value)) in first.iter().zip(last) {
         let variable = variables::parameter(key);
@@ -25,8 +30,7 @@ pub fn warnings(options: &Options, points: &[Point]) -> Vec<String> {
         let is_range = value
             .split_once('-')
             .is_some_and(|ends| [ends.0, ends.1].iter().all(|end| end.parse::<u32>().is_ok()));
-        let is_bracketed = value.starts_with(['[', '(', '{']) && !value.ends_with([']', ')', '}']);
-        if (is_range && value == last_value) || is_bracketed {
+        if (is_range && value == last_value) || (value.starts_with('[') && points.len() == 1) {
             warnings.push(format!("{key} has the value `{value}`; a list is written A,B,C and a range 1..5"));
         }
     }
@@ -41,4 +45,86 @@ pub fn warnings(options: &Options, points: &[Point]) -> Vec<String> {
     }
 
     warnings
+}
+
+/// Refuses a key where it would silently not be filled in.
+pub fn check(options: &Options, points: &[Point]) -> Result<()> {
+    let (texts, given) =
+        (Vec::from_iter(options.shell_texts().map(|text| text.to_string_lossy())), options.variable_names());
+    let of_batch = options
+        .batch
+        .batch
+        .iter()
+        .cloned()
+        .chain(options.batch.on_batch_end.iter().map(|text| text.to_string_lossy().into()));
+    let of_batch = Vec::from_iter(of_batch);
+    for (key, _) in points.first().into_iter().flatten() {
+        let is_assigned =
+            |text: &str| shell_text::commands(text.as_bytes()).iter().any(|words| assigns(words, key));
+        let is_set = given.iter().any(|name| name == &**key)
+            || std::env::var_os(&**key).is_some()
+            || texts.iter().any(|text| is_assigned(text));
+        if !is_set && texts.iter().any(|text| expands(text, key)) {
+            return Err(Failure::usage(format!(
+                "${{{key}}} would be empty, since the key {key} is no shell variable"
+            ))
+            .hint(format!("write {{{key}}}, or ${}", variables::parameter(key))));
+        } else if options
+            .piped_script()
+            .is_some_and(|script| script.to_string_lossy().replace("${", "").contains(&format!("{{{key}}}")))
+            && !options.texts().iter().any(|text| text.to_string_lossy().contains(&format!("{{{key}}}")))
+        {
+            return Err(Failure::usage(format!("{{{key}}} is not filled in in standard input"))
+                .hint(format!("read the variable {}", variables::parameter(key))));
+        } else if of_batch.iter().any(|text| text.replace("${", "").contains(&format!("{{{key}}}"))) {
+            return Err(Failure::usage(format!(
+                "{{{key}}} cannot be filled in for --batch or --on-batch-end, which are about all the jobs"
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn assigns(words: &[Word], name: &str) -> bool {
+    let is_bound = words.iter().any(|word| word.value == "for" || word.value == "read")
+        && words.iter().any(|word| word.value == name);
+    let is_prefix = |word: &&Word| {
+        word.value.as_bytes().contains(&b'=')
+            || ["export", "local", "declare", "do", "then"].iter().any(|it| word.value == *it)
+    };
+    let may_set_any = [".", "source", "eval"].iter().any(|builtin| words[0].value == *builtin);
+    may_set_any
+        || is_bound
+        || words
+            .iter()
+            .take_while(is_prefix)
+            .any(|word| word.value.as_bytes().starts_with(format!("{name}=").as_bytes()))
+}
+
+/// Whether the shell would expand that variable. Between single quotes it is for the program, as Hydra's are.
+fn expands(text: &str, name: &str) -> bool {
+    let (mut quote, mut chars) = (None, text.char_indices());
+    while let Some((at, c)) = chars.next() {
+        match (quote, c) {
+            (Some(open), _) if open == c => quote = None,
+            (Some('\''), _) => {}
+            (None, '\'' | '"') => quote = Some(c),
+            (_, '\\') => drop(chars.next()),
+            (_, '$') => {
+                let rest = &text[at + 1..];
+                let is_bare = rest
+                    .strip_prefix(name)
+                    .is_some_and(|after| !after.starts_with(|c: char| c.is_alphanumeric() || c == '_'));
+                if is_bare
+                    || [format!("{{{name}}}"), format!("{{{name}.")]
+                        .iter()
+                        .any(|start| rest.starts_with(start))
+                {
+                    return true;
+                }
+            }
+            _ => {}
+        }
+    }
+    false
 }

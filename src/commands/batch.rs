@@ -19,7 +19,7 @@ const LOOK: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A TOML file of jobs, or - for standard input
+    /// A TOML file of jobs, a file with a command on each line, or - for standard input
     file: PathBuf,
     /// Only validate the file; no host is asked
     #[arg(long, conflicts_with_all = ["dry_run", "watch"])]

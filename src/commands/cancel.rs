@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{AttemptId, Run, Status, Tickets};
+use gpudibs_jobs::{AttemptId, Run, Status, Tickets, files};
 use gpudibs_locks::Holder;
 use gpudibs_policy::count;
 use gpudibs_pool::{Error, Pool, duration};
@@ -31,7 +31,7 @@ pub struct Args {
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
-    let mut jobs = args.selection.resolve_mine(context, Reading::OneJob)?.jobs;
+    let mut jobs = args.selection.resolve_mine(context, Reading::BeyondDoubt)?.jobs;
     let code = leave_out_later(&context.pool, &mut jobs);
     let was_over: Vec<bool> = jobs.iter().map(Job::is_finished).collect();
     let outcome = cancel(context, &mut jobs);
@@ -70,7 +70,8 @@ fn leave_out_later(pool: &Pool, jobs: &mut Vec<Job>) -> u8 {
 pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
     let pool = &context.pool;
     let (mut sessions, mut cancelled) = (Sessions::new(context)?, HashSet::new());
-    let (mut first_round, grace) = (None, pool.settings.jobs.kill_grace);
+    let (mut first_round, grace) =
+        (None, jobs.iter().map(|job| job.spec.grace(pool)).max().unwrap_or_default());
     let (mut troubles, mut warned, mut vigil, mut fetch_after) =
         (BTreeMap::new(), false, Vigil::new(), MOMENT);
     let mut in_slurm: Vec<usize> = (0..jobs.len()).filter(|&at| !jobs[at].is_finished()).collect();
@@ -86,15 +87,31 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
             by_host.into_iter().for_each(|(host, attempts)| {
                 sessions.ask(&pool.settings.host(&host), Request::Cancel(attempts))
             });
-        } else if !in_slurm.is_empty() {
-            slurm::cancel(pool, &Vec::from_iter(in_slurm.drain(..).filter_map(|at| jobs[at].slurm_job_id())));
-        } else if warned {
-            vigil.check(context, jobs);
+        } else {
+            // Slurm would signal all of a job's processes at once, so a supervisor gets its chance to stop them in waves.
+            let waited = first_round.map_or(Duration::ZERO, |began: Instant| began.elapsed());
+            let is_stopping = |job: &Job| {
+                job.state.run().is_some()
+                    && (waited < MOMENT
+                        || (waited < grace + MOMENT && job.attempt.dir.has(files::STOPPING).unwrap_or(false)))
+            };
+            let left_to_slurm = in_slurm.extract_if(.., |at| !is_stopping(&jobs[*at]));
+            slurm::cancel(pool, &Vec::from_iter(left_to_slurm.filter_map(|at| jobs[at].slurm_job_id())));
+            if warned {
+                vigil.check(context, jobs);
+            }
         }
         // Thousands of waiting jobs take a while, which must not count against those that run.
         let began = *first_round.get_or_insert_with(Instant::now);
         let left: Vec<&Job> = jobs.iter().filter(|job| !job.is_finished()).collect();
         if left.is_empty() {
+            // Slurm's record is to say cancelled too, and a job that it has requeued must not wait there.
+            if context.is_slurm() {
+                slurm::cancel(
+                    pool,
+                    &Vec::from_iter(in_slurm.into_iter().filter_map(|at| jobs[at].slurm_job_id())),
+                );
+            }
             return Ok(());
         }
         if began.elapsed() > grace + SLACK {

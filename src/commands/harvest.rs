@@ -21,7 +21,8 @@ use crate::ssh::Trouble;
 use crate::{output, select, sessions};
 
 /// Not `env`, which may hold secrets.
-const RECORDS: [&str; 15] = [
+const RECORDS: [&str; 16] = [
+    files::LOG_ORDER,
     files::SPEC,
     files::CLAIM,
     files::END,

@@ -3,17 +3,26 @@
 use std::io::IsTerminal;
 
 use gpudibs_jobs::{Attempt, State, files};
+use gpudibs_pool::{account, text};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
-use crate::follow::{Follower, Logs};
-use crate::job::Job;
+use crate::follow::Follower;
+use crate::job::{Job, describe_params};
+use crate::logs::{Logs, View};
 use crate::{notes, output, select, tend};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// An id, a start of its hex part, a name, or `last`
-    job: String,
+    #[arg(required_unless_present = "batch")]
+    job: Option<String>,
+    /// The jobs of your newest batch of this name, each line after its job's hex part and values
+    #[arg(long, value_name = "B", conflicts_with_all = ["job", "attempt"])]
+    batch: Option<String>,
+    /// Both streams on standard output, in the order in which they were written
+    #[arg(long)]
+    merge: bool,
     /// Keep printing until the job ends, through its wait and its retries
     #[arg(short, long)]
     follow: bool,
@@ -30,7 +39,16 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         return Err(Failure::usage("logs are printed as they are, not as JSON")
             .hint("`gpudibs show --json` gives their paths"));
     }
-    let mut job = select::one(context, &args.job)?;
+    let (word, view) = (
+        args.job.as_deref().unwrap_or_default(),
+        View { lines: args.lines, merges: args.merge, prefix: None },
+    );
+    if let Some(name) =
+        args.batch.as_deref().or(word.strip_prefix(select::BATCH_PREFIX).filter(|_| args.attempt.is_none()))
+    {
+        return of_batch(context, name, &view, args.follow).map(|()| 0);
+    }
+    let mut job = select::one(context, word)?;
     if !job.attempt.is_mine() && job.attempt.dir.open_file(files::SPEC).is_err() {
         return Err(Failure::failed(format!(
             "the logs of {} are private to {}",
@@ -58,10 +76,10 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         output::say(format!("no output{}: {}", if job.is_queued() { " yet" } else { "" }, job.summary()));
     }
     if !args.follow {
-        return Logs::open(&job.attempt, args.lines)?.copy(&job.attempt, true).map(|()| 0);
+        return Logs::open(&job.attempt, view)?.copy(&job.attempt, true).map(|()| 0);
     }
     let catch_up = if args.attempt.is_some() { Follower::catch_up_with_attempt } else { Follower::catch_up };
-    let mut follower = Follower::new(job, args.lines, true)?;
+    let mut follower = Follower::new(job, Some(view))?;
     while !catch_up(&mut follower)? {
         follower.pause(context);
     }
@@ -70,4 +88,39 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         output::say(follower.job.summary());
     }
     Ok(0)
+}
+
+fn of_batch(context: &Context, name: &str, view: &View, follows: bool) -> Result<()> {
+    let mut jobs = select::batch_named(context, &account::my_name(), name)?;
+    jobs.retain(|job| !job.is_pruned);
+    tend::before_report(context, &mut jobs)?;
+    let view_of = |job: &Job| {
+        let label = format!("{} {}", job.id().short(), describe_params(&job.spec.params));
+        View { prefix: Some(format!("[{}] ", text::printable(label.trim_end()))), ..view.clone() }
+    };
+    if !follows {
+        return jobs
+            .iter()
+            .try_for_each(|job| Logs::open(&job.attempt, view_of(job))?.copy(&job.attempt, true));
+    }
+    let follower = |job: Job| {
+        let view = view_of(&job);
+        Follower::new(job, Some(view))
+    };
+    let mut followers: Vec<Follower> = jobs.into_iter().map(follower).collect::<Result<_>>()?;
+    while !followers.is_empty() {
+        let mut unfinished = Vec::new();
+        for mut follower in followers {
+            if !follower.catch_up()? {
+                follower.job.attempt.dir.park();
+                unfinished.push(follower);
+            }
+        }
+        followers = unfinished;
+        // Each in its turn, so that each one's host is looked after.
+        let first = followers.len().min(1);
+        followers.rotate_left(first);
+        followers.iter_mut().take(1).for_each(|follower| follower.pause(context));
+    }
+    Ok(())
 }

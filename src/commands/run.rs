@@ -1,21 +1,22 @@
 //! `gpudibs run`
 
-use gpudibs_jobs::Status;
+use gpudibs_jobs::{Input, Status};
 
 use super::{cancel, submit};
 use crate::context::Context;
 use crate::failure::{RUN_FAULT, Result};
 use crate::follow::Follower;
+use crate::logs::View;
 use crate::{interrupt, output};
 
 pub fn run(context: &Context, args: &submit::Args) -> Result<u8> {
-    let Some(job) = submit::submit(context, args)? else { return Ok(0) };
+    let Some(job) = submit::submit(context, &args.with_input(true)?)? else { return Ok(0) };
     if job.is_finished() && job.state.run().is_none() && !context.json {
         // The submit has said how it ended.
         return Ok(RUN_FAULT);
     }
     // With --json, standard output is for the one object.
-    follow(context, Follower::new(job, None, !context.json)?)
+    follow(context, Follower::new(job, (!context.json).then(View::default))?)
 }
 
 /// Stays until the job has ended, and returns the exit code that tells how.
@@ -34,6 +35,9 @@ pub fn follow(context: &Context, mut follower: Follower) -> Result<u8> {
         output::json(&job.object())?;
     } else if job.status() != Status::Completed {
         output::say(job.summary());
+        if job.spec.input == Some(Input::Withheld) && job.status() == Status::Failed {
+            output::hint("the job cannot read what was piped to this command, unless you add --stdin");
+        }
     }
     let code = job.state.end().and_then(|end| end.exit_code).and_then(|code| u8::try_from(code).ok());
     Ok(match (job.status(), code) {

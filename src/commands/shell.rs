@@ -16,6 +16,7 @@ use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::follow::Follower;
 use crate::job::Job;
+use crate::logs::View;
 use crate::sessions::Sessions;
 use crate::ssh::Link;
 use crate::{interrupt, output, slurm, sweep};
@@ -31,7 +32,7 @@ pub struct Args {
 
 fn hide_if_for_batches(option: clap::Arg) -> clap::Arg {
     let is_for_batches = option.get_help_heading() == Some(sweep::MANY)
-        || ["hold", "retries"].contains(&option.get_id().as_str());
+        || ["hold", "retries", "stdin"].contains(&option.get_id().as_str());
     if is_for_batches { option.hide(true) } else { option }
 }
 
@@ -41,7 +42,7 @@ pub fn run(context: &Context, args: &submit::Args) -> Result<u8> {
     }
     interrupt::catch_any_end();
     let Some(job) = submit::submit(context, &args.for_a_terminal()?)? else { return Ok(0) };
-    let mut follower = Follower::new(job, None, true)?;
+    let mut follower = Follower::new(job, Some(View::default()))?;
     let mut is_over = false;
     let attached = (|| {
         if context.is_slurm() {

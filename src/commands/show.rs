@@ -44,8 +44,13 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
 
 fn facts(job: &Job) -> Table {
     let (spec, run, end) = (&job.spec, job.state.run(), job.state.end());
-    let when =
-        |time: Timestamp| format!("{} UTC, {} ago", time.to_seconds(), duration::format_elapsed(time.age()));
+    let when = |time: Timestamp| {
+        format!(
+            "{}, {} ago",
+            crate::clock::local(time).strftime("%F %T %Z"),
+            duration::format_elapsed(time.age())
+        )
+    };
     let usage = job.usage().unwrap_or_default();
     let gauge = |gauge: Option<Gauge>, unit: fn(u64) -> String| {
         gauge.map(|Gauge { peak, mean, .. }| {

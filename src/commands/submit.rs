@@ -12,7 +12,7 @@ use crate::failure::{Failure, Kind, Result};
 use crate::faults::Faults;
 use crate::job::{Job, describe_place, place};
 use crate::publish::Patience;
-use crate::request::{BatchOptions, Options, Resolver};
+use crate::request::{BatchOptions, JobInput, Options, Resolver};
 use crate::snapshot::Snapshots;
 use crate::{interrupt, launch, output, runners, slurm};
 
@@ -24,17 +24,31 @@ pub struct Args {
     /// Show the choice and the reasons, and start nothing
     #[arg(long)]
     dry_run: bool,
+    /// Read standard input now, and hand it to the job. Implied if the command is only a shell or an interpreter
+    #[arg(long)]
+    stdin: bool,
     #[command(flatten)]
     options: Options,
 }
 
 impl Args {
+    /// `is_followed` is for `gpudibs run`.
+    pub fn with_input(&self, is_followed: bool) -> Result<Args> {
+        let mut options = self.options.clone();
+        options.input = JobInput::read(self.stdin, options.runs_its_input(), is_followed)?;
+        Ok(Args { options, ..*self })
+    }
+
     pub fn for_a_terminal(&self) -> Result<Args> {
+        if self.stdin {
+            return Err(Failure::usage("a shell reads its terminal, and takes no --stdin"));
+        }
         Ok(Args { options: self.options.for_a_terminal()?, ..*self })
     }
 }
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
+    let args = &args.with_input(false)?;
     if !args.options.sweep.is_empty() {
         return sweep(context, args).map(|()| 0);
     }

@@ -36,6 +36,19 @@ pub struct EnvironmentOptions {
 }
 
 impl EnvironmentOptions {
+    /// Those that may hold a sweep's placeholders: the plain ones, and those that may be shell text.
+    pub fn templates(
+        &mut self,
+    ) -> (impl Iterator<Item = &mut OsString>, impl Iterator<Item = &mut OsString>) {
+        (
+            self.env
+                .iter_mut()
+                .chain(&mut self.conda)
+                .chain(self.venv.as_mut().map(PathBuf::as_mut_os_string)),
+            self.setup.iter_mut().chain(&mut self.conda_activate),
+        )
+    }
+
     /// The setup text and the activation.
     pub fn activation(&self) -> Result<(Option<OsText>, Option<Activation>)> {
         let mut setup = self.setup.clone();

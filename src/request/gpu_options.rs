@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 
 use gpudibs_policy::{Needs, Strategy, count, megabytes_in};
 
+use super::masks;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 
@@ -70,6 +71,11 @@ pub fn parse_count(text: &OsStr, of: &str, least: u32) -> Result<u32> {
 impl GpuOptions {
     pub fn has_count(&self) -> bool {
         self.gpus.is_some()
+    }
+
+    /// Those that may hold a sweep's placeholders, beside the count.
+    pub fn name_templates(&mut self) -> impl Iterator<Item = &mut String> {
+        self.host.iter_mut().chain(&mut self.exclude_host).chain(&mut self.gpu_model)
     }
 
     fn check_for_slurm(&self) -> Result<()> {
@@ -150,6 +156,8 @@ impl GpuOptions {
             max_util: self.max_util.or(old.max_util),
             allow_proc: self.allow_proc || old.allow_proc,
             strategy: self.strategy.or(old.strategy),
+            outgrown_mb: None,
+            visible: masks::inherited(context, gpus)?.unwrap_or_else(|| old.visible.clone()),
         })
     }
 }

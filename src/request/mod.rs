@@ -3,6 +3,8 @@
 mod batch_options;
 mod environment;
 mod gpu_options;
+mod input;
+mod masks;
 mod naming;
 mod options;
 mod paths;
@@ -12,6 +14,7 @@ mod slurm_options;
 pub use batch_options::BatchOptions;
 pub use environment::{add_variables, variable_names};
 pub use gpu_options::GpuOptions;
+pub use input::JobInput;
 pub use options::{Options, time_limit};
 pub use resolver::Resolver;
 pub use slurm_options::SlurmOptions;

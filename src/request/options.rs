@@ -1,6 +1,6 @@
 //! The options of `submit` and `run`, and the job that they describe.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -8,18 +8,19 @@ use std::time::Duration;
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::placeholders::{self, Medium, Point, fill};
-use gpudibs_jobs::{Command, Dependency, JobId, Launcher, Spec};
+use gpudibs_jobs::{Command, Dependency, Input, JobId, Launcher, Spec, shell_text};
 use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Timestamp, account, duration, variables};
 use nix::sys::stat::{Mode, umask};
 
 use super::environment::{EnvironmentOptions, variable_names};
+use super::input::{self, JobInput};
 use super::naming::default_name;
 use super::paths::{artifact, workdir};
-use super::{BatchOptions, GpuOptions, Resolver, SlurmOptions};
+use super::{BatchOptions, GpuOptions, Resolver, SlurmOptions, masks};
 use crate::context::{Context, absolute};
 use crate::failure::{Failure, Result};
-use crate::sweep::{SweepOptions, fields};
+use crate::sweep::{self, SweepOptions, fields};
 use crate::user_settings::UserSettings;
 use crate::{output, slurm};
 
@@ -50,8 +51,13 @@ pub struct Options {
     /// End the job once all its GPUs have been idle for this long
     #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
     idle_timeout: Option<Duration>,
+    /// How long the job gets to save after TERM, at a cancel or a time limit [default: the pool's, or 35s]
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+    grace: Option<Duration>,
     #[arg(skip)]
     interactive: bool,
+    #[arg(skip)]
+    pub input: JobInput,
     /// Run from a copy of the code as it is now
     #[arg(long)]
     pub snapshot: bool,
@@ -94,35 +100,88 @@ pub struct Options {
 }
 
 impl Options {
-    /// The texts that may hold placeholders. Without `only_filled`, also those that may only mention
-    /// a variable.
-    pub fn templates(&mut self, only_filled: bool) -> impl Iterator<Item = (&mut OsString, Medium)> {
+    /// The texts that may hold placeholders, the program and its arguments first.
+    pub fn templates(&mut self) -> impl Iterator<Item = (&mut OsString, Medium)> {
+        let (plain, setup) = self.environment.templates();
         let texts = self
             .argv
             .iter_mut()
             .chain(&mut self.name)
-            .chain(&mut self.environment.env)
+            .chain(plain)
             .chain(&mut self.workdir)
             .chain(&mut self.gpus.gpus)
             .chain(self.slurm.templates());
-        let others = self.environment.setup.iter_mut().chain(&mut self.on_end).filter(move |_| !only_filled);
-        let shell = self.cmd.iter_mut().chain(others).map(|text| (text, Medium::Shell));
+        let shell =
+            self.cmd.iter_mut().chain(setup).chain(&mut self.on_end).map(|text| (text, Medium::Shell));
         texts
             .map(|text| (text, Medium::Text))
             .chain(shell)
             .chain(self.artifact.iter_mut().map(|text| (text, Medium::Pattern)))
     }
 
+    /// The same, of the options whose values are always UTF-8.
+    fn name_templates(&mut self) -> impl Iterator<Item = &mut String> {
+        self.gpus
+            .name_templates()
+            .chain(self.slurm.name_templates())
+            .chain(&mut self.at)
+            .chain(&mut self.after_ok)
+            .chain(&mut self.after_any)
+    }
+
+    /// All texts in which a sweep's keys are filled in.
+    pub fn texts(&self) -> Vec<OsString> {
+        let mut copy = self.clone();
+        let names = Vec::from_iter(copy.name_templates().map(|text| text.as_str().into()));
+        copy.templates().map(|(text, _)| text.clone()).chain(names).collect()
+    }
+
+    /// The texts that the job's shell reads.
+    pub fn shell_texts(&self) -> impl Iterator<Item = &OsString> {
+        let arguments = shell_text::positions_in(&self.argv).into_iter().map(|at| &self.argv[at]);
+        self.cmd.iter().chain(&self.environment.setup).chain(arguments)
+    }
+
+    pub fn variable_names(&self) -> Vec<String> {
+        variable_names(&self.environment.env)
+    }
+
     /// The options of one job of a sweep.
     pub fn filled(&self, point: &Point) -> Result<Options> {
-        let mut options = self.clone();
-
-        let texts = options.templates(true).map(|(text, _)| text.as_os_str());
-        let point = &fields::added_to(point, &self.sweep.file_keys(), texts)?;
-        for (text, medium) in options.templates(true).skip(self.argv.len()) {
+        let (mut options, texts) = (self.clone(), self.texts());
+        let point = &fields::added_to(
+            &sweep::in_spellings_of(&texts, point),
+            &self.sweep.file_keys(),
+            texts.iter().map(OsString::as_os_str),
+        )?;
+        for (text, medium) in options.templates().skip(self.argv.len()) {
             *text = fill(text, point, medium)?;
         }
+        for text in options.name_templates() {
+            *text = fill(text.as_ref(), point, Medium::Text)?.to_string_lossy().into();
+        }
         Ok(Options { argv: placeholders::fill_arguments(&self.argv, point)?, ..options })
+    }
+
+    /// Whether the command is only a shell or an interpreter, which would run its standard input.
+    pub fn runs_its_input(&self) -> bool {
+        let has_no_other_input = |text: &&OsString| !text.as_bytes().iter().any(|byte| b"<|".contains(byte));
+        let typed = self
+            .cmd
+            .iter()
+            .filter(has_no_other_input)
+            .filter_map(|text| shell_text::commands(text.as_bytes()).pop())
+            .flatten();
+        !self.interactive
+            && input::is_bare_interpreter(&Vec::from_iter(
+                self.argv.iter().cloned().chain(typed.map(|word| word.value)),
+            ))
+    }
+
+    /// The standard input, if the command is an interpreter that runs it.
+    pub fn piped_script(&self) -> Option<&OsStr> {
+        let JobInput::Given(bytes) = &self.input else { return None };
+        self.runs_its_input().then(|| OsStr::from_bytes(bytes))
     }
 
     /// For `shell`, which runs the user's own if there is no command.
@@ -165,6 +224,9 @@ impl Options {
         let env_names = environment.keys().map(|name| name.to_string_lossy().into()).collect();
         let on_end = self.on_end()?;
         environment.extend(on_end.clone().map(|text| (variables::ON_END.into(), text)));
+        if let JobInput::Given(bytes) = &self.input {
+            gpudibs_jobs::environment::put_input(&mut environment, bytes);
+        }
         let (settings, mut needs) =
             (&context.pool.settings, self.gpus.applied_to(&Needs::default(), context)?);
         let path = absolute(self.workdir.as_deref().map_or(Path::new("."), Path::new))?;
@@ -198,6 +260,13 @@ impl Options {
             activation,
             time_limit_ms: time_limit(context, self.time)?,
             idle_timeout_ms: self.idle_timeout.map(|time| time.as_millis() as u64),
+            grace_ms: grace(context, self.grace)?,
+            input: match self.input {
+                JobInput::Given(_) => Some(Input::Given),
+                JobInput::Withheld => Some(Input::Withheld),
+                JobInput::Empty => None,
+            },
+            limits: Some(resolver.limits.clone()),
             interactive: self.interactive,
             clean_env: self.environment.clean_env,
             env_names,
@@ -222,7 +291,16 @@ impl Options {
             return Err(Failure::usage("--idle-timeout needs a GPU to watch, and a second or more"));
         }
         check_own_placeholders(&spec, &self.environment.env, context)?;
-        Ok((spec, environment))
+        check_size(&spec, &environment)?;
+        masks::check(&spec)?;
+        if let Some(script) = self.piped_script() {
+            masks::check(&Spec { command: Command::Shell(OsText::new(script)), ..spec.clone() })?;
+        }
+        // srun itself reads its input, to hand it on.
+        let input = spec.input.filter(|input| {
+            *input == Input::Given || spec.slurm.as_ref().is_none_or(|ask| ask.nodes <= Some(1))
+        });
+        Ok((Spec { input, ..spec }, environment))
     }
 
     fn command(&self) -> Result<Command> {
@@ -230,23 +308,13 @@ impl Options {
         if first.is_none_or(|word| word.as_bytes().trim_ascii().is_empty()) {
             return Err(Failure::usage("the command is empty"));
         }
-        let line = self
-            .cmd
-            .iter()
-            .chain(&self.argv)
-            .map(|word| word.to_string_lossy())
-            .collect::<Vec<_>>()
-            .join(" ");
+
         self.argv
             .first()
             .and_then(|program| self.slip_in(&program.to_string_lossy()))
             .iter()
             .for_each(output::warn);
-        if line.contains("deepspeed") && ["--num_gpus", "--include"].iter().any(|flag| line.contains(flag)) {
-            output::warn(
-                "with --num_gpus or --include, DeepSpeed ignores CUDA_VISIBLE_DEVICES and may take other people's cards: leave them out",
-            );
-        }
+
         Ok(match &self.cmd {
             Some(text) => Command::Shell(OsText::new(text)),
             None => Command::Argv(self.argv.iter().map(OsText::new).collect()),
@@ -261,7 +329,11 @@ impl Options {
                 "it needs `chmod +x`, or its interpreter before it"
             }
             Some(_) => return None,
-            None if program.contains('=') && !program.starts_with(['/', '.']) => "set a variable with --env",
+            None if program.split(' ').next().is_some_and(|first| first.contains('='))
+                && !program.starts_with(['/', '.']) =>
+            {
+                "set a variable with --env"
+            }
             None if program.contains(' ') && !program.starts_with('/') => {
                 "leave out the quotes, or give shell text with --cmd"
             }
@@ -300,13 +372,20 @@ impl Options {
 
 /// They are filled in on the job's host, which is too late to hear of a slip.
 fn check_own_placeholders(spec: &Spec, variables: &[OsString], context: &Context) -> Result<()> {
-    let point = placeholders::of_job(spec, &context.pool.path().join("jobs"));
+    let mut point = placeholders::of_job(spec, &context.pool.path().join("jobs"));
+    let artifacts = spec
+        .artifacts
+        .iter()
+        .map(|pattern| fill(pattern.as_ref(), &point, Medium::Text))
+        .collect::<Result<Vec<_>, _>>()?;
+    point.push(placeholders::port(1));
     let mut texts = match placeholders::fill_command(&spec.command, &point)? {
         Command::Argv(words) => Vec::from_iter(words.into_iter().map(|word| word.0)),
         Command::Shell(text) => vec![text.0],
     };
     texts.extend(spec.setup.as_ref().map(|text| fill(&text.0, &point, Medium::Shell)).transpose()?);
-    for text in variables.iter().map(OsString::as_os_str).chain(spec.artifacts.iter().map(AsRef::as_ref)) {
+    texts.extend(artifacts);
+    for text in variables {
         texts.push(fill(text, &point, Medium::Text)?);
     }
     let open = format!("{{{}", placeholders::OWN_PREFIX);
@@ -325,11 +404,42 @@ fn check_own_placeholders(spec: &Spec, variables: &[OsString], context: &Context
 pub fn time_limit(context: &Context, asked: Option<Duration>) -> Result<Option<u64>> {
     let limits = &context.pool.settings.limits;
     if let Some((asked, most)) = asked.zip(limits.max_time).filter(|(asked, most)| asked > most) {
-        let (asked, most) = (duration::format(asked), duration::format(most));
+        let (asked, most) = (duration::format_exactly(asked), duration::format_exactly(most));
         return Err(Failure::usage(format!("a time of {asked} is above the pool's limit of {most}"))
             .hint(format!("ask for --time {most} or less")));
     }
     Ok(asked.or(limits.default_time).or(limits.max_time).map(|time| time.as_millis() as u64))
+}
+
+fn grace(context: &Context, asked: Option<Duration>) -> Result<Option<u64>> {
+    let settings = &context.pool.settings;
+    let most = settings.limits.max_grace().max(settings.jobs.kill_grace);
+    if let Some(asked) = asked.filter(|asked| *asked > most) {
+        let (asked, most) = (duration::format_exactly(asked), duration::format_exactly(most));
+        return Err(Failure::usage(format!("a grace period of {asked} is above the pool's limit of {most}"))
+            .hint("ask for less, or ask the pool's owner to raise limits.max_grace"));
+    }
+    Ok(asked.map(|time| time.as_millis() as u64))
+}
+
+/// Linux would refuse to start a program with more.
+fn check_size(spec: &Spec, environment: &Environment) -> Result<()> {
+    const LONGEST_WORD: usize = 127 << 10;
+    const MOST_BYTES: usize = 2 << 20;
+    let words = match &spec.command {
+        Command::Argv(words) => &words[..],
+        Command::Shell(text) => std::slice::from_ref(text),
+    };
+    let values =
+        environment.iter().filter(|(name, _)| *name != variables::INPUT).map(|(_, value)| value.len());
+    let lengths = Vec::from_iter(words.iter().map(|word| word.0.len()).chain(values));
+    let texts = spec.setup.iter().map(|setup| setup.0.len()).chain(spec.artifacts.iter().map(String::len));
+    if lengths.iter().any(|&length| length > LONGEST_WORD)
+        || lengths.into_iter().chain(texts).chain([spec.job_name.len()]).sum::<usize>() > MOST_BYTES
+    {
+        return Err(Failure::usage("the command is too long: the limit is 127 KB for each argument, text or variable, and 2 MB for all").hint("put it into a file, and run that"));
+    }
+    Ok(())
 }
 
 fn current_umask() -> u32 {

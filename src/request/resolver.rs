@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use gpudibs_jobs::{JobId, ToSync, Workdir, privacy};
+use gpudibs_jobs::{JobId, ProcessLimits, ToSync, Workdir, privacy};
 use gpudibs_pool::{OsText, Timestamp, random_hex};
 use gpudibs_remote::git;
 
@@ -22,6 +22,7 @@ pub struct Resolver<'a> {
     times: HashMap<String, Timestamp>,
     nodes: Option<Vec<Node>>,
     push: String,
+    pub limits: Box<ProcessLimits>,
 }
 
 impl<'a> Resolver<'a> {
@@ -34,6 +35,7 @@ impl<'a> Resolver<'a> {
             times: HashMap::new(),
             nodes: None,
             push: random_hex(),
+            limits: ProcessLimits::of_myself().into(),
         }
     }
 

@@ -72,6 +72,13 @@ impl SlurmOptions {
         [&mut self.cpus, &mut self.mem, &mut self.nodes, &mut self.total_gpus].into_iter().flatten()
     }
 
+    pub fn name_templates(&mut self) -> impl Iterator<Item = &mut String> {
+        [&mut self.partition, &mut self.qos, &mut self.account]
+            .into_iter()
+            .flatten()
+            .chain(&mut self.sbatch_option)
+    }
+
     /// What is not given stays as in `old`, or else is the pool's default. `has_gpus` says whether `--gpus` was given.
     pub fn applied_to(
         &self,

@@ -23,10 +23,8 @@ pub struct Unit<'a> {
 }
 
 /// What `srun` needs too. The user's own options come last, and win.
-pub fn resources(spec: &Spec) -> Vec<String> {
-    // The supervisor keeps the exact limit. It must get there first if it is to ask for a retry.
-    let minutes =
-        spec.time_limit().map(|limit| limit.as_secs().div_ceil(60).max(1) + u64::from(spec.may_retry()));
+pub fn resources(pool: &Pool, spec: &Spec) -> Vec<String> {
+    let minutes = gpudibs_remote::slurm::minutes_to_ask_for(pool, spec);
     let begin = spec.not_before.map(|time| time.since(Timestamp::now())).filter(|wait| !wait.is_zero());
     let own = spelt([
         ("job-name", Some(JobId::safe_name(spec.batch.as_ref().map_or(&spec.job_name, |batch| &batch.name)))),
@@ -87,7 +85,7 @@ impl Unit<'_> {
                 "--kill-on-invalid-dep=yes".into(),
             ]);
         }
-        [options, resources(self.spec)].concat()
+        [options, resources(pool, self.spec)].concat()
     }
 
     /// The options are given on the command line too, where they win over a template's and the environment's.

@@ -21,7 +21,7 @@ pub fn attach(context: &Context, job: &Job) -> Result<()> {
     let dependencies = order::dependencies(pool, &job.spec.after)?.join(",");
     srun.arg("--pty")
         .args((!dependencies.is_empty()).then(|| format!("--dependency={dependencies}")))
-        .args(resources(&job.spec));
+        .args(resources(&context.pool, &job.spec));
     srun.arg(context.helper()?)
         .arg(gpudibs_remote::SLURM_JOB)
         .arg(pool.path())

@@ -1,10 +1,11 @@
-//! `{KEY.FIELD}`: a field of the JSON file that an `--each` key stands for.
+//! `{KEY.FIELD}`: a field of the JSON or YAML file that an `--each` key stands for.
 
 use std::ffi::OsStr;
 use std::path::Path;
 
+use gpudibs_jobs::python_json::{self, Datum};
+use gpudibs_jobs::yaml;
 use gpudibs_pool::text;
-use serde_json::Value;
 
 use super::Point;
 use crate::failure::{Failure, Result};
@@ -37,22 +38,26 @@ pub fn added_to<'a>(
 
 fn read(file: &Path, field: &str) -> Result<String> {
     let fault = |why: String| Failure::usage(format!("{}: {why}", file.display()));
-    let whole: Value = serde_json::from_str(&text::read(file).map_err(Failure::as_usage)?)
-        .map_err(|error| fault(format!("it is not JSON: {error}")))?;
+    let is_yaml = file
+        .extension()
+        .is_some_and(|ending| ending.eq_ignore_ascii_case("yaml") || ending.eq_ignore_ascii_case("yml"));
+    let parse = if is_yaml { yaml::parse } else { python_json::parse };
+    let whole = parse(&text::read(file).map_err(Failure::as_usage)?).map_err(fault)?;
     let mut value = &whole;
     for part in field.split('.') {
-        value = value.get(part).or_else(|| value.get(part.parse::<usize>().ok()?)).ok_or_else(|| {
-            let nearest =
-                value.as_object().and_then(|object| text::nearest(part, object.keys().map(String::as_str)));
-            fault(format!(
-                "it has no field {field}{}",
-                nearest.map(|it| format!("; the nearest to {part} is {it}")).unwrap_or_default()
-            ))
-        })?;
+        let (found, nearest) = match value {
+            Datum::Fields(fields) => (
+                fields.iter().rfind(|(key, _)| key == part).map(|(_, value)| value),
+                text::nearest(part, fields.iter().map(|(key, _)| key.as_str())),
+            ),
+            Datum::List(items) => (part.parse().ok().and_then(|at: usize| items.get(at)), None),
+            _ => (None, None),
+        };
+        let nearest = nearest.map(|it| format!("; the nearest to {part} is {it}")).unwrap_or_default();
+        value = found.ok_or_else(|| fault(format!("it has no field {field}{nearest}")))?;
     }
-    match value {
-        Value::String(text) if !text.contains('\0') => Ok(text.clone()),
-        Value::Number(_) | Value::Bool(_) => Ok(value.to_string()),
-        _ => Err(fault(format!("{field} is not a number, a text or a truth value"))),
-    }
+    value
+        .spelling()
+        .filter(|text| !text.contains('\0'))
+        .ok_or_else(|| fault(format!("{field} is not a number, a text or a truth value")))
 }

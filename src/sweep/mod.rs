@@ -1,8 +1,10 @@
 //! `--sweep`, `--each` and `--table`, and the grid that they make together.
 
 pub mod fields;
+mod odd_rows;
 pub mod table;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -15,11 +17,13 @@ use crate::faults::Faults;
 use crate::user_settings::expand_home;
 
 pub const MOST_JOBS: usize = 100_000;
+/// Jobs times keys.
+const MOST_VALUES: usize = 5_000_000;
 pub const MANY: &str = "Many jobs";
 
 #[derive(Clone, clap::Args)]
 pub struct SweepOptions {
-    /// One job for each value, filled in for {KEY}. Write \, for a comma in a value
+    /// One job for each value, filled in for {KEY}. A comma inside brackets, or written \, stays in its value
     #[arg(long, value_name = "KEY=A,B,C|KEY=1..5", help_heading = MANY)]
     sweep: Vec<String>,
     /// One job for each path that matches; ** matches a tree of folders
@@ -63,9 +67,14 @@ pub fn points(options: &SweepOptions, faults: &mut Faults, origin: Option<&str>,
         faults.add(origin, Failure::usage(format!("two keys would both set {}", twice.1)));
         return Vec::new();
     }
-    if axes.iter().try_fold(1usize, |size, axis| size.checked_mul(axis.len())).is_none_or(|size| size > room)
-    {
+    let Some(size) =
+        axes.iter().try_fold(1usize, |size, axis| size.checked_mul(axis.len())).filter(|&size| size <= room)
+    else {
         faults.add(origin, too_many());
+        return Vec::new();
+    };
+    if size * names.len() > MOST_VALUES {
+        faults.add(origin, too_many_values());
         return Vec::new();
     }
     axes.iter().fold(vec![Point::new()], |points, axis| {
@@ -73,8 +82,32 @@ pub fn points(options: &SweepOptions, faults: &mut Faults, origin: Option<&str>,
     })
 }
 
+/// The point, with each key that the texts have only in another case of letters under that spelling too. A
+/// spreadsheet's `LR` so fills in `{lr}`.
+pub fn in_spellings_of(texts: &[OsString], point: &Point) -> Point {
+    let texts = Vec::from_iter(texts.iter().map(|text| text.to_string_lossy()));
+    let mentioned = Vec::from_iter(
+        texts
+            .iter()
+            .flat_map(|text| text.split('{').skip(1))
+            .filter_map(|rest| Some(rest.split_once('}')?.0)),
+    );
+    let spellings = point.iter().filter(|(key, _)| !mentioned.contains(&&**key)).flat_map(|(key, value)| {
+        mentioned
+            .iter()
+            .filter(|name| name.eq_ignore_ascii_case(key))
+            .map(|name| (Rc::from(*name), value.clone()))
+    });
+    point.iter().cloned().chain(spellings).collect()
+}
+
 pub fn too_many() -> Failure {
     Failure::usage(format!("that is more than {MOST_JOBS} jobs")).hint("split it up, or let each job do more")
+}
+
+fn too_many_values() -> Failure {
+    Failure::usage(format!("that is more than {MOST_VALUES} values in all"))
+        .hint("split it up, or leave out the keys that are not used")
 }
 
 pub fn check_key(key: &str) -> Result<()> {

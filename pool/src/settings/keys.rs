@@ -29,6 +29,7 @@ pub const KEYS: &[&str] = &[
     "limits.gpus_per_user",
     "limits.default_time",
     "limits.max_time",
+    "limits.max_grace",
     "limits.snapshot_mb",
     "sharing",
     "sharing.reserve_gb",

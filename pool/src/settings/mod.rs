@@ -2,6 +2,7 @@
 
 mod checks;
 mod keys;
+mod near_misses;
 mod sections;
 
 use std::path::{Path, PathBuf};
@@ -114,6 +115,7 @@ impl Settings {
                 detail.apply(&mut hosts[at]);
             }
         }
+        near_misses::disable_hosts(pool_toml, &mut hosts);
         if let Some(host) = hosts.iter().find(|host| !host.shared && host.transport == Transport::Local) {
             let why = format!("{} has shared = false, and so must be reached by ssh, not locally", host.name);
             let mut details = typed.hosts.iter().rev().filter(|detail| detail.name.contains(&host.name));

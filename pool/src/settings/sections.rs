@@ -93,10 +93,17 @@ pub struct Limits {
     pub default_time: Option<Duration>,
     #[serde(deserialize_with = "checks::some_limit")]
     pub max_time: Option<Duration>,
+    #[serde(deserialize_with = "checks::some_limit")]
+    max_grace: Option<Duration>,
     snapshot_mb: Option<u64>,
 }
 
 impl Limits {
+    /// The most that `--grace` may ask for.
+    pub fn max_grace(&self) -> Duration {
+        self.max_grace.unwrap_or(Duration::from_secs(600))
+    }
+
     pub fn snapshot_mb(&self) -> u64 {
         self.snapshot_mb.unwrap_or(500)
     }

@@ -8,7 +8,7 @@
 use std::io;
 use std::sync::LazyLock;
 
-use gpudibs_jobs::{AttemptId, Launcher, index};
+use gpudibs_jobs::{AttemptId, Launcher, ProcessLimits, index};
 use gpudibs_locks::{Guard, Life};
 use gpudibs_policy::{Gpu, HostView};
 use gpudibs_pool::{Dir, OsText, Pool, Result, Timestamp, Transport, WithPath, account, hosts, record};
@@ -33,6 +33,9 @@ pub struct Notice {
     pub process: Launcher,
     #[serde(default)]
     generation: u32,
+    /// What it can give to the jobs that it starts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    limits: Option<Box<ProcessLimits>>,
     /// `None` until the host has been probed.
     pub view: Option<HostView>,
     /// What keeps the host from starting anything.
@@ -50,6 +53,7 @@ impl Notice {
         Notice {
             process: MYSELF.clone(),
             generation: GENERATION,
+            limits: Some(ProcessLimits::of_myself().into()),
             view: None,
             fault: None,
             probe_fault: None,
@@ -115,12 +119,27 @@ pub fn sightings(pool: &Pool) -> Vec<Runner> {
     look(pool, &account::my_name(), |_, _| true, is_here)
 }
 
-/// The caller's runners that live, and must be replaced before a job of this release is published.
+/// The caller's runners that live, and must be replaced before it publishes a job: those of earlier releases, and
+/// those that have inherited narrower limits than its own from another command.
 pub fn outdated(pool: &Pool, own_helper: &str) -> Vec<Runner> {
     let mut others = look(pool, &account::my_name(), |_, helper| helper != own_helper, |_| true);
-    others.retain(|runner| {
-        runner.is_live() && runner.notice.as_ref().is_some_and(|notice| notice.generation < GENERATION)
-    });
+    others.retain(|runner| runner.notice.as_ref().is_some_and(|notice| notice.generation < GENERATION));
+    let is_local = |host: &str, helper: &str| {
+        helper == own_helper && pool.settings.host(host).transport == Transport::Local
+    };
+    let is_narrower = |runner: &Runner| {
+        let (own, notice) = (
+            ProcessLimits::of_myself(),
+            runner.notice.as_ref().filter(|notice| notice.process.machine.is_here()),
+        );
+        notice
+            .and_then(|notice| notice.limits.as_ref())
+            .is_some_and(|limits| !limits.can_give(&own) && own.can_give(limits))
+    };
+    if pool.settings.hosts.iter().any(|host| host.transport == Transport::Local) {
+        others.extend(look(pool, &account::my_name(), is_local, |_| true).into_iter().filter(is_narrower));
+    }
+    others.retain(Runner::is_live);
     others
 }
 
@@ -176,7 +195,7 @@ impl Post {
         Post { host: host.into(), name: format!("{host}+{helper}") }
     }
 
-    /// Ends the caller's runners of earlier releases for this host. A runner may die at any step, and its jobs go on.
+    /// Ends the caller's [`outdated`] runners for this host. A runner may die at any step, and its jobs go on.
     fn end_outdated(&self, pool: &Pool) -> Result<()> {
         let own_helper = self.name.split_once('+').map_or("", |(_, helper)| helper);
         for runner in outdated(pool, own_helper).iter().filter(|runner| runner.host == self.host) {

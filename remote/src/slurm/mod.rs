@@ -10,10 +10,10 @@ mod sync;
 
 use std::ffi::{OsStr, OsString};
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Attempt, Stop, files, privacy};
+use gpudibs_jobs::{Attempt, Spec, Stop, files, privacy};
 use gpudibs_pool::{Pool, digest, duration, text, variables};
 
 use crate::child::{Answer, Child};
@@ -78,9 +78,7 @@ pub fn command(program: &str, job: Option<&Attempt>) -> Command {
 }
 
 /// A job's environment: what its user sent, under what Slurm and the template have set.
-pub(crate) fn job_environment(mut sent: Environment) -> Environment {
-    // They describe the job from which this one was submitted.
-    sent.retain(|name, _| !name.as_encoded_bytes().starts_with(b"SLURM"));
+pub(crate) fn job_environment(sent: Environment) -> Environment {
     let marks = std::env::var(variables::SENT_TO_SLURM).unwrap_or_default();
     let own = std::env::vars_os().filter(|(name, _)| name != variables::SENT_TO_SLURM);
     let (unchanged, set): (Vec<(OsString, OsString)>, Vec<_>) = own.partition(|(name, value)| {
@@ -93,6 +91,23 @@ pub(crate) fn job_environment(mut sent: Environment) -> Environment {
 
 fn mark(name: &OsStr, value: &OsStr) -> String {
     digest(&[name.as_encoded_bytes(), b"=", value.as_encoded_bytes()].concat())
+}
+
+/// A partition's own limit is hardly shorter than this.
+const SHORT_JOB: Duration = Duration::from_secs(600);
+
+/// The time that Slurm is asked for. At its end Slurm signals every process at once, so the supervisor must be first.
+/// A short job asks for its grace period on top. A long one may have asked for all that its partition allows.
+pub fn minutes_to_ask_for(pool: &Pool, spec: &Spec) -> Option<u64> {
+    let limit = spec.time_limit()?;
+    let time = if limit < SHORT_JOB { limit + spec.grace(pool) } else { limit };
+    Some(time.as_secs().div_ceil(60).max(1) + u64::from(spec.may_retry()))
+}
+
+/// How long after its start a job's stop begins, so that its grace period is over by Slurm's limit.
+pub(crate) fn time_until_stop(pool: &Pool, spec: &Spec) -> Option<Duration> {
+    let (limit, given) = (spec.time_limit()?, Duration::from_secs(60 * minutes_to_ask_for(pool, spec)?));
+    Some(given.saturating_sub(spec.grace(pool)).clamp(limit / 2, limit))
 }
 
 /// Runs one of Slurm's programs to its end, or for the pool's `slurm.timeout`.

@@ -14,11 +14,12 @@ use crate::{settle, slurm};
 pub fn finish(job: Job, exit: Exit) {
     let finished_at = Timestamp::now();
     // A full disk may show only here, and other machines must have all output before the end.
-    let unsaved = job
-        .logs
-        .iter()
+    let unsynced = job
+        .output
+        .logs()
         .filter(|log| log.metadata().is_ok_and(|about| about.len() > 0))
         .find_map(|log| log.sync_data().err());
+    let unsaved = exit.unsaved.or(unsynced);
     // Slurm signals every process at once, so the job may be gone before this one has heard.
     let by_slurm = job.run.slurm.as_ref().filter(|_| exit.stop.is_none_or(|stop| stop == Stop::Signal));
     let stop = by_slurm.and_then(|_| slurm::stop_in_output(&job.attempt)).or(exit.stop);
@@ -36,6 +37,7 @@ pub fn finish(job: Job, exit: Exit) {
         .into_iter()
         .chain(not_taken.map(|error| format!("its artifacts were not taken: {error}")));
     end.reason = end.reason.into_iter().chain(notes).reduce(|reason, note| format!("{reason}; {note}"));
+    drop(job.reserved);
     record(&job.pool, &job.attempt, &end, job.held);
 }
 

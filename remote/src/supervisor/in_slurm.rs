@@ -2,7 +2,6 @@
 
 use std::error::Error;
 use std::ffi::OsString;
-use std::net::TcpListener;
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,13 +13,9 @@ use gpudibs_pool::{Pool, hosts};
 
 use super::launch::{self, Placing, Refusal};
 use super::{finish, watch};
-use crate::probe;
 use crate::protocol::Outcome;
 use crate::slurm::{self, SlurmState};
-use crate::{settle, sys, terminal};
-
-/// Slurm's KILL follows its TERM after 30 s by default, and the end must be written by then.
-const LONGEST_GRACE: Duration = Duration::from_secs(25);
+use crate::{probe, settle, sys, terminal};
 
 /// A second apart, at the jobs that this one waits for.
 const LOOKS: u32 = 10;
@@ -43,8 +38,8 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
         .and_then(|id: &OsString| AttemptId::parse(id.to_str()?))
         .ok_or("it has no such task")?;
     sys::allow_waiting();
-    let (mut pool, slurm_job_id) = (Pool::open(pool)?, own_id().ok_or("this is no Slurm job")?);
-    pool.settings.jobs.kill_grace = pool.settings.jobs.kill_grace.min(LONGEST_GRACE);
+    let (pool, slurm_job_id) = (Pool::open(pool)?, own_id().ok_or("this is no Slurm job")?);
+
     let host = variable("SLURMD_NODENAME").ok_or("this is no Slurm node")?;
     let mut attempt = Attempt::open_mine(&pool, first)?;
     // After a requeue, the attempts that this Slurm job has run before come first.
@@ -152,7 +147,7 @@ impl Allocation {
             gpus: indices.iter().enumerate().map(given).collect(),
             visible: variable("CUDA_VISIBLE_DEVICES").filter(|_| spec.needs.gpus > 0).unwrap_or_default(),
             ranks: if is_ranked {
-                ranks(pool, host, nodes.len() as u32, spec.needs.gpus.max(1))?
+                ranks(pool, host, nodes.len() as u32, spec.needs.gpus.max(1))
             } else {
                 Vec::new()
             },
@@ -162,14 +157,13 @@ impl Allocation {
 }
 
 /// Under the usual names, and under those from which torchrun takes its options.
-fn ranks(pool: &Pool, host: &str, nodes: u32, per_node: u32) -> std::io::Result<Vec<(String, String)>> {
+fn ranks(pool: &Pool, host: &str, nodes: u32, per_node: u32) -> Vec<(String, String)> {
     // A node's name in Slurm need not resolve.
     let said = slurm::call(pool, "sinfo", &["--noheader", "--all", "--Node", "--format=%o", "--nodes", host]);
     let address = said.ok().and_then(|said| Some(said.stdout.lines().last()?.trim().to_owned()));
-    let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+
     let options = [
         ("MASTER_ADDR", address.unwrap_or_else(gpudibs_pool::account::host_name)),
-        ("MASTER_PORT", port.to_string()),
         ("NNODES", nodes.to_string()),
         ("NPROC_PER_NODE", per_node.to_string()),
         ("NODE_RANK", "0".into()),
@@ -177,7 +171,7 @@ fn ranks(pool: &Pool, host: &str, nodes: u32, per_node: u32) -> std::io::Result<
     let both = options
         .into_iter()
         .flat_map(|(name, value)| [(name.into(), value.clone()), (format!("PET_{name}"), value)]);
-    Ok(both.chain([("WORLD_SIZE".into(), (nodes * per_node).to_string())]).collect())
+    both.chain([("WORLD_SIZE".into(), (nodes * per_node).to_string())]).collect()
 }
 
 fn own_id() -> Option<String> {

@@ -1,7 +1,7 @@
 //! Lock, re-verify, claim, go.
 
-use std::fs::File;
 use std::io;
+use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
 use gpudibs_jobs::environment::Environment;
@@ -11,6 +11,7 @@ use gpudibs_jobs::{
     Attempt, AttemptId, Claim, Claimant, End, GivenGpu, InSlurm, Run, Spec, Status, Tickets, Unshared, files,
     privacy,
 };
+use gpudibs_locks::machine_wide::reserve_port;
 use gpudibs_locks::{Held, Holder, Machine, ProcessId};
 use gpudibs_pool::{Error, OsText, Pool, Timestamp, fault, random_hex, variables};
 use nix::sys::signalfd::SignalFd;
@@ -18,9 +19,11 @@ use nix::unistd::Pid;
 
 use super::in_slurm::Allocation;
 use super::leader::{self, Leader};
+use super::output::Output;
+use super::watchdog::Watchdog;
 use super::{finish, watch};
 use crate::protocol::{Outcome, Start};
-use crate::script::{Devices, Script};
+use crate::script::{Devices, Ports, Script};
 use crate::{entry, settle, slurm, sys, unshared};
 
 /// An attempt that this supervisor has claimed and started.
@@ -32,7 +35,11 @@ pub struct Job {
     pub sign: Sign,
     /// In Slurm there are no locks.
     pub held: Option<Held>,
-    pub logs: [File; 2],
+    /// Its ports and its machine-wide locks.
+    pub reserved: Vec<UnixDatagram>,
+    pub output: Output,
+    /// In Slurm there is none: the job ends with its supervisor.
+    pub watchdog: Option<Watchdog>,
     pub leader: Pid,
     pub signals: SignalFd,
 }
@@ -73,16 +80,15 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Resul
     if attempt.has_claim()? {
         return Err(Refusal(Outcome::Claimed));
     }
-    let (spec, sent) = read_job(&pool, &attempt)?;
+    let (spec, mut sent) = read_job(&pool, &attempt)?;
+    let input = leader::input(&spec, &mut sent)?;
     let environment = match placing {
         Placing::Locking(_) => leader::job_environment(&spec, sent, pool.settings.host(host).transport),
         Placing::InSlurm(_) => slurm::job_environment(sent),
     };
-    let logs = [
-        attempt.dir.append(files::STDOUT, spec.file_mode)?,
-        attempt.dir.append(files::STDERR, spec.file_mode)?,
-    ];
-    let leader = Leader::fork(&attempt, &spec, &environment, &logs)?;
+    let (output, writers) = Output::open(&attempt, spec.file_mode)
+        .map_err(|error| Refusal(Outcome::Failed(error.to_string())))?;
+    let leader = Leader::fork(&attempt, &spec, &environment, input, writers)?;
 
     fault::point("fork", attempt.dir.path());
     let sign = Sign { attempt: attempt.id.clone(), host: Some(host.into()), token: random_hex() };
@@ -92,8 +98,15 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Resul
         group: ProcessId::of(leader.pid.as_raw()),
     };
     let this = Try { pool: &pool, attempt: &attempt, spec: &spec, host, token: &sign.token, holder };
+    let mut reserved = Vec::new();
     let (held, placed) = match placing {
-        Placing::Locking(start) => (Some(this.lock(start)?), this.verify(start, &environment)),
+        Placing::Locking(start) => {
+            let held = this.lock(start)?;
+            (
+                Some(held),
+                this.lock_machine_wide(start, &mut reserved).and_then(|()| this.verify(start, &environment)),
+            )
+        }
         Placing::InSlurm(Allocation { gpus, place, visible, ranks }) => {
             (None, Ok((this.run(gpus, Some(place)), Devices { visible, ranks })))
         }
@@ -110,6 +123,7 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Resul
     let (signals, run, devices) = match claimed {
         Ok(claimed) => claimed,
         Err(refusal) => {
+            drop(reserved);
             let _ = held.map(|held| held.release_unused(&pool));
             // A runner elsewhere may have counted these cards against its user's limit.
             let _ = pool.settings.limits.gpus_per_user.map(|_| Tickets::mine(&pool)?.ring());
@@ -127,10 +141,20 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Resul
     let prepared = if attempt.is_cancel_requested() {
         Err(End::cancelled())
     } else {
-        this.prepare(&run, &devices, &environment).map_err(End::unstarted)
+        let mut prepare = || -> Result<_, Box<dyn std::error::Error>> {
+            let ((master, for_master), (spare, for_spare)) = (reserve_port()?, reserve_port()?);
+            reserved.extend([for_master, for_spare]);
+            let variables = this.prepare(&run, &devices, Ports { master, spare }, &environment)?;
+            let watchdog = run
+                .slurm
+                .is_none()
+                .then(|| Watchdog::start(&pool, &attempt, &spec, leader.pid, &output, &reserved));
+            Ok((variables, watchdog.transpose()?))
+        };
+        prepare().map_err(End::unstarted)
     };
     match prepared {
-        Ok(variables) => Ok(Job {
+        Ok((variables, watchdog)) => Ok(Job {
             leader: leader.release(&variables),
             pool: Arc::new(pool),
             attempt,
@@ -138,11 +162,13 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Resul
             run,
             sign,
             held,
-            logs,
+            reserved,
+            output,
+            watchdog,
             signals,
         }),
         Err(end) => {
-            drop(leader);
+            drop((leader, reserved));
             finish::record(&pool, &attempt, &end, held);
             Err(Refusal(Outcome::Claimed))
         }
@@ -182,6 +208,7 @@ impl Try<'_> {
         &self,
         run: &Run,
         devices: &Devices,
+        ports: Ports,
         environment: &Environment,
     ) -> Result<leader::Variables, Box<dyn std::error::Error>> {
         let helper = entry::own_path()?;
@@ -189,7 +216,10 @@ impl Try<'_> {
         let conda =
             self.pool.settings.jobs.conda.as_deref().filter(|path| run.unshared.is_none() || path.exists());
         self.make_output_folder()?;
-        let point = placeholders::of_job(self.spec, self.attempt.parent());
+        let point = placeholders::of_job(self.spec, self.attempt.parent())
+            .into_iter()
+            .chain([placeholders::port(ports.spare)])
+            .collect();
         let setup = self
             .spec
             .setup
@@ -201,8 +231,15 @@ impl Try<'_> {
             setup,
             ..self.spec.clone()
         };
-        let script =
-            Script { spec: &spec, run, job_dir: self.attempt.dir.path(), helper: &helper, conda, devices };
+        let script = Script {
+            spec: &spec,
+            run,
+            job_dir: self.attempt.dir.path(),
+            helper: &helper,
+            conda,
+            devices,
+            ports,
+        };
         self.attempt.dir.replace_with_mode(
             files::SCRIPT,
             &script.render(),

@@ -1,14 +1,17 @@
 //! The job's first process. It exists before any record names it, and does nothing until told.
 
 use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, PipeReader, PipeWriter, Read, Seek, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use gpudibs_jobs::environment::{self, Environment};
-use gpudibs_jobs::{Attempt, Spec, files};
+use gpudibs_jobs::{Attempt, Input, Spec, files};
 use gpudibs_pool::{Transport, variables};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::waitpid;
 use nix::unistd::{self, ForkResult, Pid};
@@ -30,7 +33,8 @@ impl Leader {
         attempt: &Attempt,
         spec: &Spec,
         environment: &Environment,
-        logs: &[File; 2],
+        input: Option<OwnedFd>,
+        output: [PipeWriter; 2],
     ) -> io::Result<Leader> {
         let bash = find_bash().ok_or_else(|| io::Error::other("bash is not installed"))?;
         let ((waiting, gate), supervisor) = (io::pipe()?, std::process::id());
@@ -43,7 +47,10 @@ impl Leader {
                 .envs(environment)
                 .env_remove(variables::ON_END)
                 .env(variables::SUPERVISED, supervisor.to_string());
-            if let Err(error) = wait_then_run(waiting, script, spec.umask, logs) {
+            if let Some(input) = input {
+                script.stdin(input);
+            }
+            if let Err(error) = wait_then_run(waiting, script, spec, &output) {
                 let _ = writeln!(io::stderr(), "gpudibs: cannot start bash: {error}");
             }
             std::process::exit(DID_NOT_START);
@@ -74,8 +81,8 @@ impl Drop for Leader {
 fn wait_then_run(
     mut waiting: PipeReader,
     mut script: Command,
-    mask: u32,
-    logs: &[File; 2],
+    spec: &Spec,
+    output: &[PipeWriter; 2],
 ) -> io::Result<()> {
     sys::hang_up();
     let mut message = Vec::new();
@@ -83,11 +90,24 @@ fn wait_then_run(
     let Some(variables) = protocol::receive::<Variables>(&mut &message[..])? else {
         return Ok(());
     };
-    unistd::dup2_stdout(&logs[0])?;
-    unistd::dup2_stderr(&logs[1])?;
-    umask(Mode::from_bits_truncate(mask));
+    unistd::dup2_stdout(&output[0])?;
+    unistd::dup2_stderr(&output[1])?;
+    umask(Mode::from_bits_truncate(spec.umask));
+    spec.limits.iter().for_each(|limits| limits.apply(spec.slurm.is_some()));
     sys::restore_signals();
     Err(script.envs(variables.into_iter().map(|(name, value)| (name, value.0))).exec())
+}
+
+/// The job's standard input, unless that is empty. What was given is taken out of the environment.
+pub fn input(spec: &Spec, environment: &mut Environment) -> io::Result<Option<OwnedFd>> {
+    if let Some(bytes) = environment::take_input(environment) {
+        let mut file = File::from(memfd_create("stdin", MFdFlags::MFD_CLOEXEC)?);
+        file.write_all(&bytes).and_then(|()| file.rewind())?;
+        return Ok(Some(file.into()));
+    }
+    // A socket that leads nowhere can neither be read nor be opened as /dev/stdin.
+    let unreadable = || socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None);
+    Ok((spec.input == Some(Input::Withheld)).then(unreadable).transpose()?)
 }
 
 /// What the submitter sent, on top of what only this host knows.

@@ -2,9 +2,11 @@
 
 use std::ffi::OsStr;
 use std::io;
+use std::os::unix::net::UnixDatagram;
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::{GivenGpu, Holdings, Run};
+use gpudibs_locks::machine_wide::MachineLocks;
 use gpudibs_locks::{Found, Guard, Held, Lock, LockName, Locks, Taken};
 use gpudibs_policy::{Asker, Criteria, Gpu, Hold, Obstacle, Report};
 use gpudibs_pool::{Timestamp, account};
@@ -52,6 +54,17 @@ impl Try<'_> {
                 hold: survey::hold(&found),
             })),
         }
+    }
+
+    /// Keeps other pools on this machine off the cards.
+    pub fn lock_machine_wide(&self, start: &Start, reserved: &mut Vec<UnixDatagram>) -> Result<(), Refusal> {
+        let Some(locks) = MachineLocks::of(self.pool)? else { return Ok(()) };
+        for gpu in &start.gpus {
+            let refusal =
+                || Refusal(Outcome::Locked { uuid: gpu.uuid.clone(), hold: survey::hold_of_another_pool() });
+            reserved.extend(locks.take(&gpu.uuid)?.ok_or_else(refusal)?);
+        }
+        Ok(())
     }
 
     /// Decides what a lock's name alone cannot: whether sharers and bookings leave room. Returns the name to take.

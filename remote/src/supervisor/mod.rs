@@ -13,7 +13,10 @@ mod launch;
 mod leader;
 mod locking;
 mod meter;
+pub(crate) mod node;
+mod output;
 mod watch;
+pub(crate) mod watchdog;
 
 use std::io;
 

@@ -1,11 +1,12 @@
 //! Watching a job until its last process is gone.
 //!
 //! Signals must never wait on the disk, which can hang for ever. So the main thread touches no file
-//! in the pool, and a second thread does nothing else.
+//! in the pool: one thread copies the output, and another does the rest.
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
@@ -20,16 +21,21 @@ use nix::unistd::Pid;
 use super::host_memory::OomKills;
 use super::launch::Job;
 use super::meter::Meter;
-use crate::descendants;
+use crate::stop::Waves;
+use crate::{descendants, slurm};
 
 const MOMENT: Duration = Duration::from_millis(50);
 const TICK: Duration = Duration::from_millis(500);
+/// Slurm's KILL follows its own TERM after 30 s by default, and the end must be written by then.
+const GRACE_AFTER_SLURM: Duration = Duration::from_secs(25);
 
 pub struct Exit {
     /// The leader's, with death by signal N as 128+N.
     pub code: i32,
     pub stop: Option<Stop>,
     pub killed_for_memory: bool,
+    /// Why some of its output is not in the logs.
+    pub unsaved: Option<io::Error>,
 }
 
 /// From here on TERM means "end the job", and orphans of the job become this process's children.
@@ -51,26 +57,43 @@ pub fn watch(job: &Job) -> Exit {
             drop(Builder::new().spawn(remove_ticket))
         }
     }
-    let (running, ended) = mpsc::channel::<()>();
+    let ((running, ended), is_cancelled) = (mpsc::channel::<()>(), AtomicBool::new(false));
     std::thread::scope(|scope| {
+        let copier = io::pipe().and_then(|(ended, running)| {
+            Ok((Builder::new().spawn_scoped(scope, move || job.output.copy(&job.attempt, &ended))?, running))
+        });
         // Without this thread the job still runs, and a cancel still arrives over ssh.
         let mut meter = None;
-        let exit = tend_processes(job, || {
-            let _ = Builder::new().spawn_scoped(scope, || tend_files(job, ended));
+        let exit = tend_processes(job, &running, &is_cancelled, || {
+            let _ = Builder::new().spawn_scoped(scope, || tend_files(job, ended, &is_cancelled));
             meter = Meter::start(job);
         });
         drop(running);
         let asked_for = meter.and_then(Meter::finish);
-        Exit { stop: exit.stop.map(|stop| asked_for.unwrap_or(stop)), ..exit }
+        let copied = copier.and_then(|(copier, running)| {
+            drop(running);
+            copier.join().unwrap_or_else(|_| Err(io::Error::other("its copying has failed")))
+        });
+        Exit { stop: exit.stop.map(|stop| asked_for.unwrap_or(stop)), unsaved: copied.err(), ..exit }
     })
 }
 
-/// `settle_in` is called unless the job ends within moments.
-fn tend_processes(job: &Job, settle_in: impl FnOnce()) -> Exit {
+/// `settle_in` is called unless the job ends within moments. `stopping` hears when a stop begins.
+fn tend_processes(
+    job: &Job,
+    stopping: &Sender<()>,
+    is_cancelled: &AtomicBool,
+    settle_in: impl FnOnce(),
+) -> Exit {
     let mut settle_in = Some(settle_in);
-    let limit = job.spec.time_limit();
+    let limit = if job.run.slurm.is_some() {
+        slurm::time_until_stop(&job.pool, &job.spec)
+    } else {
+        job.spec.time_limit()
+    };
     let began = Instant::now();
-    let mut children = Children { job, leader_code: None };
+    let mut children =
+        Children { job, leader_code: None, watchdog: job.watchdog.as_ref().map(|watchdog| watchdog.pid) };
     let mut oom_kills = OomKills::watch();
 
     let stop = loop {
@@ -80,7 +103,7 @@ fn tend_processes(job: &Job, settle_in: impl FnOnce()) -> Exit {
         }
         let left = limit.map(|limit| limit.saturating_sub(began.elapsed()));
         if left == Some(Duration::ZERO) {
-            break limit.map(Stop::TimeLimit);
+            break job.spec.time_limit().map(Stop::TimeLimit);
         }
         oom_kills.sample();
         settle_in.take_if(|_| began.elapsed() >= MOMENT).into_iter().for_each(|settle_in| settle_in());
@@ -89,16 +112,34 @@ fn tend_processes(job: &Job, settle_in: impl FnOnce()) -> Exit {
             break Some(Stop::Signal);
         }
     };
+    if stop.is_none() {
+        children.end_watchdog();
+    } else {
+        // The thread that listens may not have been started.
+        let _ = stopping.send(());
+    }
     // Ending it may take a whole grace period.
     settle_in.filter(|_| children.reap()).into_iter().for_each(|settle_in| settle_in());
     let killed_for_memory = oom_kills.rose_lately();
-    children.end_all(job.pool.settings.jobs.kill_grace);
-    Exit { code: children.leader_code.unwrap_or(128 + Signal::SIGKILL as i32), stop, killed_for_memory }
+    let is_by_slurm =
+        job.run.slurm.is_some() && stop == Some(Stop::Signal) && !is_cancelled.load(Ordering::Relaxed);
+    children.end_all(job.spec.grace(&job.pool).min(if is_by_slurm {
+        GRACE_AFTER_SLURM
+    } else {
+        Duration::MAX
+    }));
+    Exit {
+        code: children.leader_code.unwrap_or(128 + Signal::SIGKILL as i32),
+        stop,
+        killed_for_memory,
+        unsaved: None,
+    }
 }
 
 struct Children<'a> {
     job: &'a Job,
     leader_code: Option<i32>,
+    watchdog: Option<Pid>,
 }
 
 impl Children<'_> {
@@ -116,8 +157,17 @@ impl Children<'_> {
                 Ok(WaitStatus::Signaled(pid, signal, _)) if pid == self.job.leader => {
                     self.leader_code = Some(128 + signal as i32)
                 }
+                Ok(WaitStatus::Exited(pid, _) | WaitStatus::Signaled(pid, ..)) => {
+                    self.watchdog = self.watchdog.filter(|watchdog| *watchdog != pid)
+                }
                 _ => {}
             }
+        }
+    }
+
+    fn end_watchdog(&mut self) {
+        if let Some(pid) = self.watchdog.take().filter(|&pid| kill(pid, Signal::SIGKILL).is_ok()) {
+            let _ = waitpid(pid, None);
         }
     }
 
@@ -132,49 +182,55 @@ impl Children<'_> {
         stop
     }
 
-    /// TERM, a grace period, then KILL until nothing is left. A process that outlives KILL is stuck
+    /// Stops the job's processes, and returns when none is left. A process that outlives KILL is stuck
     /// in the driver and still has its GPU, so the lock rightly stays.
     fn end_all(&mut self, grace: Duration) {
-        let (began, group) = (Instant::now(), self.job.leader.as_raw());
-        let (mut asked, mut was_empty) = (false, false);
+        let (mut waves, mut was_empty) = (Waves::new(self.job.leader, grace), false);
         while self.reap() {
-            let family = descendants::of_myself();
+            let mut family = descendants::of_myself();
+            family.members.retain(|member| Some(Pid::from_raw(member.pid)) != self.watchdog);
+            let is_empty = family.members.is_empty() && self.leader_code.is_some();
             // One scan can miss a process that forks and exits, so it takes two.
-            let is_empty = family.members.is_empty() && family.has_guests && self.leader_code.is_some();
-            if is_empty && was_empty {
+            if is_empty && was_empty && family.has_guests && self.watchdog.is_none() {
                 return;
+            } else if is_empty && self.watchdog.is_some() {
+                self.end_watchdog();
+                continue;
             }
             was_empty = is_empty;
-            if !asked {
-                descendants::terminate(&family.members, group);
-                asked = !family.members.is_empty();
-            }
-            let left = grace.saturating_sub(began.elapsed());
-            if left.is_zero() {
-                descendants::signal(&family.members, group, Signal::SIGKILL);
-            }
-            self.sleep(if left.is_zero() || family.members.is_empty() {
-                Duration::from_millis(50)
-            } else {
-                left.min(Duration::from_secs(1))
+            // At a TERM, srun would kill the tasks on all nodes. They stop by themselves.
+            family.members.retain(|member| {
+                self.job.run.nodes().len() == 1 || member.comm != "srun" || waves.elapsed() >= grace
             });
+            waves.step(&family.members);
+            self.sleep(waves.pause());
         }
     }
 }
 
-fn tend_files(job: &Job, ended: Receiver<()>) {
-    let (mut shown, mut signs, mut told) = (Instant::now(), None, false);
-    while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+fn tend_files(job: &Job, stopping: Receiver<()>, is_cancelled: &AtomicBool) {
+    let (mut shown, mut signs, is_in_slurm) = (Instant::now(), None, job.run.slurm.is_some());
+    loop {
+        match stopping.recv_timeout(TICK) {
+            Err(RecvTimeoutError::Disconnected) => return,
+            // Without the file, `cancel` turns to `scancel`, and other nodes get KILL.
+            Ok(()) if is_in_slurm => drop(job.attempt.dir.touch(files::STOPPING)),
+            _ => {}
+        }
         // On NFS, asking for a file's size sends its new output to the server.
-        job.logs.iter().for_each(|log| drop(log.metadata()));
-        if shown.elapsed() < index::HEARTBEAT {
-            continue;
-        }
+        job.output.logs().for_each(|log| drop(log.metadata()));
+        let is_due = shown.elapsed() >= index::HEARTBEAT;
         // An end that this supervisor did not write means that the job was given up as lost.
-        if !told && (job.attempt.is_cancel_requested() || job.attempt.dir.has(files::END).unwrap_or(false)) {
-            told = kill(Pid::this(), Signal::SIGTERM).is_ok();
+        let is_to_stop =
+            || job.attempt.is_cancel_requested() || job.attempt.dir.has(files::END).unwrap_or(false);
+        // On a Slurm node, no ssh comes to tell of a cancel.
+        if (is_due || is_in_slurm) && !is_cancelled.load(Ordering::Relaxed) && is_to_stop() {
+            is_cancelled.store(true, Ordering::Relaxed);
+            let _ = kill(Pid::this(), Signal::SIGTERM);
         }
-        signs = signs.filter(|folder| job.sign.renew(folder)).or_else(|| job.sign.show(&job.pool).ok());
-        shown = Instant::now();
+        if is_due {
+            signs = signs.filter(|folder| job.sign.renew(folder)).or_else(|| job.sign.show(&job.pool).ok());
+            shown = Instant::now();
+        }
     }
 }

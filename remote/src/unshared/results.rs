@@ -20,7 +20,8 @@ const MOST_LEFT: usize = 10_000;
 
 impl Results {
     /// gpudibs's own files that a host may send back into a job's folder.
-    pub const RECORDS: [&str; 5] = [files::STDOUT, files::STDERR, files::SCRIPT, files::PID, files::USAGE];
+    pub const RECORDS: [&str; 6] =
+        [files::STDOUT, files::STDERR, files::LOG_ORDER, files::SCRIPT, files::PID, files::USAGE];
 }
 
 fn folder(pool: &Pool, name: &str) -> Result<Dir> {

@@ -21,6 +21,7 @@ impl Reader<'_> {
                 Some(&section.origin),
                 MOST_JOBS - drafts.len(),
             );
+            self.faults.note(Some(&section.origin), slips::check(&section.options, &points));
             slips::warnings(&section.options, &points)
                 .iter()
                 .for_each(|warning| output::warn(format!("{}: {warning}", section.origin)));

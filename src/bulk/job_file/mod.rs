@@ -1,6 +1,7 @@
 //! Job files. Each key is handed to the parser of `submit`'s options, so every option has a key, and
 //! means the same in both places.
 
+mod command_list;
 mod drafts;
 mod keys;
 
@@ -60,10 +61,25 @@ struct Reader<'a> {
 
 /// Reads as much as it can, and adds what is wrong to `faults`. `label` is what to call the file.
 pub fn read(source: &str, label: &str, faults: &mut Faults) -> Result<JobFile> {
+    if [".yaml", ".yml", ".json", ".jsonl", ".csv", ".tsv"]
+        .iter()
+        .any(|ending| label.to_lowercase().ends_with(ending))
+        && command_list::is_one(source, label)
+    {
+        return Err(Failure::usage(format!("{label} is neither TOML nor a list of commands")).hint("for a job for each row of a table, or for each config, use `gpudibs submit` with --table or --each"));
+    }
+    check_size(source, label)?;
     let line_starts = source.match_indices('\n').map(|(at, _)| at + 1).collect();
     let parser =
         Options::augment_args(clap::Command::new("job")).no_binary_name(true).disable_help_flag(true);
     let mut reader = Reader { label, line_starts, parser, faults };
+    if command_list::is_one(source, label) {
+        let (batch, sections) = (
+            reader.parse(&["--cmd=true".into()]).map_err(Failure::usage)?.batch,
+            reader.listed_commands(source),
+        );
+        return Ok(JobFile { drafts: reader.drafts(&sections, &[]), batch });
+    }
     let document = DeTable::parse(source).map_err(|error| {
         Failure::usage(format!(
             "{}: {}",
@@ -117,6 +133,24 @@ pub fn read(source: &str, label: &str, faults: &mut Faults) -> Result<JobFile> {
     let sections: Vec<Section> = sections.into_iter().filter_map(|(section, _)| section).collect();
     let drafts = reader.drafts(&sections, &broken);
     Ok(JobFile { drafts, batch: batch.map_err(Failure::usage)?.batch })
+}
+
+/// Parsing takes many times a file's size in memory, so this comes first.
+fn check_size(source: &str, label: &str) -> Result<()> {
+    const MOST_ITEMS: usize = 3_000_000;
+    let is_list = command_list::is_one(source, label);
+    let starts_job = |line: &&str| {
+        if is_list { !line.is_empty() && !line.starts_with('#') } else { line.starts_with("[[") }
+    };
+    let too_many = sweep::too_many();
+    if source.lines().map(str::trim).filter(starts_job).count() > MOST_JOBS {
+        let message = format!("{label}: {}", too_many.message);
+        return Err(too_many.saying(message));
+    } else if source.bytes().filter(|byte| b"\n,=[{".contains(byte)).count() > MOST_ITEMS {
+        return Err(Failure::usage(format!("{label} has more than {MOST_ITEMS} lines, keys and values"))
+            .hint("split it up"));
+    }
+    Ok(())
 }
 
 impl Reader<'_> {

@@ -1,0 +1,108 @@
+//! Stopping a job in waves. A trainer can save on TERM only while its loader workers and its `tee` still live.
+//!
+//! 1. TERM goes to the job's shells and the programs that they started, except one that reads a pipe from another
+//!    process of the job.
+//! 2. What a process leaves behind gets TERM once that process has gone, and everything does after two thirds of
+//!    the grace period.
+//! 3. KILL.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use gpudibs_jobs::shell_text;
+use gpudibs_locks::ProcessId;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use procfs::process::Stat;
+
+use crate::descendants;
+
+/// How long the reader of a pipe gets to write out the rest, once nothing feeds it.
+const DRAIN: Duration = Duration::from_millis(500);
+
+pub struct Waves {
+    began: Instant,
+    grace: Duration,
+    /// `launch.sh`, which leads the job's process group. It may start the command just as the stop begins.
+    leader: Pid,
+    signalled: HashSet<ProcessId>,
+    /// Those whose turn has come, but which read a pipe. Each with when that was last seen to be fed.
+    readers: HashMap<ProcessId, Instant>,
+}
+
+impl Waves {
+    pub fn new(leader: Pid, grace: Duration) -> Waves {
+        Waves { began: Instant::now(), grace, leader, signalled: HashSet::new(), readers: HashMap::new() }
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    /// How long to wait before the next step.
+    pub fn pause(&self) -> Duration {
+        (self.elapsed() / 4).clamp(Duration::from_millis(20), Duration::from_millis(200))
+    }
+
+    /// Signals those of the job's processes whose turn has come. `members` has each after its parent.
+    pub fn step(&mut self, members: &[Stat]) {
+        if self.elapsed() >= self.grace {
+            return descendants::kill_all(members, self.leader);
+        }
+        let is_late = self.elapsed() >= self.grace * 2 / 3;
+        let pids: HashSet<i32> = members.iter().map(|member| member.pid).collect();
+        let (mut shells, mut due) = (HashSet::from([self.leader.as_raw()]), Vec::new());
+        for member in members {
+            let has_turn = shells.contains(&member.ppid)
+                || !pids.contains(&member.ppid)
+                || self.readers.contains_key(&member.into());
+            if self.signalled.contains(&member.into())
+                || !(is_late || (has_turn && !self.is_reading(member, members)))
+            {
+                continue;
+            }
+            shells
+                .extend(shell_text::is_shell(descendants::program_of(member).as_ref()).then_some(member.pid));
+            due.push(member);
+        }
+        for member in &due {
+            self.signalled.insert((*member).into());
+            // It may have gone since the scan.
+            let _ = kill(Pid::from_raw(member.pid), Signal::SIGTERM);
+        }
+        // A process that is stopped can neither end nor help its parent to.
+        for member in
+            members.iter().filter(|member| member.state == 'T' || due.iter().any(|it| it.pid == member.pid))
+        {
+            let _ = kill(Pid::from_raw(member.pid), Signal::SIGCONT);
+        }
+    }
+
+    /// Whether its input is a pipe that another of the job's processes feeds, or did until moments ago.
+    fn is_reading(&mut self, process: &Stat, members: &[Stat]) -> bool {
+        let input = fs::read_link(format!("/proc/{}/fd/0", process.pid)).unwrap_or_default();
+        if !input.as_os_str().as_encoded_bytes().starts_with(b"pipe:") {
+            return false;
+        }
+        let fed_at = self.readers.entry(process.into()).or_insert_with(Instant::now);
+        if members
+            .iter()
+            .any(|other| other.pid != process.pid && other.ppid != process.pid && writes_to(other, &input))
+        {
+            *fed_at = Instant::now();
+        }
+        fed_at.elapsed() < DRAIN
+    }
+}
+
+/// In `/proc`, the link of a descriptor that is open for writing has the write permission.
+fn writes_to(process: &Stat, pipe: &PathBuf) -> bool {
+    let mut descriptors = fs::read_dir(format!("/proc/{}/fd", process.pid)).into_iter().flatten().flatten();
+    descriptors.any(|entry| {
+        fs::read_link(entry.path()).is_ok_and(|target| target == *pipe)
+            && entry.metadata().is_ok_and(|link| link.mode() & 0o200 != 0)
+    })
+}

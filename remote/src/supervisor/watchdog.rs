@@ -1,0 +1,81 @@
+//! What takes over if a supervisor is killed.
+//!
+//! The watchdog is a bash that waits on a pipe from the supervisor. When that closes, it copies the job's output
+//! until the job has let go of it, and has the helper keep the time limit. It is in the job's process group, so the
+//! attempt is not over before its logs are whole. It also holds the job's ports and its machine-wide locks.
+
+use std::io::{self, PipeWriter};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixDatagram;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use gpudibs_jobs::{Attempt, Claimant, Spec, Stream};
+use gpudibs_locks::Life;
+use gpudibs_pool::Pool;
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::unistd::Pid;
+
+use super::output::Output;
+use crate::script::find_bash;
+use crate::{entry, settle, sys};
+
+/// The paths come in variables, so that a `pkill -f gpudibs` does not end it with the supervisor.
+const SCRIPT: &str = r#"trap '' HUP INT QUIT TERM USR1 USR2; unset TMOUT; read -r _
+[ -z "$helper" ] || "$helper" watchdog "$pool" "$attempt" &
+{ cat <&$1; cat <&$2; } >>"$stdout" & { cat <&$3; cat <&$4; } >>"$stderr"; wait"#;
+
+pub struct Watchdog {
+    pub pid: Pid,
+    _lifeline: PipeWriter,
+}
+
+impl Watchdog {
+    /// Call it while this process has one thread: any other child would inherit the descriptors too.
+    pub fn start(
+        pool: &Pool,
+        attempt: &Attempt,
+        spec: &Spec,
+        leader: Pid,
+        output: &Output,
+        held: &[UnixDatagram],
+    ) -> io::Result<Watchdog> {
+        let (pipes, (input, lifeline)) = (output.pipes().concat(), io::pipe()?);
+        let mut command = Command::new(find_bash().ok_or_else(|| io::Error::other("bash is not installed"))?);
+        command
+            .args(["--norc", "-p", "-c", SCRIPT, "watchdog"])
+            .args(pipes.iter().map(|pipe| pipe.as_raw_fd().to_string()));
+        command.env("helper", if spec.time_limit().is_some() { entry::own_path()? } else { "".into() });
+        command.env("pool", pool.path()).env("attempt", attempt.dir.path());
+        command
+            .env("stdout", attempt.dir.join(Stream::Stdout.file()))
+            .env("stderr", attempt.dir.join(Stream::Stderr.file()));
+        command.env("PATH", format!("/usr/bin:/bin:{}", std::env::var("PATH").unwrap_or_default()));
+        command.stdin(input).stdout(Stdio::null()).stderr(Stdio::null()).process_group(leader.as_raw());
+
+        let inherited: Vec<BorrowedFd> = pipes.into_iter().chain(held.iter().map(AsFd::as_fd)).collect();
+        let set_all =
+            |flags| inherited.iter().try_for_each(|fd| fcntl(fd, FcntlArg::F_SETFD(flags)).map(drop));
+        set_all(FdFlag::empty())?;
+        let child = command.spawn();
+        set_all(FdFlag::FD_CLOEXEC)?;
+        Ok(Watchdog { pid: Pid::from_raw(child?.id() as i32), _lifeline: lifeline })
+    }
+}
+
+/// The helper's part: it waits for the time limit of a job that has lost its supervisor, and then stops it.
+pub(crate) fn keep_time_limit(pool: &Path, job_dir: &Path) -> Result<(), Box<dyn std::error::Error>> {
+    sys::detach()?;
+    let (pool, attempt) = (Pool::open(pool)?, Attempt::at(job_dir)?);
+    let (Some(Claimant::Run(run)), Some(limit)) = (attempt.claimant()?, attempt.spec()?.time_limit()) else {
+        return Ok(());
+    };
+    while run.holder.life() == Life::Alive && run.started_at.age() <= limit {
+        let left = limit.saturating_sub(run.started_at.age());
+        std::thread::sleep(left.clamp(Duration::from_millis(10), Duration::from_secs(1)));
+    }
+    settle::settle(&pool, &attempt)?;
+    Ok(())
+}
