@@ -7,8 +7,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use gpudibs_pool::Timestamp;
 
 use crate::commands::{
-    advise, batch, book, bookings, cancel, clean_locks, completions, gpus, harvest, init, logs, ls, prune,
-    reference, reorder, results, retry, shell, show, submit, tend, top, usage, wait,
+    advise, batch, book, bookings, cancel, clean_locks, completions, doctor, gpus, harvest, init, logs, ls,
+    prune, reference, reorder, results, retry, shell, show, submit, tend, top, usage, wait,
 };
 use crate::failure::RUN_FAULT;
 
@@ -130,7 +130,7 @@ pub enum Command {
     Init(init::Args),
     /// Check the pool and every host, and give the fix for each fault
     #[command(after_help = "Example:\n  gpudibs doctor")]
-    Doctor,
+    Doctor(doctor::Args),
     /// List the GPU locks
     #[command(after_help = "Example:\n  gpudibs locks --json")]
     Locks,

@@ -46,7 +46,7 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Book(args) => on_hosts("book", &|context| book::run(context, args)),
         Command::Bookings(args) => on_hosts("bookings", &|context| bookings::run(context, args)),
         Command::Unbook(args) => on_hosts("unbook", &|context| bookings::unbook(context, args)),
-        Command::Doctor => in_pool(&doctor::run),
+        Command::Doctor(args) => in_pool(&|context| doctor::run(context, args)),
         Command::Locks => in_pool(&locks::run),
         Command::CleanLocks(args) => in_pool(&|context| clean_locks::run(context, args)),
         Command::Runner { host } => {

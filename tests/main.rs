@@ -14,6 +14,7 @@ mod completions;
 mod conda;
 mod crashes;
 mod dependencies;
+mod doctor_jobs;
 mod environment;
 mod formats;
 mod harness;

@@ -164,3 +164,10 @@ fn two_cards_are_those_on_nvlink_or_else_the_nearest_and_an_exclusive_one_is_not
     run("", "--gpus 2 --gpu-ids 0,2,3").ok().prints("GPUs 0,2");
     run("exclusive", "--share 2 --gpu-ids 1").exits(2).says("Exclusive_Process");
 }
+
+#[test]
+fn load_that_passes_as_the_driver_opens_does_not_count_and_load_that_stays_does() {
+    let lab = lab_with_driver(&["-DIDLE_CARDS=1"]);
+    with_driver(&lab, lab.command("run --now -- true"), "waking").run().ok();
+    assert_eq!(gpus(&lab, "wedged")[0]["utilization_gpu"], 97);
+}

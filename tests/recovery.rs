@@ -166,3 +166,21 @@ fn a_supervisor_whose_folder_is_deleted_still_frees_its_gpu_and_leaves() {
     lab.await_no_process();
     assert!(lab.locks().is_empty());
 }
+
+#[test]
+fn a_host_with_a_new_machine_id_proves_its_reboot_by_the_card_being_there_and_empty() {
+    let lab = Lab::with_one_gpu();
+    let id = lab.hold("");
+    lab.crash(&id);
+    for name in [format!("pool/jobs/{id}/claim.json"), "pool/locks/GPU-a-0.lock".into()] {
+        let mut record: serde_json::Value = serde_json::from_str(&lab.read(&name)).unwrap();
+        (record["holder"]["boot_id"], record["holder"]["machine_id"]) = (json!("earlier"), json!("another"));
+        lab.write(&name, record.to_string());
+    }
+    lab.occupy("a", 0);
+    lab.run("clean-locks");
+    assert_eq!((lab.locks().len(), lab.file(&id, "status")), (1, "running\n".into()));
+    lab.change_gpu("a", 0, json!({"process_count": 0, "processes": [], "memory_used_mb": 0, "memory_free_mb": 24_000, "utilization_gpu": 0}));
+    lab.run("run --now -- true").ok();
+    assert_eq!(lab.wait(&id)["reason"], "its host rebooted");
+}

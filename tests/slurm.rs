@@ -312,3 +312,53 @@ fn gpus_top_shell_and_doctor_go_by_slurm() {
     lab.set("slurm.partition = 'nowhere'");
     lab.run("doctor").exits(1).prints("nvalid partition").prints("under [slurm]");
 }
+
+#[test]
+fn a_template_has_the_module_function_and_the_users_defaults_reach_sbatch() {
+    let lab = Lab::on_slurm("");
+    lab.write("work/site.sh", "#!/bin/bash\nmodule load cuda\n{run}\n");
+    let submit = "gpudibs run --sbatch-template site.sh --cmd 'echo $LOADED $SLURM_JOB_PARTITION'";
+    let function = "module() { export LOADED=$2; }";
+    lab.write("work/modules.sh", function);
+    for definition in [&format!("{function}; export -f module;"), "export BASH_ENV=$PWD/modules.sh;"] {
+        let text = format!("{definition} SBATCH_PARTITION=urgent SBATCH_ARRAY_INX=1-3 {submit}");
+        assert_eq!(
+            lab.program("bash").args(["-c", &text.replace("gpudibs", GPUDIBS)]).run().ok().stdout,
+            "cuda urgent\n"
+        );
+    }
+    lab.shell(submit).exits(125).says("its template loads no module");
+}
+
+mod python {
+    use super::*;
+
+    /// The GPUs are simulated, so the devices are processors.
+    const LIGHTNING: &str = "import lightning, os, torch
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+    def training_step(self, batch):
+        open(f'rank-{self.global_rank}-of-{self.trainer.world_size}', 'w')
+        return self.layer(batch).sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+devices, nodes = int(os.environ['GPUDIBS_GPU_COUNT']), int(os.environ.get('NNODES', 1))
+lightning.Trainer(accelerator='cpu', devices=devices, num_nodes=nodes, strategy='ddp', max_steps=1, barebones=True).fit(
+    Model(), torch.utils.data.DataLoader(torch.ones(8, 1)))
+";
+
+    #[test]
+    fn lightning_starts_its_own_processes_on_one_node_and_on_two() {
+        let lab = Lab::on_slurm("");
+        lab.write("work/train.py", LIGHTNING);
+        for (options, ranks) in [("--gpus 2", 2), ("--gpus 2 --nodes 2", 4)] {
+            lab.run(&format!("run {options} --env GLOO_SOCKET_IFNAME=lo -- {PYTHON_BIN}/python train.py"))
+                .ok();
+            (0..ranks).for_each(|rank| {
+                std::fs::remove_file(lab.path(&format!("work/rank-{rank}-of-{ranks}"))).unwrap()
+            });
+        }
+    }
+}

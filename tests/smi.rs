@@ -130,3 +130,33 @@ fn captures_of_real_drivers_read_as_expected() {
         }
     }
 }
+
+fn card_with(name: &str, processes: &str) -> gpudibs_policy::Gpu {
+    let memory = "<fb_memory_usage><total>90000 MiB</total><used>30000 MiB</used><free>60000 MiB</free></fb_memory_usage>";
+    let log = format!(
+        "<nvidia_smi_log><gpu><product_name>{name}</product_name><uuid>GPU-x</uuid>{memory}<processes>{processes}</processes></gpu></nvidia_smi_log>"
+    );
+    xml::parse(log.as_bytes()).unwrap().cards.remove(0).into_gpu()
+}
+
+fn process(kind: &str, memory: &str) -> String {
+    format!(
+        "<process_info><pid>1</pid><type>{kind}</type><process_name>/usr/bin/new-terminal</process_name><used_memory>{memory}</used_memory></process_info>"
+    )
+}
+
+#[test]
+fn a_small_process_that_also_draws_does_not_make_a_card_busy() {
+    for (kind, memory, busy) in
+        [("C+G", "73 MiB", 0), ("C+G", "400 MiB", 1), ("C+G", "N/A", 1), ("C", "73 MiB", 1)]
+    {
+        assert_eq!(card_with("RTX", &process(kind, memory)).compute_processes(), busy, "{kind} {memory}");
+    }
+}
+
+#[test]
+fn memory_that_no_process_holds_is_free_only_on_a_card_that_is_a_numa_node() {
+    let free = |name, processes: &str| card_with(name, processes).memory_free_mb;
+    assert_eq!(free("NVIDIA GH200 480GB", ""), Some(90_000));
+    assert_eq!([free("NVIDIA H200", ""), free("NVIDIA GB200", &process("C", "500 MiB"))], [Some(60_000); 2]);
+}

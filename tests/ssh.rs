@@ -329,3 +329,36 @@ fn a_host_that_cannot_run_the_helper_says_why() {
         lab.program(lab.path("bin/gpudibs")).args(["submit", "--", "true"]).run().exits(1).says(why);
     }
 }
+
+#[test]
+fn the_users_own_strict_checking_of_host_keys_is_not_weakened() {
+    let lab = lab();
+    lab.configure_ssh("StrictHostKeyChecking yes");
+    lab.run("submit -- true").exits(1).says("its host key is unknown or has changed");
+    assert!(!lab.path("ssh/known_hosts").exists());
+}
+
+#[test]
+fn a_master_that_the_user_has_open_is_used_where_no_new_login_would_work() {
+    let lab = Lab::with_one_gpu().over_ssh("");
+    lab.configure_ssh(&format!("ControlPath {}/ssh/own-%n", lab.root().display()));
+    let mut master = lab
+        .program("ssh")
+        .args(["-F", "../ssh/config", "-o", "StrictHostKeyChecking=accept-new", "-MN", "a"])
+        .spawn()
+        .unwrap();
+    eventually("the master is there", || lab.path("ssh/own-a").exists());
+    lab.write("ssh/user.pub", "");
+    lab.run("run -- true").ok();
+    assert_eq!((lab.logins(), master.try_wait().unwrap()), (1, None));
+    master.kill().and_then(|()| master.wait()).unwrap();
+}
+
+#[test]
+fn an_unknown_key_of_a_jump_host_is_named_at_once_in_a_terminal_too() {
+    let lab = Lab::with_one_gpu().over_ssh("");
+    lab.configure_ssh("Host a\nProxyJump gateway");
+    let in_terminal =
+        lab.program("script").args(["-qec", &format!("{GPUDIBS} submit -- true"), "/dev/null"]).run();
+    in_terminal.exits(1).prints("host key");
+}

@@ -53,11 +53,16 @@ impl Machine {
 
     /// Cloned machines share a machine id, so the name must agree too.
     pub fn has_rebooted(&self) -> bool {
+        same(&self.machine_id, &Machine::this().machine_id) && self.may_have_rebooted()
+    }
+
+    /// Whether it has this machine's name and another boot. A diskless host has a new machine id after each boot, but
+    /// so may a namesake have, so this alone proves nothing.
+    pub fn may_have_rebooted(&self) -> bool {
         let this = Machine::this();
-        let boots_known = !self.boot_id.is_empty() && !this.boot_id.is_empty();
-        same(&self.machine_id, &this.machine_id)
-            && same(&self.host_name, &this.host_name)
-            && boots_known
+        same(&self.host_name, &this.host_name)
+            && !self.boot_id.is_empty()
+            && !this.boot_id.is_empty()
             && self.boot_id != this.boot_id
     }
 

@@ -29,6 +29,9 @@ pub struct Card {
     pub bookings: Vec<Booked>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub advice: Option<Advice>,
+    /// On its own host: it has a lock whose holder that host cannot judge.
+    #[serde(skip)]
+    pub is_locked_in_doubt: bool,
     /// Its place in the order that the pool's allocator has had its say in.
     #[serde(skip)]
     pub place: u32,

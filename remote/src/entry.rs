@@ -7,7 +7,7 @@ use std::process::{Command, ExitCode};
 
 use gpudibs_pool::ProbeSettings;
 
-use crate::{conda, import_paths, on_end, prepare, probe, queue, serve, supervisor, terminal};
+use crate::{conda, cuda_check, import_paths, on_end, prepare, probe, queue, serve, supervisor, terminal};
 
 const HELP: &str = "\
 The part of gpudibs that runs on a GPU host. gpudibs puts it into the pool and starts it itself.
@@ -60,6 +60,7 @@ pub fn main() -> ExitCode {
             supervisor::watchdog::keep_time_limit(Path::new(pool), Path::new(job_dir))
                 .map_err(|error| error.to_string())
         }
+        (cuda_check::VERB, [uuid]) => cuda_check::run(&uuid.to_string_lossy()),
         (READ_DRIVER, []) => probe::read_driver(print_json),
         (CONDA_ACTIVATION, [name, program @ ..]) => {
             conda::activation(name, program.first().map(Path::new)).and_then(|text| print(&text))

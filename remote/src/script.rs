@@ -69,7 +69,11 @@ const MASTER_PORTS: &str = "export MASTER_PORT=${MASTER_PORT-${PET_MASTER_PORT-$
 
 /// The setup has run once, and `srun` carries the environment to the other nodes.
 const ON_EACH_NODE: &str = r#" srun --export=ALL --kill-on-bad-exit=1 --chdir="$PWD" ${SLURM_CPUS_PER_TASK:+-c $SLURM_CPUS_PER_TASK} "$BASH" -c '
-    export NODE_RANK=$SLURM_NODEID PET_NODE_RANK=$SLURM_NODEID GPUDIBS_HOST=$SLURMD_NODENAME; exec "$@"' gpudibs"#;
+    export NODE_RANK=$SLURM_NODEID PET_NODE_RANK=$SLURM_NODEID GPUDIBS_HOST=$SLURMD_NODENAME
+    [ "$SLURM_NTASKS" != "$SLURM_NNODES" ] || unset SLURM_NTASKS SLURM_NTASKS_PER_NODE; exec "$@"' gpudibs"#;
+
+/// Slurm is asked for one task, which starts a process for each GPU. With these set, Lightning would expect Slurm to.
+const HIDE_TASKS: &str = "[ \"$SLURM_NTASKS\" != 1 ] || unset SLURM_NTASKS SLURM_NTASKS_PER_NODE\n";
 
 pub(crate) struct Script<'a> {
     pub spec: &'a Spec,
@@ -151,6 +155,9 @@ impl Script<'_> {
         text.code("\n");
         for (name, value) in self.variables() {
             text.code(&format!("export {name}=")).word(value).code("\n");
+        }
+        if self.run.slurm.is_some() && self.run.nodes().len() == 1 {
+            text.code(HIDE_TASKS);
         }
         text.code(&format!("gpudibs_port={}\n", self.ports.master)).code(MASTER_PORTS);
         text.code("export PYTHONUNBUFFERED=${PYTHONUNBUFFERED-1}\n\n");

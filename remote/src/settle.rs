@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 
 use crate::slurm::{self, SlurmState};
 use crate::stop::Waves;
-use crate::{descendants, on_end};
+use crate::{descendants, diskless, on_end};
 
 const LONGEST_BRAKE: Duration = Duration::from_secs(600);
 
@@ -152,11 +152,12 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
             end_orphans(&run, spec.grace(pool));
         }
     }
-    if run.holder.life() != Life::Dead {
+    let has_rebooted = run.holder.machine.has_rebooted() || diskless::proves_reboot(pool, &run)?;
+    if !has_rebooted && run.holder.life() != Life::Dead {
         return Ok(None);
     }
     secure_results_late(pool, attempt);
-    let end = attempt.publish_end(&judge(attempt, run.holder.machine.has_rebooted(), stop))?;
+    let end = attempt.publish_end(&judge(attempt, has_rebooted, stop))?;
     let guard = Guard::take(pool)?;
     for name in run.gpus.iter().filter_map(|gpu| LockName::gpu(&gpu.uuid)) {
         guard.sweep(&name, |_| false)?;

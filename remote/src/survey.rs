@@ -7,6 +7,7 @@ use gpudibs_pool::{Pool, Timestamp, WithPath};
 use nix::unistd::SysconfVar;
 use procfs::{Current, LoadAverage, Meminfo};
 
+use crate::diskless;
 use crate::probe::{ProbeError, Prober};
 
 #[derive(Debug, thiserror::Error)]
@@ -20,7 +21,14 @@ pub enum SurveyError {
 pub fn of_gpus(pool: &Pool, prober: &Prober) -> Result<HostView, SurveyError> {
     let probed_at = Timestamp::now();
     let report = prober.probe()?;
-    Ok(join(pool, prober.host, &report, probed_at)?)
+    let view = join(pool, prober.host, &report, probed_at)?;
+    let is_taken =
+        |gpu: &Gpu| view.cards.iter().any(|card| card.gpu.uuid == gpu.uuid && card.is_locked_in_doubt);
+    Ok(if diskless::sweep_if_any(pool, &report, is_taken)? {
+        join(pool, prober.host, &report, probed_at)?
+    } else {
+        view
+    })
 }
 
 pub fn of_cores(pool: &Pool) -> Result<HostView, SurveyError> {
@@ -102,6 +110,7 @@ impl Slot {
                 .collect(),
             just_released: self.released_at.is_some_and(|time| probed_at.since(time) < LINGER),
             excluded: excluded.contains(&gpu.index),
+            is_locked_in_doubt: self.locks().any(|found| found.life() == Life::InDoubt),
             gpu,
             ..Card::default()
         };

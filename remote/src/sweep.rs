@@ -9,7 +9,7 @@ use gpudibs_pool::{Pool, Result, Timestamp, load_history};
 use crate::probe::Prober;
 use crate::protocol::{Sweep, Swept, SweptLock};
 use crate::queue::presence;
-use crate::{settle, survey};
+use crate::{diskless, settle, survey};
 
 pub fn sweep(pool: &Pool, prober: &Prober, request: &Sweep) -> Result<Swept> {
     let (probed_at, probed) = (Timestamp::now(), prober.probe().ok());
@@ -18,7 +18,9 @@ pub fn sweep(pool: &Pool, prober: &Prober, request: &Sweep) -> Result<Swept> {
             survey::join(pool, prober.host, report, probed_at).ok()
         });
     }
-    let gpus = probed.unwrap_or_default().gpus;
+    let report_of_host = probed.unwrap_or_default();
+    diskless::sweep_if_any(pool, &report_of_host, |_| !request.dry_run)?;
+    let gpus = report_of_host.gpus;
     let (locks, cards): (_, Vec<_>) =
         (Locks::open(pool)?, gpus.iter().filter_map(|gpu| LockName::gpu(&gpu.uuid)).collect());
     let slots = cards.iter().flat_map(|card| locks.slots(card));

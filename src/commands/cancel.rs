@@ -94,7 +94,9 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
             let waited = first_round.map_or(Duration::ZERO, |began: Instant| began.elapsed());
             let is_stopping = |job: &Job| {
                 job.state.run().is_some()
-                    && (waited < PATIENCE_ON_SLURM || (waited < grace + PATIENCE_ON_SLURM && job.attempt.dir.has(files::STOPPING).unwrap_or(false)))
+                    && (waited < PATIENCE_ON_SLURM
+                        || (waited < grace + PATIENCE_ON_SLURM
+                            && job.attempt.dir.has(files::STOPPING).unwrap_or(false)))
             };
             let left_to_slurm = in_slurm.extract_if(.., |at| !is_stopping(&jobs[*at]));
             slurm::cancel(pool, &Vec::from_iter(left_to_slurm.filter_map(|at| jobs[at].slurm_job_id())));
@@ -115,7 +117,9 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
             }
             return Ok(());
         }
-        if began.elapsed() > grace + SLACK + if context.is_slurm() { PATIENCE_ON_SLURM } else { Duration::ZERO } {
+        if began.elapsed()
+            > grace + SLACK + if context.is_slurm() { PATIENCE_ON_SLURM } else { Duration::ZERO }
+        {
             let hosts = left.iter().filter_map(|job| job.state.run()).map(|run| run.host.as_str());
             return Err(Failure::failed(format!(
                 "the cancel is recorded, but {} not ended yet",

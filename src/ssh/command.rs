@@ -1,11 +1,15 @@
 //! The command line that reaches a host's helper.
 
+use std::collections::HashMap;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
 use gpudibs_pool::{Dir, Host, HostKeys, Pool, SshSettings, Transport, digest, scratch};
 use gpudibs_remote::lines;
+
+use super::user_config::UserConfig;
 
 /// ssh adds a suffix to the path while it sets a socket up, and the kernel allows 107 bytes.
 const LONGEST_SOCKET_PATH: usize = 90;
@@ -34,12 +38,19 @@ pub struct Dialler<'a> {
     pub settings: &'a SshSettings,
     pub helper: &'a Path,
     sockets: Option<Dir>,
+    /// By destination.
+    user_configs: Mutex<HashMap<String, UserConfig>>,
 }
 
 impl<'a> Dialler<'a> {
     pub fn new(pool: &'a Pool, helper: &'a Path) -> Dialler<'a> {
         let settings = &pool.settings.ssh;
-        Dialler { settings, helper, sockets: scratch::open().filter(|_| !settings.keep_warm.is_zero()) }
+        Dialler {
+            settings,
+            helper,
+            sockets: scratch::open().filter(|_| !settings.keep_warm.is_zero()),
+            user_configs: Mutex::default(),
+        }
     }
 
     pub fn socket(&self, host: &Host) -> Option<PathBuf> {
@@ -87,15 +98,26 @@ impl<'a> Dialler<'a> {
             shell.args(["-c", line]);
             return shell;
         };
+        // An open connection of our own needs neither a login nor a look at the host's key.
+        let theirs = (!socket.is_some_and(Path::exists)).then(|| {
+            let mut known = self.user_configs.lock().unwrap_or_else(PoisonError::into_inner);
+            known
+                .entry(host.destination.clone())
+                .or_insert_with(|| UserConfig::of(&self.settings.command, &host.destination))
+                .clone()
+        });
         let host_keys = match self.settings.host_keys {
-            HostKeys::AcceptNew => "accept-new",
-            HostKeys::Strict => "yes",
+            HostKeys::Strict => Some("yes"),
+            HostKeys::AcceptNew => theirs.as_ref().filter(|theirs| !theirs.is_strict).map(|_| "accept-new"),
         };
+        let master = theirs.and_then(|theirs| theirs.master);
         let seconds = |duration: std::time::Duration| duration.as_secs_f64().ceil();
         let mut options: Vec<String> = OVERRIDES.map(String::from).into();
-        options.push(format!("StrictHostKeyChecking={host_keys}"));
+        options.extend(host_keys.map(|rule| format!("StrictHostKeyChecking={rule}")));
         options.push(format!("ConnectTimeout={}", seconds(self.settings.connect_timeout).min(3600.0)));
-        if socket.is_some() {
+        if master.is_some() {
+            options.push("ControlMaster=no".into());
+        } else if socket.is_some() {
             options.extend([
                 "ControlMaster=auto".into(),
                 format!("ControlPersist={}", seconds(self.settings.keep_warm)),
@@ -103,7 +125,13 @@ impl<'a> Dialler<'a> {
         }
         let mut ssh = Command::new(program);
         ssh.args(first_arguments).args(options.iter().flat_map(|option| ["-o", option]));
-        ssh.arg("-S").arg(socket.unwrap_or(Path::new("none"))).args(["--", &host.destination, line]);
+        // The ssh for a jump host gets none of these options, and would ask about its key.
+        ssh.env("SSH_ASKPASS_REQUIRE", "force").env("SSH_ASKPASS", "false");
+        ssh.arg("-S").arg(master.as_deref().or(socket).unwrap_or(Path::new("none"))).args([
+            "--",
+            &host.destination,
+            line,
+        ]);
         ssh
     }
 }

@@ -9,6 +9,7 @@ mod install;
 mod link;
 mod session;
 mod trouble;
+mod user_config;
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};

@@ -104,7 +104,8 @@ impl Session {
                 self.dial(dialler, Route::Local, free_turns)?;
                 return self.step(question, dialler, free_turns);
             }
-            (None, _) if question.bypassed => self.dial(dialler, Route::Bypass, free_turns)?,
+            // A master hides what the ssh for a jump host says, so one redial goes without.
+(None, _) if question.bypassed || question.redials == 2 => self.dial(dialler, Route::Bypass, free_turns)?,
             (None, _) => self.dial(
                 dialler,
                 if dialler.is_warm(&self.host) { Route::Warm } else { Route::Cold },
@@ -160,7 +161,7 @@ impl Session {
                         question.bypassed = true;
                     } else if !link.greeted
                         && question.redials < MOST_REDIALS
-                        && Trouble::is_sshd_busy(&errors)
+                        && Trouble::is_sshd_busy(code, &errors)
                     {
                         // The pid spreads out launchers that were dropped together.
                         question.dial_at = Instant::now()

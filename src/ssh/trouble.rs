@@ -116,9 +116,12 @@ impl Trouble {
         Trouble::Unfit { why: format!("cannot run the helper: {why}"), fix: fix.into() }
     }
 
-    /// A busy sshd drops connections before any login is tried, so trying again is harmless.
-    pub fn is_sshd_busy(errors: &[u8]) -> bool {
-        String::from_utf8_lossy(errors).contains("_exchange_identification: ")
+    /// A busy sshd drops connections before any login is tried, so trying again is harmless. From OpenSSH 9.5, ssh
+    /// says nothing of that at the level of logging that it is given.
+    pub fn is_sshd_busy(code: Option<i32>, errors: &[u8]) -> bool {
+        let said = String::from_utf8_lossy(errors);
+        (said.contains("_exchange_identification: ") && !said.contains("Host key verification failed"))
+            || (said.is_empty() && code == Some(SSH_FAILED))
     }
 
     /// Whether a request may have been carried out all the same.
@@ -140,7 +143,7 @@ impl Trouble {
             Trouble::NoProgram(_) => "install an ssh client, or correct ssh.command in pool.toml; a pool on a noexec disk must be moved".into(),
             Trouble::Unreachable(_) | Trouble::NoHello(_) | Trouble::Dropped(_) => format!("`ssh {name} true` must work without a prompt; raise ssh.connect_timeout if it is slow"),
             Trouble::LoginRefused(_) => format!("load your key with `ssh-add`, or install it with `ssh-copy-id {name}`"),
-            Trouble::HostKey => format!("run `ssh {name} true` to see the key, and accept it if it is right"),
+            Trouble::HostKey => format!("run `ssh {name} true` to see the key, which may be a jump host's, and accept it if it is right"),
             Trouble::ShellHangs | Trouble::ShellEnds(_) => "make your shell's start-up file, such as ~/.bashrc, return early when it is not interactive".into(),
             Trouble::NoPool(_) => format!("mount the shared disk on {name} at the same path as here, or link that path to it; if it has no such disk, set shared = false for it in pool.toml"),
             Trouble::OtherUser if !host.shared => format!("on {name}, have root remove the folder with your name in {}", host.remote_root),

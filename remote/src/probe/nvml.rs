@@ -1,6 +1,7 @@
 //! Reading the GPUs through NVML, loaded at run time as `libnvidia-ml.so.1`.
 
 use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 use gpudibs_policy::Gpu;
 use nvml_wrapper::enum_wrappers::device::{ComputeMode, TemperatureSensor};
@@ -15,6 +16,8 @@ use nvml_wrapper::{Device, Nvml};
 
 use super::reading::{Kind, Reading, Readings, SeenProcess, fault};
 use super::topology;
+
+const WAKING: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub enum Unfit {
@@ -31,8 +34,21 @@ fn unfit(error: NvmlError) -> Unfit {
     }
 }
 
+/// Without persistence mode, a card with ECC clears its memory as the driver opens, which reads as load. So this
+/// waits for the load on an empty card to pass. One that is wedged keeps it.
 pub fn open() -> Result<Nvml, Unfit> {
-    Nvml::init().map_err(unfit)
+    let (nvml, began) = (Nvml::init().map_err(unfit)?, Instant::now());
+    let is_waking = |index: u32| {
+        let Ok(device) = nvml.device_by_index(index) else { return false };
+        device.utilization_rates().is_ok_and(|rates| rates.gpu > 0)
+            && !device.is_in_persistent_mode().unwrap_or(false)
+            && device.running_compute_processes().is_ok_and(|processes| processes.is_empty())
+            && device.running_graphics_processes().is_ok_and(|processes| processes.is_empty())
+    };
+    while began.elapsed() < WAKING && (0..nvml.device_count().unwrap_or(0)).any(is_waking) {
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    Ok(nvml)
 }
 
 pub fn read(nvml: &Nvml) -> Result<Readings, Unfit> {

@@ -27,10 +27,20 @@ const DESKTOP: [&str; 17] = [
     "slack",
     "nxnode",
 ];
+/// Any other program that is listed as both, and holds no more than this, only draws with the GPU. CUDA's context
+/// alone takes more.
+const DRAWING_MB: u64 = 100;
+
 /// The kernel cuts a program's name to 15 bytes.
 const MPS_SERVER: &str = "nvidia-cuda-mps";
 /// Chips that have no memory of their own.
 const UNIFIED_MEMORY: [&str; 4] = ["GB10", "Thor", "Orin", "Tegra"];
+
+/// Chips whose memory Linux manages, as a NUMA node. What a process has left counts as used until another needs it.
+const NUMA_MEMORY: [&str; 3] = ["GH200", "GB200", "GB300"];
+
+/// Up to this much is in use on such a chip with nothing left over.
+const AT_REST_MB: u64 = 256;
 
 /// Why a card must not be used. Lifetime counts of memory errors are no fault.
 pub(super) mod fault {
@@ -84,7 +94,10 @@ impl SeenProcess {
         match self.kind {
             Kind::Graphics => false,
             Kind::Compute => !self.is_named(MPS_SERVER),
-            Kind::Both => !DESKTOP.iter().any(|name| self.is_named(name)),
+            Kind::Both => {
+                self.memory_mb.is_none_or(|mb| mb > DRAWING_MB)
+                    && !DESKTOP.iter().any(|name| self.is_named(name))
+            }
         }
     }
 }
@@ -128,11 +141,18 @@ impl Reading {
             gpu.graphics_memory_mb =
                 others.iter().filter_map(|process| process.memory_mb).reduce(u64::saturating_add);
         }
-        let is_unified = UNIFIED_MEMORY
-            .iter()
-            .any(|chip| gpu.name.as_deref().is_some_and(|name| name.split(' ').any(|word| word == *chip)));
-        if is_unified && gpu.memory_total_mb.is_none() && gpu.fault.is_none() {
+        let is_one_of = |chips: &[&str]| {
+            gpu.name.as_deref().is_some_and(|name| name.split(' ').any(|word| chips.contains(&word)))
+        };
+        if is_one_of(&UNIFIED_MEMORY) && gpu.memory_total_mb.is_none() && gpu.fault.is_none() {
             use_machine_memory(&mut gpu);
+        } else if is_one_of(&NUMA_MEMORY)
+            && gpu.process_count == Some(0)
+            && gpu.compute_memory_mb() > Some(AT_REST_MB)
+        {
+            let used_mb = gpu.graphics_memory_mb.unwrap_or(0);
+            (gpu.memory_used_mb, gpu.memory_free_mb) =
+                (Some(used_mb), gpu.ceiling_mb().map(|mb| mb.saturating_sub(used_mb)));
         }
         gpu
     }

@@ -49,24 +49,22 @@ pub struct Said {
 pub fn command(program: &str, job: Option<&Attempt>) -> Command {
     const KEPT: [&str; 9] =
         ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "TERM", "LD_LIBRARY_PATH", "KRB5CCNAME"];
-    const FAMILIES: [&str; 10] = [
-        "SLURM_CONF",
-        "SLURM_CLUSTERS",
-        "SBATCH_ACCOUNT",
-        "SBATCH_PARTITION",
-        "SBATCH_QOS",
-        "MODULEPATH",
-        "MODULESHOME",
-        "LMOD_",
-        variables::SCRATCH,
-        variables::FAULTS,
-    ];
-    let is_kept = |name: &str| KEPT.contains(&name) || FAMILIES.iter().any(|start| name.starts_with(start));
+    let is_kept = |name: &str| {
+        KEPT.contains(&name)
+            || [variables::SCRATCH, variables::FAULTS].contains(&name)
+            || is_for_slurm(name)
+            || is_for_modules(name)
+    };
     let mut kept: Environment =
         std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_kept)).collect();
-    // A template's `module load` adds to these, so it must start from the job's, whoever sends it.
+    // A template's `module load` builds on these, so it must start from the job's, whoever sends it.
     let of_job = job.and_then(|attempt| attempt.environment().ok()).into_iter().flatten();
-    kept.extend(of_job.filter(|(name, _)| name == "PATH" || name == "LD_LIBRARY_PATH"));
+    let is_the_jobs = |name: &str| {
+        ["PATH", "LD_LIBRARY_PATH"].contains(&name)
+            || is_for_modules(name)
+            || (name.starts_with("SBATCH_") && is_for_slurm(name))
+    };
+    kept.extend(of_job.filter(|(name, _)| name.to_str().is_some_and(is_the_jobs)));
     let marks: Vec<String> = kept.iter().map(|(name, value)| mark(name, value)).collect();
     let mut command = Command::new(which::which(program).unwrap_or_else(|_| program.into()));
     if let Some(attempt) = job {
@@ -75,6 +73,52 @@ pub fn command(program: &str, job: Option<&Attempt>) -> Command {
     }
     command.env_clear().envs(kept).env(variables::SENT_TO_SLURM, marks.join(" "));
     command
+}
+
+/// Whether it tells Slurm's programs where the cluster is, or is a default of the user's for them.
+fn is_for_slurm(name: &str) -> bool {
+    const OF_SRUN: [&str; 6] = [
+        "SLURM_CLUSTERS",
+        "SLURM_ACCOUNT",
+        "SLURM_PARTITION",
+        "SLURM_QOS",
+        "SLURM_RESERVATION",
+        "SLURM_CONSTRAINT",
+    ];
+    /// These would change what gpudibs relies on.
+    const TAKEN: [&str; 10] = [
+        "ARRAY_INX",
+        "CLUSTERS",
+        "ERROR",
+        "OUTPUT",
+        "INPUT",
+        "EXPORT",
+        "WAIT",
+        "REQUEUE",
+        "NO_REQUEUE",
+        "GET_USER_ENV",
+    ];
+    name.starts_with("SLURM_CONF")
+        || OF_SRUN.contains(&name)
+        || name.strip_prefix("SBATCH_").is_some_and(|option| !TAKEN.contains(&option))
+}
+
+/// `module` is a shell function. It reaches a batch script only as an exported one, or by `BASH_ENV`.
+fn is_for_modules(name: &str) -> bool {
+    const STARTS: [&str; 11] = [
+        "BASH_ENV",
+        "BASH_FUNC_module",
+        "BASH_FUNC__module",
+        "BASH_FUNC_ml",
+        "MODULE",
+        "__MODULES",
+        "LOADEDMODULES",
+        "_LMFILES_",
+        "LMOD_",
+        "__LMOD_",
+        "_ModuleTable",
+    ];
+    STARTS.iter().any(|start| name.starts_with(start))
 }
 
 /// A job's environment: what its user sent, under what Slurm and the template have set.
@@ -177,6 +221,21 @@ pub fn collect_output(pool: &Pool, attempt: &Attempt, slurm_job_id: &str) {
 pub fn stop_in_output(attempt: &Attempt) -> Option<Stop> {
     let output = attempt.tail_of(files::SLURM_OUTPUT);
     SlurmState::in_output(String::from_utf8_lossy(&output).rsplit(STARTS_AGAIN).next()?)?.stop()
+}
+
+/// What the batch script has printed of a module that it could not load. bash goes on after that.
+pub(crate) fn module_fault(attempt: &Attempt) -> Option<String> {
+    const SIGNS: [&str; 4] = [
+        "module: command not found",
+        "ml: command not found",
+        "Lmod has detected the following error",
+        "Unable to locate a modulefile",
+    ];
+    let output = attempt.tail_of(files::SLURM_OUTPUT);
+    String::from_utf8_lossy(&output)
+        .lines()
+        .find(|line| SIGNS.iter().any(|sign| line.contains(sign)))
+        .map(|line| text::clipped(&text::printable(line), 300))
 }
 
 /// Slurm may have stopped the batch script before it got to the attempt, and has then started it again.

@@ -59,6 +59,14 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
     slurm::collect_output(&pool, &attempt, &slurm_job_id);
     let spec = attempt.spec()?;
     slurm::disown_earlier_stop(&attempt);
+    if let Some(line) = slurm::module_fault(&attempt) {
+        return Ok(settle::forestall(
+            &pool,
+            &attempt,
+            End::unstarted(format!("its template loads no module: {line}")),
+        )
+        .map(|_| 1)?);
+    }
     let sent = |send_again| {
         let array_size = attempt.sent()?.and_then(|sent| sent.array_size);
         Ok::<_, gpudibs_pool::Error>(Sent { slurm_job_id: slurm_job_id.clone(), array_size, send_again })

@@ -1,6 +1,7 @@
 //! `gpudibs doctor`
 
 mod findings;
+mod jobs;
 mod slurm;
 
 use gpudibs_policy::count;
@@ -34,8 +35,27 @@ pub struct Finding {
     fix: Option<String>,
 }
 
-pub fn run(context: &Context) -> Result<u8> {
-    let findings = examine(context)?;
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also run a real CUDA job on each free card, and cancel it
+    #[arg(long)]
+    jobs: bool,
+}
+
+pub fn run(context: &Context, args: &Args) -> Result<u8> {
+    if args.jobs && context.is_slurm() {
+        return Err(crate::slurm::refuse("--jobs", "Slurm picks the cards"));
+    }
+    let mut findings = examine(context)?;
+    for host in context.pool.settings.hosts.iter().filter(|host| args.jobs && host.enabled) {
+        let mut of_jobs = Findings::default();
+        jobs::check(context, host, &mut of_jobs)?;
+        let end = findings
+            .iter()
+            .rposition(|finding| finding.host == of_jobs.host)
+            .map_or(findings.len(), |last| last + 1);
+        findings.splice(end..end, of_jobs.all);
+    }
     let is_ok = findings.iter().all(|finding| finding.status != Level::Fault);
     if context.json {
         output::json(
@@ -122,7 +142,8 @@ pub fn print(findings: &[Finding]) -> Result<()> {
         let problems: Vec<_> = group.iter().filter(|finding| finding.status != Level::Ok).collect();
         if problems.iter().all(|finding| finding.status != Level::Fault) {
             let details = group.iter().filter(|finding| {
-                finding.status == Level::Ok && ["settings", "driver", "slurm"].contains(&finding.check)
+                finding.status == Level::Ok
+                    && ["settings", "driver", "slurm", "jobs"].contains(&finding.check)
             });
             table.row([
                 cell(name),
