@@ -3,6 +3,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -60,8 +61,8 @@ pub fn close_inherited() {
     }
 }
 
-/// Keeps this program's code in memory, if the limit on locked memory allows. It lies on the shared
-/// disk, and a page that the kernel had dropped would have to wait for that.
+/// Keeps this program's code in memory. It lies on the shared disk, and a page that the kernel had dropped would
+/// have to wait for that. What exceeds the limit on locked memory becomes this process's own copy.
 pub(crate) fn pin_program() {
     let (Ok(maps), Ok(program)) = (fs::read_to_string("/proc/self/maps"), std::env::current_exe()) else {
         return;
@@ -71,9 +72,25 @@ pub(crate) fn pin_program() {
         let mut addresses = line.split([' ', '-']).map(|hex| usize::from_str_radix(hex, 16));
         if let (Some(Ok(start)), Some(Ok(end))) = (addresses.next(), addresses.next()) {
             // SAFETY: locking pages neither reads nor changes them, and a bad range only gives an error.
-            unsafe { libc::mlock(start as *const libc::c_void, end - start) };
+            let is_locked = unsafe { libc::mlock(start as *const libc::c_void, end - start) } == 0;
+            if !is_locked && line.contains(" r-") {
+                // Where the kernel forbids it, the code stays as it was.
+                let _ = copy_privately(start..end);
+            }
         }
     }
+}
+
+/// Writes read-only memory back as it is, after which the kernel no longer takes it for pages of the file.
+fn copy_privately(range: std::ops::Range<usize>) -> io::Result<()> {
+    let (memory, mut chunk) =
+        (File::options().read(true).write(true).open("/proc/self/mem")?, vec![0; 64 << 10]);
+    for start in range.clone().step_by(chunk.len()) {
+        let length = chunk.len().min(range.end - start);
+        memory.read_exact_at(&mut chunk[..length], start as u64)?;
+        memory.write_all_at(&chunk[..length], start as u64)?;
+    }
+    Ok(())
 }
 
 /// Lets go of the pipes to whoever started this process.

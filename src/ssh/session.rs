@@ -105,7 +105,9 @@ impl Session {
                 return self.step(question, dialler, free_turns);
             }
             // A master hides what the ssh for a jump host says, so one redial goes without.
-(None, _) if question.bypassed || question.redials == 2 => self.dial(dialler, Route::Bypass, free_turns)?,
+            (None, _) if question.bypassed || question.redials == 2 => {
+                self.dial(dialler, Route::Bypass, free_turns)?
+            }
             (None, _) => self.dial(
                 dialler,
                 if dialler.is_warm(&self.host) { Route::Warm } else { Route::Cold },
