@@ -10,11 +10,11 @@ use std::process::Command;
 use gpudibs_jobs::environment::{self, Environment};
 use gpudibs_jobs::{Attempt, Input, Spec, files};
 use gpudibs_pool::{Transport, variables};
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::waitpid;
 use nix::unistd::{self, ForkResult, Pid};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::script::{DID_NOT_START, find_bash};
 use crate::{protocol, sys};
@@ -101,7 +101,8 @@ fn wait_then_run(
 /// The job's standard input, unless that is empty. What was given is taken out of the environment.
 pub fn input(spec: &Spec, environment: &mut Environment) -> io::Result<Option<OwnedFd>> {
     if let Some(bytes) = environment::take_input(environment) {
-        let mut file = File::from(memfd_create("stdin", MFdFlags::MFD_CLOEXEC)?);
+        // glibc 2.17 lacks this call, which rustix makes by itself.
+        let mut file = File::from(memfd_create("stdin", MemfdFlags::CLOEXEC)?);
         file.write_all(&bytes).and_then(|()| file.rewind())?;
         return Ok(Some(file.into()));
     }
