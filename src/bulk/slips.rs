@@ -1,5 +1,6 @@
 //! Noticing a sweep that cannot be what its user meant.
 
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
 use gpudibs_jobs::placeholders::Point;
@@ -49,40 +50,38 @@ pub fn warnings(options: &Options, points: &[Point]) -> Vec<String> {
 
 /// Refuses a key where it would silently not be filled in.
 pub fn check(options: &Options, points: &[Point]) -> Result<()> {
-    let (texts, given) =
-        (Vec::from_iter(options.shell_texts().map(|text| text.to_string_lossy())), options.variable_names());
-    let of_batch = options
-        .batch
-        .batch
-        .iter()
-        .cloned()
-        .chain(options.batch.on_batch_end.iter().map(|text| text.to_string_lossy().into()));
-    let of_batch = Vec::from_iter(of_batch);
     for (key, _) in points.first().into_iter().flatten() {
-        let is_assigned =
-            |text: &str| shell_text::commands(text.as_bytes()).iter().any(|words| assigns(words, key));
-        let is_set = given.iter().any(|name| name == &**key)
-            || std::env::var_os(&**key).is_some()
-            || texts.iter().any(|text| is_assigned(text));
-        if !is_set && texts.iter().any(|text| expands(text, key)) {
+        let (placeholder, variable) = (format!("{{{key}}}"), variables::parameter(key));
+        let has_it = |text: &OsStr| text.to_string_lossy().replace("${", "").contains(&placeholder);
+        let of_batch =
+            [options.batch.batch.as_deref().map(OsStr::new), options.batch.on_batch_end.as_deref()];
+        if is_taken_for_variable(options, key) {
             return Err(Failure::usage(format!(
-                "${{{key}}} would be empty, since the key {key} is no shell variable"
+                "${placeholder} would be empty, since the key {key} is no shell variable"
             ))
-            .hint(format!("write {{{key}}}, or ${}", variables::parameter(key))));
-        } else if options
-            .piped_script()
-            .is_some_and(|script| script.to_string_lossy().replace("${", "").contains(&format!("{{{key}}}")))
-            && !options.texts().iter().any(|text| text.to_string_lossy().contains(&format!("{{{key}}}")))
-        {
-            return Err(Failure::usage(format!("{{{key}}} is not filled in in standard input"))
-                .hint(format!("read the variable {}", variables::parameter(key))));
-        } else if of_batch.iter().any(|text| text.replace("${", "").contains(&format!("{{{key}}}"))) {
+            .hint(format!("write {placeholder}, or ${variable}")));
+        }
+        if options.piped_script().is_some_and(has_it) && !options.texts().iter().any(|text| has_it(text)) {
+            return Err(Failure::usage(format!("{placeholder} is not filled in within standard input"))
+                .hint(format!("read the variable {variable}")));
+        }
+        if of_batch.into_iter().flatten().any(has_it) {
             return Err(Failure::usage(format!(
-                "{{{key}}} cannot be filled in for --batch or --on-batch-end, which are about all the jobs"
+                "{placeholder} cannot be filled in for --batch or --on-batch-end, which are about all the jobs"
             )));
         }
     }
     Ok(())
+}
+
+/// Whether the job's shell expands a variable with the key's name, which nothing sets.
+fn is_taken_for_variable(options: &Options, key: &str) -> bool {
+    let is_assigned =
+        |text: &OsString| shell_text::commands(text.as_bytes()).iter().any(|words| assigns(words, key));
+    let is_set = options.variable_names().iter().any(|name| name == key)
+        || std::env::var_os(key).is_some()
+        || options.shell_texts().any(is_assigned);
+    !is_set && options.shell_texts().any(|text| expands(&text.to_string_lossy(), key))
 }
 
 fn assigns(words: &[Word], name: &str) -> bool {

@@ -76,6 +76,7 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
         (None, jobs.iter().map(|job| job.spec.grace(pool)).max().unwrap_or_default());
     let (mut troubles, mut warned, mut vigil, mut fetch_after) =
         (BTreeMap::new(), false, Vigil::new(), MOMENT);
+    let slack = if context.is_slurm() { PATIENCE_ON_SLURM + SLACK } else { SLACK };
     let mut in_slurm: Vec<usize> = (0..jobs.len()).filter(|&at| !jobs[at].is_finished()).collect();
     loop {
         // The newest first: a dependant would otherwise be skipped, or a waiting job take the freed card.
@@ -90,15 +91,9 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
                 sessions.ask(&pool.settings.host(&host), Request::Cancel(attempts))
             });
         } else {
-            // Slurm would signal all of a job's processes at once, so a supervisor gets its chance to stop them in waves.
             let waited = first_round.map_or(Duration::ZERO, |began: Instant| began.elapsed());
-            let is_stopping = |job: &Job| {
-                job.state.run().is_some()
-                    && (waited < PATIENCE_ON_SLURM
-                        || (waited < grace + PATIENCE_ON_SLURM
-                            && job.attempt.dir.has(files::STOPPING).unwrap_or(false)))
-            };
-            let left_to_slurm = in_slurm.extract_if(.., |at| !is_stopping(&jobs[*at]));
+            let left_to_slurm =
+                in_slurm.extract_if(.., |at| !is_left_to_supervisor(&jobs[*at], waited, grace));
             slurm::cancel(pool, &Vec::from_iter(left_to_slurm.filter_map(|at| jobs[at].slurm_job_id())));
             if warned {
                 vigil.check(context, jobs);
@@ -108,18 +103,9 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
         let began = *first_round.get_or_insert_with(Instant::now);
         let left: Vec<&Job> = jobs.iter().filter(|job| !job.is_finished()).collect();
         if left.is_empty() {
-            // Slurm's record is to say cancelled too, and a job that it has requeued must not wait there.
-            if context.is_slurm() {
-                slurm::cancel(
-                    pool,
-                    &Vec::from_iter(in_slurm.into_iter().filter_map(|at| jobs[at].slurm_job_id())),
-                );
-            }
             return Ok(());
         }
-        if began.elapsed()
-            > grace + SLACK + if context.is_slurm() { PATIENCE_ON_SLURM } else { Duration::ZERO }
-        {
+        if began.elapsed() > grace + slack {
             let hosts = left.iter().filter_map(|job| job.state.run()).map(|run| run.host.as_str());
             return Err(Failure::failed(format!(
                 "the cancel is recorded, but {} not ended yet",
@@ -153,6 +139,14 @@ pub fn cancel(context: &Context, jobs: &mut [Job]) -> Result<()> {
             troubles.insert(host, trouble.to_string());
         }
     }
+}
+
+/// `scancel` would signal all of a job's processes at once, and its `--on-end` text too. So it is only for a job that
+/// waits, or whose supervisor does not stop it.
+fn is_left_to_supervisor(job: &Job, waited: Duration, grace: Duration) -> bool {
+    let is_stopping =
+        || waited < grace + PATIENCE_ON_SLURM && job.attempt.dir.has(files::STOPPING).unwrap_or(false);
+    job.state.run().is_some() && (job.is_finished() || waited < PATIENCE_ON_SLURM || is_stopping())
 }
 
 /// The runner of a host without the shared disk may be busy with a long transfer.

@@ -81,7 +81,10 @@ mod slurm {
     fn each_node_of_a_job_saves_before_it_ends() {
         let lab = Lab::on_slurm("");
         lab.write("work/train.py", TRAINER);
-        let id = lab.submit("--nodes 2 --grace 20s", "/usr/bin/python3 train.py");
+        let id = lab.submit(
+            "--nodes 2 --grace 20s --on-end 'sleep 1; echo $GPUDIBS_STATUS >$LAB/told'",
+            "/usr/bin/python3 train.py",
+        );
         await_ready(&lab, &id, 2);
         lab.run(&format!("cancel {id}")).ok();
         assert_eq!(
@@ -90,6 +93,7 @@ mod slurm {
             "{}",
             lab.file(&id, "stderr.log")
         );
+        assert_eq!(lab.await_file("told"), "cancelled");
     }
 }
 
