@@ -27,7 +27,7 @@ const DESKTOP: [&str; 17] = [
     "slack",
     "nxnode",
 ];
-/// Any other program that is listed as both, and holds no more than this, only draws with the GPU. CUDA's context
+/// Any other program that is listed as both, and holds less than this, only draws with the GPU. CUDA's context
 /// alone takes more.
 const DRAWING_MB: u64 = 100;
 
@@ -95,7 +95,7 @@ impl SeenProcess {
             Kind::Graphics => false,
             Kind::Compute => !self.is_named(MPS_SERVER),
             Kind::Both => {
-                self.memory_mb.is_none_or(|mb| mb > DRAWING_MB)
+                self.memory_mb.is_none_or(|mb| mb >= DRAWING_MB)
                     && !DESKTOP.iter().any(|name| self.is_named(name))
             }
         }
