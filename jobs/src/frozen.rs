@@ -153,6 +153,11 @@ impl FrozenTree {
         Ok(files)
     }
 
+    /// The same, but nothing for a tree without a manifest, where output cannot be told from code.
+    pub fn known_output(&self) -> Result<Vec<Listed>> {
+        if self.has_manifest() { self.output() } else { Ok(Vec::new()) }
+    }
+
     /// git's objects, if a job has made a commit in the tree.
     fn own_commits(&self) -> Result<Vec<Listed>> {
         let (objects, log) =

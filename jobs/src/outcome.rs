@@ -4,7 +4,7 @@
 
 use std::path::PathBuf;
 
-use gpudibs_pool::{OsText, Pool, Result, Timestamp, account, record};
+use gpudibs_pool::{Dir, OsText, Pool, Result, Timestamp, account, record};
 use serde::{Deserialize, Serialize};
 
 use crate::{Attempt, End, JobId, Run, Spec, State, Usage, privacy};
@@ -95,9 +95,7 @@ impl JobOutcome {
     }
 
     pub fn read(pool: &Pool, user: &str, job: &JobId) -> Result<Option<JobOutcome>> {
-        let shard =
-            pool.user_folder(user, FOLDER)?.map(|all| all.child(shard_of(job))).transpose()?.flatten();
-        shard.map_or(Ok(None), |shard| record::read(&shard, job.as_str()))
+        open_shard(pool, user, job)?.map_or(Ok(None), |shard| record::read(&shard, job.as_str()))
     }
 
     /// Notes the checkout's files of which the job has left a newer version in its snapshot, which is about to go.
@@ -115,12 +113,7 @@ impl JobOutcome {
 
     /// Those of them that are still older in the checkout.
     pub fn outdated_files(pool: &Pool, job: &JobId) -> Result<Vec<PathBuf>> {
-        let shard = pool
-            .user_folder(&account::my_name(), FOLDER)?
-            .map(|all| all.child(shard_of(job)))
-            .transpose()?
-            .flatten();
-        let noted = shard
+        let noted = open_shard(pool, &account::my_name(), job)?
             .map_or(Ok(None), |shard| record::read::<Rewritten>(&shard, &format!("{job}.{REWRITTEN}")))?;
         let is_older = |(path, time): &(OsText, Timestamp)| {
             path.as_path().metadata().is_ok_and(|about| Timestamp::of_change(&about) < *time)
@@ -160,6 +153,11 @@ impl JobOutcome {
 
 fn newest_file(name: Option<&str>) -> String {
     name.map_or(NEWEST.into(), |name| format!("{NEWEST}.{name}"))
+}
+
+/// The folder that would hold the job's outcome, if there is one.
+fn open_shard(pool: &Pool, user: &str, job: &JobId) -> Result<Option<Dir>> {
+    pool.user_folder(user, FOLDER)?.map_or(Ok(None), |all| all.child(shard_of(job)))
 }
 
 fn shard_of(job: &JobId) -> &str {

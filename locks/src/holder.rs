@@ -57,7 +57,7 @@ impl Machine {
     }
 
     /// Whether it has this machine's name and another boot. A diskless host has a new machine id after each boot, but
-    /// so may a namesake have, so this alone proves nothing.
+    /// another machine of the same name looks no different, so this alone proves nothing.
     pub fn may_have_rebooted(&self) -> bool {
         let this = Machine::this();
         same(&self.host_name, &this.host_name)

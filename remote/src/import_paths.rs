@@ -153,6 +153,9 @@ fn protect_uv_project(
 
 /// The part of a job's commands that would keep Python from these folders of the copy, which `PYTHONPATH` leads it to.
 pub fn bypass_of(spec: &Spec, editable: &[PathBuf]) -> Option<String> {
+    if editable.is_empty() {
+        return None;
+    }
     let workdir = spec.run_dir().as_path();
     let keeps_them = |list: &str| {
         let folder = |entry: &str| workdir.join(entry.replace("${PWD}", ".").replace("$PWD", "."));
@@ -161,7 +164,7 @@ pub fn bypass_of(spec: &Spec, editable: &[PathBuf]) -> Option<String> {
     };
     // The setup text runs before the variable is set.
     let commands = commands_of(&Spec { setup: None, ..spec.clone() });
-    commands.iter().filter(|_| !editable.is_empty()).find_map(|words| {
+    commands.iter().find_map(|words| {
         let words = Vec::from_iter(words.iter().map(|word| word.to_string_lossy()));
         let replaces =
             words.iter().find(|word| word.strip_prefix("PYTHONPATH=").is_some_and(|list| !keeps_them(list)));

@@ -139,9 +139,8 @@ fn saved_artifacts(
 }
 
 fn output_of(tree: &FrozenTree) -> Result<LeftFiles> {
-    // Without a manifest, output cannot be told from code.
-    let output = if tree.has_manifest() { tree.output()? } else { Vec::new() };
-    let names = output
+    let names = tree
+        .known_output()?
         .into_iter()
         .filter(|file| folders::stays_inside(&file.name))
         .map(|file| OsText::new(file.name));

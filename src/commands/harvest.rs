@@ -198,7 +198,7 @@ fn harvest_snapshots(jobs: &[Job], to: &Path) -> Result<usize> {
             continue;
         };
         let tree = FrozenTree::around(snapshot.copy.as_path())?;
-        let mut output = if tree.has_manifest() { tree.output()? } else { Vec::new() };
+        let mut output = tree.known_output()?;
         output.retain(|file| !snapshot.is_exclusive || !folders::stays_inside(&file.name));
         for file in &output {
             // A job that still runs there may have removed it.

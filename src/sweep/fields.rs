@@ -45,16 +45,17 @@ fn read(file: &Path, field: &str) -> Result<String> {
     let whole = parse(&text::read(file).map_err(Failure::as_usage)?).map_err(fault)?;
     let mut value = &whole;
     for part in field.split('.') {
-        let (found, nearest) = match value {
-            Datum::Fields(fields) => (
-                fields.iter().rfind(|(key, _)| key == part).map(|(_, value)| value),
-                text::nearest(part, fields.iter().map(|(key, _)| key.as_str())),
-            ),
-            Datum::List(items) => (part.parse().ok().and_then(|at: usize| items.get(at)), None),
-            _ => (None, None),
+        let (fields, items): (&[_], &[_]) = match value {
+            Datum::Fields(fields) => (fields, &[]),
+            Datum::List(items) => (&[], items),
+            _ => (&[], &[]),
         };
-        let nearest = nearest.map(|it| format!("; the nearest to {part} is {it}")).unwrap_or_default();
-        value = found.ok_or_else(|| fault(format!("it has no field {field}{nearest}")))?;
+        let by_key = fields.iter().rfind(|(key, _)| key == part).map(|(_, value)| value);
+        value = by_key.or_else(|| items.get(part.parse::<usize>().ok()?)).ok_or_else(|| {
+            let nearest = text::nearest(part, fields.iter().map(|(key, _)| key.as_str()));
+            let nearest = nearest.map(|it| format!("; the nearest to {part} is {it}")).unwrap_or_default();
+            fault(format!("it has no field {field}{nearest}"))
+        })?;
     }
     value
         .spelling()

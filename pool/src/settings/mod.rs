@@ -115,7 +115,10 @@ impl Settings {
                 detail.apply(&mut hosts[at]);
             }
         }
-        near_misses::disable_hosts(pool_toml, &mut hosts);
+        // A near miss is an unknown key, so a file without warnings need not be parsed again.
+        if !warnings.is_empty() {
+            near_misses::disable_hosts(pool_toml, &mut hosts);
+        }
         if let Some(host) = hosts.iter().find(|host| !host.shared && host.transport == Transport::Local) {
             let why = format!("{} has shared = false, and so must be reached by ssh, not locally", host.name);
             let mut details = typed.hosts.iter().rev().filter(|detail| detail.name.contains(&host.name));

@@ -18,8 +18,8 @@ use crate::descendants;
 use crate::stop::Waves;
 
 const TICK: Duration = Duration::from_millis(500);
-/// The supervisor's KILL comes at the end of the job's own grace period.
-const NO_KILL: Duration = Duration::from_secs(86_400);
+/// A node never sends KILL itself. The supervisor's comes at the end of the job's own grace period.
+const ENDLESS_GRACE: Duration = Duration::from_secs(86_400);
 
 /// Returns the command's exit code, or 0 after a stop: any other would have `srun` kill the other nodes.
 pub(crate) fn run(program: &OsString, arguments: &[OsString]) -> Result<i32, Box<dyn std::error::Error>> {
@@ -35,7 +35,7 @@ pub(crate) fn run(program: &OsString, arguments: &[OsString]) -> Result<i32, Box
         sleep(TICK);
         attempt.dir.refresh();
     }
-    let mut waves = Waves::new(Pid::this(), NO_KILL);
+    let mut waves = Waves::new(Pid::this(), ENDLESS_GRACE);
     loop {
         let members = descendants::of_myself().members;
         if members.is_empty() {

@@ -17,6 +17,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 const PIPE_BYTES: usize = 64 << 10;
 /// After a pause this long, a log's end is looked up again: its user may have emptied it to make room.
 const PAUSE: Duration = Duration::from_secs(1);
+/// In an epoll event, beside 0 and 1 for the two streams.
 const END_OF_JOB: u64 = 2;
 
 pub struct Output {
@@ -86,12 +87,10 @@ impl Output {
             for event in &events[..ready] {
                 if event.data() == END_OF_JOB {
                     self.epoll.delete(ended)?;
+                    ended_at = Some(Instant::now());
                 } else {
                     self.pass_on(event.data() as usize, attempt, &mut progress)?;
                 }
-            }
-            if events[..ready].iter().any(|event| event.data() == END_OF_JOB) {
-                ended_at = Some(Instant::now());
             }
         }
         progress.unsaved.map_or(Ok(()), Err)

@@ -121,9 +121,9 @@ fn tend_processes(
     // Ending it may take a whole grace period.
     settle_in.filter(|_| children.reap()).into_iter().for_each(|settle_in| settle_in());
     let killed_for_memory = oom_kills.rose_lately();
-    let is_by_slurm =
+    let is_stopped_by_slurm =
         job.run.slurm.is_some() && stop == Some(Stop::Signal) && !is_cancelled.load(Ordering::Relaxed);
-    children.end_all(job.spec.grace(&job.pool).min(if is_by_slurm {
+    children.end_all(job.spec.grace(&job.pool).min(if is_stopped_by_slurm {
         GRACE_AFTER_SLURM
     } else {
         Duration::MAX

@@ -61,19 +61,20 @@ struct Reader<'a> {
 
 /// Reads as much as it can, and adds what is wrong to `faults`. `label` is what to call the file.
 pub fn read(source: &str, label: &str, faults: &mut Faults) -> Result<JobFile> {
+    let is_list = command_list::is_one(source, label);
     if [".yaml", ".yml", ".json", ".jsonl", ".csv", ".tsv"]
         .iter()
         .any(|ending| label.to_lowercase().ends_with(ending))
-        && command_list::is_one(source, label)
+        && is_list
     {
         return Err(Failure::usage(format!("{label} is neither TOML nor a list of commands")).hint("for a job for each row of a table, or for each config, use `gpudibs submit` with --table or --each"));
     }
-    check_size(source, label)?;
+    check_size(source, label, is_list)?;
     let line_starts = source.match_indices('\n').map(|(at, _)| at + 1).collect();
     let parser =
         Options::augment_args(clap::Command::new("job")).no_binary_name(true).disable_help_flag(true);
     let mut reader = Reader { label, line_starts, parser, faults };
-    if command_list::is_one(source, label) {
+    if is_list {
         let (batch, sections) = (
             reader.parse(&["--cmd=true".into()]).map_err(Failure::usage)?.batch,
             reader.listed_commands(source),
@@ -136,9 +137,8 @@ pub fn read(source: &str, label: &str, faults: &mut Faults) -> Result<JobFile> {
 }
 
 /// Parsing takes many times a file's size in memory, so this comes first.
-fn check_size(source: &str, label: &str) -> Result<()> {
+fn check_size(source: &str, label: &str, is_list: bool) -> Result<()> {
     const MOST_ITEMS: usize = 3_000_000;
-    let is_list = command_list::is_one(source, label);
     let starts_job = |line: &&str| {
         if is_list { !line.is_empty() && !line.starts_with('#') } else { line.starts_with("[[") }
     };
