@@ -153,6 +153,8 @@ pub enum Command {
     Tend(tend::Args),
     #[command(hide = true)]
     Runner { host: String },
+    #[command(hide = true)]
+    SlurmSender,
 }
 
 /// What people type who are used to other tools, and what does that here.

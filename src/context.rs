@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use gpudibs_pool::{Backend, Dir, Host, Pool, WithPath, account, hosts, text, variables};
-use gpudibs_remote::sys;
+use gpudibs_remote::{logind, sys};
 
 use crate::failure::{Failure, Result};
 use crate::user_settings::{UserSettings, expand_home, in_home};
@@ -69,13 +69,26 @@ impl Context {
         verb: &str,
         arguments: impl IntoIterator<Item: AsRef<OsStr>>,
     ) -> io::Result<Child> {
+        spawn_detached(self.own_command(verb, arguments)?)
+    }
+
+    /// The same, for a process that stays while jobs wait, and so must outlive a logout.
+    pub fn start_service(
+        &self,
+        verb: &str,
+        arguments: impl IntoIterator<Item: AsRef<OsStr>>,
+    ) -> io::Result<()> {
+        spawn_detached(logind::in_scope(self.own_command(verb, arguments)?)).map(drop)
+    }
+
+    fn own_command(
+        &self,
+        verb: &str,
+        arguments: impl IntoIterator<Item: AsRef<OsStr>>,
+    ) -> io::Result<Command> {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg(verb).arg("--pool").arg(self.pool.path()).args(arguments);
-        sys::in_new_session(&mut command)
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
+        Ok(command)
     }
 
     /// Every host, disabled ones too.
@@ -147,4 +160,8 @@ fn make_personal_pool(path: PathBuf) -> Result<PathBuf> {
         ));
     }
     Ok(path)
+}
+
+fn spawn_detached(mut command: Command) -> io::Result<Child> {
+    sys::in_new_session(&mut command).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
 }

@@ -53,6 +53,10 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
             gpudibs_remote::sys::close_inherited();
             crate::unshared::runner::run(&pool.unwrap_or_default(), host).map(|()| 0)
         }
+        Command::SlurmSender => {
+            gpudibs_remote::sys::close_inherited();
+            in_pool(&crate::slurm::sender::run)
+        }
         Command::Tend(args) => {
             gpudibs_remote::sys::close_inherited();
             in_pool(&|context| tend::run(context, args))

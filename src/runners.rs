@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use gpudibs_jobs::{AttemptId, Ticket, Waitlist, index};
 use gpudibs_policy::{Criteria, Needs};
-use gpudibs_pool::{Hints, Host, Pool, account};
+use gpudibs_pool::{Hints, Host, Pool, Transport, account};
+use gpudibs_remote::logind;
 use gpudibs_remote::protocol::Request;
 use gpudibs_remote::queue::presence;
 
@@ -119,4 +120,19 @@ pub fn replace_outdated(context: &Context) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Says so if a logout from this machine would end jobs or runners. A host that is reached by ssh refuses them instead.
+pub fn warn_of_logout(context: &Context) {
+    let hosts = &context.pool.settings.hosts;
+    let loss = if hosts.iter().any(|host| host.transport == Transport::Local) {
+        "jobs on this machine will not outlive your logout"
+    } else if hosts.iter().any(|host| !host.shared) {
+        "after your logout, hosts without the shared disk get no jobs until your next command"
+    } else {
+        return;
+    };
+    if let Some(risk) = logind::risk_to_processes() {
+        output::warn(format!("{loss}: {risk}; {}", risk.fix()));
+    }
 }

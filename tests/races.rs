@@ -104,3 +104,24 @@ fn a_supervisor_that_dies_before_the_claim_runs_nothing_and_is_replaced() {
     assert_eq!(lab.wait(submit.run().ok().stdout.trim())["status"], "completed");
     assert_eq!(lab.read("ran").lines().count(), 1);
 }
+
+#[test]
+fn on_cephfs_a_frozen_host_with_the_folders_flock_stops_nobody() {
+    let lab = Lab::new(&[("a", &[24])]);
+    let (library, source) =
+        (lab.path("cephfs.so"), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/cephfs.c"));
+    lab.program("cc").args(["-shared", "-fPIC", "-Wall", "-Werror", source, "-o"]).arg(&library).run().ok();
+    let on_cephfs = |arguments: &str| {
+        let mut command = lab.command(arguments);
+        command.env("LD_PRELOAD", &library);
+        command
+    };
+    lab.run("gpus").ok();
+    let other_host = std::fs::File::open(lab.path("pool/locks")).unwrap();
+    other_host.lock().unwrap();
+
+    on_cephfs("doctor").run().ok();
+    let text = "mkdir $LAB/on && sleep 0.05 && rmdir $LAB/on";
+    let jobs = Vec::from_iter((0..8).map(|_| on_cephfs("run --cmd").arg(text).spawn().unwrap()));
+    jobs.into_iter().for_each(|job| drop(job.run().ok()));
+}

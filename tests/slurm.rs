@@ -41,7 +41,7 @@ fn options_defaults_and_a_template_reach_slurm_and_a_token_does_not() {
         "Account=physics",
         "mem=1G",
         "TimeLimit=00:02:00",
-        "gres:gpu:1",
+        "gpu:1",
         "Requeue=0",
     ] {
         assert_has(&shown, part);
@@ -159,6 +159,77 @@ fn a_sweep_goes_as_arrays_and_the_rest_as_chains_and_nothing_stays_on_the_login_
     eventually("only jobs are left", || !lab.processes().iter().any(|(_, line)| is_ours(line)));
     lab.open_gate();
     assert_eq!(lab.await_ran(8), "1 2 3 4 5 6 7 8");
+}
+
+#[test]
+fn beyond_the_limit_on_submitted_jobs_the_rest_wait_in_the_pool_and_follow_by_themselves() {
+    let lab = Lab::on_slurm("");
+    lab.limit_submitted_jobs(10);
+    let text = format!("{AWAIT_GATE}; echo {{n}} >>$LAB/ran");
+    let ran = lab
+        .command("submit --batch b --sweep n=1..30 --cmd")
+        .arg(text)
+        .run()
+        .ok()
+        .says("the pool keeps 20 jobs");
+    let ids = Vec::from_iter(ran.stdout.lines());
+    assert_eq!((ids.len(), lab.slurm("squeue --noheader --array").stdout.lines().count()), (30, 10));
+    assert_has(
+        &lab.show(ids[29])["reason"],
+        "waits in the pool: Slurm takes no more of your jobs for now (QOSMaxSubmitJobPerUserLimit)",
+    );
+    lab.run("submit --dry-run -- true").ok().says("no more of your jobs");
+    lab.run(&format!("cancel {}", ids[28])).ok();
+    lab.queue("report", "--after-any batch:b");
+    let held = lab.queue("held", "--hold");
+
+    lab.open_gate();
+    let ran = lab.await_ran(30);
+    let mut numbers: Vec<u32> =
+        ran.strip_suffix(" report").unwrap().split(' ').map(|n| n.parse().unwrap()).collect();
+    numbers.sort();
+    assert_eq!(numbers, Vec::from_iter((1..=28).chain([30])));
+    eventually("the sender has left", || senders(&lab).is_empty());
+    lab.run(&format!("release {held}")).ok();
+    lab.await_status(&held, "completed");
+}
+
+#[test]
+fn a_throttle_holds_for_deferred_jobs_and_a_dead_sender_is_replaced() {
+    let lab = Lab::on_slurm("");
+    lab.limit_submitted_jobs(3);
+    let text = format!(
+        "mkdir $LAB/on || echo overlap >>$LAB/ran; {AWAIT_GATE}; echo {{n}} >>$LAB/ran; rmdir $LAB/on"
+    );
+    let ids = lab.submit("--max-running 1 --sweep n=1..8", &text);
+    let fourth = ids.lines().nth(3).unwrap();
+    lab.run(&format!("hold {fourth}")).ok();
+    eventually("there is a sender", || !lab.read(&lab.mine("slurm/sender.json")).is_empty());
+    senders(&lab).into_iter().for_each(end_process);
+    lab.open_gate();
+    lab.wait(ids.lines().nth(4).unwrap());
+    assert_eq!(lab.await_ran(7), "1 2 3 5 6 7 8");
+    lab.run(&format!("release {fourth}")).ok();
+    assert_eq!(lab.await_ran(8), "1 2 3 5 6 7 8 4");
+}
+
+fn senders(lab: &Lab) -> Vec<i32> {
+    lab.processes()
+        .into_iter()
+        .filter(|(_, line)| line.contains(" slurm-sender "))
+        .map(|(pid, _)| pid)
+        .collect()
+}
+
+#[test]
+fn a_job_that_was_cancelled_in_slurm_and_forgotten_is_known_only_from_the_accounts() {
+    let lab = Lab::on_slurm("MinJobAge=2");
+    let id = lab.submit("--hold", "true");
+    let in_slurm = slurm_id(&lab, &id);
+    eventually("nobody is asking Slurm", || !lab.processes().iter().any(|(_, line)| line.contains(" tend ")));
+    lab.slurm(&format!("scancel {in_slurm}")).ok();
+    eventually("it is forgotten", || lab.slurm("squeue --noheader --states=all").stdout.is_empty());
+    assert_eq!(lab.wait(&id)["status"], if has_accounting() { "cancelled" } else { "lost" });
 }
 
 #[test]

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::last_words;
 
 const CANCELLED: &str = "cancelled by its user";
+const KILLED_FOR_MEMORY: &str = "killed by the kernel, for want of host memory";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -183,6 +184,10 @@ impl End {
                 Some(format!("its GPUs were idle for {}, its --idle-timeout", duration::format(limit))),
             ),
             (Some(Stop::Slurm(status, reason)), _) => (status, Some(reason.into())),
+            // After a kill for memory, systemd stops the rest of a scope that gpudibs has not made, such as a terminal's.
+            (Some(Stop::Signal), _) if evidence.killed_for_memory => {
+                (Status::Oom, Some(KILLED_FOR_MEMORY.into()))
+            }
             (Some(Stop::Signal), _) => {
                 (Status::Lost, Some("its supervisor was told to stop, as at a shutdown or a logout".into()))
             }
@@ -213,7 +218,7 @@ impl End {
 fn failure(evidence: &Evidence, code: i32) -> (Status, String) {
     let signal = code.checked_sub(128).and_then(|number| Signal::try_from(number).ok());
     if evidence.killed_for_memory && code != 0 {
-        return (Status::Oom, "killed by the kernel, for want of host memory".into());
+        return (Status::Oom, KILLED_FOR_MEMORY.into());
     }
     if let Some(line) = last_words::out_of_memory(&evidence.stderr_tail, &evidence.stdout_tail) {
         return (Status::Oom, line);
@@ -265,6 +270,9 @@ mod tests {
         assert_eq!(judged(0, message, |_| ()).0, Status::Completed);
         assert_eq!(judged(137, "", |_| ()).0, Status::Failed);
         assert_eq!(judged(137, "", |e| e.killed_for_memory = true).0, Status::Oom);
+        let stopped_by_systemd =
+            |e: &mut Evidence| (e.killed_for_memory, e.stop) = (true, Some(Stop::Signal));
+        assert_eq!(judged(143, "", stopped_by_systemd).0, Status::Oom);
     }
 
     #[test]

@@ -26,6 +26,8 @@ pub const SCRIPT: &str = "launch.sh";
 pub const USAGE: &str = "usage.json";
 pub const CODE: &str = "git.json";
 pub const SENT: &str = "slurm.json";
+/// On Slurm: why the attempt waits in the pool, and has not been sent yet.
+pub const DEFERRED: &str = "deferred";
 pub const BATCH_SCRIPT: &str = "sbatch.sh";
 pub const SLURM_OUTPUT: &str = "slurm.out";
 pub const BASHRC: &str = "bashrc";
@@ -76,6 +78,7 @@ const RECORDS: &[&str] = &[
     USAGE,
     CODE,
     SENT,
+    DEFERRED,
     BATCH_SCRIPT,
     SLURM_OUTPUT,
     BASHRC,

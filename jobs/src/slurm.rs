@@ -1,6 +1,6 @@
 //! What an attempt asks of Slurm, and what Slurm calls it.
 
-use gpudibs_pool::{Result, record};
+use gpudibs_pool::{Result, record, text};
 use serde::{Deserialize, Serialize};
 
 use crate::{Attempt, files};
@@ -54,6 +54,19 @@ impl Attempt {
 
     /// Should a power cut undo it, the attempt is sent again, and its claim lets it run once.
     pub fn set_sent(&self, sent: &Sent) -> Result<()> {
+        self.dir.remove(files::DEFERRED)?;
         self.dir.replace(files::SENT, &record::encode(sent))
+    }
+
+    /// Why the attempt waits in the pool, if it does.
+    pub fn deferral(&self) -> Option<String> {
+        text::last_line(&self.tail_of(files::DEFERRED))
+    }
+
+    pub fn defer(&self, why: &str) -> Result<()> {
+        if self.deferral().as_deref() == Some(why) {
+            return Ok(());
+        }
+        self.dir.replace_unsynced(files::DEFERRED, format!("{why}\n").as_bytes())
     }
 }

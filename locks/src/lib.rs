@@ -7,7 +7,7 @@
 //!   listing. A job without a GPU takes one of its machine's `.core` files in the same way.
 //! - Jobs that share a card each take a slot, `<gpu uuid>.<slot>.lock`. A card's bookings lie beside its locks.
 //! - Every change happens under the [`Guard`]: `flock` on the folder `locks/` itself, which stays
-//!   inside the kernel even on NFS. It is never held across a probe, a fork or a job.
+//!   inside the kernel even on NFS, or a socket's name where it would not. It is never held across a probe, a fork or a job.
 //! - A lock holds a token made for this one try, and its [`Holder`]. Release removes only a lock
 //!   with one's own token.
 //! - A holder is dead only when its own machine proves it. In doubt it lives, and a lock that

@@ -83,7 +83,7 @@ fn address(name: &str) -> io::Result<SocketAddr> {
 }
 
 /// `None` if the name is taken.
-fn bind(name: &str) -> io::Result<Option<UnixDatagram>> {
+pub(crate) fn bind(name: &str) -> io::Result<Option<UnixDatagram>> {
     match UnixDatagram::bind_addr(&address(name)?) {
         Err(error) if error.kind() == ErrorKind::AddrInUse => Ok(None),
         bound => bound.map(Some),

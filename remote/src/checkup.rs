@@ -15,7 +15,7 @@ pub(crate) fn checkup(pool: &Pool, prober: &Prober) -> Checkup {
         view: survey::of_gpus(pool, prober).map_err(|error| error.to_string()),
         files: try_files(pool).map_err(|error| error.to_string()),
         has_bash: crate::script::find_bash().is_some(),
-        logout: logind::policy(),
+        logout: logind::any_risk(),
         unshared: pool.remote_root().map(Site::at),
         clock: Timestamp::now(),
     }
@@ -33,8 +33,7 @@ pub fn try_files(pool: &Pool) -> Result<()> {
         return Err(io::Error::other("a second link replaced the first"))
             .with_path("rely on links in", locks.path());
     }
-    let _guard = Guard::take(pool)?;
-    if locks.to_file()?.try_lock().is_ok() {
+    if !Guard::take(pool)?.excludes_others(pool)? {
         return Err(io::Error::other("two processes can hold it at once"))
             .with_path("rely on flock on", locks.path());
     }

@@ -19,12 +19,8 @@ pub struct Role {
 }
 
 impl Role {
-    /// The ways to start it, each made only when it is asked for. The role must bear being started
-    /// twice, as happens when a user scope cannot be had.
-    pub fn tries(verb: &str) -> impl Iterator<Item = io::Result<Role>> {
-        let scoped =
-            std::iter::once_with(|| logind::in_scope(&entry::again_as(verb).ok()?)).flatten().map(Ok);
-        scoped.chain(std::iter::once_with(|| entry::again_as(verb))).map(|command| Role::spawn(command?))
+    pub fn start(verb: &str) -> io::Result<Role> {
+        Role::spawn(logind::in_scope(entry::again_as(verb)?))
     }
 
     /// For a role that is of no use without its caller.
@@ -55,22 +51,8 @@ impl Drop for Role {
 
 /// For a role that takes one order and gives one answer.
 pub fn start<A: DeserializeOwned>(verb: &str, order: &impl Serialize) -> io::Result<A> {
-    first_success(Role::tries(verb), |mut role| role.send(order).and_then(|()| role.receive()))
-}
-
-/// Or else the last failure.
-pub fn first_success<A>(
-    tries: impl Iterator<Item = io::Result<Role>>,
-    mut talk: impl FnMut(Role) -> io::Result<A>,
-) -> io::Result<A> {
-    let mut outcome = Err(io::ErrorKind::NotFound.into());
-    for role in tries {
-        outcome = role.and_then(&mut talk);
-        if outcome.is_ok() {
-            break;
-        }
-    }
-    outcome
+    let mut role = Role::start(verb)?;
+    role.send(order).and_then(|()| role.receive())
 }
 
 /// The role's first step.

@@ -31,7 +31,7 @@ pub(crate) const CONDA_ACTIVATION: &str = "conda-activation";
 pub(crate) const NODE: &str = "node";
 const WATCHDOG: &str = "watchdog";
 /// The roles, of the helper or the launcher, that outlive the command which starts them.
-pub(crate) const DETACHED: [&str; 6] = [SUPERVISE, SAMPLE, RUNNER, ON_END, WATCHDOG, "tend"];
+pub(crate) const DETACHED: [&str; 7] = [SUPERVISE, SAMPLE, RUNNER, ON_END, WATCHDOG, "tend", "slurm-sender"];
 pub(crate) const PREPARE: &str = "prepare";
 pub(crate) const IMPORT_PATHS: &str = "import-paths";
 

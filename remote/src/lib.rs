@@ -19,7 +19,7 @@ pub mod git;
 pub mod import_paths;
 pub mod inheritance;
 pub mod lines;
-mod logind;
+pub mod logind;
 pub mod on_end;
 mod prepare;
 pub mod probe;

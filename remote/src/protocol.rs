@@ -12,6 +12,7 @@ use gpudibs_pool::{OsText, Timestamp};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::logind::LogoutRisk;
 use crate::unshared::{Errand, Site, Tidings};
 
 const MARKER: &[u8] = b"@gpudibs ";
@@ -144,16 +145,8 @@ pub struct Checkup {
     pub view: Result<HostView, String>,
     pub files: Result<(), String>,
     pub has_bash: bool,
-    /// `None` without systemd's logind.
-    pub logout: Option<LogoutPolicy>,
+    pub logout: Option<LogoutRisk>,
     pub unshared: Option<Site>,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct LogoutPolicy {
-    pub kills_processes: bool,
-    pub removes_ipc: bool,
-    pub lingers: bool,
 }
 
 pub fn frame<T: Serialize>(message: &T) -> Vec<u8> {

@@ -13,7 +13,7 @@ use crate::probe::{Driver, Prober};
 use crate::protocol::{self, Envelope, Reply, Request};
 use crate::queue::{self, presence};
 use crate::supervisor::Standby;
-use crate::{bookings, checkup, settle, supervisor, survey, sweep, sys, terminal, unshared};
+use crate::{bookings, checkup, logind, settle, supervisor, survey, sweep, sys, terminal, unshared};
 
 /// In a session that keeps asking.
 const RECORD_AGAIN: Duration = Duration::from_secs(30);
@@ -68,6 +68,11 @@ fn answer(pool: &Pool, host: &str, request: Request, session: &mut Session) -> R
     let prober = Prober { settings: &pool.settings.probe, host, caller: Some(input.as_fd()), driver };
     Ok(match request {
         Request::Survey { probe, workdir, newcomer, expects_start } => {
+            if (expects_start || workdir.is_some())
+                && let Err(why) = logind::check_host(pool, host)
+            {
+                return Ok(Reply::Fault(why));
+            }
             if expects_start && standby.is_none() {
                 *standby = Standby::new(pool, host);
             }

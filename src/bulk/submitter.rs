@@ -196,7 +196,9 @@ impl<'a> Submitter<'a> {
         let progress = output::progress("submitting", pending.len());
         let (mut tickets, mut told_at, mut done): (Vec<Ticket>, Option<Instant>, usize) = Default::default();
         let mut outbox = Outbox::new(context);
+        let mut deferrals = Vec::new();
         let mut accept = |job: &Job| {
+            deferrals.extend(job.spec.slurm.as_ref().and_then(|_| job.attempt.deferral()));
             done += 1;
             progress.inc(1);
             // Whoever reads the ids may stop, and the rest of the jobs are still wanted.
@@ -238,6 +240,12 @@ impl<'a> Submitter<'a> {
             self.plan.name,
             self.others(done)
         ));
+        if let Some(why) = deferrals.first() {
+            output::say(format!(
+                "  the pool keeps {}, to be sent as room comes: {why}",
+                count(deferrals.len(), "job")
+            ));
+        }
         outcome?;
         if self.pending().is_empty() && (done > 0 || batch.seal()?.is_none()) {
             self.plan.options.seal(pool, &batch)?;

@@ -39,6 +39,7 @@ pub struct Args {
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let most = args.max_launch.unwrap_or(usize::MAX);
+    crate::runners::warn_of_logout(context);
     match (args.watch, args.file == Path::new("-")) {
         (true, true) => Err(Failure::usage("--watch needs a file, not standard input")),
         (true, false) if context.json => {

@@ -51,6 +51,7 @@ pub fn priority(context: &Context, args: &PriorityArgs) -> Result<u8> {
 
 fn run(context: &Context, selection: &Selection, change: Change) -> Result<u8> {
     let mut jobs = selection.resolve_mine(context, Reading::OneJob)?.jobs;
+    let deferred = Vec::from_iter(jobs.iter().map(|job| job.attempt.deferral().is_some()));
     if context.is_slurm() {
         if let Change::Priority(_) = change {
             return Err(slurm::refuse_priority());
@@ -77,6 +78,17 @@ fn run(context: &Context, selection: &Selection, change: Change) -> Result<u8> {
                 code = failure.exit_code();
             }
         }
+    }
+    if context.is_slurm() && deferred.contains(&true) {
+        // These may have been sent meanwhile, as their tickets were before.
+        let were_deferred =
+            jobs.iter().zip(deferred).filter(|(job, was_deferred)| *was_deferred && job.is_queued());
+        slurm::set_held(
+            &context.pool,
+            &Vec::from_iter(were_deferred.map(|(job, _)| job)),
+            change == Change::Hold,
+        )?;
+        slurm::sender::ensure(context);
     }
     if jobs.is_empty() {
         output::say("no such job is waiting");

@@ -49,6 +49,7 @@ impl Args {
 
 pub fn run(context: &Context, args: &Args) -> Result<u8> {
     let args = &args.with_input(false)?;
+    runners::warn_of_logout(context);
     if !args.options.sweep.is_empty() {
         return sweep(context, args).map(|()| 0);
     }

@@ -1,12 +1,14 @@
 //! The launcher's side of a pool with `backend = "slurm"`.
 //!
 //! A job is published and gets its ticket as in any pool, and is then sent to `sbatch` in place of a host. No
-//! runner serves the ticket: it only leads commands to the job. Nothing has to stay alive here.
+//! runner serves the ticket: it only leads commands to the job. Nothing has to stay alive here, unless Slurm limits
+//! how many jobs a user may have submitted. The others are then **deferred**, until the [`sender`] finds room for them.
 
 pub mod batch_script;
 pub mod nodes;
 mod order;
 mod outbox;
+pub mod sender;
 pub mod shell;
 
 use std::collections::{BTreeSet, HashMap};
@@ -30,6 +32,7 @@ impl From<CallError> for Failure {
     fn from(error: CallError) -> Failure {
         match error {
             CallError::Refused(why) => Failure::usage(format!("Slurm refuses: {why}")),
+            CallError::SubmitLimit(_) => Failure::failed(error.to_string()),
             CallError::NoProgram(..) => Failure::failed(error.to_string())
                 .hint("a Slurm pool is used from a login node of its cluster"),
             CallError::Silent(_) => {
@@ -44,16 +47,17 @@ pub fn rehearse(context: &Context, spec: &Spec) -> Result<(String, String)> {
     let unit = Unit { spec, attempts: vec![spec.id()], is_held: false, dependencies: Vec::new() };
     let arguments =
         [vec!["--test-only".into()], unit.options(&context.pool), vec!["--wrap=true".into()]].concat();
-    let said = slurm::call(&context.pool, "sbatch", &arguments)?.stderr;
-    let forecast =
-        said.lines().find_map(|line| line.split_once(" to start at ")).map(|(_, rest)| rest.to_owned());
+    let forecast = match slurm::call(&context.pool, "sbatch", &arguments) {
+        Err(error @ CallError::SubmitLimit(_)) => Some(format!("a later time: {error}")),
+        said => said?.stderr.lines().find_map(|line| Some(line.split_once(" to start at ")?.1.to_owned())),
+    };
     Ok((
         String::from_utf8_lossy(&unit.script(context)?).into(),
         forecast.unwrap_or("a time that it does not tell".into()),
     ))
 }
 
-/// Returns once Slurm has the job.
+/// Returns once Slurm has the job, or it is deferred.
 pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patience: Patience) -> Result<Job> {
     let job = publish::enqueue_unsent(&context.pool, spec, environment, patience)?;
     let mut outbox = Outbox::new(context);
@@ -63,9 +67,8 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, patienc
         [outbox.push(job)?, outbox.flush()?].into_iter().flatten().collect()
     };
     let mut job = jobs.pop().ok_or_else(|| Failure::failed("the job was not sent"))?;
-    let why = job
-        .slurm_job_id()
-        .map_or("Slurm is to find it a node".into(), |id| format!("it is Slurm's job {id}"));
+    let why = why_deferred(&job).or_else(|| Some(format!("it is Slurm's job {}", job.slurm_job_id()?)));
+    let why = why.unwrap_or("Slurm is to find it a node".into());
     let why = if patience == Patience::Hold { format!("{why}, on hold") } else { why };
     job.note = job.is_queued().then(|| Note { why, ..Note::default() });
     Ok(job)
@@ -78,6 +81,16 @@ pub fn is_sync_due(pool: &Pool) -> bool {
 
 /// Ends the user's jobs that Slurm is done with, and sends those that it lacks. Returns the ends.
 pub fn sync(context: &Context) -> Result<Vec<(AttemptId, End)>> {
+    sync_and_send(context, Deferred::LeaveToSender)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Deferred {
+    Send,
+    LeaveToSender,
+}
+
+fn sync_and_send(context: &Context, deferred: Deferred) -> Result<Vec<(AttemptId, End)>> {
     let (pool, folder) = (&context.pool, context.pool.jobs()?);
     let (mut open, mut unsent) = (Vec::new(), Vec::new());
     for id in active(pool)? {
@@ -105,10 +118,19 @@ pub fn sync(context: &Context) -> Result<Vec<(AttemptId, End)>> {
                 &job.attempt,
                 End::declared(Status::Cancelled, "its `gpudibs shell` is gone"),
             )?;
-        } else if has_ticket && !job.spec.interactive && job.spec.is_abandoned() {
+        } else if has_ticket
+            && !job.spec.interactive
+            && (job.spec.is_abandoned() || job.attempt.deferral().is_some())
+        {
             jobs.push(job);
         }
     }
+    if deferred == Deferred::LeaveToSender && jobs.iter().any(|job| is_due_to_be_sent(pool, &job.attempt)) {
+        sender::ensure(context);
+    }
+    jobs.retain(|job| {
+        job.attempt.deferral().is_none() || (deferred == Deferred::Send && !is_held(pool, &job.attempt))
+    });
     jobs.sort_by_key(|job| job.spec.submitted_at);
     Outbox::for_accepted(context).send_all(jobs)?;
     let end = |id: AttemptId| Some((id.clone(), Attempt::open(&folder, &id).ok()??.outcome().ok()??));
@@ -130,7 +152,8 @@ pub fn explain<'a>(pool: &Pool, jobs: impl Iterator<Item = &'a mut Job>) {
         let id =
             job.slurm_job_id().or_else(|| listing.find(&slurm::comment(&job.attempt.id)).map(Into::into));
         let row = id.as_ref().and_then(|id| listing.jobs.get(id));
-        let is_held = is_held(pool, job);
+        let is_held = job.is_queued() && is_held(pool, &job.attempt);
+        let deferral = why_deferred(job);
         let why = match (row, &listing.error) {
             (_, Some(error)) => error.clone(),
             (Some(row), _) if !job.is_queued() && ["SUSPENDED", "STOPPED"].contains(&row.state.as_str()) => {
@@ -138,6 +161,7 @@ pub fn explain<'a>(pool: &Pool, jobs: impl Iterator<Item = &'a mut Job>) {
             }
             _ if !job.is_queued() => continue,
             _ if is_held => format!("on hold, until `gpudibs release {}`", job.id().short()),
+            _ if deferral.is_some() => deferral.unwrap_or_default(),
             (Some(row), _) if row.reason != "None" => format!("waits in Slurm: {}", row.reason),
             _ if id.is_some() => "waits in Slurm".into(),
             _ => "being sent to Slurm".into(),
@@ -149,9 +173,20 @@ pub fn explain<'a>(pool: &Pool, jobs: impl Iterator<Item = &'a mut Job>) {
     }
 }
 
-fn is_held(pool: &Pool, job: &Job) -> bool {
-    let ticket = || Tickets::of(pool, &job.attempt.user()).ok()??.read(&job.attempt.id).ok()?;
-    job.is_queued() && ticket().is_some_and(|ticket| ticket.held)
+fn why_deferred(job: &Job) -> Option<String> {
+    job.attempt.deferral().map(|why| format!("waits in the pool: {why}"))
+}
+
+fn is_held(pool: &Pool, attempt: &Attempt) -> bool {
+    let ticket = || Tickets::of(pool, &attempt.user()).ok()??.read(&attempt.id).ok()?;
+    ticket().is_some_and(|ticket| ticket.held)
+}
+
+/// A deferred job on hold stays in the pool, where it takes up none of the user's room in Slurm.
+fn is_due_to_be_sent(pool: &Pool, attempt: &Attempt) -> bool {
+    attempt.deferral().is_some()
+        && !is_held(pool, attempt)
+        && attempt.has_claim().is_ok_and(|has_claim| !has_claim)
 }
 
 /// The cancel is recorded already. If Slurm misses this, the jobs find that record when they start or look.
@@ -167,7 +202,8 @@ pub fn cancel(pool: &Pool, ids: &[String]) {
 }
 
 pub fn set_held(pool: &Pool, jobs: &[&Job], is_held: bool) -> Result<()> {
-    let ids: Vec<String> = jobs.iter().filter_map(|job| job.slurm_job_id()).collect();
+    let in_slurm = jobs.iter().filter(|job| job.attempt.deferral().is_none());
+    let ids: Vec<String> = in_slurm.filter_map(|job| job.slurm_job_id()).collect();
     for some in ids.chunks(1000) {
         slurm::call(pool, "scontrol", &[if is_held { "uhold" } else { "release" }, &some.join(",")])?;
     }

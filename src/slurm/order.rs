@@ -3,15 +3,50 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, Batch, Dependency, Sent, Spec};
+use gpudibs_jobs::{Attempt, Batch, Dependency, JobId, Sent};
 use gpudibs_pool::{Dir, Pool, account};
 
-use crate::failure::{Failure, Result};
+use crate::failure::Failure;
+use crate::job::Job;
 
 /// How long a job that another command is sending gets to have its id.
 const BEING_SENT: Duration = Duration::from_secs(10);
 /// A job that is cancelled while it waits lets the next of its chain go. So each waits for this many before it.
 const LINKS: usize = 50;
+
+/// Why Slurm cannot be told what a job waits for.
+pub enum Unordered {
+    /// That job is deferred, and so has no id in Slurm.
+    Behind(JobId),
+    Failed(Failure),
+}
+
+impl From<gpudibs_pool::Error> for Unordered {
+    fn from(error: gpudibs_pool::Error) -> Unordered {
+        Unordered::Failed(error.into())
+    }
+}
+
+impl From<Unordered> for Failure {
+    fn from(cause: Unordered) -> Failure {
+        match cause {
+            Unordered::Behind(job) => Failure::failed(format!(
+                "job {} is not in Slurm yet, so nothing can wait for it",
+                job.short()
+            ))
+            .hint("try again when it is"),
+            Unordered::Failed(failure) => failure,
+        }
+    }
+}
+
+type Result<T> = std::result::Result<T, Unordered>;
+
+/// The terms of `--dependency` for a job, or for the array that it is the first of.
+pub fn terms(pool: &Pool, job: &Job, after: &[Dependency], is_array: bool) -> Result<Vec<String>> {
+    let chains = chains(pool, job, is_array)?;
+    Ok(dependencies(pool, after)?.into_iter().chain(chains).collect())
+}
 
 /// For the jobs that these wait for, which have not ended.
 pub fn dependencies(pool: &Pool, after: &[Dependency]) -> Result<Vec<String>> {
@@ -36,7 +71,11 @@ pub fn dependencies(pool: &Pool, after: &[Dependency]) -> Result<Vec<String>> {
 }
 
 /// A batch runs in N chains. An array has a throttle of its own, and so takes up all of them.
-pub fn chains(pool: &Pool, spec: &Spec, is_array: bool) -> Result<Option<String>> {
+///
+/// A deferred job may be sent out of its turn, as when an earlier one is on hold. It then waits for all of its chain
+/// that are in Slurm, wherever they stand in the batch.
+fn chains(pool: &Pool, job: &Job, is_array: bool) -> Result<Option<String>> {
+    let (spec, is_deferred) = (&job.spec, job.attempt.deferral().is_some());
     let Some((member, most)) =
         spec.batch.as_ref().and_then(|batch| Some((batch, batch.max_running? as usize)))
     else {
@@ -46,12 +85,14 @@ pub fn chains(pool: &Pool, spec: &Spec, is_array: bool) -> Result<Option<String>
     let members = batch.attempts()?.collect::<gpudibs_pool::Result<Vec<_>>>()?;
     let (own, folder): (_, Dir) = (members.iter().position(|id| *id == spec.id()).unwrap_or(0), pool.jobs()?);
     let (mut ids, mut links) = (BTreeSet::new(), 0);
-    for (at, id) in members[..own].iter().enumerate().rev() {
+    let others = if is_deferred { &members[..] } else { &members[..own] };
+    for (at, id) in others.iter().enumerate().rev() {
         // A manual retry has joined again, under a later number.
         let last =
             Attempt::last_of(&folder, &id.job)?.filter(|last| last.id == *id || !members.contains(&last.id));
         let Some(sent) = last
             .filter(|last| last.id.job != spec.job_id)
+            .filter(|last| !is_deferred || is_in_slurm(last))
             .map(|last| unfinished(&last))
             .transpose()?
             .flatten()
@@ -67,19 +108,20 @@ pub fn chains(pool: &Pool, spec: &Spec, is_array: bool) -> Result<Option<String>
     Ok((!ids.is_empty()).then(|| format!("afterany:{}", Vec::from_iter(ids).join(":"))))
 }
 
+fn is_in_slurm(attempt: &Attempt) -> bool {
+    attempt.deferral().is_none() && attempt.sent().is_ok_and(|sent| sent.is_some())
+}
+
 /// What Slurm calls an attempt, unless the job has ended. Slurm refuses to wait for a job that it has forgotten.
 fn unfinished(attempt: &Attempt) -> Result<Option<Sent>> {
     let began = Instant::now();
     loop {
         match (attempt.outcome()?, attempt.sent()?) {
             (Some(end), _) if !end.retry => return Ok(None),
+            _ if attempt.deferral().is_some() => return Err(Unordered::Behind(attempt.id.job.clone())),
             (_, Some(sent)) => return Ok(Some(sent)),
             _ if began.elapsed() > BEING_SENT => {
-                return Err(Failure::failed(format!(
-                    "job {} is not in Slurm yet, so nothing can wait for it",
-                    attempt.id.job.short()
-                ))
-                .hint("try again in a moment"));
+                return Err(Unordered::Failed(Unordered::Behind(attempt.id.job.clone()).into()));
             }
             _ => std::thread::sleep(Duration::from_millis(50)),
         }

@@ -1,15 +1,19 @@
 //! Sending published jobs to `sbatch`. Neighbours that ask for the same go as one array.
+//!
+//! Slurm refuses a whole array that would pass its limit on submitted jobs, and does not say how many would fit. So
+//! such an array is halved until it is taken, and the jobs that are left over are deferred.
 
 use std::cell::OnceCell;
 use std::time::Duration;
 
-use gpudibs_jobs::{End, Fates, Sent, Status, files, is_slurm_id};
+use gpudibs_jobs::{End, Fates, JobId, Sent, SlurmAsk, Status, files, is_slurm_id};
 use gpudibs_pool::{Pool, WithPath};
 use gpudibs_remote::settle;
 use gpudibs_remote::slurm::{self, CallError, Listing, OUTPUT_FOLDER};
 
 use super::batch_script::Unit;
-use super::{is_held, order};
+use super::order::{self, Unordered};
+use super::{is_held, sender};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::Job;
@@ -25,11 +29,29 @@ pub struct Outbox<'a> {
     array_size: OnceCell<usize>,
     /// Their ids may have been printed, so a silent Slurm must not end them.
     are_accepted: bool,
+    /// The kinds of job of which Slurm takes no more for now, each with its reason.
+    full: Vec<(SlurmAsk, String)>,
+    has_deferred: bool,
+}
+
+enum Outcome {
+    /// Slurm has the jobs, or they have ended without it.
+    Done,
+    AtLimit(String),
+    /// This job must be in Slurm first.
+    Behind(JobId),
 }
 
 impl<'a> Outbox<'a> {
     pub fn new(context: &'a Context) -> Outbox<'a> {
-        Outbox { context, jobs: Vec::new(), array_size: OnceCell::new(), are_accepted: false }
+        Outbox {
+            context,
+            jobs: Vec::new(),
+            array_size: OnceCell::new(),
+            are_accepted: false,
+            full: Vec::new(),
+            has_deferred: false,
+        }
     }
 
     pub fn for_accepted(context: &'a Context) -> Outbox<'a> {
@@ -46,7 +68,7 @@ impl<'a> Outbox<'a> {
         let pool = &self.context.pool;
         let kind = |job: &Job| {
             let spec = &job.spec;
-            let when = (spec.time_limit_ms, spec.not_before, spec.may_retry(), is_held(pool, job));
+            let when = (spec.time_limit_ms, spec.not_before, spec.may_retry(), is_held(pool, &job.attempt));
             (
                 spec.needs.clone(),
                 spec.slurm.clone(),
@@ -67,14 +89,56 @@ impl<'a> Outbox<'a> {
     }
 
     pub fn flush(&mut self) -> Result<Vec<Job>> {
-        if !self.jobs.is_empty() {
-            self.send().map_err(|failure| self.give_up(failure))?;
-            Listing::forget(&self.context.pool);
-            self.context.tended.set(true);
+        let mut done = 0;
+        if let Err(failure) = self.send_or_defer_all(&mut done) {
+            if self.are_accepted {
+                self.jobs.drain(..done);
+            }
+            return Err(self.give_up(failure));
         }
         let mut jobs = std::mem::take(&mut self.jobs);
         jobs.iter_mut().try_for_each(Job::look)?;
         Ok(jobs)
+    }
+
+    /// `done` counts the jobs that have been sent.
+    fn send_or_defer_all(&mut self, done: &mut usize) -> Result<()> {
+        let Some(first) = self.jobs.first() else { return Ok(()) };
+        let limited_as =
+            SlurmAsk { cpus: None, mem: None, nodes: None, ..first.spec.slurm.clone().unwrap_or_default() };
+        // Each array of a throttled batch waits for all before it, so small ones would run fewer jobs at once than allowed.
+        let is_throttled = first.spec.batch.as_ref().is_some_and(|batch| batch.max_running.is_some());
+        // For jobs that were deferred there is seldom much room, so the arrays start small.
+        let (mut size, mut may_grow) =
+            if first.attempt.deferral().is_some() { (1, !is_throttled) } else { (self.jobs.len(), false) };
+        self.context.tended.set(true);
+        let why = loop {
+            let rest = &self.jobs[*done..];
+            let part = &rest[..size.min(rest.len())];
+            if part.is_empty() {
+                return Ok(());
+            } else if let Some((_, why)) = self.full.iter().find(|(ask, _)| *ask == limited_as) {
+                break why.clone();
+            }
+            match self.send(part)? {
+                Outcome::Done => {
+                    Listing::forget(&self.context.pool);
+                    *done += part.len();
+                    size *= if may_grow { 2 } else { 1 };
+                }
+                Outcome::AtLimit(why) if part.len() == 1 => self.full.push((limited_as.clone(), why)),
+                Outcome::AtLimit(_) => {
+                    (size, may_grow) = (if is_throttled { 1 } else { part.len() / 2 }, false)
+                }
+                Outcome::Behind(job) => break format!("{} {} is not in Slurm yet", job.name(), job.short()),
+            }
+        };
+
+        self.jobs[*done..].iter().try_for_each(|job| job.attempt.defer(&why))?;
+        if !std::mem::replace(&mut self.has_deferred, true) {
+            sender::ensure(self.context);
+        }
+        Ok(())
     }
 
     /// Slurm may have them all the same. They then find the claim and do not run, unless they were quicker.
@@ -99,28 +163,29 @@ impl<'a> Outbox<'a> {
         if started.is_empty() { failure } else { failure.details(started) }
     }
 
-    fn send(&self) -> Result<()> {
-        let (pool, first) = (&self.context.pool, &self.jobs[0]);
+    fn send(&self, jobs: &[Job]) -> Result<Outcome> {
+        let (pool, first) = (&self.context.pool, &jobs[0]);
+        let was_held = is_held(pool, &first.attempt);
         pool.my_folder(OUTPUT_FOLDER)?;
         let mut tries = 1..TRIES;
         let id = loop {
             let mut after = first.spec.after.clone();
             if let Some(end) = Fates::new(pool, &pool.jobs()?).strike_off(&mut after) {
-                return Ok(self
-                    .jobs
-                    .iter()
-                    .try_for_each(|job| settle::forestall(pool, &job.attempt, end.clone()).map(drop))?);
+                jobs.iter()
+                    .try_for_each(|job| settle::forestall(pool, &job.attempt, end.clone()).map(drop))?;
+                return Ok(Outcome::Done);
             }
-            let chains = order::chains(pool, &first.spec, self.jobs.len() > 1)?;
-            let unit = Unit {
-                spec: &first.spec,
-                attempts: self.jobs.iter().map(|job| job.attempt.id.clone()).collect(),
-                is_held: is_held(pool, first),
-                dependencies: order::dependencies(pool, &after)?.into_iter().chain(chains).collect(),
+            let dependencies = match order::terms(pool, first, &after, jobs.len() > 1) {
+                Ok(terms) => terms,
+                Err(Unordered::Behind(job)) => return Ok(Outcome::Behind(job)),
+                Err(Unordered::Failed(failure)) => return Err(failure),
             };
-            self.write_script(&unit)?;
+            let attempts = jobs.iter().map(|job| job.attempt.id.clone()).collect();
+            let unit = Unit { spec: &first.spec, attempts, is_held: was_held, dependencies };
+            self.write_script(&unit, jobs)?;
             match sbatch(pool, &unit, first) {
                 Ok(id) => break id,
+                Err(error @ CallError::SubmitLimit(_)) => return Ok(Outcome::AtLimit(error.to_string())),
                 // One of them has ended meanwhile, or has died and been forgotten.
                 Err(CallError::Refused(why))
                     if why.contains("ependency") && !self.are_accepted && tries.next().is_some() =>
@@ -141,9 +206,9 @@ impl<'a> Outbox<'a> {
                 Err(error) => return Err(error.into()),
             }
         };
-        let array_size = Some(self.jobs.len()).filter(|&size| size > 1);
+        let array_size = Some(jobs.len()).filter(|&size| size > 1);
         let mut overtaken = Vec::new();
-        for (task, job) in self.jobs.iter().enumerate() {
+        for (task, job) in jobs.iter().enumerate() {
             let slurm_job_id = array_size.map_or(id.clone(), |_| format!("{id}_{task}"));
             job.attempt.set_sent(&Sent {
                 slurm_job_id: slurm_job_id.clone(),
@@ -154,14 +219,17 @@ impl<'a> Outbox<'a> {
             overtaken.extend(job.attempt.is_cancel_requested().then_some(slurm_job_id));
         }
         super::cancel(pool, &overtaken);
-        Ok(())
+        // Likewise, `hold` and `release` change the ticket and then look for the id.
+        let changed = Vec::from_iter(jobs.iter().filter(|job| is_held(pool, &job.attempt) != was_held));
+        super::set_held(pool, &changed, !was_held)?;
+        Ok(Outcome::Done)
     }
 
     /// The tasks of an array share one file.
-    fn write_script(&self, unit: &Unit) -> Result<()> {
-        let first = &self.jobs[0].attempt.dir;
+    fn write_script(&self, unit: &Unit, jobs: &[Job]) -> Result<()> {
+        let first = &jobs[0].attempt.dir;
         first.replace_with_mode(files::BATCH_SCRIPT, &unit.script(self.context)?, unit.spec.file_mode)?;
-        for dir in self.jobs[1..].iter().map(|job| &job.attempt.dir) {
+        for dir in jobs[1..].iter().map(|job| &job.attempt.dir) {
             dir.remove(files::BATCH_SCRIPT)?;
             let (from, to) = (first.join(files::BATCH_SCRIPT), dir.join(files::BATCH_SCRIPT));
             std::fs::hard_link(&from, &to)

@@ -40,7 +40,7 @@ pub fn hand_over(context: &Context, host: &Host, attempts: &[AttemptId]) -> Resu
         runners.iter().any(|runner| runner.helper == helper && runner.is_live())
     };
     if !Post::new(&host.name, &helper).deliver(pool, attempts)? && !is_elsewhere() {
-        context.in_background("runner", [&host.name]).with_path("start a runner for", pool.path())?;
+        context.start_service("runner", [&host.name]).with_path("start a runner for", pool.path())?;
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! A throwaway pool with simulated GPUs, and the means to drive and watch it.
 
+mod accounting;
 mod accounts;
 mod back_ends;
 pub mod checker;
@@ -18,6 +19,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+pub use accounting::has_accounting;
 pub use accounts::USERS;
 #[allow(unused_imports, reason = "the benchmark shares this harness")]
 pub(crate) use back_ends::on_all;

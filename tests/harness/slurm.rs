@@ -8,6 +8,7 @@ use std::time::Duration;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
+use super::accounting::{self, has_accounting};
 use super::{Lab, Run, eventually, within};
 
 /// Jobs are placed at once, and those of the partition `urgent` push others out.
@@ -50,8 +51,10 @@ impl Lab {
                 "NodeName={name} NodeAddr=127.0.0.1 NodeHostname={host} Port={port} CPUs={gpus} RealMemory=8192 Gres=gpu:sim:{gpus}\n"
             )
         };
-        // A requeued job waits for `cred_expire`, which is two minutes by default.
         self.make_folder("slurm/state", 0o755);
+        let settings =
+            if has_accounting() { format!("{settings}\n{}", accounting::SETTINGS) } else { settings.into() };
+        // A requeued job waits for `cred_expire`, which is two minutes by default.
         self.write("slurm/slurm.conf", format!(
             "ClusterName=lab\nSlurmctldHost={host}(127.0.0.1)\nSlurmctldPort={}\nAuthInfo=socket={root}/slurm/munge,cred_expire=5\n\
              StateSaveLocation={root}/slurm/state\nSlurmdSpoolDir={root}/slurm/%n\nSlurmctldPidFile={root}/slurm/controller.pid\n\
@@ -74,6 +77,9 @@ impl Lab {
         let files = files.map(|file| format!("--{}", file.replace("{}", &format!("{root}/slurm"))));
         let mut daemons = vec![self.daemon(&format!("munged --foreground --force {}", files.join(" ")))];
         eventually("munged is up", || self.path("slurm/munge").exists());
+        if has_accounting() {
+            daemons.extend(self.start_accounting());
+        }
         daemons.extend(nodes.lines().map(|name| self.daemon(&format!("slurmd -D -N {name}"))));
         self.cluster = Some(Cluster { daemons });
         self.start_controller();
@@ -81,7 +87,7 @@ impl Lab {
         eventually("the nodes are idle", || is_idle(self.slurm("sinfo --noheader --format=%T").stdout));
     }
 
-    fn daemon(&self, line: &str) -> Child {
+    pub(super) fn daemon(&self, line: &str) -> Child {
         let (program, arguments) = line.split_once(' ').unwrap();
         let mut daemon = self.program(format!("/usr/sbin/{program}"));
         daemon.args(arguments.split(' ')).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()

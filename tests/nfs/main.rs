@@ -7,6 +7,7 @@ mod cluster;
 #[allow(dead_code, unused_imports)]
 #[path = "../harness/mod.rs"]
 mod harness;
+mod logout;
 mod mounts;
 mod news;
 mod outages;
@@ -38,6 +39,7 @@ const SCENARIOS: &[Scenario] = &scenarios![
     outages::a_host_that_is_cut_off_keeps_its_jobs_and_obeys_limits_and_cancels: true,
     outages::the_server_restarts: false,
     mounts::a_pool_that_one_host_mounts_otherwise_works_or_is_explained: false,
+    logout::jobs_and_runners_outlive_a_logout_or_are_refused: false,
 ];
 
 /// Runs scenarios on virtual machines that share a real NFS export. Needs root, on Debian 12.

@@ -26,6 +26,8 @@ const NFS: u32 = 0x6969;
 /// ext4, XFS, Btrfs, ZFS, F2FS, tmpfs and overlayfs.
 const LOCAL: [u32; 7] =
     [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0xf2f5_2010, 0x0102_1994, 0x794c_7630];
+/// CephFS, GFS2 and OCFS2.
+const CLUSTER_WIDE_FLOCK: [u32; 3] = [0x00c3_6400, 0x0116_1970, 0x7461_636f];
 const STALE_TRIES: u32 = 4;
 const FOLDER: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
 /// For a file that never changes. An NFS 4 server delegates it to this machine, which then reads it for free.
@@ -76,6 +78,11 @@ impl Dir {
     /// Whether it is on this machine's own disk.
     pub fn is_local(&self) -> bool {
         LOCAL.contains(&self.kind)
+    }
+
+    /// Whether `flock` on this folder excludes other machines too.
+    pub fn has_cluster_wide_flock(&self) -> bool {
+        CLUSTER_WIDE_FLOCK.contains(&self.kind)
     }
 
     /// Closes the folder, which each operation then opens for itself. A listing can so hold more jobs

@@ -17,7 +17,7 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::roll;
-use crate::{detach, entry};
+use crate::{detach, entry, logind};
 
 const RUNNERS: &str = "runners";
 const INBOX: &str = "inbox";
@@ -174,6 +174,7 @@ pub(crate) fn hand_over(pool: &Pool, host: &str, attempts: &[AttemptId]) -> Resu
         return Ok(());
     }
     let order = Order { pool: OsText::new(pool.path()), host: host.into() };
+    logind::check_host(pool, host).map_err(io::Error::other).with_path("start a runner for", pool.path())?;
     let started = detach::start::<Result<(), String>>(entry::RUNNER, &order)
         .and_then(|answer| answer.map_err(io::Error::other));
     started.with_path("start a runner for", pool.path())

@@ -13,7 +13,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Attempt, Spec, Stop, files, privacy};
+use gpudibs_jobs::{Attempt, Launcher, Spec, Stop, files, privacy};
 use gpudibs_pool::{Pool, digest, duration, text, variables};
 
 use crate::child::{Answer, Child};
@@ -35,6 +35,9 @@ pub enum CallError {
     /// What was asked may have been done all the same.
     #[error("Slurm does not answer: {0}")]
     Silent(String),
+    /// The limit's name. The job would be taken once others have ended.
+    #[error("Slurm takes no more of your jobs for now ({0})")]
+    SubmitLimit(String),
     #[error("{0}")]
     Refused(String),
 }
@@ -64,6 +67,10 @@ pub fn command(program: &str, job: Option<&Attempt>) -> Command {
             || is_for_modules(name)
             || (name.starts_with("SBATCH_") && is_for_slurm(name))
     };
+    if job.is_some_and(|attempt| attempt.spec().is_ok_and(|spec| spec.launcher != Launcher::myself())) {
+        // This process has the defaults of whichever shell has started it.
+        kept.retain(|name, _| !name.as_encoded_bytes().starts_with(b"SBATCH_"));
+    }
     kept.extend(of_job.filter(|(name, _)| name.to_str().is_some_and(is_the_jobs)));
     let marks: Vec<String> = kept.iter().map(|(name, value)| mark(name, value)).collect();
     let mut command = Command::new(which::which(program).unwrap_or_else(|_| program.into()));
@@ -201,7 +208,10 @@ fn failure(program: &str, said: &Said, has_exited: bool) -> CallError {
     let why = text::clipped(&text::printable(&lines[lines.len().saturating_sub(3)..].join("; ")), 500);
     let why = Some(why).filter(|why| !why.is_empty()).or_else(|| text::last_line(said.stdout.as_bytes()));
     let why = why.unwrap_or(format!("{program} failed"));
-    if !has_exited || SILENCE.iter().any(|sign| why.contains(sign)) {
+    // Such as AssocMaxSubmitJobLimit or QOSGrpSubmitJobsLimit. The sentence after it is the same for every limit.
+    if let Some(limit) = lines.iter().find(|line| line.contains("SubmitJob") && !line.contains(' ')) {
+        CallError::SubmitLimit(text::clipped(&text::printable(limit), 100))
+    } else if !has_exited || SILENCE.iter().any(|sign| why.contains(sign)) {
         CallError::Silent(why)
     } else {
         CallError::Refused(why)

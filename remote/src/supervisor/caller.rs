@@ -13,9 +13,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 
 use crate::detach::{self, Role};
-use crate::entry;
 use crate::probe::{self, Prober};
 use crate::protocol::{self, Outcome, Start};
+use crate::{entry, logind};
 
 /// The first order. The second is a [`Start`].
 #[derive(Serialize, Deserialize)]
@@ -35,14 +35,16 @@ pub struct Standby(Role);
 
 impl Standby {
     pub fn new(pool: &Pool, host: &str) -> Option<Standby> {
-        placed(pool, host).next()?.ok().map(Standby)
+        placed(pool, host).ok().map(Standby)
     }
 }
 
 /// Starts the job's supervisor and waits for its answer. It goes on whether or not the caller does.
 pub fn start(pool: &Pool, prober: &Prober, start: &Start, standby: Option<Standby>) -> Outcome {
-    let tries = standby.map(|standby| Ok(standby.0)).into_iter().chain(placed(pool, prober.host));
-    let outcome = detach::first_success(tries, |mut role| {
+    if let Err(why) = logind::check_host(pool, prober.host) {
+        return Outcome::Failed(why);
+    }
+    let talk = |mut role: Role| -> io::Result<Outcome> {
         role.send(start)?;
         loop {
             match role.receive()? {
@@ -50,13 +52,19 @@ pub fn start(pool: &Pool, prober: &Prober, start: &Start, standby: Option<Standb
                 Word::Done(outcome) => return Ok(outcome),
             }
         }
-    });
+    };
+    // The one that was started ahead may have died since.
+    let outcome = match standby.map(|standby| talk(standby.0)) {
+        Some(Ok(outcome)) => Ok(outcome),
+        _ => placed(pool, prober.host).and_then(talk),
+    };
     outcome.unwrap_or_else(|error| Outcome::Failed(format!("the supervisor did not start: {error}")))
 }
 
-fn placed(pool: &Pool, host: &str) -> impl Iterator<Item = io::Result<Role>> {
-    let place = Place { pool: OsText::new(pool.path()), host: host.into() };
-    Role::tries(entry::SUPERVISE).map(move |role| role.and_then(|mut role| role.send(&place).map(|()| role)))
+fn placed(pool: &Pool, host: &str) -> io::Result<Role> {
+    let mut role = Role::start(entry::SUPERVISE)?;
+    role.send(&Place { pool: OsText::new(pool.path()), host: host.into() })?;
+    Ok(role)
 }
 
 /// The supervisor's side. If the caller is gone or stopped, it probes by itself.

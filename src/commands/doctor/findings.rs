@@ -5,9 +5,11 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use gpudibs_policy::{HostView, count};
-use gpudibs_pool::{Backend, Dir, Host, Pool, Timestamp, account, duration, random_hex, scratch};
+use gpudibs_pool::Transport;
+use gpudibs_pool::{Backend, Dir, Host, Pool, Timestamp, duration, random_hex, scratch};
 use gpudibs_remote::checkup::{free_bytes, try_files};
-use gpudibs_remote::protocol::{Checkup, LogoutPolicy};
+use gpudibs_remote::logind::LogoutRisk;
+use gpudibs_remote::protocol::Checkup;
 use gpudibs_remote::unshared::Site;
 
 use super::{Finding, Level};
@@ -121,7 +123,7 @@ impl Findings {
             Err(why) => self.problem(Level::Fault, "driver", why.clone(), Trouble::Fault(why).fix(host)),
         }
         self.of_clock("its", checkup.clock, heard_at);
-        self.of_logout(checkup.logout);
+        self.of_logout(host, checkup.logout);
     }
 
     pub fn of_site(&mut self, pool: &Pool, host: &Host, site: &Site) {
@@ -229,23 +231,16 @@ impl Findings {
         }
     }
 
-    fn of_logout(&mut self, policy: Option<LogoutPolicy>) {
-        let linger = format!("run there: loginctl enable-linger {}", account::my_name());
-        match policy.filter(|policy| !policy.lingers) {
-            Some(policy) if policy.kills_processes => self.problem(
-                Level::Fault,
-                "logout",
-                "logind kills your jobs when you log out (KillUserProcesses=yes)",
-                linger,
-            ),
-            Some(policy) if policy.removes_ipc => self.problem(
-                Level::Warning,
-                "logout",
-                "logind deletes a data loader's shared memory when you log out (RemoveIPC=yes)",
-                linger,
-            ),
-            _ => self.ok("logout", "jobs outlive a logout"),
-        }
+    fn of_logout(&mut self, host: &Host, risk: Option<LogoutRisk>) {
+        let Some(risk) = risk else { return self.ok("logout", "jobs outlive a logout") };
+        // Over ssh, the logout is the end of gpudibs's own connection.
+        let is_fatal = risk != LogoutRisk::RemovesIpc && host.transport == Transport::Ssh;
+        self.problem(
+            if is_fatal { Level::Fault } else { Level::Warning },
+            "logout",
+            risk.to_string(),
+            risk.fix(),
+        );
     }
 }
 
@@ -261,17 +256,6 @@ fn file_server_time(pool: &Pool) -> Option<Timestamp> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_logout_policy_is_a_problem_only_without_linger() {
-        let level = |kills_processes, removes_ipc, lingers| {
-            let mut findings = Findings::default();
-            findings.of_logout(Some(LogoutPolicy { kills_processes, removes_ipc, lingers }));
-            findings.all[0].status
-        };
-        assert!(level(true, false, false) == Level::Fault && level(false, true, false) == Level::Warning);
-        assert!(level(true, true, true) == Level::Ok && level(false, false, false) == Level::Ok);
-    }
 
     #[test]
     fn a_clock_that_is_off_either_way_is_named() {
