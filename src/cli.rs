@@ -4,13 +4,14 @@ use std::path::PathBuf;
 
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser, Subcommand};
+use gpudibs_client::failure::RUN_FAULT;
+use gpudibs_client::refusals;
 use gpudibs_pool::Timestamp;
 
 use crate::commands::{
-    advise, batch, book, bookings, cancel, clean_locks, completions, doctor, gpus, harvest, init, logs, ls,
-    prune, reference, reorder, results, retry, shell, show, submit, tend, top, usage, wait,
+    advise, background, batch, book, bookings, cancel, clean_locks, completions, doctor, gpus, harvest, init,
+    logs, ls, prune, reference, reorder, results, retry, shell, show, submit, top, usage, wait,
 };
-use crate::failure::RUN_FAULT;
 
 /// Runs jobs on a lab's idle GPUs, with nothing but ssh and a shared folder.
 #[derive(Parser)]
@@ -148,13 +149,7 @@ pub enum Command {
     #[command(hide = true)]
     Reference(reference::Args),
     #[command(hide = true)]
-    OnEnd,
-    #[command(hide = true)]
-    Tend(tend::Args),
-    #[command(hide = true)]
-    Runner { host: String },
-    #[command(hide = true)]
-    SlurmSender,
+    Background(background::Args),
 }
 
 /// What people type who are used to other tools, and what does that here.
@@ -195,17 +190,26 @@ fn suggest(error: &mut clap::Error) {
 pub fn parse() -> Cli {
     Cli::try_parse().unwrap_or_else(|mut error| {
         suggest(&mut error);
+        // There is nowhere else to report that standard error is closed.
         let _ = error.print();
         // A wrong call of `run` must not look like a job that exited with 2.
         let lenient = Cli::command().ignore_errors(true).try_get_matches();
         let verb = lenient.as_ref().ok().and_then(|matches| matches.subcommand_name());
         let is_run = matches!(verb, Some("run" | "shell"));
         if error.use_stderr() && (is_run || matches!(verb, Some("submit" | "batch"))) {
-            crate::refusals::note(
+            note_refusal(
                 lenient.ok().and_then(|matches| matches.get_one::<PathBuf>("pool").cloned()),
                 Timestamp::now(),
             );
         }
         std::process::exit(if is_run && error.use_stderr() { RUN_FAULT.into() } else { error.exit_code() })
     })
+}
+
+/// Has the pool remember that a submit was refused, unless it was only a trial.
+pub fn note_refusal(pool: Option<PathBuf>, began_at: Timestamp) {
+    let mut options = std::env::args_os().take_while(|word| word != "--");
+    if !options.any(|word| word == "--dry-run" || word == "--check") {
+        refusals::note(pool, began_at);
+    }
 }

@@ -13,6 +13,7 @@ pub fn catch() {
     // A second pair of handlers would take the first Ctrl-C for the second.
     static CAUGHT: Once = Once::new();
     CAUGHT.call_once(|| {
+        // Without these handlers Ctrl-C still ends the process.
         let _ = flag::register_conditional_shutdown(SIGINT, 130, PRESSED.clone())
             .and_then(|_| flag::register(SIGINT, PRESSED.clone()));
     });

@@ -1,18 +1,17 @@
-//! Data goes to standard output and talk to standard error. Colour appears only on a terminal, and
+//! Data goes to standard output and messages to standard error. Colour appears only on a terminal, and
 //! other people's text loses its control characters on the way.
 
 use std::collections::BTreeSet;
 use std::io::{self, IsTerminal, Write};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anstyle::{AnsiColor, Style};
-use gpudibs_jobs::Status;
+use gpudibs_client::failure::{Failure, Kind, Result};
+use gpudibs_client::logs::View;
+use gpudibs_jobs::{Status, Stream};
 use gpudibs_pool::text;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
-
-use crate::failure::{Failure, Kind, Result};
 
 pub const PLAIN: Style = Style::new();
 pub const FAINT: Style = Style::new().dimmed();
@@ -21,13 +20,6 @@ pub const NOTE: Style = AnsiColor::Cyan.on_default();
 pub const CAUTION: Style = AnsiColor::Yellow.on_default();
 pub const ODD: Style = AnsiColor::Magenta.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default();
-
-static IS_MUTE: AtomicBool = AtomicBool::new(false);
-
-/// Holds warnings back while something else has the screen.
-pub fn mute(is_mute: bool) {
-    IS_MUTE.store(is_mute, Ordering::Relaxed);
-}
 
 /// The terminal's, or else `$COLUMNS`, or 80.
 pub fn width() -> usize {
@@ -102,15 +94,14 @@ pub fn above<T>(progress: &ProgressBar, print: impl FnOnce() -> T) -> T {
 }
 
 pub fn say(line: impl AsRef<str>) {
+    // There is nowhere else to report that standard error is closed.
     let _ = io::stderr().write_all(format!("{}\n", text::printable(line.as_ref())).as_bytes());
 }
 
-/// Once, however many jobs of a sweep give cause.
+/// Prints a warning only once, however many jobs of a sweep cause it.
 pub fn warn(message: impl AsRef<str>) {
     static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if !IS_MUTE.load(Ordering::Relaxed)
-        && GIVEN.lock().map_or(true, |mut given| given.insert(message.as_ref().into()))
-    {
+    if GIVEN.lock().map_or(true, |mut given| given.insert(message.as_ref().into())) {
         labelled(CAUTION, "warning", message.as_ref());
     }
 }
@@ -129,6 +120,7 @@ pub fn hint(text: &str) {
 
 fn labelled(style: Style, label: &str, message: &str) {
     let style = style.bold();
+    // There is nowhere else to report that standard error is closed.
     let _ = anstream::stderr()
         .write_all(format!("{style}{label}:{style:#} {}\n", text::printable(message)).as_bytes());
 }
@@ -140,21 +132,12 @@ pub fn written(result: io::Result<()>) -> Result<()> {
     })
 }
 
-/// A line for each reason, with the hosts that share it, so that a large pool stays readable.
-pub fn by_host(reasons: impl IntoIterator<Item = (String, String)>) -> Vec<String> {
-    let groups = by_reason(reasons);
-    let alone = groups.iter().filter(|(hosts, _)| hosts.len() == 1);
-    let width = alone.map(|(hosts, _)| hosts[0].len()).max().unwrap_or(0);
-    groups.into_iter().map(|(hosts, reason)| format!("{:width$}  {reason}", hosts.join(", "))).collect()
-}
-
-pub fn by_reason(reasons: impl IntoIterator<Item = (String, String)>) -> Vec<(Vec<String>, String)> {
-    let mut groups: Vec<(Vec<String>, String)> = Vec::new();
-    for (host, reason) in reasons {
-        match groups.iter_mut().find(|(_, known)| *known == reason) {
-            Some((hosts, _)) => hosts.push(host),
-            None => groups.push((vec![host], reason)),
-        }
-    }
-    groups
+/// A job's logs, each on this process's stream of the same name.
+pub fn log_view() -> View {
+    View::new(|stream, bytes| {
+        written(match stream {
+            Stream::Stderr => io::stderr().write_all(bytes),
+            Stream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+        })
+    })
 }

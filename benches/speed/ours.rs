@@ -80,7 +80,7 @@ impl Lab {
 
     /// Until nothing of gpudibs is at work but runners and supervisors.
     pub fn await_quiet(&self) {
-        let is_at_work = |line: &str| line.contains(" tend ") || line.ends_with(" serve ");
+        let is_at_work = |line: &str| line.contains(" reconcile ") || line.ends_with(" serve ");
         eventually("the pool is quiet", || !self.processes().iter().any(|(_, line)| is_at_work(line)));
     }
 

@@ -10,11 +10,13 @@ use gpudibs_jobs::placeholders::{Medium, Point, fill};
 use gpudibs_jobs::python_json::{self, Datum};
 use gpudibs_jobs::{shell_text, sweep_values, yaml};
 use gpudibs_policy::{
-    Card, Criteria, HostView, Needs, Report, Rules, Strategy, best_hope, best_offer, shortage,
+    Card, Criteria, HostView, Needs, ProbeReport, Rules, Strategy, best_offer, best_possible_grade, shortage,
 };
 use gpudibs_pool::{duration, hosts};
+use gpudibs_process::frames::{frame, receive};
+use gpudibs_protocol::synced::Watched;
+use gpudibs_protocol::{Envelope, HostFault, StartOutcome};
 use gpudibs_remote::probe::{self, xml};
-use gpudibs_remote::protocol::{Envelope, Reply, frame, receive};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -59,7 +61,10 @@ fn frames(input: &[u8]) -> bool {
     let whole = frame(&message);
     assert!(matches!(receive::<String>(&mut &whole[..input.len()]), Ok(None)), "a cut frame is no message");
     let line = [input, b"\n"].concat();
-    is_passed_on::<Envelope>(&line) | is_passed_on::<Reply>(&line)
+    is_passed_on::<Envelope>(&line)
+        | is_passed_on::<Result<HostView, HostFault>>(&line)
+        | is_passed_on::<Result<StartOutcome, HostFault>>(&line)
+        | is_passed_on::<Result<Watched, HostFault>>(&line)
 }
 
 /// A message that was understood can be sent on, and means the same then.
@@ -214,12 +219,13 @@ fn probe_xml(input: &[u8]) -> bool {
 }
 
 /// As on its way from the built-in probe to the helper.
-fn reread(report: &Report) -> Result<Report, String> {
+fn reread(report: &ProbeReport) -> Result<ProbeReport, String> {
     probe::parse(&serde_json::to_vec(report).expect("a report is plain data"))
+        .map_err(|error| error.to_string())
 }
 
 /// However odd the figures, the choice, the hope and the explanation agree with each other.
-fn choose_from(report: &Report) {
+fn choose_from(report: &ProbeReport) {
     let cards = report.gpus.iter().map(|gpu| Card { gpu: gpu.clone(), ..Card::default() }).collect();
     let (view, rules) =
         (HostView { cards, free_cores: 1, machine: None }, Rules::default().for_cards(&report.gpus));
@@ -248,7 +254,10 @@ fn choose_from(report: &Report) {
         if let Some(offer) = offer {
             assert!(offer.gpus.len() == gpus as usize && offer.gpus.iter().all(|gpu| free.contains(&gpu)));
             assert!(view.could_ever_fit(criteria));
-            assert!(best_hope(&view, criteria).is_some_and(|hope| hope <= offer.grade), "beyond hope");
+            assert!(
+                best_possible_grade(&view, criteria).is_some_and(|hope| hope <= offer.grade),
+                "beyond hope"
+            );
         }
     }
 }

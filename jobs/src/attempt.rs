@@ -7,7 +7,9 @@ use std::time::Duration;
 use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, account, random_hex, record};
 
 use crate::environment::{self, Environment};
-use crate::{AttemptId, Claim, Claimant, End, Evidence, JobId, Run, Spec, Status, Usage, files, privacy};
+use crate::{
+    AttemptId, Claim, Claimant, End, Evidence, JobId, JobState, Run, Spec, Status, Usage, files, privacy,
+};
 
 /// How long a supervisor gets to release its GPUs after it has written the end.
 const ENDING: Duration = Duration::from_secs(30);
@@ -33,7 +35,7 @@ impl Stream {
 pub enum State {
     Queued,
     Starting(Run),
-    /// Until its GPUs are free again.
+    /// The attempt counts as running until its GPUs are free again.
     Running(Run),
     Ended(Option<Run>, End),
 }
@@ -88,6 +90,7 @@ impl Attempt {
             jobs.rename(&draft, &jobs, &id.to_string())
         });
         if written.is_err() {
+            // A draft that cannot be removed is hidden from listings. The error to report is the write's.
             let _ = std::fs::remove_dir_all(jobs.join(&draft));
         }
         match Attempt::open(&jobs, &id) {
@@ -113,12 +116,12 @@ impl Attempt {
         found.filter(Attempt::is_mine).ok_or_else(|| no_such(&jobs, &name))
     }
 
-    /// Stands for an attempt whose folder has been deleted.
+    /// A placeholder for an attempt whose folder has been deleted.
     pub fn pruned(jobs: &Dir, id: AttemptId, owner: u32) -> Attempt {
         Attempt { dir: jobs.deleted_child(&id.to_string()), id, owner }
     }
 
-    /// Each of the job's attempts, the first first.
+    /// All of the job's attempts, oldest first.
     pub fn all_of(jobs: &Dir, job: &JobId) -> Result<Vec<Attempt>> {
         let (mut attempts, mut next) = (Vec::new(), Attempt::open(jobs, &job.attempt(1))?);
         while let Some(mut attempt) = next {
@@ -164,7 +167,7 @@ impl Attempt {
         }
     }
 
-    /// By the folder's owner, which unlike `job.json` cannot be forged.
+    /// The attempt's user, taken from the folder's owner, which unlike `job.json` cannot be forged.
     pub fn user(&self) -> String {
         account::name_of(self.owner)
     }
@@ -173,7 +176,7 @@ impl Attempt {
         self.owner == account::my_uid()
     }
 
-    /// Of another user's private job, only what [`Spec::redacted`] leaves.
+    /// Reads the spec. For another user's private job, returns only what [`Spec::redacted`] leaves.
     pub fn spec(&self) -> Result<Spec> {
         let spec = match record::read_final(&self.dir, files::SPEC) {
             Err(closed) if closed.io_kind() == Some(ErrorKind::PermissionDenied) => {
@@ -184,7 +187,7 @@ impl Attempt {
         spec.ok_or_else(|| no_such(&self.dir, files::SPEC))
     }
 
-    /// The mode of its logs. In doubt they are private.
+    /// The file mode of the attempt's logs. If that is unknown, they are private.
     pub fn file_mode(&self) -> u32 {
         self.spec().map_or(privacy::OWNER, |spec| spec.file_mode)
     }
@@ -229,7 +232,7 @@ impl Attempt {
         })
     }
 
-    /// How it ended, as soon as that is decided, when its GPUs may not be free yet.
+    /// How the attempt ended, as soon as that is decided. Its GPUs may not be free yet.
     pub fn outcome(&self) -> Result<Option<End>> {
         match self.claimant()? {
             None => Ok(None),
@@ -238,7 +241,12 @@ impl Attempt {
         }
     }
 
-    /// As of when its folder was opened or refreshed.
+    /// The state of its job, if this is the last attempt. The job's GPUs may not be free yet.
+    pub fn job_state(&self) -> Result<JobState> {
+        self.outcome().map(JobState::after)
+    }
+
+    /// Whether the attempt had a claim when its folder was last opened or refreshed.
     pub fn has_claim(&self) -> Result<bool> {
         self.dir.has(files::CLAIM)
     }
@@ -256,7 +264,7 @@ impl Attempt {
         Ok(self.claim()?.map(|claim| claim.by))
     }
 
-    /// Returns the claim that stands. It is the caller's only if it has the caller's token.
+    /// Tries to claim the attempt, and returns the winning claim. The caller has won only if that has its token.
     pub fn try_claim(&self, claim: &Claim) -> Result<Claim> {
         self.dir.publish_once(files::CLAIM, &record::encode(claim), 0o644)?;
         let stands = self.claim()?.ok_or_else(|| no_such(&self.dir, files::CLAIM))?;
@@ -265,8 +273,8 @@ impl Attempt {
         Ok(stands)
     }
 
-    /// Ends the attempt unless it has started. Returns the claim that stands.
-    pub fn forestall(&self, end: End) -> Result<Claimant> {
+    /// Ends the attempt unless it has started. Returns the winning claimant.
+    pub fn end_before_start(&self, end: End) -> Result<Claimant> {
         Ok(self
             .try_claim(&Claim { token: random_hex(), by: Claimant::End(self.with_public_reason(&end)) })?
             .by)
@@ -276,7 +284,7 @@ impl Attempt {
         Ok(record::read_final(&self.dir, files::END)?.map(|end| self.with_full_reason(end)))
     }
 
-    /// Publishes the exit code first. Returns the end that stands.
+    /// Publishes the exit code and then the end. Returns the end that was published first, which may be another's.
     pub fn publish_end(&self, end: &End) -> Result<End> {
         end.exit_code.map_or(Ok(()), |code| self.publish_exit_code(code))?;
         record::publish_once(&self.dir, files::END, &self.with_public_reason(end))
@@ -307,7 +315,7 @@ impl Attempt {
         End { reason: full.or(end.reason.clone()), has_private_reason: false, ..end }
     }
 
-    /// `None` until there has been a sample.
+    /// The attempt's GPU usage. `None` until there has been a sample.
     pub fn usage(&self) -> Option<Usage> {
         record::read(&self.dir, files::USAGE).ok()?
     }
@@ -349,11 +357,11 @@ impl Attempt {
 
     /// What `launch.sh` recorded, whether or not it has been published.
     pub fn exit_code(&self) -> Option<i32> {
-        // In the order in which it moves.
+        // The draft is renamed to `exit_code`, so reading the draft first cannot miss both.
         self.number(files::DRAFT_EXIT_CODE).or_else(|| self.number(files::EXIT_CODE))
     }
 
-    /// Sees to it that `exit_code` exists. The end, which is synced, has the code too.
+    /// Makes sure that `exit_code` exists. It need not be synced, since `end.json` is and has the code too.
     fn publish_exit_code(&self, code: i32) -> Result<()> {
         if self.number(files::DRAFT_EXIT_CODE) == Some(code) {
             return self.dir.rename(files::DRAFT_EXIT_CODE, &self.dir, files::EXIT_CODE);
@@ -405,7 +413,7 @@ impl Attempt {
         read().unwrap_or_default()
     }
 
-    /// Without its newline, a number may be only half written.
+    /// Reads a file that holds one number. Without its newline the number may be half written, and is ignored.
     fn number(&self, name: &str) -> Option<i32> {
         self.word(name)?.strip_suffix('\n')?.parse().ok()
     }

@@ -20,22 +20,14 @@ use gpudibs_pool::{Dir, Pool, Result, Timestamp, account, digest, random_hex, re
 use serde::{Deserialize, Serialize};
 
 use crate::environment::{self, Environment};
-use crate::{Attempt, AttemptId, JobId, JobOutcome, Status};
+use crate::{Attempt, AttemptId, JobId, JobOutcome, JobState, Membership, Status};
 
 const MOST_MEMBERS: u32 = 1 << 30;
 const FOLDER: &str = "batches";
 const ABOUT: &str = "batch.json";
 const SEAL: &str = "seal.json";
-/// A name has its sweep's values in it, which may be private.
+/// `names/` is closed to other users, since a job's name has its sweep's values in it, which may be private.
 const NAMES_MODE: u32 = 0o700;
-
-/// A job's place in a batch.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Membership {
-    pub id: String,
-    pub name: String,
-    pub max_running: Option<u32>,
-}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct About {
@@ -49,11 +41,11 @@ struct Member {
     attempt: AttemptId,
 }
 
-/// What a job file's name stands for.
+/// The job that was submitted under one of a job file's names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Named {
     pub job: JobId,
-    /// Of all that the file said about the job.
+    /// A digest of all that the job file said about the job.
     pub fingerprint: String,
     /// A digest of the file's path. Several files, and standard input, can fill one batch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -71,12 +63,12 @@ pub struct Batch {
     pub id: String,
     pub about: About,
     pub dir: Dir,
-    /// No number below this is free.
+    /// Where the search for a free member number starts: all lower numbers are taken.
     next: std::cell::Cell<u32>,
 }
 
 impl Batch {
-    /// The id of a batch that is known by something, such as its file's path.
+    /// The id of a batch that is identified by its source, such as its job file's path.
     pub fn id_for(source: &[u8]) -> String {
         format!("file-{}", digest(source))
     }
@@ -85,7 +77,7 @@ impl Batch {
         Batch::id_for(format!("name {name}").as_bytes())
     }
 
-    /// Whether a job file may come back to it.
+    /// Whether the id comes from [`Batch::id_for`], so that running a job file again may add to this batch.
     pub fn is_known_by_source(&self) -> bool {
         self.id.starts_with("file-")
     }
@@ -144,7 +136,7 @@ impl Batch {
     }
 
     /// Gives a published attempt the next number. Joining twice does no harm.
-    pub fn enrol(&self, attempt: &AttemptId) -> Result<()> {
+    pub fn add_member(&self, attempt: &AttemptId) -> Result<()> {
         let (members, member) = (self.members()?, Member { attempt: attempt.clone() });
         if self.next.get() == 0 {
             self.next.set(self.size()?);
@@ -171,13 +163,13 @@ impl Batch {
         Ok(size)
     }
 
-    /// In the order in which they joined, each read only when it is asked for.
+    /// The members in the order in which they joined, each read only when it is asked for.
     pub fn attempts(&self) -> Result<impl Iterator<Item = Result<AttemptId>> + use<>> {
         let members = self.members()?;
         Ok((0..MOST_MEMBERS).map_while(move |number| member(&members, number).transpose()))
     }
 
-    /// Each job once, in that order.
+    /// Each job of the batch once, in the order in which they joined.
     pub fn jobs(&self) -> Result<Vec<JobId>> {
         let mut jobs: Vec<JobId> = self.attempts()?.map(|attempt| Ok(attempt?.job)).collect::<Result<_>>()?;
         let mut seen = HashSet::new();
@@ -185,8 +177,8 @@ impl Batch {
         Ok(jobs)
     }
 
-    /// Looks from both ends at once, since jobs end in about the order of their numbers, or are
-    /// cancelled in the reverse.
+    /// Whether all members have ended. Looks from both ends of the list, since jobs end in about the order of their
+    /// numbers, or are cancelled in the reverse.
     pub fn has_ended(&self, jobs: &Dir) -> Result<bool> {
         let (members, count) = (self.members()?, self.size()?);
         for step in 0..count {
@@ -210,17 +202,17 @@ impl Batch {
         Ok((last, u32::MAX))
     }
 
-    /// Returns the job that has the name now, which is another's if they were quicker.
+    /// Reserves a name for a job. Returns the job that has the name, which is another if a second submit came first.
     pub fn take_name(&self, name: &str, count: u32, named: &Named) -> Result<Named> {
         record::publish_once(&self.dir.existing_child("names")?, &name_file(name, count), named)
     }
 
-    /// Closes the names of a batch that an earlier release made.
+    /// Makes `names/` private, for a batch that an earlier release made.
     pub fn close_names(&self) -> Result<()> {
         self.dir.existing_child("names")?.set_mode(NAMES_MODE)
     }
 
-    /// The last job under each name that is not among these.
+    /// The last job under each name that is not in `known`.
     pub fn named_otherwise<'a>(&self, known: impl Iterator<Item = &'a str>) -> Result<Vec<Named>> {
         let (names, known): (_, HashSet<String>) =
             (self.dir.existing_child("names")?, known.map(name_stem).collect());
@@ -236,7 +228,7 @@ impl Batch {
             .collect()
     }
 
-    /// Tells a job that was deleted from one that was never published.
+    /// Records that a member was deleted, to tell it from a job that was never published.
     pub fn note_pruned(&self, job: &JobId) -> Result<()> {
         self.dir.ensure_child("pruned", 0o755)?.touch(job.as_str())
     }
@@ -249,14 +241,14 @@ impl Batch {
         self.in_place_of_seal(|| self.dir.remove(SEAL))
     }
 
-    /// `environment` holds the text to run at the end.
+    /// Records that no more jobs are being added. `environment` holds the `--on-batch-end` text.
     pub fn set_seal(&self, workdir: gpudibs_pool::OsText, environment: &Environment) -> Result<()> {
         let seal = Seal { token: random_hex(), workdir };
         self.dir.publish_once(&format!("env.{}", seal.token), &environment::encode(environment), 0o600)?;
         self.in_place_of_seal(|| self.dir.replace(SEAL, &record::encode(&seal)))
     }
 
-    /// The old one's variables may be secret, and go with it.
+    /// Replaces or removes the seal with `change`, then deletes the old seal's variables, which may be secret.
     fn in_place_of_seal(&self, change: impl FnOnce() -> Result<()>) -> Result<()> {
         let old = self.seal().ok().flatten();
         change()?;
@@ -267,7 +259,7 @@ impl Batch {
         record::read(&self.dir, SEAL)
     }
 
-    /// `None` if the seal has been replaced meanwhile.
+    /// The variables that were saved with the seal. `None` if the seal has been replaced meanwhile.
     pub fn sealed_environment(&self, seal: &Seal) -> Result<Option<Environment>> {
         Ok(self
             .dir
@@ -301,15 +293,15 @@ impl Batch {
     }
 }
 
-/// The first unfinished members of a batch. Each look goes on from the last.
+/// The first unfinished members of a batch. Each search continues where the last one stopped.
 #[derive(Default)]
-pub struct Front {
+pub struct BatchWindow {
     open: Vec<AttemptId>,
     next: u32,
 }
 
-impl Front {
-    /// Finds up to `length` of them.
+impl BatchWindow {
+    /// Finds up to `length` unfinished members.
     pub fn advance(&mut self, batch: &Batch, jobs: &Dir, length: u32) -> Result<()> {
         self.open.retain(|attempt| !is_over(jobs, attempt));
         let members = batch.members()?;
@@ -321,6 +313,11 @@ impl Front {
             }
         }
         Ok(())
+    }
+
+    /// How many more members `max_running` would admit.
+    pub fn room(&self, max_running: u32) -> u32 {
+        max_running.saturating_sub(self.open.len() as u32)
     }
 
     pub fn admits(&self, job: &JobId, max_running: u32) -> bool {
@@ -340,14 +337,14 @@ fn name_stem(name: &str) -> String {
     format!("{}-{}", JobId::safe_name(name), digest(name.as_bytes()))
 }
 
-/// Whether the attempt and its automatic retries have ended. What cannot be read has not.
+/// Whether the attempt and its automatic retries have ended. One that cannot be read counts as unfinished.
 fn is_over(jobs: &Dir, id: &AttemptId) -> bool {
     let look = || -> Result<bool> {
         let Some(mut attempt) = Attempt::open(jobs, id)? else { return Ok(true) };
         loop {
-            match attempt.outcome()? {
-                Some(end) if end.retry => {}
-                outcome => return Ok(outcome.is_some()),
+            match attempt.job_state()? {
+                JobState::RetryDue(_) => {}
+                state => return Ok(state.is_finished()),
             }
             jobs.refresh();
             let Some(next) = attempt.successor(jobs)? else { return Ok(false) };

@@ -5,11 +5,12 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use gpudibs_policy::InvalidValue;
 use gpudibs_pool::{Timestamp, duration};
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::last_words;
+use crate::failure_reason;
 
 const CANCELLED: &str = "cancelled by its user";
 const KILLED_FOR_MEMORY: &str = "killed by the kernel, for want of host memory";
@@ -80,11 +81,11 @@ impl fmt::Display for Status {
 }
 
 impl FromStr for Status {
-    type Err = String;
+    type Err = InvalidValue;
 
-    fn from_str(word: &str) -> Result<Self, String> {
+    fn from_str(word: &str) -> Result<Self, InvalidValue> {
         let known = Status::ALL.into_iter().find(|status| status.word() == word.trim());
-        known.ok_or_else(|| format!("the states are {}", Status::ALL.map(Status::word).join(", ")))
+        known.ok_or_else(|| format!("the states are {}", Status::ALL.map(Status::word).join(", ")).into())
     }
 }
 
@@ -100,7 +101,7 @@ pub struct End {
     /// Its submit failed, and never printed its id.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub withdrawn: bool,
-    /// It has provably not run, so its retry uses up none.
+    /// The attempt provably never ran, so its retry does not count against the job's retries.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub false_start: bool,
     /// The reason here is cut short, and the whole of it is in a private file.
@@ -114,7 +115,7 @@ pub enum Stop {
     Cancel,
     TimeLimit(Duration),
     Idle(Duration),
-    /// Slurm has ended it, as that and for that reason.
+    /// Slurm has ended the job, with this status and reason.
     Slurm(Status, &'static str),
     /// Something else told the supervisor to stop.
     Signal,
@@ -154,7 +155,7 @@ impl End {
         matches!(self.status, Status::Failed | Status::Oom)
     }
 
-    /// With a reason that tells nothing of the job's command or output.
+    /// A copy of the end whose reason reveals nothing of the job's command or output.
     pub fn redacted(&self) -> End {
         let reason = match self.exit_code {
             _ if !self.may_quote_the_job() => return self.clone(),
@@ -163,6 +164,12 @@ impl End {
             None => "did not start".into(),
         };
         End { reason: Some(reason), ..self.clone() }
+    }
+
+    /// Whether the job ran out of a card's memory, and not of its host's.
+    pub fn is_gpu_oom(&self) -> bool {
+        self.status == Status::Oom
+            && self.reason.as_deref().is_some_and(|reason| !reason.starts_with(KILLED_FOR_MEMORY))
     }
 
     pub fn cancelled() -> End {
@@ -184,7 +191,8 @@ impl End {
                 Some(format!("its GPUs were idle for {}, its --idle-timeout", duration::format(limit))),
             ),
             (Some(Stop::Slurm(status, reason)), _) => (status, Some(reason.into())),
-            // After a kill for memory, systemd stops the rest of a scope that gpudibs has not made, such as a terminal's.
+            // After a kill for memory, systemd stops the rest of a scope that gpudibs has not made, such as a
+            // terminal's.
             (Some(Stop::Signal), _) if evidence.killed_for_memory => {
                 (Status::Oom, Some(KILLED_FOR_MEMORY.into()))
             }
@@ -220,10 +228,10 @@ fn failure(evidence: &Evidence, code: i32) -> (Status, String) {
     if evidence.killed_for_memory && code != 0 {
         return (Status::Oom, KILLED_FOR_MEMORY.into());
     }
-    if let Some(line) = last_words::out_of_memory(&evidence.stderr_tail, &evidence.stdout_tail) {
+    if let Some(line) = failure_reason::out_of_memory(&evidence.stderr_tail, &evidence.stdout_tail) {
         return (Status::Oom, line);
     }
-    let line = last_words::error(&evidence.stderr_tail);
+    let line = failure_reason::error(&evidence.stderr_tail);
     let how = match signal {
         Some(signal) => format!("killed by {signal}"),
         None if evidence.command_ran => format!("exit code {code}"),

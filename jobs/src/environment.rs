@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use gpudibs_pool::variables;
+use gpudibs_pool::{Transport, variables};
+
+use crate::Spec;
 
 pub type Environment = BTreeMap<OsString, OsString>;
 
-/// Above the most that Linux passes to a program.
+/// The size limit of an environment file, which is above the most that Linux passes to a program.
 pub(crate) const CAP: u64 = 16 << 20;
 
 /// What gpudibs sets for a job, whatever the submitter had.
@@ -63,8 +66,8 @@ const BOUND: [&str; 24] = [
 const BOUND_PREFIXES: [&str; 6] =
     ["SSH_", "TMUX", "VSCODE_", "XDG_SESSION_", "CUDA_MPS_", variables::PARAMETER_PREFIX];
 
-/// What a launcher, a scheduler or a GPU's runtime has told one process of its place. A job that had them would take
-/// itself for that process, and wait for its peers. One that ends in `_` stands for all that start so.
+/// Variables by which a launcher, a scheduler or a GPU's runtime tells one process its rank or place. A job that
+/// inherited them would take itself for that process, and wait for its peers. An entry that ends in `_` is a prefix.
 const OF_THE_PROCESS: &[&str] = &[
     // torchrun, DeepSpeed, Lightning, JAX and TensorFlow
     "RANK",
@@ -131,7 +134,7 @@ const OF_THE_PROCESS: &[&str] = &[
     "NEURON_RT_VISIBLE_CORES",
     "TPU_VISIBLE_",
 ];
-/// These say how to reach a cluster, and nothing of a process.
+/// Slurm variables that are passed on, since they say how to reach a cluster and nothing about a process.
 const OF_THE_CLUSTER: [&str; 3] = ["SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS"];
 
 fn describes_process(name: &str) -> bool {
@@ -176,4 +179,22 @@ pub fn put_input(environment: &mut Environment, input: &[u8]) {
 
 pub fn take_input(environment: &mut Environment) -> Option<Vec<u8>> {
     BASE64_STANDARD.decode(environment.remove(OsStr::new(variables::INPUT))?.as_bytes()).ok()
+}
+
+/// A job's environment: the variables that the submitter sent, on top of those that only this host knows.
+pub fn for_job(spec: &Spec, sent: Environment, transport: Transport) -> Environment {
+    let own = |name: &&str| Some((name.into(), std::env::var_os(name)?));
+    let mut environment: Environment = match (spec.clean_env, transport) {
+        (false, _) => Environment::new(),
+        (true, Transport::Ssh) => portable(),
+        // No login made this process: its environment is some submitter's.
+        (true, Transport::Local) => {
+            let path = ("PATH".into(), "/usr/local/bin:/usr/bin:/bin".into());
+            ["HOME", "LANG", "LOGNAME", "SHELL", "USER"].iter().filter_map(own).chain([path]).collect()
+        }
+    };
+    environment.extend(["KRB5CCNAME", "CUDA_MPS_PIPE_DIRECTORY"].iter().filter_map(own));
+    environment.extend(sent);
+    environment.retain(|name, value| name != "TMPDIR" || Path::new(value).is_dir());
+    environment
 }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use gpudibs_locks::{Found, Life, LockName, Locks};
 use gpudibs_pool::{Pool, Result, account};
+use serde::{Deserialize, Serialize};
 
 use crate::{Attempt, JobId, index};
 
@@ -12,6 +13,15 @@ const LAST_START: &str = "last-start";
 /// Each locked card's UUID, with each user on it. No lock is opened, but for the caller's own under a limit.
 #[derive(Default)]
 pub struct Holdings(HashSet<(String, String)>);
+
+/// `limits.gpus_per_user`, as it keeps one user from taking more.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("the pool allows {} per user, and {user} holds {holds}", gpudibs_policy::count(*.most as usize, "GPU"))]
+pub struct GpuLimit {
+    pub user: String,
+    pub holds: u32,
+    pub most: u32,
+}
 
 impl Holdings {
     pub fn look(pool: &Pool) -> Result<Holdings> {
@@ -28,8 +38,9 @@ impl Holdings {
             .filter(|name| name.gpu_uuid().is_some())
             .filter_map(|name| Some((locks.owner(&name)?, name)));
         let unshared = index::unshared_runs(pool)?.into_iter();
-        let unshared = unshared
-            .flat_map(|(attempt, run)| run.gpus.into_iter().map(move |gpu| (gpu.uuid, attempt.user())));
+        let unshared = unshared.flat_map(|(attempt, run)| {
+            Vec::from_iter(run.gpus().iter().map(|gpu| (gpu.uuid.clone(), attempt.user())))
+        });
         Ok(Holdings(
             owned
                 .filter(|(uid, name)| counts(name, *uid))
@@ -49,20 +60,20 @@ impl Holdings {
     }
 
     /// Why the caller may not take that many more GPUs now, if the pool's limit forbids it.
-    pub fn over_limit(pool: &Pool, gpus: u32) -> Result<Option<String>> {
+    pub fn over_limit(pool: &Pool, gpus: u32) -> Result<Option<GpuLimit>> {
         let Some(most) = pool.settings.limits.gpus_per_user.filter(|_| gpus > 0) else { return Ok(None) };
         Ok(Holdings::look(pool)?.exceeds(&account::my_name(), gpus, most))
     }
 
-    pub fn exceeds(&self, user: &str, gpus: u32, most: u32) -> Option<String> {
+    pub fn exceeds(&self, user: &str, gpus: u32, most: u32) -> Option<GpuLimit> {
         let holds = self.of(user);
-        let limit = gpudibs_policy::count(most as usize, "GPU");
-        (gpus > 0 && holds.saturating_add(gpus) > most)
-            .then(|| format!("the pool allows {limit} per user, and {user} holds {holds}"))
+
+        (gpus > 0 && holds.saturating_add(gpus) > most).then(|| GpuLimit { user: user.into(), holds, most })
     }
 }
 
-/// `clean-locks --force` ends the jobs of a host that is gone, and must leave their locks.
+/// Whether the lock's holder is in doubt and its attempt has ended. `clean-locks --force` ends the jobs of a host that
+/// is gone, and must leave their locks.
 fn is_given_up(pool: &Pool, found: &Found) -> bool {
     let (Found::Lock(lock), Life::InDoubt) = (found, found.life()) else { return false };
     let has_ended = || {
@@ -77,7 +88,7 @@ fn is_given_up(pool: &Pool, found: &Found) -> bool {
     has_ended().is_some()
 }
 
-/// In microseconds by the file server's clock, which all hosts share. Zero if there was none.
+/// When the user last had a job start, in microseconds by the file server's clock. Zero if there was none.
 pub fn last_start(pool: &Pool, user: &str) -> i64 {
     let touched = || pool.users().ok()?.child(user).ok()??.touched_at(LAST_START).ok()?;
     touched().map_or(0, |time| time.micros())

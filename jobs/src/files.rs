@@ -8,11 +8,12 @@ pub const CLAIM: &str = "claim.json";
 pub const END: &str = "end.json";
 /// Why a private job failed, which may quote its output.
 pub const REASON: &str = "reason.txt";
+pub const CHANGES: &str = "changes.json";
 pub const CANCEL: &str = "cancel";
 pub const STATUS: &str = "status";
 pub const PID: &str = "pid";
 pub const EXIT_CODE: &str = "exit_code";
-/// As `launch.sh` leaves it for its supervisor to publish.
+/// The exit code as `launch.sh` leaves it, for the supervisor to publish.
 pub(crate) const DRAFT_EXIT_CODE: &str = ".exit_code";
 pub const STDOUT: &str = "stdout.log";
 pub const STDERR: &str = "stderr.log";
@@ -65,6 +66,7 @@ const RECORDS: &[&str] = &[
     CLAIM,
     END,
     REASON,
+    CHANGES,
     CANCEL,
     STATUS,
     PID,

@@ -21,7 +21,7 @@ use gpudibs_pool::{Dir, OsText, Result, Timestamp, WithPath, digest, fault, rand
 use serde::{Deserialize, Serialize};
 
 const MANIFEST: &str = ".gpudibs-manifest";
-const DOOMED: &str = ".old-";
+const BEING_DELETED: &str = ".old-";
 /// Where a project's folder on a host keeps its frozen trees.
 pub const TREES: &str = ".gpudibs";
 /// Folders that programs make again by themselves.
@@ -66,7 +66,7 @@ pub struct OnlyCopy {
     pub bytes: u64,
 }
 
-/// The same for a file and its copies, given its name from the code's root.
+/// A key that is the same for a file and its copies. `name` is relative to the code's root.
 pub fn content_key(name: &Path, about: &Metadata) -> String {
     digest(format!("{name:?} {} {}", about.len(), Timestamp::of_write(about)).as_bytes())
 }
@@ -153,7 +153,7 @@ impl FrozenTree {
         Ok(files)
     }
 
-    /// The same, but nothing for a tree without a manifest, where output cannot be told from code.
+    /// As [`FrozenTree::output`], but empty for a tree without a manifest, where output cannot be told from code.
     pub fn known_output(&self) -> Result<Vec<Listed>> {
         if self.has_manifest() { self.output() } else { Ok(Vec::new()) }
     }
@@ -207,21 +207,21 @@ impl FrozenTree {
                 .map(only_copy),
         );
         if !rule.dry_run && (rule.with_results || only_copies.is_empty()) {
-            // Half a tree, without its manifest, would pass for output.
-            let doomed = self.folder.with_file_name(format!("{DOOMED}{}", random_hex()));
-            fs::rename(&self.folder, &doomed).with_path("remove", &self.folder)?;
-            fault::point("remove", &doomed);
-            folders::remove_tree(&doomed)?;
+            // The tree is renamed first, since a half-removed tree without its manifest would pass for output.
+            let being_deleted = self.folder.with_file_name(format!("{BEING_DELETED}{}", random_hex()));
+            fs::rename(&self.folder, &being_deleted).with_path("remove", &self.folder)?;
+            fault::point("remove", &being_deleted);
+            folders::remove_tree(&being_deleted)?;
         }
         Ok(only_copies)
     }
 
     /// Finishes the removals in a folder of trees that a crash has cut short.
-    pub fn clear_doomed(trees: &Path) -> Result<()> {
+    pub fn finish_deletions(trees: &Path) -> Result<()> {
         let mut entries = fs::read_dir(trees)
             .with_path("list", trees)?
             .flatten()
-            .filter(|it| it.file_name().as_bytes().starts_with(DOOMED.as_bytes()));
+            .filter(|it| it.file_name().as_bytes().starts_with(BEING_DELETED.as_bytes()));
         entries.try_for_each(|entry| folders::remove_tree(&entry.path()))
     }
 

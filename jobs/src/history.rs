@@ -7,8 +7,8 @@
 //! | `older/newest/<job>` | the job among those that was submitted last |
 //! | `older/names/<name>` | each of their names that could be taken for a hex part |
 //!
-//! A job only ever moves from a sign of life to `recent/`, and from there to `older/`. So whoever
-//! looks in that order finds it.
+//! A job's entry only ever moves from its heartbeat in `active/` to `recent/`, and from there to `older/`. So a reader
+//! who looks in that order finds it.
 
 use std::collections::HashSet;
 
@@ -22,7 +22,7 @@ const NEWEST: &str = "newest";
 const NAMES: &str = "names";
 const RECENT_KEPT: usize = 200;
 
-/// Makes the entry of a job that has ended. `spare` is an empty file that can become it.
+/// Adds an ended job to `recent/`. `spare` is an empty file that can be renamed to become the entry.
 pub(crate) fn enter(
     pool: &Pool,
     job: &JobId,
@@ -36,6 +36,7 @@ pub(crate) fn enter(
     }
     // One job in 64 tidies up. If it fails to, another will.
     if job.short() < "04" {
+        // Entries that could not be moved to `older/` stay in `recent/`, where they are still found.
         let _ = age(pool, &recent);
     }
     Ok(())
@@ -55,7 +56,7 @@ pub fn ended_since(pool: &Pool, user: &str, time: Timestamp) -> Result<Vec<JobId
     Ok(entries.into_iter().take_while(|(name, _)| *name >= earliest).map(|(_, job)| job).collect())
 }
 
-/// The caller's older jobs whose hex part starts so. It takes two digits or more.
+/// The caller's older jobs whose hex part begins with `start`, which must have two digits or more.
 pub fn older_with_hex(pool: &Pool, start: &str) -> Result<Vec<JobId>> {
     Ok(older(pool, &start[..2])?.into_iter().filter(|job| job.short().starts_with(start)).collect())
 }
@@ -66,12 +67,12 @@ pub fn older_may_be_named(pool: &Pool, name: &str) -> Result<bool> {
     older.map(|older| older.child(NAMES)).transpose()?.flatten().map_or(Ok(false), |names| names.has(name))
 }
 
-/// None of the caller's older jobs was submitted after this one.
+/// The latest submission among the caller's jobs in `older/`.
 pub fn newest_of_older(pool: &Pool) -> Result<Option<JobId>> {
     Ok(older(pool, NEWEST)?.into_iter().max())
 }
 
-/// For jobs that have been deleted.
+/// Removes the entries of jobs that have been deleted.
 pub fn forget(pool: &Pool, jobs: &[JobId]) -> Result<()> {
     let (recent, gone): (_, HashSet<_>) = (pool.my_folder(RECENT)?, jobs.iter().collect());
     entries(&recent)?
@@ -103,7 +104,7 @@ fn age(pool: &Pool, recent: &Dir) -> Result<()> {
     })
 }
 
-/// The latest first, each with its file's name.
+/// The jobs in `recent/`, the latest first, each with its file's name.
 fn entries(recent: &Dir) -> Result<Vec<(String, JobId)>> {
     let parse = |name: String| JobId::parse(name.split_once('+')?.1).map(|job| (name, job));
     let mut entries: Vec<_> = recent.names()?.into_iter().filter_map(parse).collect();

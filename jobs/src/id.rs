@@ -35,7 +35,7 @@ impl JobId {
         valid.then(|| JobId(text.into()))
     }
 
-    /// What an id holds of a name.
+    /// A job's name in the form in which it appears in its id.
     pub fn safe_name(name: &str) -> String {
         let words: Vec<&str> = name.split(|c| !is_safe(c)).filter(|word| !word.is_empty()).collect();
         let mut safe = words.join("-");

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::{Attempt, End, JobId, Run, Spec, State, Usage, privacy};
 
 const FOLDER: &str = "outcomes";
-/// In that folder: the id of the pruned job that was submitted last, and after a dot and a name, of those so named.
+/// A file in `outcomes/` with the id of the pruned job that was submitted last. `newest.<name>` is the same for the
+/// jobs of one name.
 const NEWEST: &str = "newest";
 /// Beside an outcome, and private: the checkout's files of which the job wrote another version into its snapshot.
 const REWRITTEN: &str = "rewritten";
@@ -23,7 +24,7 @@ struct Rewritten {
 
 #[derive(Serialize, Deserialize)]
 pub struct JobOutcome {
-    /// Of the last attempt, without its command.
+    /// The spec of the last attempt, without its command.
     pub spec: Spec,
     pub earlier: Vec<PastAttempt>,
     pub last: PastAttempt,
@@ -111,7 +112,7 @@ impl JobOutcome {
         )
     }
 
-    /// Those of them that are still older in the checkout.
+    /// Of the files that [`JobOutcome::note_rewritten`] noted, those that are still older in the checkout.
     pub fn outdated_files(pool: &Pool, job: &JobId) -> Result<Vec<PathBuf>> {
         let noted = open_shard(pool, &account::my_name(), job)?
             .map_or(Ok(None), |shard| record::read::<Rewritten>(&shard, &format!("{job}.{REWRITTEN}")))?;
@@ -126,7 +127,7 @@ impl JobOutcome {
             .collect())
     }
 
-    /// Looks among the caller's own, and then among everyone's. Returns its user too.
+    /// Finds a job's outcome and its user, looking among the caller's own outcomes and then among everyone's.
     pub fn find(pool: &Pool, job: &JobId) -> Result<Option<(String, JobOutcome)>> {
         let me = account::my_name();
         if let Some(outcome) = JobOutcome::read(pool, &me, job)? {

@@ -27,7 +27,7 @@ pub struct NotInert {
     pub value: String,
 }
 
-/// In one pass, so that a value which looks like a placeholder stays as it is.
+/// Fills in a template in one pass, so that a value which looks like a placeholder stays as it is.
 pub fn fill(template: &OsStr, point: &Point, medium: Medium) -> Result<OsString, NotInert> {
     let (mut filled, mut rest) = (Vec::new(), template.as_bytes());
     while let Some(open) = rest.iter().position(|&byte| byte == b'{') {
@@ -59,10 +59,10 @@ pub fn is_inert(value: &str) -> bool {
     !value.is_empty() && value.chars().all(|c| c.is_alphanumeric() || "_-+.,:/=@%".contains(c))
 }
 
-/// The start of the keys that any job has, which are filled in on its host.
+/// The prefix of the built-in keys, which every job has and which are filled in on its host.
 pub const OWN_PREFIX: &str = "gpudibs.";
 
-/// The values of those keys. `jobs` is the path of `jobs/`.
+/// The values of the built-in keys. `jobs` is the path of `jobs/`.
 pub fn of_job(spec: &Spec, jobs: &Path) -> Point {
     let output = spec.output_dir(jobs);
     vec![
@@ -71,7 +71,7 @@ pub fn of_job(spec: &Spec, jobs: &Path) -> Point {
     ]
 }
 
-/// The one that is known only as an attempt starts, and so cannot be in an artifact's path.
+/// The built-in key for the port. It is known only as an attempt starts, and so cannot be in an artifact's path.
 pub fn port(number: u16) -> (Rc<str>, Rc<str>) {
     ("gpudibs.port".into(), number.to_string().into())
 }

@@ -9,8 +9,8 @@ use nix::unistd::Pid;
 use rustix::process::{getpriority_process, setpriority_process};
 use serde::{Deserialize, Serialize};
 
-/// Each with whether it guards the machine on which it was set. A login node's limit on processor time or memory
-/// must not end a job on another machine, so there such a limit is only ever raised.
+/// The resources to pass on, each with whether its limit protects the machine on which it was set. A login node's limit
+/// on processor time or memory must not end a job on another machine, so there such a limit is only ever raised.
 const RESOURCES: [(&str, Resource, bool); 9] = [
     ("core", Resource::RLIMIT_CORE, false),
     ("fsize", Resource::RLIMIT_FSIZE, false),
@@ -55,13 +55,14 @@ impl ProcessLimits {
         (soft.unwrap_or(RLIM_INFINITY), hard.unwrap_or(RLIM_INFINITY))
     }
 
-    /// Whether a process with these limits can give its child those. Only root can raise a hard limit, or become less nice.
+    /// Whether a process with these limits can give its child `other`. Only root can raise a hard limit, or become less
+    /// nice.
     pub fn can_give(&self, other: &ProcessLimits) -> bool {
         self.nice <= other.nice
             && RESOURCES.iter().all(|(name, ..)| self.of_resource(name).1 >= other.of_resource(name).1)
     }
 
-    /// Gives them to this process, as far as the host allows. Under Slurm, the cores stay Slurm's choice.
+    /// Applies the limits to this process, as far as the host allows. Under Slurm, the cores stay Slurm's choice.
     pub fn apply(&self, is_in_slurm: bool) {
         let is_same_machine = self.host_name == account::host_name();
         for (name, resource, guards_machine) in RESOURCES {
@@ -71,14 +72,16 @@ impl ProcessLimits {
             };
             let hard = if is_same_machine { hard.min(own_hard) } else { own_hard };
             let soft = if guards_machine && !is_same_machine { soft.max(own_soft) } else { soft };
-            // What the host refuses stays as it is, here and below.
+            // A limit that the host refuses stays as it is.
             let _ = setrlimit(resource, soft.min(hard), hard);
         }
+        // Only root can become less nice. If the host refuses, the job runs with this process's niceness.
         let _ = setpriority_process(None, self.nice);
         let mut mask = CpuSet::new();
         let is_whole =
             self.cores.iter().flat_map(|&(first, last)| first..=last).all(|core| mask.set(core).is_ok());
         if is_same_machine && is_whole && !is_in_slurm {
+            // The cores may be outside this process's cpuset. The job then keeps the cores that it has.
             let _ = sched_setaffinity(Pid::from_raw(0), &mask);
         }
     }

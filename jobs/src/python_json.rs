@@ -1,9 +1,10 @@
 //! JSON as Python writes it, with `NaN` and `Infinity`, read so that each number keeps its spelling.
 //!
-//! Only the launcher uses this. It is in a library so that it can be fuzzed.
+//! The helper does not use this. It is in a library so that it can be fuzzed.
 
 use std::sync::LazyLock;
 
+use gpudibs_policy::InvalidValue;
 use regex::bytes::{Captures, Regex, RegexBuilder};
 use serde_json::Value;
 
@@ -19,21 +20,21 @@ pub enum Datum {
     Fields(Vec<(String, Datum)>),
 }
 
-/// A string, which is matched so that nothing inside it is, or else a number.
+/// Matches a JSON string or a number. Strings are matched so that digits inside them are not taken for numbers.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r#"(?s)"(?:[^"\\]|\\.)*"|-?(?:NaN|Infinity|[0-9]+(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)"#;
     RegexBuilder::new(pattern).unicode(false).build().expect("the pattern is valid")
 });
 
 /// Each number is made a string that starts with `#`, and each string is given a `'`, for serde to read.
-pub fn parse(text: &str) -> Result<Datum, String> {
+pub fn parse(text: &str) -> Result<Datum, InvalidValue> {
     let marked = TOKEN.replace_all(text.as_bytes(), |token: &Captures| match &token[0] {
         [b'"', rest @ ..] => [b"\"'", rest].concat(),
         number => [b"\"#", number, b"\""].concat(),
     });
     // The marks move the columns, but no line.
     let fault = |error: serde_json::Error| format!("it is not JSON, from line {}", error.line());
-    serde_json::from_slice(&marked).map(unmark).map_err(fault)
+    serde_json::from_slice(&marked).map(unmark).map_err(|error| fault(error).into())
 }
 
 fn unmark(value: Value) -> Datum {

@@ -56,7 +56,7 @@ struct Harvests {
 }
 
 impl Results {
-    /// `attempts` are all of one job's, the first first.
+    /// Collects a job's results. `attempts` are all of its attempts, oldest first.
     pub fn of(attempts: &[Attempt]) -> Result<Results> {
         let (mut results, mut unmatched) = (Results::default(), None::<BTreeMap<String, String>>);
         let Some(last) = attempts.last() else { return Ok(results) };
@@ -231,7 +231,8 @@ pub fn close_own_files(attempt: &Attempt, spec: &Spec) -> Result<()> {
     Ok(())
 }
 
-/// What it has inherited from a dependency is older than its start, and so not among these.
+/// The files that the job wrote into a snapshot of its own. Files inherited from a dependency are older than the job's
+/// start, and so are left out.
 fn in_own_snapshot(attempts: &[Attempt], spec: &Spec) -> Result<Vec<ResultFile>> {
     let first = attempts.iter().find(|attempt| attempt.id.number >= spec.first_with_this_code());
     let root = spec
@@ -254,7 +255,7 @@ fn in_own_snapshot(attempts: &[Attempt], spec: &Spec) -> Result<Vec<ResultFile>>
     Ok(output.into_iter().map(result).collect())
 }
 
-/// The folders into which a job has been harvested, by its first attempt.
+/// The folders into which a job has been harvested, as recorded in its first attempt's folder.
 pub fn harvests(first: &Attempt) -> Result<Vec<PathBuf>> {
     let harvests: Harvests = record::read(&first.dir, files::HARVESTS)?.unwrap_or_default();
     Ok(harvests.folders.into_iter().map(|folder| folder.0.into()).collect())

@@ -5,31 +5,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Attempt, files};
 
-/// In `job.json`, with the pool's defaults filled in.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct SlurmAsk {
-    pub partition: Option<String>,
-    pub qos: Option<String>,
-    pub account: Option<String>,
-    /// On each node, as are the memory and the job's GPUs.
-    pub cpus: Option<u32>,
-    pub mem: Option<String>,
-    /// If it is set, even to 1, each node is told its rank.
-    pub nodes: Option<u32>,
-    pub options: Vec<String>,
-    /// The text around the batch script's one command.
-    pub template: Option<String>,
-}
-
-/// `slurm.json`
+/// `slurm.json`: the Slurm job as which an attempt was sent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sent {
     /// `123`, or `123_4` for a task of an array.
     pub slurm_job_id: String,
     /// How many tasks that array has.
     pub array_size: Option<usize>,
-    /// If Slurm is done with that job before the attempt has started, it needs a new one.
+    /// Whether the attempt needs a new Slurm job if this one ends before the attempt has started.
     #[serde(default)]
     pub send_again: bool,
 }
@@ -41,7 +24,7 @@ impl Sent {
     }
 }
 
-/// It goes into argument lists, and may come from another user's folder.
+/// A Slurm id is checked because it goes into argument lists, and may come from another user's folder.
 pub fn is_slurm_id(text: &str) -> bool {
     text.len() < 40
         && text.splitn(2, '_').all(|part| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit()))
@@ -52,13 +35,13 @@ impl Attempt {
         Ok(record::read::<Sent>(&self.dir, files::SENT)?.filter(|sent| is_slurm_id(&sent.slurm_job_id)))
     }
 
-    /// Should a power cut undo it, the attempt is sent again, and its claim lets it run once.
+    /// Writes `slurm.json`. If a power cut undoes that, the attempt is sent again, and its claim lets it run only once.
     pub fn set_sent(&self, sent: &Sent) -> Result<()> {
         self.dir.remove(files::DEFERRED)?;
         self.dir.replace(files::SENT, &record::encode(sent))
     }
 
-    /// Why the attempt waits in the pool, if it does.
+    /// Why the attempt has not been sent to Slurm yet, if it is deferred.
     pub fn deferral(&self) -> Option<String> {
         text::last_line(&self.tail_of(files::DEFERRED))
     }

@@ -9,7 +9,7 @@ use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Pool, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, Dependency, JobId, Membership, ProcessLimits, SlurmAsk, Workdir, files, privacy};
+use crate::{AttemptId, Dependency, JobId, Membership, ProcessLimits, Workdir, files, privacy};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
@@ -27,7 +27,7 @@ pub struct Spec {
     pub activation: Option<Activation>,
     pub needs: Needs,
     pub time_limit_ms: Option<u64>,
-    /// It is ended once all its GPUs have been idle for this long.
+    /// The job is ended once all its GPUs have been idle for this long.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_timeout_ms: Option<u64>,
     /// From TERM to KILL, where it is not the pool's `kill_grace`.
@@ -42,10 +42,10 @@ pub struct Spec {
     pub interactive: bool,
     /// Start from the host's own environment, not the submitter's.
     pub clean_env: bool,
-    /// The values are in the private file `env`.
+    /// The names of the job's variables. Their values are in the private file `env`.
     pub env_names: Vec<String>,
     pub umask: u32,
-    /// Of the files that tell what the job runs and what it prints. See [`crate::privacy`].
+    /// The mode of the files that tell what the job runs and what it prints. See [`crate::privacy`].
     #[serde(default = "open_to_everyone")]
     pub file_mode: u32,
     pub priority: i32,
@@ -53,9 +53,9 @@ pub struct Spec {
     pub retries: u32,
     /// How many automatic retries have led to this attempt.
     pub retries_used: u32,
-    /// From `--at`, or the brake on an automatic retry.
+    /// The earliest start, from `--at` or the backoff of an automatic retry.
     pub not_before: Option<Timestamp>,
-    /// The text is in the private file `env`.
+    /// Whether the job has `--on-end` text, which is kept in the private file `env`.
     pub has_on_end: bool,
     pub batch: Option<Membership>,
     /// A sweep's keys, with this job's values.
@@ -73,7 +73,7 @@ pub struct Spec {
     /// Only in the copy that a host without the shared disk has: the job's folder for results there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output: Option<OsText>,
-    /// Likewise: what earlier jobs and attempts have left for it, which that host cannot work out.
+    /// Also only in that copy: what earlier jobs and attempts have left for the job, which that host cannot work out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub inheritance: Option<Box<Inheritance>>,
     pub launcher: Launcher,
@@ -83,7 +83,7 @@ pub struct Spec {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Input {
-    /// It is in the private file `env`.
+    /// The input is in the private file `env`.
     Given,
     /// Something was piped to `gpudibs run`, and not handed on. A read fails, so that it is not taken for empty.
     Withheld,
@@ -127,7 +127,7 @@ pub struct OutOfReach {
 /// What goes along to a host without the shared disk. A job has it if its pool has such a host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ToSync {
-    /// The same for the jobs of one command, which so get the same code.
+    /// Identifies the push. The jobs of one command share it, and so get the same code.
     pub push: String,
     /// The code's root, and the way from there to the workdir.
     pub code_root: OsText,
@@ -167,7 +167,7 @@ impl Snapshot {
 }
 
 impl Spec {
-    /// Whether the process that published the attempt will no longer see it started.
+    /// Whether the attempt's launcher is dead, or has had longer than [`Launcher::PATIENCE`] to start it.
     pub fn is_abandoned(&self) -> bool {
         self.launcher.life() == Life::Dead || self.created_at.age() > Launcher::PATIENCE
     }
@@ -221,7 +221,7 @@ impl Spec {
         self.retries_used < self.retries
     }
 
-    /// Only those have a brake.
+    /// An automatic retry has a backoff in `not_before`. A manual retry does not.
     pub fn is_automatic_retry(&self) -> bool {
         self.attempt > 1 && self.not_before.is_some()
     }
@@ -284,7 +284,7 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    /// After this, one that cannot be proved dead has had its chance.
+    /// After this long, an attempt counts as abandoned even if its launcher cannot be proved dead.
     pub const PATIENCE: Duration = Duration::from_secs(600);
 
     pub fn myself() -> Launcher {
@@ -294,4 +294,21 @@ impl Launcher {
     pub fn life(&self) -> Life {
         self.machine.judge(|| self.process.is_gone())
     }
+}
+
+/// In `job.json`, with the pool's defaults filled in.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SlurmAsk {
+    pub partition: Option<String>,
+    pub qos: Option<String>,
+    pub account: Option<String>,
+    /// On each node, as are the memory and the job's GPUs.
+    pub cpus: Option<u32>,
+    pub mem: Option<String>,
+    /// If it is set, even to 1, each node is told its rank.
+    pub nodes: Option<u32>,
+    pub options: Vec<String>,
+    /// The text around the batch script's one command.
+    pub template: Option<String>,
 }

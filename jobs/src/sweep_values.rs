@@ -1,6 +1,6 @@
 //! The values of a sweep's key, as in `0.1,0.01` or `1..5`.
 //!
-//! Only the launcher uses this. It is in a library so that it can be fuzzed.
+//! The helper does not use this. It is in a library so that it can be fuzzed.
 
 /// A wider number starts no range, since each value would be padded to match it.
 const WIDEST: usize = 64;

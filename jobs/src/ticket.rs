@@ -51,7 +51,7 @@ impl Ticket {
         self.time_limit_ms.map(Duration::from_millis)
     }
 
-    /// Among one user's tickets, less goes first.
+    /// The sort key among one user's tickets: the smallest goes first.
     pub fn rank(&self) -> (Reverse<i32>, Timestamp) {
         (Reverse(self.priority), self.submitted_at)
     }
@@ -101,7 +101,7 @@ impl Tickets {
     }
 
     /// Tells the user's runners, which watch this folder's time, that a job has ended.
-    pub fn ring(&self) -> Result<()> {
+    pub fn notify_runners(&self) -> Result<()> {
         self.dir.touch_if_there(".").map(drop)
     }
 

@@ -1,4 +1,4 @@
-//! `usage.json`: what an attempt has made of its GPUs, as its supervisor has sampled it.
+//! `usage.json`: how much an attempt has used its GPUs, as sampled by its supervisor.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,16 +11,16 @@ use serde::{Deserialize, Serialize};
 #[serde(default)]
 pub struct Usage {
     pub sampled_at: Timestamp,
-    /// Of one card.
+    /// The memory in use on one card.
     pub memory_mb: Option<Gauge>,
     pub utilization: Option<Gauge>,
-    /// On its fullest card, in the last sample.
+    /// The memory in use on the attempt's fullest card, in the last sample.
     pub memory_now_mb: Option<u64>,
     /// The part of the utilisation's `gpu_seconds` in which a card did nothing.
     pub idle_gpu_seconds: f64,
-    /// The cards that have been idle in every sample since then, by index.
+    /// For each idle card, by index, the time since which every sample has found it idle.
     pub idle_since: BTreeMap<u32, Timestamp>,
-    /// The cards on which it has processes, and which it was not given.
+    /// The cards on which the attempt has processes although it was not given them.
     pub strays: Vec<u32>,
 }
 

@@ -4,31 +4,33 @@ use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use gpudibs_policy::Waiting;
-use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, side_by_side};
+use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, parallel_map};
 
-use crate::{AttemptId, Batch, End, Fates, Front, Ticket, Tickets};
+use crate::{
+    AttemptId, Batch, BatchWindow, Circumstances, DependencyCheck, Eligibility, End, Ticket, Tickets,
+};
 
-/// A longer list is not read at every chance. Its length decides, and not the time that a listing
-/// took, which on a busy machine would upset the order of a short one.
+/// A list with more tickets than this is not read again at every change. Its length decides, and not the time that a
+/// listing took, which on a busy machine would upset the order of a short list.
 const SHORT: usize = 64;
 /// How many tickets are read before they are added, which bounds the memory that it takes.
 const AT_A_TIME: usize = 1024;
 /// Two changes this close together may leave a folder with the same time.
 const TICK: Duration = Duration::from_secs(1);
-/// A ticket that could not be read may have met a passing fault.
+/// How soon an unreadable ticket is read again, since the fault may have been temporary.
 const REREAD_DAMAGED: Duration = Duration::from_secs(30);
 
 pub struct Entry {
     pub id: AttemptId,
     pub ticket: Ticket,
     pub is_starting: bool,
-    /// It has a claim, and so will never need starting.
-    pub is_struck_off: bool,
-    /// It could not be started here, and is not tried until then.
-    pub aside_until: Option<Instant>,
+    /// The attempt has a claim, and so will never need starting.
+    pub is_claimed: bool,
+    /// The attempt could not be started here, and is not tried again until this time.
+    pub backoff_until: Option<Instant>,
     /// How often it could not be started here.
     failures: u32,
-    /// Enough earlier jobs of its batch are unfinished.
+    /// The batch's `--max-running` is used up by earlier jobs that are unfinished.
     pub is_throttled: bool,
     name: String,
     inode: u64,
@@ -41,8 +43,8 @@ impl Entry {
             id,
             ticket,
             is_starting: false,
-            is_struck_off: false,
-            aside_until: None,
+            is_claimed: false,
+            backoff_until: None,
             failures: 0,
             is_throttled: false,
             inode,
@@ -51,18 +53,19 @@ impl Entry {
 
     /// A fault may well pass, so the first pause is short. It doubles up to a minute.
     pub fn back_off(&mut self) {
-        self.aside_until = Some(Instant::now() + Duration::from_millis(500 << self.failures.min(7)));
+        self.backoff_until = Some(Instant::now() + Duration::from_millis(500 << self.failures.min(7)));
         self.failures += 1;
     }
 
-    /// Whether only room is missing.
+    /// The user's limit on GPUs is left to the scheduler, which counts the starts that it plans.
+    pub fn circumstances(&self) -> Circumstances {
+        Circumstances { is_throttled: self.is_throttled, ..Circumstances::default() }
+    }
+
+    /// Whether this runner would start the job if it had room.
     pub fn is_ready(&self, now: Timestamp) -> bool {
-        let ticket = &self.ticket;
-        !ticket.held
-            && ticket.after.is_empty()
-            && ticket.not_before.is_none_or(|time| time <= now)
-            && self.aside_until.is_none()
-            && !(self.is_throttled || self.is_starting || self.is_struck_off)
+        let is_available = self.backoff_until.is_none() && !self.is_starting && !self.is_claimed;
+        is_available && Eligibility::of(&self.ticket, self.circumstances(), now) == Eligibility::Ready
     }
 }
 
@@ -75,17 +78,17 @@ pub struct Waitlist {
     pub is_missing: bool,
     /// Counts the occasions on which an entry may have changed.
     pub edition: u64,
-    /// Whether the jobs that these wait for need another look.
-    pub doubts_conditions: bool,
+    /// Whether the dependencies and batches that the entries wait for must be checked again.
+    pub conditions_are_stale: bool,
     folder_time: Timestamp,
-    /// When that time was first seen, until it can be trusted.
-    doubted_since: Option<Instant>,
+    /// When `folder_time` was first seen, for as long as a second change could hide behind the same time.
+    unconfirmed_since: Option<Instant>,
     /// The folder has changed since it was listed.
     is_behind: bool,
     changed_at: Option<Timestamp>,
     listed: Option<(Instant, Duration)>,
     damaged_read_at: Instant,
-    fronts: HashMap<String, Front>,
+    windows: HashMap<String, BatchWindow>,
 }
 
 impl Waitlist {
@@ -96,14 +99,14 @@ impl Waitlist {
             damaged: HashMap::new(),
             is_missing: false,
             edition: 0,
-            doubts_conditions: true,
+            conditions_are_stale: true,
             folder_time: Timestamp::default(),
-            doubted_since: None,
+            unconfirmed_since: None,
             is_behind: true,
             changed_at: None,
             listed: None,
             damaged_read_at: Instant::now(),
-            fronts: HashMap::new(),
+            windows: HashMap::new(),
         }
     }
 
@@ -121,8 +124,8 @@ impl Waitlist {
         self.entries.len() <= SHORT
     }
 
-    /// Looks at the folder's time. If that has changed, or `is_suspect` and too new to tell, a short list is
-    /// read again. A long one is only if a ticket was replaced.
+    /// Checks the folder's time. If that has changed, or is too new to trust and `is_suspect` is set, a short list is
+    /// read again. A long list is read again only if a ticket was replaced.
     pub fn catch_up(&mut self, pool: &Pool, is_suspect: bool) {
         let tickets = Tickets::of(pool, &self.user).ok().flatten();
         self.is_missing = tickets.is_none();
@@ -133,15 +136,15 @@ impl Waitlist {
         };
         // The time is trusted once the folder has been listed a tick after it was first seen.
         let is_stale = time != self.folder_time
-            || (is_suspect && self.doubted_since.is_some())
-            || self.doubted_since.is_some_and(|since| since.elapsed() > TICK)
+            || (is_suspect && self.unconfirmed_since.is_some())
+            || self.unconfirmed_since.is_some_and(|since| since.elapsed() > TICK)
             || (!self.damaged.is_empty() && self.damaged_read_at.elapsed() > REREAD_DAMAGED);
-        self.doubted_since.take_if(|since| since.elapsed() > TICK);
+        self.unconfirmed_since.take_if(|since| since.elapsed() > TICK);
         if time != self.folder_time {
-            (self.folder_time, self.doubted_since) = (time, Some(Instant::now()));
+            (self.folder_time, self.unconfirmed_since) = (time, Some(Instant::now()));
         }
-        (self.is_behind, self.doubts_conditions) =
-            (self.is_behind || is_stale, self.doubts_conditions || is_stale);
+        (self.is_behind, self.conditions_are_stale) =
+            (self.is_behind || is_stale, self.conditions_are_stale || is_stale);
         if self.is_behind && (self.is_short() || tickets.changed_at() != self.changed_at) {
             self.list(&tickets);
         }
@@ -155,7 +158,7 @@ impl Waitlist {
         (self.is_behind && !self.is_missing).then(|| self.listed.map_or(Duration::ZERO, wait))
     }
 
-    /// Returns as [`Waitlist::refresh`] does.
+    /// Calls [`Waitlist::refresh`] if a listing is due. Returns whether a ticket is new or has changed.
     pub fn list_if_due(&mut self, pool: &Pool) -> bool {
         let is_due = self.next_listing() == Some(Duration::ZERO);
         is_due && self.refresh(pool)
@@ -166,9 +169,9 @@ impl Waitlist {
         Tickets::of(pool, &self.user).ok().flatten().is_some_and(|tickets| self.list(&tickets))
     }
 
-    /// Has the next look take nothing for granted.
-    pub fn doubt(&mut self) {
-        self.doubted_since.get_or_insert_with(Instant::now);
+    /// Marks the folder's time as unconfirmed, so that [`Waitlist::catch_up`] does not rely on it.
+    pub fn mark_stale(&mut self) {
+        self.unconfirmed_since.get_or_insert_with(Instant::now);
     }
 
     fn list(&mut self, tickets: &Tickets) -> bool {
@@ -193,7 +196,7 @@ impl Waitlist {
             // A listing can be stale, and so lack a ticket that was handed over by its name.
             None => entry.inode == 0 && tickets.dir.has(&entry.name).unwrap_or(true),
         });
-        (self.is_behind, self.doubts_conditions, self.edition) = (false, true, self.edition + 1);
+        (self.is_behind, self.conditions_are_stale, self.edition) = (false, true, self.edition + 1);
         self.damaged
             .retain(|name, (inode, _)| listed.get(name) == Some(inode) && listed.remove(name).is_some());
         self.listed = Some((Instant::now(), began.elapsed()));
@@ -201,7 +204,7 @@ impl Waitlist {
         let before = self.entries.len();
         let unread = Vec::from_iter(listed);
         for some in unread.chunks(AT_A_TIME) {
-            let read = side_by_side(some, |(name, _)| read(tickets, name));
+            let read = parallel_map(some, |(name, _)| read(tickets, name));
             some.iter().zip(read).for_each(|((name, inode), read)| self.add(name, *inode, read));
         }
         let has_news = self.entries.len() > before;
@@ -216,12 +219,12 @@ impl Waitlist {
         self.entries.retain(|entry| entry.id != *id);
         let name = id.to_string();
         self.add(&name, 0, read(tickets, &name));
-        self.doubts_conditions = true;
+        self.conditions_are_stale = true;
         self.sort();
     }
 
     /// Adds a job that has no ticket yet, to see where it would stand.
-    pub fn pencil_in(&mut self, id: AttemptId, ticket: Ticket) {
+    pub fn add_provisional(&mut self, id: AttemptId, ticket: Ticket) {
         self.entries.push(Entry::new(id, ticket, 0));
         self.sort();
     }
@@ -230,18 +233,18 @@ impl Waitlist {
         self.entries.iter_mut().find(|entry| entry.id == *id)
     }
 
-    /// Looks at the other jobs that these wait for. Returns the attempts that can never start.
+    /// Checks the dependencies and batches that the entries wait for. Returns the attempts that can never start.
     pub fn check_conditions(&mut self, pool: &Pool) -> Result<Vec<(AttemptId, End)>> {
-        if !self.doubts_conditions {
+        if !self.conditions_are_stale {
             return Ok(Vec::new());
         }
         self.edition += 1;
         if self.entries.iter().all(|entry| entry.ticket.after.is_empty() && entry.ticket.throttle.is_none()) {
-            (self.fronts, self.doubts_conditions) = (HashMap::new(), false);
+            (self.windows, self.conditions_are_stale) = (HashMap::new(), false);
             return Ok(Vec::new());
         }
         let jobs = pool.jobs()?;
-        self.doubts_conditions = false;
+        self.conditions_are_stale = false;
         self.check_batches(pool, &jobs);
         Ok(self.check_dependencies(pool, &jobs))
     }
@@ -251,29 +254,29 @@ impl Waitlist {
         for (id, most) in self.entries.iter().filter_map(|entry| entry.ticket.throttle.as_ref()) {
             limits.entry(id).and_modify(|known| *known = (*known).max(*most)).or_insert(*most);
         }
-        self.fronts.retain(|id, _| limits.contains_key(id));
+        self.windows.retain(|id, _| limits.contains_key(id));
         for (id, most) in limits {
-            let advance = |batch| self.fronts.entry(id.clone()).or_default().advance(&batch, jobs, most);
+            let advance = |batch| self.windows.entry(id.clone()).or_default().advance(&batch, jobs, most);
             match Batch::open(pool, &self.user, id).and_then(|batch| batch.map(advance).transpose()) {
                 Ok(Some(())) => {}
                 // With its folder deleted, a batch holds nothing back.
-                Ok(None) => drop(self.fronts.remove(id)),
+                Ok(None) => drop(self.windows.remove(id)),
                 Err(_) => {
-                    self.fronts.entry(id.clone()).or_default();
-                    self.doubts_conditions = true;
+                    self.windows.entry(id.clone()).or_default();
+                    self.conditions_are_stale = true;
                 }
             }
         }
         for entry in &mut self.entries {
             let throttle =
-                entry.ticket.throttle.as_ref().and_then(|(id, most)| Some((self.fronts.get(id)?, *most)));
-            entry.is_throttled = throttle.is_some_and(|(front, most)| !front.admits(&entry.id.job, most));
+                entry.ticket.throttle.as_ref().and_then(|(id, most)| Some((self.windows.get(id)?, *most)));
+            entry.is_throttled = throttle.is_some_and(|(window, most)| !window.admits(&entry.id.job, most));
         }
     }
 
     /// Strikes off the dependencies that are met.
     fn check_dependencies(&mut self, pool: &Pool, jobs: &Dir) -> Vec<(AttemptId, End)> {
-        let mut fates = Fates::new(pool, jobs);
+        let mut check = DependencyCheck::new(pool, jobs);
         let awaited: HashSet<_> = self
             .entries
             .iter()
@@ -285,18 +288,18 @@ impl Waitlist {
         }
         // A job that still waits has not ended, so of thousands only a few need looking at.
         let blocked = self.entries.iter().filter(|entry| {
-            entry.aside_until.is_none()
+            entry.backoff_until.is_none()
                 && !entry.is_starting
-                && !entry.is_struck_off
+                && !entry.is_claimed
                 && awaited.contains(&entry.id.job)
         });
-        blocked.for_each(|entry| fates.assume_unfinished(&entry.id.job));
-        let doom =
-            |entry: &mut Entry| fates.strike_off(&mut entry.ticket.after).map(|end| (entry.id.clone(), end));
-        let doomed = self.entries.iter_mut().filter_map(doom).collect();
+        blocked.for_each(|entry| check.assume_unfinished(&entry.id.job));
+        let failed_dependency =
+            |entry: &mut Entry| check.remove_met(&mut entry.ticket.after).map(|end| (entry.id.clone(), end));
+        let being_deleted = self.entries.iter_mut().filter_map(failed_dependency).collect();
         // Only the end of one of this user's own jobs changes the folder's time.
-        self.doubts_conditions |= fates.awaited_users.iter().any(|user| user.as_ref() != Some(&self.user));
-        doomed
+        self.conditions_are_stale |= check.awaited_users.iter().any(|user| user.as_ref() != Some(&self.user));
+        being_deleted
     }
 
     /// The jobs that lack only room, each keyed by its position in `entries`.

@@ -40,30 +40,34 @@ impl Identity {
     }
 }
 
+/// Why a host would not run a job in the folder that was meant.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("does not see the workdir: {0}")]
+pub struct WorkdirNotSeen(String);
+
 impl Workdir {
     pub fn identified(path: &Path) -> Result<Workdir> {
         Ok(Workdir { path: OsText::new(path), identity: Some(Identity::of(path)?) })
     }
 
-    /// The folder that has this path by now.
+    /// Identifies the folder anew, in case another now has its path.
     pub fn renewed(self) -> Result<Workdir> {
         let now = Workdir::identified(self.path.as_path())?;
         Ok(if self.identity.is_some() { now } else { self })
     }
 
     /// Whether this machine sees the folder, and if not, why.
-    pub fn check_here(&self) -> Result<(), String> {
+    pub fn check_here(&self) -> Result<(), WorkdirNotSeen> {
         self.look().or_else(|_| {
             folders::refresh_parents(self.path.as_path());
             self.look()
         })
     }
 
-    fn look(&self) -> Result<(), String> {
-        let here = Identity::of(self.path.as_path())
-            .map_err(|error| format!("does not see the workdir: {error}"))?;
+    fn look(&self) -> Result<(), WorkdirNotSeen> {
+        let here = Identity::of(self.path.as_path()).map_err(|error| WorkdirNotSeen(error.to_string()))?;
         if self.identity.as_ref().is_some_and(|there| !there.matches(&here)) {
-            return Err(format!("does not see the workdir: its {} is another folder", self.path));
+            return Err(WorkdirNotSeen(format!("its {} is another folder", self.path)));
         }
         Ok(())
     }

@@ -1,9 +1,10 @@
 //! YAML, read so that each value keeps its spelling.
 //!
-//! Only the launcher uses this. It is in a library so that it can be fuzzed.
+//! The helper does not use this. It is in a library so that it can be fuzzed.
 
 use std::collections::HashMap;
 
+use gpudibs_policy::InvalidValue;
 use saphyr_parser::{Event, Parser, ScalarStyle};
 
 use crate::python_json::Datum;
@@ -23,7 +24,7 @@ struct Open {
 }
 
 /// The first document.
-pub fn parse(text: &str) -> Result<Datum, String> {
+pub fn parse(text: &str) -> Result<Datum, InvalidValue> {
     let (mut open, mut anchors, mut counted) =
         (Vec::<Open>::new(), HashMap::<usize, (Datum, usize)>::new(), 0);
     for event in Parser::new_from_str(text) {
@@ -42,7 +43,7 @@ pub fn parse(text: &str) -> Result<Datum, String> {
                 anchors.get(&anchor).map_or((Datum::Null, 0, 1), |(datum, size)| (datum.clone(), 0, *size))
             }
             Event::SequenceStart(..) | Event::MappingStart(..) if open.len() == DEEPEST => {
-                return Err(format!("it is nested more than {DEEPEST} deep"));
+                return Err(format!("it is nested more than {DEEPEST} deep").into());
             }
             Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
                 open.push(Open {
@@ -63,7 +64,7 @@ pub fn parse(text: &str) -> Result<Datum, String> {
         // What has an anchor is kept twice.
         counted += if anchor == 0 { size } else { 2 * size };
         if counted > MOST_VALUES {
-            return Err(format!("it has more than {MOST_VALUES} values"));
+            return Err(format!("it has more than {MOST_VALUES} values").into());
         } else if anchor != 0 {
             anchors.insert(anchor, (datum.clone(), size));
         }

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use gpudibs_pool::{Result, Timestamp, record};
+use gpudibs_pool::{OrLog, Result, Timestamp, record};
 use serde::{Deserialize, Serialize};
 
 use crate::name::{BOOKINGS, USED};
@@ -22,7 +22,7 @@ pub struct Booking {
     pub gpu_uuids: Vec<String>,
     pub starts_at: Timestamp,
     pub ends_at: Timestamp,
-    /// It is for this much of each card, and not for all.
+    /// The memory that is booked on each card. `None` books the whole cards.
     pub share_mb: Option<u64>,
     pub note: Option<String>,
 }
@@ -45,7 +45,7 @@ impl Locks {
         Ok(self.that_count(self.listed(card)?, card))
     }
 
-    /// Those of the whole pool, the earliest first, by a listing. With the lists that cannot be read.
+    /// Lists the bookings of the whole pool, the earliest first, and an error for each list that cannot be read.
     pub fn all_bookings(&self) -> Result<(Vec<Booking>, Vec<gpudibs_pool::Error>)> {
         let (mut all, mut errors) = (BTreeMap::new(), Vec::new());
         for (card, _) in self.glance()?.into_iter().filter(|(_, glance)| glance.is_booked) {
@@ -72,7 +72,8 @@ impl Locks {
         whole.filter_map(with_end).collect()
     }
 
-    /// Another's job that runs on into a booking counts as use, since it keeps the booker out.
+    /// Since when the booking's cards have stood unused. Another user's job that runs on into the booking counts as
+    /// use, since it keeps the booker out.
     fn unused_since(&self, booking: &Booking, now: Timestamp) -> Option<Timestamp> {
         // A dead lock's card was in use until a time that is noted when the lock goes.
         let is_in_use = |card: LockName| self.read(&card).is_some() || !self.sharers(&card).is_empty();
@@ -94,7 +95,7 @@ impl Locks {
 impl Guard {
     /// Removes what no longer counts from the card's list, and returns the rest. Whoever locks a card does
     /// this first, or its lock would revive a booking that has lapsed.
-    pub fn sweep_bookings(&self, card: &LockName) -> Result<Vec<Booking>> {
+    pub fn remove_ended_bookings(&self, card: &LockName) -> Result<Vec<Booking>> {
         let listed = self.locks.listed(card)?;
         let before = listed.len();
         let live: Vec<Booking> = self.locks.that_count(listed, card).into_iter().map(|(it, _)| it).collect();
@@ -104,7 +105,7 @@ impl Guard {
         Ok(live)
     }
 
-    /// The caller has seen to it that it fits.
+    /// Adds a booking to each of its cards. The caller must have checked that it fits.
     pub fn book(&self, booking: &Booking) -> Result<()> {
         booking.cards().try_for_each(|card| {
             let mut bookings = self.locks.listed(&card)?;
@@ -119,15 +120,16 @@ impl Guard {
         if gone.is_empty() { Ok(()) } else { self.write_bookings(card, left) }
     }
 
-    /// Before a lock on the card goes, so that a booking does not lapse for the time in which it was used.
+    /// Records that a booked card was in use until now, so that its booking does not lapse. Called before a lock goes.
     pub(crate) fn note_use(&self, card: &LockName) {
         let dir = &self.locks.dir;
         if self.locks.lapse_after.is_some() && dir.has(&card.beside(BOOKINGS)).unwrap_or(false) {
-            let _ = dir.replace_unsynced(&card.beside(USED), b"");
+            // The lock must go even if this fails. The booking may then lapse early, as if the card had stood unused.
+            dir.replace_unsynced(&card.beside(USED), b"").or_log("note that a booked card was used");
         }
     }
 
-    /// For a list that cannot be read.
+    /// Removes all of the card's bookings, for when their list cannot be read.
     pub fn drop_bookings(&self, card: &LockName) -> Result<()> {
         self.write_bookings(card, Vec::new())
     }

@@ -14,14 +14,14 @@ use crate::{Locks, machine_wide};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 
-/// The turn lasts until this is dropped, or its process dies.
+/// Excludes the machine's other processes from changing locks, until it is dropped or its process dies.
 pub struct Guard {
     pub locks: Locks,
     _turn: Option<Turn>,
 }
 
 impl Guard {
-    /// Waits for the turn, but not for ever: its holder may be stopped, or stuck on the disk.
+    /// Waits for the guard, but not for ever: the process that has it may be stopped, or stuck on the disk.
     pub fn take(pool: &Pool) -> Result<Guard> {
         let locks = Locks::open(pool)?;
         let mut turn = Turn::at(&locks.dir)?;
@@ -51,9 +51,10 @@ impl Guard {
 }
 
 enum Turn {
-    /// On the folder `locks/`.
+    /// An `flock` on the folder `locks/`.
     Flock(File),
-    /// Where `flock` spans the cluster, one frozen host would stop all others. An abstract socket's name is the machine's own.
+    /// Where `flock` spans the cluster, one frozen host would stop all others. An abstract socket's name is the
+    /// machine's own.
     Socket { name: String, bound: Option<UnixDatagram> },
 }
 
@@ -83,9 +84,10 @@ impl Turn {
 }
 
 impl Drop for Turn {
-    /// Closing is not enough while a child that another thread has forked shares the descriptor.
+    /// Unlocks explicitly: closing is not enough while a child that another thread has forked shares the descriptor.
     fn drop(&mut self) {
         if let Turn::Flock(folder) = self {
+            // `drop` cannot return an error, and closing the last descriptor releases the lock anyway.
             let _ = FileExt::unlock(folder);
         }
     }

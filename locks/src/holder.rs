@@ -66,7 +66,7 @@ impl Machine {
             && self.boot_id != this.boot_id
     }
 
-    /// The life of something on this machine, given a test for its being gone.
+    /// Whether something that ran on this `Machine` is alive. `is_gone` is asked only if its pids mean the same here.
     pub fn judge(&self, is_gone: impl FnOnce() -> bool) -> Life {
         if self.is_here() {
             if is_gone() { Life::Dead } else { Life::Alive }
@@ -126,7 +126,7 @@ pub struct Holder {
 }
 
 impl Holder {
-    /// Its pid, if it lives on this machine.
+    /// The supervisor's pid, if it is alive on this machine.
     pub fn supervisor_here(&self) -> Option<Pid> {
         let is_here = self.machine.is_here() && self.supervisor.pid > 1 && !self.supervisor.is_gone();
         is_here.then(|| Pid::from_raw(self.supervisor.pid))
@@ -137,7 +137,7 @@ impl Holder {
         self.machine.judge(|| self.supervisor.is_gone() && self.group_is_gone() && self.group_is_gone())
     }
 
-    /// Whether it is known to be one of the job's. Its session can be asked for even under `hidepid`.
+    /// Whether the process is known to be the job's. A process's session can be read even under `hidepid`.
     pub fn has_process(&self, pid: u32) -> bool {
         let Some(pid) = i32::try_from(pid).ok().filter(|&pid| pid > 0 && self.machine.is_here()) else {
             return false;

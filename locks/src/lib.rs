@@ -7,7 +7,8 @@
 //!   listing. A job without a GPU takes one of its machine's `.core` files in the same way.
 //! - Jobs that share a card each take a slot, `<gpu uuid>.<slot>.lock`. A card's bookings lie beside its locks.
 //! - Every change happens under the [`Guard`]: `flock` on the folder `locks/` itself, which stays
-//!   inside the kernel even on NFS, or a socket's name where it would not. It is never held across a probe, a fork or a job.
+//!   inside the kernel even on NFS, or a socket's name where it would not. It is never held across a probe,
+//!   a fork or a job.
 //! - A lock holds a token made for this one try, and its [`Holder`]. Release removes only a lock
 //!   with one's own token.
 //! - A holder is dead only when its own machine proves it. In doubt it lives, and a lock that
@@ -15,16 +16,22 @@
 //! - Taking a lock removes the dead one that it meets, so a crash needs no operator.
 
 mod booking;
+mod card_locks;
 mod guard;
 mod holder;
 mod lock;
 pub mod machine_wide;
 mod name;
 pub mod processes;
+mod self_test;
 mod slots;
+mod taking;
 
 pub use booking::{Booking, MOST_BOOKINGS};
+pub use card_locks::CardLocks;
 pub use guard::Guard;
 pub use holder::{Holder, Life, Machine, ProcessId};
-pub use lock::{Found, Glance, Held, LINGER, Lock, Locks, Taken};
+pub use lock::{Found, Glance, LINGER, Lock, Locks};
 pub use name::LockName;
+pub use self_test::test_file_system;
+pub use taking::{Held, Taken};

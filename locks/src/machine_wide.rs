@@ -15,7 +15,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use gpudibs_pool::{Pool, Settings, digest, random_hex};
 
-/// Below torchrun's default, and below those that Linux gives to outgoing connections.
+/// The ports for jobs: below torchrun's default, and below those that Linux gives to outgoing connections.
 const PORTS: Range<u16> = 20_000..29_400;
 
 /// The cards of this machine, as one pool holds them.
@@ -43,7 +43,8 @@ impl MachineLocks {
             .any(|(slot, twin)| self.is_bound(&slot) && !self.is_bound(&twin) && self.is_bound(&slot))
     }
 
-    /// `None` if another pool has the card. Each binds before it looks, so of two at once, one sees the other.
+    /// Takes a card, or returns `None` if another pool has it. Each taker binds before it looks, so of two at once, at
+    /// least one sees the other.
     pub fn take(&self, uuid: &str) -> io::Result<Option<[UnixDatagram; 2]>> {
         for (slot, twin) in self.slots(uuid) {
             let Some(twin) = bind(&twin)? else { continue };
@@ -53,7 +54,8 @@ impl MachineLocks {
         Ok(None)
     }
 
-    /// One more than can share, since a job that has just ended may still have its slot.
+    /// The socket names of a card's slots. There is one more slot than jobs can share, since a job that has just ended
+    /// may still have its own.
     fn slots(&self, uuid: &str) -> impl Iterator<Item = (String, String)> {
         let card = digest(uuid.as_bytes());
         (0..=Settings::MOST_SHARERS)

@@ -9,6 +9,7 @@
 //! | `<uuid>.used` | by its time, when a job last left it while it was booked |
 //! | `<machine>.<n>.core` | a job without a GPU runs |
 
+use gpudibs_policy::InvalidValue;
 use gpudibs_pool::digest;
 use serde::{Deserialize, Serialize};
 
@@ -69,15 +70,15 @@ impl LockName {
 }
 
 impl TryFrom<String> for LockName {
-    type Error = String;
+    type Error = InvalidValue;
 
-    fn try_from(name: String) -> Result<Self, String> {
+    fn try_from(name: String) -> Result<Self, InvalidValue> {
         let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-:".contains(&byte));
         let suffixed = name.ends_with(".lock") || name.ends_with(".core");
         if plain && suffixed && name.len() <= 128 && !name.starts_with('.') {
             Ok(LockName(name))
         } else {
-            Err(format!("`{name}` is not a lock's name"))
+            Err(format!("`{name}` is not a lock's name").into())
         }
     }
 }

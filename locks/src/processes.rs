@@ -24,7 +24,7 @@ pub fn is_zombie(stat: &Stat) -> bool {
     matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1
 }
 
-/// Inside a pid namespace, `/proc` may still be the outer one's.
+/// Whether `/proc` shows this process's pid namespace. Inside a namespace, it may still be the outer one's.
 fn describes_us() -> bool {
     std::fs::read_link("/proc/self").is_ok_and(|pid| pid.to_str() == Some(&std::process::id().to_string()))
 }

@@ -46,10 +46,10 @@ impl Guard {
     }
 
     /// Removes the card's dead sharers, and returns the others. With the last goes the mark that it is shared.
-    pub fn sweep_sharers(&self, card: &LockName) -> Result<Vec<Found>> {
+    pub fn remove_stale_sharers(&self, card: &LockName) -> Result<Vec<Found>> {
         let (slots, mut live) = (self.locks.slots(card), Vec::new());
         for name in &slots {
-            self.sweep(name, |_| false)?;
+            self.remove_stale(name, |_| false)?;
             live.extend(self.locks.read(name));
         }
         if live.is_empty() && !slots.is_empty() {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Occupant, Sample};
 
-/// All in per cent.
+/// A summary of a card's recent load. All figures are in per cent.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Advice {
     /// The mean load, whoever caused it.

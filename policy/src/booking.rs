@@ -4,27 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::rank::{best_set, size};
-use crate::{Card, Criteria, Gpu, Hold, HostView, Obstacle};
-
-/// One card's part in a booking that has neither ended nor lapsed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Booked {
-    pub user: String,
-    pub time: Range<i64>,
-    /// It is for this much of the card, and not for all.
-    pub share_mb: Option<u64>,
-}
-
-/// Whose job it is, and how long it could stay.
-#[derive(Clone, Copy, Debug)]
-pub struct Asker<'a> {
-    pub user: &'a str,
-    pub now: i64,
-    pub time_limit: Option<Duration>,
-}
+use crate::{Asker, Booked, Card, Criteria, Gpu, Hold, HostView, Obstacle};
 
 pub(crate) fn after(time: i64, length: Duration) -> i64 {
     time.saturating_add(length.as_micros().try_into().unwrap_or(i64::MAX))

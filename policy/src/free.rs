@@ -1,79 +1,7 @@
 //! Whether a card is free for a job, and if not, what is in the way.
 
-use serde::{Deserialize, Serialize};
-
 use crate::needs::NEVER_FREE_MB;
-use crate::{Advice, Booked, Criteria, Gpu, MachineLoad, Sharer};
-
-/// A host as it sees itself: its probe together with its locks.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct HostView {
-    pub cards: Vec<Card>,
-    /// How many more jobs without a GPU it would take.
-    pub free_cores: u32,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub machine: Option<MachineLoad>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Card {
-    pub gpu: Gpu,
-    pub hold: Option<Hold>,
-    /// Its last job ended so recently that the utilisation reading may still be that job's.
-    pub just_released: bool,
-    /// The pool's owner keeps it out of the pool.
-    pub excluded: bool,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub sharers: Vec<Sharer>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub bookings: Vec<Booked>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub advice: Option<Advice>,
-    /// On its own host: it has a lock whose holder that host cannot judge.
-    #[serde(skip)]
-    pub is_locked_in_doubt: bool,
-    /// Its place in the order that the pool's allocator has had its say in.
-    #[serde(skip)]
-    pub place: u32,
-}
-
-/// Why gpudibs itself does not hand a card out.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Hold {
-    /// `ends_by` is when its time limit is up, in microseconds by its host's clock.
-    Job { job_id: String, user: String, ends_by: Option<i64> },
-    /// For a job that is ahead in the queue.
-    Kept { job_id: String, user: String },
-    /// Its host has just refused it to this job.
-    Refused { why: String },
-    /// A lock that cannot be understood.
-    Unreadable { why: String },
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Obstacle {
-    Excluded,
-    NotAskedFor,
-    NotVisible,
-    Outgrown { mb: u64 },
-    OtherModel,
-    TooSmall { ceiling_mb: u64, needed_mb: u64 },
-    Mig,
-    OneSliceAJob,
-    ExclusiveMode,
-    Fault(String),
-    Held(Hold),
-    Booked { user: String, begins_in_s: u64, ends_in_s: u64 },
-    Shared { jobs: usize },
-    NoRoom { left_mb: u64, needed_mb: u64 },
-    UnknownMemory,
-    Wedged { utilization: u64 },
-    Processes { users: Vec<String> },
-    MemoryInUse { mb: u64 },
-    LowMemory { free_mb: u64, needed_mb: u64 },
-    Load { utilization: u64, most: u64 },
-}
+use crate::{Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, Obstacle, Occupant, Sample, Sharer};
 
 impl Card {
     /// The first thing that keeps the job off this card, the most lasting first.
@@ -87,7 +15,7 @@ impl Card {
             .or_else(|| self.crowding(criteria))
     }
 
-    /// What other jobs and bookings have made of it, whatever the driver says.
+    /// The obstacle that other jobs and bookings put on the card, whatever the driver says.
     pub fn prior_claim(&self, criteria: Criteria) -> Option<Obstacle> {
         self.hold
             .clone()
@@ -175,7 +103,7 @@ impl Card {
         self.gpu.utilization_gpu.filter(|_| !self.just_released).unwrap_or(0)
     }
 
-    /// Makes it look as it will once that job has its lock.
+    /// Marks the card as it will be once that job has its lock.
     pub fn give_to(&mut self, job_id: &str, user: &str, share_mb: Option<u64>, ends_by: Option<i64>) {
         let (job_id, user) = (job_id.into(), user.into());
         match share_mb {
@@ -206,6 +134,27 @@ impl HostView {
     pub fn could_ever_fit(&self, criteria: Criteria) -> bool {
         let suitable = self.cards.iter().filter(|card| card.mismatch(criteria).is_none());
         suitable.count() >= criteria.needs.gpus as usize
+    }
+}
+
+impl Sample {
+    /// `None` if the card's load is not known.
+    pub fn of(card: &Card) -> Option<Sample> {
+        let tenths = |load: u64| ((load.min(100) + 10 - IDLE_BELOW) / 10) as u8;
+        let load = card.gpu.utilization_gpu?;
+        // The driver lists an outsider beside a job too, and a card that has one is no quiet one.
+        let holder = if let Some(Hold::Job { user, .. }) = &card.hold { Some(user) } else { None };
+        if card.is_taken() && card.intruders().iter().all(|user| Some(user) == holder) {
+            return Some(Sample { occupant: Occupant::Job, tenths: tenths(load) });
+        }
+        // A desktop draws some load, and is in nobody's way. These are not the pool's thresholds, so that a
+        // letter means the same whenever it was written.
+        let is_used =
+            card.gpu.compute_processes() > 0 || card.gpu.compute_memory_mb() > Some(1024) || card.load() > 10;
+        Some(match is_used {
+            true => Sample { occupant: Occupant::Outsider, tenths: tenths(load) },
+            false => Sample { occupant: Occupant::Nobody, tenths: 0 },
+        })
     }
 }
 

@@ -4,14 +4,14 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 
 /// One probe of one host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Report {
+pub struct ProbeReport {
     pub gpus: Vec<Gpu>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub driver_version: Option<String>,
     /// CUDA may count the cards differently from the probe, for a reason that no card shows.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub indices_unreliable: bool,
-    /// From a probe that knows better than the helper's `/proc`.
+    /// The host's load, from a probe that knows it better than the helper's `/proc`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machine: Option<MachineLoad>,
 }
@@ -26,7 +26,7 @@ pub struct MachineLoad {
     pub memory_used_mb: u64,
 }
 
-impl Report {
+impl ProbeReport {
     /// Whether a job's cards must be named by UUID. Indices are the default, since some
     /// frameworks crash on anything else.
     pub fn needs_uuids(&self) -> bool {
@@ -175,7 +175,7 @@ mod tests {
 
     #[test]
     fn one_unreadable_or_mig_card_switches_the_host_to_uuids() {
-        let with = |other| Report { gpus: vec![gpu(0, 24_000), other], ..Report::default() };
+        let with = |other| ProbeReport { gpus: vec![gpu(0, 24_000), other], ..ProbeReport::default() };
         assert!(!with(gpu(1, 24_000)).needs_uuids());
         assert!(with(Gpu { memory_total_mb: None, ..gpu(1, 0) }).needs_uuids());
         assert!(with(Gpu { mig: true, ..gpu(1, 24_000) }).needs_uuids());

@@ -4,9 +4,11 @@
 
 mod advice;
 mod booking;
+mod card;
 mod explain;
 mod free;
 mod gpu;
+mod invalid_value;
 mod load;
 mod needs;
 mod order;
@@ -17,13 +19,14 @@ mod sharing;
 mod words;
 
 pub use advice::Advice;
-pub use booking::{Asker, Booked, Opening, earliest_opening};
+pub use booking::{Opening, earliest_opening};
+pub use card::{Booked, Card, Hold, HostView, Obstacle, Sharer};
 pub use explain::shortage;
-pub use free::{Card, Hold, HostView, Obstacle};
-pub use gpu::{Gpu, GpuProcess, MachineLoad, Report};
+pub use gpu::{Gpu, GpuProcess, MachineLoad, ProbeReport};
+pub use invalid_value::InvalidValue;
 pub use load::{IDLE_BELOW, Occupant, Sample};
-pub use needs::{Criteria, Needs, Rules, Strategy, megabytes_in};
-pub use order::{Board, Contender, Keep, Plan, Turn, Waiting, keeping_host, line, plan};
-pub use rank::{Grade, Offer, best_hope, best_offer, card_rank};
-pub use sharing::{Sharer, SharingRules};
+pub use needs::{Asker, Criteria, Needs, Rules, SharingRules, Strategy, megabytes_in};
+pub use order::{Contender, HostState, Plan, Reservation, Turn, Waiting, line, plan, reserving_host};
+pub use rank::{Grade, Offer, best_host, best_offer, best_possible_grade, card_rank};
+
 pub use words::{count, gigabytes};

@@ -1,7 +1,5 @@
 //! One minute in a card's history, which is written as one character.
 
-use crate::{Card, Hold};
-
 /// A card below this utilisation, in per cent, is doing nothing.
 pub const IDLE_BELOW: u64 = 5;
 
@@ -24,25 +22,6 @@ impl Sample {
     /// Stands for a minute without a sample.
     pub const UNKNOWN: u8 = b'.';
     const NOBODY: u8 = b'_';
-
-    /// `None` if the card's load is not known.
-    pub fn of(card: &Card) -> Option<Sample> {
-        let tenths = |load: u64| ((load.min(100) + 10 - IDLE_BELOW) / 10) as u8;
-        let load = card.gpu.utilization_gpu?;
-        // The driver lists an outsider beside a job too, and a card that has one is no quiet one.
-        let holder = if let Some(Hold::Job { user, .. }) = &card.hold { Some(user) } else { None };
-        if card.is_taken() && card.intruders().iter().all(|user| Some(user) == holder) {
-            return Some(Sample { occupant: Occupant::Job, tenths: tenths(load) });
-        }
-        // A desktop draws some load, and is in nobody's way. These are not the pool's thresholds, so that a
-        // letter means the same whenever it was written.
-        let is_used =
-            card.gpu.compute_processes() > 0 || card.gpu.compute_memory_mb() > Some(1024) || card.load() > 10;
-        Some(match is_used {
-            true => Sample { occupant: Occupant::Outsider, tenths: tenths(load) },
-            false => Sample { occupant: Occupant::Nobody, tenths: 0 },
-        })
-    }
 
     /// `_` for nobody, `a` to `k` for a job, and `A` to `K` for an outsider.
     pub fn letter(self) -> u8 {
@@ -67,6 +46,7 @@ impl Sample {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Card;
     use crate::samples::{card, held};
 
     fn letter(load: Option<u64>, change: fn(&mut Card)) -> Option<char> {

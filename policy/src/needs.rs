@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Asker, Gpu, SharingRules};
+use crate::Gpu;
+use crate::invalid_value::InvalidValue;
 
 const DEFAULT_MIN_FREE_MB: u64 = 8 * 1024;
 /// Up to this much stays in use on a card that nobody has.
@@ -60,13 +61,14 @@ pub struct Needs {
     pub allow_proc: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub strategy: Option<Strategy>,
-    /// It shares its cards, and counts on this much of each.
+    /// The job shares its cards, and counts on this much memory on each.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub share_mb: Option<u64>,
     /// The size of a card on which an earlier attempt ran out of memory. It takes none smaller, and prefers a larger.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outgrown_mb: Option<u64>,
-    /// The entries of the submitter's `CUDA_VISIBLE_DEVICES`, each an index or the start of a UUID. It takes no other card.
+    /// The entries of the submitter's `CUDA_VISIBLE_DEVICES`, each an index or the start of a UUID. The job takes no
+    /// other card.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub visible: Vec<String>,
     /// It may go to any host without the shared disk, and not only to one that it names.
@@ -102,9 +104,9 @@ impl Needs {
 }
 
 /// A size that the user gave in GB, which are 1024 MB each, as `nvidia-smi` counts.
-pub fn megabytes_in(gigabytes: f64) -> Result<u64, String> {
+pub fn megabytes_in(gigabytes: f64) -> Result<u64, InvalidValue> {
     if !(0.0..=1e6).contains(&gigabytes) {
-        return Err(format!("{gigabytes} is not a number of gigabytes from 0 to a million"));
+        return Err(format!("{gigabytes} is not a number of gigabytes from 0 to a million").into());
     }
     Ok((gigabytes * 1024.0).round() as u64)
 }
@@ -153,7 +155,7 @@ impl Rules {
 pub struct Criteria<'a> {
     pub needs: &'a Needs,
     pub rules: &'a Rules,
-    /// Without one, bookings are left out of account.
+    /// Who asks, and for how long. Without an asker, bookings are ignored.
     pub asker: Option<Asker<'a>>,
 }
 
@@ -194,6 +196,30 @@ impl<'a> Criteria<'a> {
             max_util: Some(self.max_util()),
             ..self.needs.clone()
         }
+    }
+}
+
+/// Whose job it is, and how long it could stay.
+#[derive(Clone, Copy, Debug)]
+pub struct Asker<'a> {
+    pub user: &'a str,
+    pub now: i64,
+    pub time_limit: Option<Duration>,
+}
+
+/// The pool's `[sharing]` settings.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SharingRules {
+    /// Stays unpromised on each card.
+    pub reserve_mb: u64,
+    pub jobs_per_gpu: u32,
+    /// After a job that needs a card to itself has waited this long, a shared card is left to empty.
+    pub drain_after: Duration,
+}
+
+impl Default for SharingRules {
+    fn default() -> Self {
+        SharingRules { reserve_mb: 1024, jobs_per_gpu: 4, drain_after: Duration::from_secs(900) }
     }
 }
 

@@ -3,10 +3,10 @@
 //! The user who holds the fewest GPUs goes first, and on a tie the one whose last start is longest
 //! ago. Every runner on a host computes the same [`Plan`], and starts only its own user's part.
 //!
-//! The first job that needs several GPUs **keeps** the cards that come free on one host until it
-//! fits. Two kinds of job may use them all the same: one whose time limit is sure to end first, and
-//! one that is ahead of it in the order. Another user gets ahead only once for each keep, so a
-//! newcomer is next and yet no stream of small jobs starves the large one.
+//! The first job that needs several GPUs **reserves** the cards that come free on one host until it fits. Two kinds of
+//! job may use them all the same: one whose time limit is sure to end first, and one that is ahead of it in the order.
+//! Another user gets ahead only once for each reservation, so a newcomer is next and yet no stream of small jobs
+//! starves the large one.
 //!
 //! Sharers could starve a job that needs a card to itself. Once it has waited for long, it **drains** a shared
 //! card: no job behind it may join.
@@ -19,7 +19,7 @@ use crate::{Asker, Card, Criteria, Gpu, Hold, HostView, Needs, Obstacle, Rules, 
 /// A job that could start now, if there were room.
 #[derive(Clone, Copy, Debug)]
 pub struct Waiting<'a> {
-    /// The caller's name for it.
+    /// The number by which the caller identifies the job.
     pub key: usize,
     pub needs: &'a Needs,
     pub time_limit: Option<Duration>,
@@ -30,7 +30,7 @@ pub struct Waiting<'a> {
 #[derive(Clone, Debug)]
 pub struct Contender<'a> {
     pub user: &'a str,
-    /// In the whole pool.
+    /// How many GPUs the user holds in the whole pool.
     pub holds: u32,
     pub last_start: i64,
     /// By priority, then by age.
@@ -45,14 +45,14 @@ pub struct Turn {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Keep {
+pub struct Reservation {
     pub turn: Turn,
-    /// The latest start of anyone when the keep began.
+    /// The time of the latest start, by any user, when the reservation began.
     pub since: i64,
 }
 
 #[derive(Clone, Copy)]
-pub struct Board<'a> {
+pub struct HostState<'a> {
     pub host: &'a str,
     pub view: &'a HostView,
     pub rules: &'a Rules,
@@ -60,51 +60,51 @@ pub struct Board<'a> {
     /// How long a job may outlast its time limit.
     pub grace: Duration,
     pub gpus_per_user: Option<u32>,
-    /// The keep from the last plan.
-    pub keep: Option<Keep>,
+    /// The reservation from the last plan.
+    pub reservation: Option<Reservation>,
 }
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Plan {
     pub starts: Vec<(Turn, Vec<Gpu>)>,
-    pub keep: Option<Keep>,
+    pub reservation: Option<Reservation>,
     pub drain: Option<Turn>,
 }
 
-/// `keeps_here` says whether this is the one host on which a job may keep cards.
+/// Plans what one host starts next. `keeps_here` says whether this is the one host on which a job may reserve cards.
 pub fn plan<'a>(
-    board: Board<'a>,
+    state: HostState<'a>,
     contenders: &[Contender<'a>],
     mut keeps_here: impl FnMut(Turn, Criteria) -> bool,
 ) -> Plan {
-    let mut host = Host { board, open: board.view.clone(), keeper: None };
+    let mut host = Host { state, open: state.view.clone(), keeper: None };
     let mut plan = Plan::default();
     let criteria_of = |turn: Turn, job: &Waiting<'a>| {
-        let asker = Asker { user: contenders[turn.user].user, now: board.now, time_limit: job.time_limit };
-        Criteria::new(job.needs, board.rules).by(asker)
+        let asker = Asker { user: contenders[turn.user].user, now: state.now, time_limit: job.time_limit };
+        Criteria::new(job.needs, state.rules).by(asker)
     };
-    let mut walk = Walk::new(contenders, |needs| needs.gpus > 0 && needs.allows_host(board.host));
-    if let Some(keep) = board.keep {
+    let mut walk = Walk::new(contenders, |needs| needs.gpus > 0 && needs.allows_host(state.host));
+    if let Some(reservation) = state.reservation {
         let job = contenders
-            .get(keep.turn.user)
-            .and_then(|user| user.jobs.iter().find(|job| job.key == keep.turn.key));
+            .get(reservation.turn.user)
+            .and_then(|user| user.jobs.iter().find(|job| job.key == reservation.turn.key));
         let stands = |job: &&Waiting<'a>| {
-            !walk.exceeds(keep.turn, job, board)
-                && host.missing(criteria_of(keep.turn, job)).is_some()
-                && keeps_here(keep.turn, criteria_of(keep.turn, job))
+            !walk.exceeds(reservation.turn, job, state)
+                && host.missing(criteria_of(reservation.turn, job)).is_some()
+                && keeps_here(reservation.turn, criteria_of(reservation.turn, job))
         };
         host.keeper = job.filter(stands).map(|job| Keeper {
-            keep,
-            criteria: criteria_of(keep.turn, job),
+            reservation,
+            criteria: criteria_of(reservation.turn, job),
             is_reached: false,
         });
     }
-    let mut may_keep = host.keeper.is_none();
+    let mut may_reserve = host.keeper.is_none();
     // Sweeps queue thousands of jobs that need the same.
     let mut refused: Option<(usize, &Waiting)> = None;
 
     while let Some((turn, job)) = walk.next() {
-        let is_keeper = host.keeper.as_ref().is_some_and(|keeper| keeper.keep.turn == turn);
+        let is_keeper = host.keeper.as_ref().is_some_and(|keeper| keeper.reservation.turn == turn);
         let is_like_refused = refused.is_some_and(|(user, other)| {
             (user, other.needs, other.time_limit) == (turn.user, job.needs, job.time_limit)
         });
@@ -112,10 +112,11 @@ pub fn plan<'a>(
             continue;
         }
         let criteria = criteria_of(turn, job);
-        if walk.exceeds(turn, job, board) {
+        if walk.exceeds(turn, job, state) {
             refused = Some((turn.user, job));
-            // As it would keep cards, so it keeps its user's share from that user's smaller jobs.
-            if board.gpus_per_user >= Some(job.needs.gpus) && host.missing(criteria).is_some() {
+            // Just as the job would reserve cards, it reserves its user's GPU limit: that user's later jobs are
+            // skipped.
+            if state.gpus_per_user >= Some(job.needs.gpus) && host.missing(criteria).is_some() {
                 walk.standing[turn.user].passed = usize::MAX;
             }
             continue;
@@ -126,13 +127,13 @@ pub fn plan<'a>(
             plan.starts.push((turn, gpus));
             refused = None;
             if is_keeper {
-                (host.keeper, may_keep) = (None, true);
+                (host.keeper, may_reserve) = (None, true);
             }
             continue;
         }
         refused = Some((turn.user, job));
         if plan.drain.is_none()
-            && job.waited >= board.rules.sharing.drain_after
+            && job.waited >= state.rules.sharing.drain_after
             && host.has_shared_card()
             && keeps_here(turn, criteria)
             && host.drain(criteria)
@@ -141,21 +142,22 @@ pub fn plan<'a>(
         }
         if let Some(keeper) = host.keeper.as_mut().filter(|_| is_keeper) {
             keeper.is_reached = true;
-        } else if may_keep && host.missing(criteria).is_some() {
+        } else if may_reserve && host.missing(criteria).is_some() {
             if job.needs.gpus > 1 && keeps_here(turn, criteria) {
                 let since = contenders.iter().map(|user| user.last_start).max().unwrap_or(0);
-                host.keeper = Some(Keeper { keep: Keep { turn, since }, criteria, is_reached: true });
+                host.keeper =
+                    Some(Keeper { reservation: Reservation { turn, since }, criteria, is_reached: true });
             }
-            may_keep = job.needs.gpus == 1 && host.has_unheld_card();
+            may_reserve = job.needs.gpus == 1 && host.has_unheld_card();
         }
-        if !may_keep && !host.has_unheld_card() {
+        if !may_reserve && !host.has_unheld_card() {
             break;
         }
     }
-    plan.keep = host.keeper.map(|keeper| keeper.keep);
+    plan.reservation = host.keeper.map(|keeper| keeper.reservation);
 
-    let mut walk = Walk::new(contenders, |needs| needs.gpus == 0 && needs.allows_host(board.host));
-    for _ in 0..board.view.free_cores {
+    let mut walk = Walk::new(contenders, |needs| needs.gpus == 0 && needs.allows_host(state.host));
+    for _ in 0..state.view.free_cores {
         let Some((turn, job)) = walk.next() else { break };
         walk.start(turn, job);
         plan.starts.push((turn, Vec::new()));
@@ -175,9 +177,9 @@ pub fn line(contenders: &[Contender], with_gpus: bool) -> Vec<Turn> {
     .collect()
 }
 
-/// The host on which a job keeps cards: the one that does so already, or else the one that lacks
-/// fewest. Each comes with whether it keeps cards for this job.
-pub fn keeping_host<'a>(
+/// The host on which a job reserves cards: the one where it has a reservation already, or else the one that lacks
+/// fewest cards. Each host comes with whether it has a reservation for this job.
+pub fn reserving_host<'a>(
     hosts: impl IntoIterator<Item = (&'a str, &'a HostView, bool)>,
     criteria: Criteria,
 ) -> Option<&'a str> {
@@ -207,15 +209,15 @@ fn ends_of_jobs(view: &HostView, criteria: Criteria) -> Vec<i64> {
 }
 
 struct Keeper<'a> {
-    keep: Keep,
+    reservation: Reservation,
     criteria: Criteria<'a>,
-    /// The walk has come to it, so all further jobs are behind it.
+    /// The walk has reached the job with the reservation, so all further jobs are behind it.
     is_reached: bool,
 }
 
 /// The host as it would be after the starts planned so far.
 struct Host<'a> {
-    board: Board<'a>,
+    state: HostState<'a>,
     open: HostView,
     keeper: Option<Keeper<'a>>,
 }
@@ -245,7 +247,7 @@ impl<'a> Host<'a> {
 
     fn offer(&self, turn: Turn, criteria: Criteria, last_start: i64) -> Option<Vec<Gpu>> {
         let anywhere = best_offer(&self.open, criteria)?.gpus;
-        let Some(keeper) = self.keeper.as_ref().filter(|keeper| keeper.keep.turn != turn) else {
+        let Some(keeper) = self.keeper.as_ref().filter(|keeper| keeper.reservation.turn != turn) else {
             return Some(anywhere);
         };
         let kept = keeper.criteria;
@@ -259,8 +261,8 @@ impl<'a> Host<'a> {
             machine: None,
         };
 
-        let is_ahead =
-            !keeper.is_reached && (turn.user == keeper.keep.turn.user || last_start <= keeper.keep.since);
+        let is_ahead = !keeper.is_reached
+            && (turn.user == keeper.reservation.turn.user || last_start <= keeper.reservation.since);
         let mut ends = ends_of_jobs(&self.open, kept);
         ends.sort();
         let fits_at = self
@@ -271,7 +273,7 @@ impl<'a> Host<'a> {
             .asker
             .and_then(|asker| asker.time_limit)
             .zip(fits_at)
-            .is_some_and(|(limit, &fits_at)| self.after(limit + self.board.grace) <= fits_at);
+            .is_some_and(|(limit, &fits_at)| self.after(limit + self.state.grace) <= fits_at);
         best_offer(&rest, criteria).map(|offer| offer.gpus).or((is_ahead || ends_first).then_some(anywhere))
     }
 
@@ -282,7 +284,7 @@ impl<'a> Host<'a> {
     }
 
     fn after(&self, duration: Duration) -> i64 {
-        after(self.board.now, duration)
+        after(self.state.now, duration)
     }
 }
 
@@ -298,7 +300,7 @@ struct Walk<'c, 'a, F> {
     contenders: &'c [Contender<'a>],
     standing: Vec<Standing>,
     takes_part: F,
-    /// Later than every start so far.
+    /// A time that is later than every start so far.
     clock: i64,
 }
 
@@ -327,8 +329,8 @@ impl<'c, 'a, F: Fn(&Needs) -> bool> Walk<'c, 'a, F> {
         }
     }
 
-    fn exceeds(&self, turn: Turn, job: &Waiting, board: Board) -> bool {
-        board
+    fn exceeds(&self, turn: Turn, job: &Waiting, state: HostState) -> bool {
+        state
             .gpus_per_user
             .is_some_and(|most| self.standing[turn.user].holds.saturating_add(job.needs.gpus) > most)
     }

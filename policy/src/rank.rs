@@ -8,7 +8,7 @@ use crate::{Card, Criteria, Gpu, HostView, Strategy};
 /// which is what lets a launcher stop asking.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Grade {
-    /// From the pool's allocator, which goes before all else.
+    /// The place that the pool's allocator gives the offer, which outranks all other fields.
     place: u32,
     /// A card that the user has booked, and then one that is shared already, goes before an ordinary one.
     tie: (Reverse<bool>, Reverse<bool>),
@@ -18,7 +18,7 @@ pub struct Grade {
     size: u64,
     mixes_models: bool,
     not_idle: bool,
-    /// How much it has been used outside gpudibs lately, from 0 to 2.
+    /// How much the cards have been used outside gpudibs lately, from 0 to 2.
     unrest: u8,
 }
 
@@ -100,7 +100,7 @@ pub(crate) fn best_set<C: Ord, D: Ord>(
 }
 
 /// The best grade that a host could offer, given its cards and locks but not what else runs there.
-pub fn best_hope(view: &HostView, criteria: Criteria) -> Option<Grade> {
+pub fn best_possible_grade(view: &HostView, criteria: Criteria) -> Option<Grade> {
     let emptied = |card: &Card| Card { gpu: card.gpu.emptied(), ..card.clone() };
     let empty = HostView { cards: view.cards.iter().map(emptied).collect(), free_cores: 1, machine: None };
     let grade = best_offer(&empty, criteria)?.grade;
@@ -121,7 +121,7 @@ fn grade(card: &Card, criteria: Criteria) -> Grade {
     }
 }
 
-/// Of a host that would have that many free cards left.
+/// The strategy's rank for a host that would have `spare` free cards left; less is better.
 fn standing(spare: usize, criteria: Criteria) -> u64 {
     match criteria.strategy() {
         Strategy::Capacity | Strategy::Fit => 0,
@@ -156,6 +156,15 @@ fn usage(card: &Card, criteria: Criteria) -> [u64; 4] {
     }
 }
 
+/// Which host has the best cards for a job, and which cards those are. Of equally good hosts, the first is taken.
+pub fn best_host<'a, Host>(
+    hosts: impl IntoIterator<Item = (Host, &'a HostView)>,
+    criteria: Criteria,
+) -> Option<(Host, Offer)> {
+    let offers = hosts.into_iter().filter_map(|(host, view)| Some((host, best_offer(view, criteria)?)));
+    offers.min_by_key(|(_, offer)| (offer.grade, offer.usage))
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::{ProptestConfig, any, prop, prop_assert, prop_assert_eq, proptest};
@@ -170,10 +179,24 @@ mod tests {
         let needs = Needs { gpus, strategy: Some(strategy), ..Needs::default() };
         let rules = Rules::default();
         let criteria = Criteria::new(&needs, &rules);
-        let offers =
-            hosts.iter().enumerate().filter_map(|(at, view)| Some((at, best_offer(view, criteria)?)));
-        let (at, offer) = offers.min_by_key(|(_, offer)| (offer.grade, offer.usage))?;
+        let (at, offer) = best_host(hosts.iter().enumerate(), criteria)?;
         Some((at, offer.gpus.iter().map(|gpu| gpu.index).collect()))
+    }
+
+    #[test]
+    fn each_strategy_has_its_best_host() {
+        let hosts = [host(&[24_000; 2]), host(&[80_000]), host(&[11_000; 4]), host(&[24_000; 3])];
+        for (gpus, strategy, best) in [
+            (1, Strategy::Capacity, Some(1)),
+            (2, Strategy::Capacity, Some(0)),
+            (1, Strategy::Fit, Some(2)),
+            (2, Strategy::Pack, Some(0)),
+            (1, Strategy::Spread, Some(2)),
+            (4, Strategy::Capacity, Some(2)),
+            (5, Strategy::Capacity, None),
+        ] {
+            assert_eq!(choose(&hosts, gpus, strategy).map(|(at, _)| at), best, "{gpus} {strategy:?}");
+        }
     }
 
     #[test]
@@ -251,7 +274,7 @@ mod tests {
             if let Some(offer) = offer {
                 prop_assert_eq!(offer.gpus.len(), gpus as usize);
                 prop_assert!(offer.gpus.iter().all(|gpu| is_free(gpu.index)));
-                prop_assert!(best_hope(&view, criteria).is_some_and(|hope| hope <= offer.grade));
+                prop_assert!(best_possible_grade(&view, criteria).is_some_and(|hope| hope <= offer.grade));
             }
         }
     }

@@ -2,42 +2,10 @@
 //!
 //! A job allocates late, so what it was promised counts until it uses more.
 
-use std::time::Duration;
-
-use serde::{Deserialize, Serialize};
-
-use crate::{Card, Criteria, GpuProcess, Obstacle};
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sharer {
-    pub job_id: String,
-    pub user: String,
-    pub share_mb: u64,
-    /// When its time limit is up, in microseconds.
-    pub ends_by: Option<i64>,
-    /// Those of the card's processes that are known to be its own.
-    #[serde(default)]
-    pub pids: Vec<u32>,
-}
-
-/// The pool's `[sharing]` settings.
-#[derive(Clone, Debug, PartialEq)]
-pub struct SharingRules {
-    /// Stays unpromised on each card.
-    pub reserve_mb: u64,
-    pub jobs_per_gpu: u32,
-    /// After a job that needs a card to itself has waited this long, a shared card is left to empty.
-    pub drain_after: Duration,
-}
-
-impl Default for SharingRules {
-    fn default() -> Self {
-        SharingRules { reserve_mb: 1024, jobs_per_gpu: 4, drain_after: Duration::from_secs(900) }
-    }
-}
+use crate::{Card, Criteria, GpuProcess, Obstacle, Sharer};
 
 impl Card {
-    /// As far as the driver tells.
+    /// The memory that the sharer's processes use, as far as the driver tells.
     pub fn used_by(&self, sharer: &Sharer) -> u64 {
         let own = self.gpu.processes.iter().filter(|process| sharer.pids.contains(&process.pid));
         own.filter_map(|process| process.memory_used_mb).fold(0, u64::saturating_add)

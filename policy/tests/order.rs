@@ -65,18 +65,18 @@ fn plan_of(
     view: &HostView,
     contenders: &[Contender],
     gpus_per_user: Option<u32>,
-    keep: Option<Keep>,
+    reservation: Option<Reservation>,
 ) -> Plan {
-    let board = Board {
+    let state = HostState {
         host: "here",
         view,
         rules: &Rules::default(),
         now: 0,
         grace: Duration::from_secs(60),
         gpus_per_user,
-        keep,
+        reservation,
     };
-    plan(board, contenders, |_, _| true)
+    plan(state, contenders, |_, _| true)
 }
 
 fn names(turns: impl IntoIterator<Item = Turn>) -> String {
@@ -148,14 +148,14 @@ fn kept_cards_go_only_to_a_job_that_is_sure_to_end_first() {
 
 #[test]
 fn a_user_who_is_ahead_passes_a_keep_once() {
-    let keep = plan_of(&host(".jjj"), &contenders(&[user(5, 7, &[4])]), None, None).keep;
-    assert_eq!(keep, Some(Keep { turn: Turn { user: 0, key: 0 }, since: 7 }));
+    let reservation = plan_of(&host(".jjj"), &contenders(&[user(5, 7, &[4])]), None, None).reservation;
+    assert_eq!(reservation, Some(Reservation { turn: Turn { user: 0, key: 0 }, since: 7 }));
     let with_rival = |picture, last_start| {
         started(&plan_of(
             &host(picture),
             &contenders(&[user(5, 7, &[4]), user(0, last_start, &[1, 1])]),
             None,
-            keep,
+            reservation,
         ))
     };
     assert_eq!(with_rival("..jj", 0), "b0");
@@ -168,7 +168,7 @@ fn a_job_keeps_cards_on_one_host_only_and_stays_with_it() {
     let (needs, rules) = (Needs { gpus: 3, ..Needs::default() }, Rules::default());
     let views = [host("..x"), host(".jj"), host("..j")];
     let choice = |keeping| {
-        keeping_host(
+        reserving_host(
             ["a", "b", "c"].into_iter().zip(&views).map(|(name, view)| (name, view, name == keeping)),
             Criteria::new(&needs, &rules),
         )
@@ -221,7 +221,7 @@ proptest! {
         let left = free - plan.starts.iter().map(|(_, gpus)| gpus.len()).sum::<usize>();
         let waits = |turn: &Turn| plan.starts.iter().all(|(started, _)| started != turn);
         let fits = line(&contenders(&users), true).iter().any(|turn| waits(turn) && users[turn.user].jobs[turn.key].0.gpus as usize <= left);
-        prop_assert!(!fits || plan.keep.is_some());
+        prop_assert!(!fits || plan.reservation.is_some());
     }
 
     #[test]

@@ -2,31 +2,33 @@
 
 use std::time::Duration;
 
+use gpudibs_policy::InvalidValue;
+
 const UNITS: [(&str, u64); 6] =
     [("w", 604_800_000), ("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1)];
 /// Keeps every sum with a clock far from overflow.
 const LONGEST: Duration = Duration::from_secs(3650 * 86_400);
 
 /// Reads `90m`, `2h30m`, `1.5h`, `12:00:00` or `1-12:00:00`.
-pub fn parse(text: &str) -> Result<Duration, String> {
+pub fn parse(text: &str) -> Result<Duration, InvalidValue> {
     let text = text.trim();
     if is_number(text) {
-        return Err(format!("{text} is unclear: write {text}s, {text}m or {text}h"));
+        return Err(format!("{text} is unclear: write {text}s, {text}m or {text}h").into());
     }
     if let Some((first, second)) = text.split_once(':').filter(|(a, b)| is_number(a) && is_number(b)) {
-        return Err(format!("{text} is unclear: write {first}h{second}m or {first}m{second}s"));
+        return Err(format!("{text} is unclear: write {first}h{second}m or {first}m{second}s").into());
     }
     let millis = if text.contains(':') { clock(text) } else { with_units(text) };
     let millis = millis
         .ok_or_else(|| format!("`{text}` is not a length of time, such as 90m, 2h30m or 1-12:00:00"))?;
     match Duration::from_millis(millis.round() as u64) {
         duration if duration <= LONGEST => Ok(duration),
-        _ => Err(format!("{text} is longer than ten years")),
+        _ => Err(format!("{text} is longer than ten years").into()),
     }
 }
 
 /// As [`parse`], for a limit, where zero would end things before they begin.
-pub fn parse_positive(text: &str) -> Result<Duration, String> {
+pub fn parse_positive(text: &str) -> Result<Duration, InvalidValue> {
     let duration = parse(text)?;
     if duration.is_zero() {
         return Err("the time must be longer than zero".into());
@@ -128,8 +130,8 @@ mod tests {
 
     #[test]
     fn what_could_mean_two_things_is_refused() {
-        assert_eq!(parse("90").unwrap_err(), "90 is unclear: write 90s, 90m or 90h");
-        assert_eq!(parse("12:00").unwrap_err(), "12:00 is unclear: write 12h00m or 12m00s");
+        assert_eq!(parse("90").unwrap_err().to_string(), "90 is unclear: write 90s, 90m or 90h");
+        assert_eq!(parse("12:00").unwrap_err().to_string(), "12:00 is unclear: write 12h00m or 12m00s");
         for text in ["", "h", "2h30", "-5m", "1-12:00", "1:99:00", "5 parsecs", "1M", "99999999999999999999d"]
         {
             assert!(parse(text).is_err(), "{text}");

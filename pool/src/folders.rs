@@ -128,3 +128,9 @@ pub fn refresh_parents(path: &Path) {
     let parents: Vec<&Path> = path.ancestors().skip(1).collect();
     parents.into_iter().rev().for_each(|parent| drop(crate::Dir::open(parent)));
 }
+
+pub fn free_bytes(path: &Path) -> Option<u64> {
+    // A file system that does not know its size reports no blocks at all.
+    let disk = nix::sys::statvfs::statvfs(path).ok().filter(|disk| disk.blocks() > 0)?;
+    Some(disk.blocks_available().saturating_mul(disk.fragment_size()))
+}

@@ -27,22 +27,23 @@ pub struct Hint {
     /// The indices of cards that were in use outside gpudibs, or often are.
     pub busy: Vec<u32>,
     /// By user, since keys and start-up files differ between users.
-    lapses: BTreeMap<String, (Lapse, Timestamp)>,
+    #[serde(rename = "lapses")]
+    last_failures: BTreeMap<String, (LastFailure, Timestamp)>,
 }
 
 /// Cards that differ only in index and UUID, which keeps the file short.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct Alike {
-    /// The first of them, without its use.
+    /// The first of the cards, as it is with nothing running on it.
     first: Gpu,
     /// The UUIDs of those that follow it.
     next: Vec<String>,
 }
 
-/// How a host last let this user down, the mildest first.
+/// How a host last failed for this user, the mildest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Lapse {
+pub enum LastFailure {
     /// A host that was asked later answered sooner.
     Slow,
     Silent,
@@ -90,7 +91,7 @@ impl Hints {
         settings.select.for_cards(self.samples(settings))
     }
 
-    /// The same on a host that knows its own cards for sure, and reads the hints only if those are all small.
+    /// As [`Hints::rules`], on a host that knows its own cards. Reads the hints only if those cards are all small.
     pub fn rules_on(pool: &Pool, own: &HostView) -> Rules {
         let (rules, own) = (&pool.settings.select, || own.cards.iter().map(|card| &card.gpu));
         if rules.for_cards(own()) == *rules {
@@ -99,10 +100,10 @@ impl Hints {
         rules.for_cards(Hints::load(pool).samples(&pool.settings).chain(own()))
     }
 
-    /// The last lapse, and when it was. One that is dated ahead would never grow old, and so does not count.
-    pub fn lapse(&self, host: &str) -> Option<(Lapse, Timestamp)> {
-        let lapse = self.get(host)?.lapses.get(&account::my_name()).copied();
-        lapse.filter(|(_, at)| at.since(Timestamp::now()).as_secs() < 60)
+    /// The host's last failure, and its time. One that is dated in the future would never grow old, and is ignored.
+    pub fn last_failure(&self, host: &str) -> Option<(LastFailure, Timestamp)> {
+        let last_failure = self.get(host)?.last_failures.get(&account::my_name()).copied();
+        last_failure.filter(|(_, at)| at.since(Timestamp::now()).as_secs() < 60)
     }
 
     pub fn note_view(&mut self, host: &str, view: &HostView) {
@@ -133,17 +134,17 @@ impl Hints {
 
     pub fn note_answer(&mut self, host: &str) {
         self.update(host, |hint| {
-            hint.lapses.remove(&account::my_name());
+            hint.last_failures.remove(&account::my_name());
         });
     }
 
-    pub fn note_lapse(&mut self, host: &str, lapse: Lapse) {
+    pub fn note_failure(&mut self, host: &str, last_failure: LastFailure) {
         self.update(host, |hint| {
-            hint.lapses.insert(account::my_name(), (lapse, Timestamp::now()));
+            hint.last_failures.insert(account::my_name(), (last_failure, Timestamp::now()));
         });
     }
 
-    /// Adds what has changed to the file as it is by now. Failing to is no error.
+    /// Merges the changed hosts into the current file. A failure to save is ignored.
     pub fn save(&mut self, pool: &Pool) {
         if self.changed.is_empty() {
             return;
@@ -152,6 +153,7 @@ impl Hints {
         for host in self.changed.drain(..) {
             merged.hosts.extend(self.hosts.get(&host).cloned().map(|hint| (host, hint)));
         }
+        // Hints decide only which host to ask first, so losing an update costs only time.
         let _ = pool.hints().and_then(|dir| dir.replace_unsynced(FILE, &record::encode(&merged)));
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use gpudibs_policy::Needs;
+use gpudibs_policy::{InvalidValue, Needs};
 use serde::Deserialize;
 
 use crate::{Error, Result};
@@ -61,27 +61,27 @@ impl Host {
 }
 
 /// A name becomes an argument of ssh and part of file names, so it is kept plain.
-pub fn check_name(name: &str) -> Result<(), String> {
+pub fn check_name(name: &str) -> Result<(), InvalidValue> {
     let plain = |c: &char| c.is_ascii_alphanumeric() || "._-@:".contains(*c);
     if name.is_empty() {
         Err("a host name is empty".into())
     } else if name.len() > LONGEST_NAME {
-        Err(format!("a host name is longer than {LONGEST_NAME} characters"))
+        Err(format!("a host name is longer than {LONGEST_NAME} characters").into())
     } else if name.starts_with('-') || name.contains("@-") {
-        Err(format!("the host name `{name}` starts with `-`, which ssh would take for an option"))
+        Err(format!("the host name `{name}` starts with `-`, which ssh would take for an option").into())
     } else if name.starts_with('.') {
-        Err(format!("the host name `{name}` starts with a dot"))
+        Err(format!("the host name `{name}` starts with a dot").into())
     } else if name.contains(char::is_whitespace) {
-        Err(format!("the host name `{name}` has a space in it: write one host a line"))
+        Err(format!("the host name `{name}` has a space in it: write one host a line").into())
     } else if let Some(odd) = name.chars().find(|c| !plain(c)) {
-        Err(format!("the host name `{name}` has {odd:?} in it: use letters, digits and . _ - @ :"))
+        Err(format!("the host name `{name}` has {odd:?} in it: use letters, digits and . _ - @ :").into())
     } else {
         Ok(())
     }
 }
 
 /// The names in a pattern such as `gpu[01-04,07]`.
-pub fn expand(pattern: &str) -> Result<Vec<String>, String> {
+pub fn expand(pattern: &str) -> Result<Vec<String>, InvalidValue> {
     let too_many = || format!("`{pattern}` names more than {MOST_HOSTS} hosts");
     let mut names = vec![String::new()];
     let mut rest = pattern;
@@ -95,13 +95,15 @@ pub fn expand(pattern: &str) -> Result<Vec<String>, String> {
             let (low, high) = match (first.parse::<u128>(), last.parse::<u128>()) {
                 (Ok(low), Ok(high)) if low <= high && !range.contains('+') => (low, high),
                 _ => {
-                    return Err(format!("`[{inside}]` is not a rising range of numbers, such as [01-16]"));
+                    return Err(
+                        format!("`[{inside}]` is not a rising range of numbers, such as [01-16]").into()
+                    );
                 }
             };
             if high - low >= MOST_HOSTS as u128
                 || (numbers.len() + (high - low) as usize + 1) * names.len() > MOST_HOSTS
             {
-                return Err(too_many());
+                return Err(too_many().into());
             }
             // Any wider would be refused just the same.
             let width = first.len().min(LONGEST_NAME + 1);
@@ -127,7 +129,7 @@ pub fn split_list(list: &str) -> impl Iterator<Item = &str> {
 }
 
 /// The names in a list such as `gpu01,gpu[04-06]`.
-pub fn expand_list(list: &str) -> Result<Vec<String>, String> {
+pub fn expand_list(list: &str) -> Result<Vec<String>, InvalidValue> {
     Ok(split_list(list).map(|pattern| expand(pattern.trim())).collect::<Result<Vec<_>, _>>()?.concat())
 }
 
@@ -175,12 +177,22 @@ pub fn parse_list(text: &str, path: &Path) -> Result<Vec<String>> {
         if pattern.is_empty() {
             continue;
         }
-        names.extend(expand(pattern).map_err(fault)?.into_iter().filter(|name| seen.insert(name.clone())));
+        names.extend(
+            expand(pattern)
+                .map_err(|why| fault(why.to_string()))?
+                .into_iter()
+                .filter(|name| seen.insert(name.clone())),
+        );
         if names.len() > MOST_HOSTS {
             return Err(fault(format!("the list names more than {MOST_HOSTS} hosts")));
         }
     }
     Ok(names)
+}
+
+/// The names in several such lists.
+pub fn expand_lists(lists: &[String]) -> std::result::Result<Vec<String>, InvalidValue> {
+    Ok(lists.iter().map(|list| expand_list(list)).collect::<std::result::Result<Vec<_>, _>>()?.concat())
 }
 
 #[cfg(test)]
@@ -208,7 +220,7 @@ mod tests {
         for pattern in
             ["gpu[1-1000000000]", "a[1-9999]b[1-9999]", "a[0-340282366920938463463374607431768211455]"]
         {
-            assert!(expand(pattern).unwrap_err().contains("more than 10000 hosts"), "{pattern}");
+            assert!(expand(pattern).unwrap_err().to_string().contains("more than 10000 hosts"), "{pattern}");
         }
     }
 

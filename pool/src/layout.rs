@@ -32,9 +32,9 @@ const UNSHARED: &str = "unshared";
 pub struct Pool {
     root: Dir,
     remote_root: Option<Dir>,
-    /// `users/<me>`, once it has been found to be the caller's alone. Each opening of a folder is a call.
+    /// Caches `users/<me>` once it is known to be the caller's alone, since each opening is a call to the file server.
     home: OnceLock<Dir>,
-    /// Of `pool.toml` and `hosts.txt`.
+    /// The texts of `pool.toml` and `hosts.txt`.
     texts: [Option<String>; 2],
     pub settings: Settings,
 }
@@ -177,7 +177,7 @@ impl Pool {
         self.root.existing_child("hosts")
     }
 
-    /// With the mode that a folder in it needs, to be open to the same users.
+    /// Opens `hosts/`, and returns the mode that a folder in it needs to be open to the same users.
     pub fn hints_with_mode(&self) -> Result<(Dir, u32)> {
         let hints = self.hints()?;
         let mode = hints.metadata()?.mode() & 0o2777;
@@ -196,6 +196,7 @@ impl Pool {
         }
         let home = self.users()?.ensure_child(&account::my_name(), 0o755)?.mine_alone()?;
         let outcome = act(&home);
+        // `set` fails only if a folder is cached already, and the cache only saves opening it again.
         let _ = self.home.set(home);
         outcome
     }
@@ -214,6 +215,7 @@ impl Pool {
             return Ok(None);
         }
         let found = home.child(name);
+        // This only fills the cache. A folder that fails the check is not cached, and `in_my_home` reports it.
         let _ = is_me.then(|| home.mine_alone().map(|home| self.home.set(home)));
         found
     }

@@ -5,6 +5,7 @@ pub mod account;
 mod dir;
 pub mod duration;
 mod error;
+pub mod error_log;
 pub mod fault;
 pub mod folders;
 mod hints;
@@ -24,12 +25,13 @@ pub mod variables;
 
 pub use dir::{Dir, Entry, Stat};
 pub use error::{Error, Result, WithPath};
-pub use hints::{Hints, Lapse};
+pub use error_log::OrLog;
+pub use hints::{Hints, LastFailure};
 pub use hosts::{Host, Transport};
 pub use layout::Pool;
 pub use os_text::OsText;
-pub use settings::{Allocator, Backend, HostKeys, Limits, ProbeSettings, Settings, SshSettings};
-pub use threads::side_by_side;
+pub use settings::{Allocator, BackendKind, HostKeys, Limits, ProbeSettings, Settings, SshSettings};
+pub use threads::parallel_map;
 pub use timestamp::Timestamp;
 pub use trust::has_acl;
 

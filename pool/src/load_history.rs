@@ -120,7 +120,7 @@ pub fn record(pool: &Pool, host: &str, probe: &LastProbe) {
     record_in(Day::read(pool, host, probe.probed_at.minute()), pool, host, probe);
 }
 
-/// For those who probe all the time, and so need only see to it that someone records each minute.
+/// As [`record`], but only if the history lacks this minute. For processes that probe all the time.
 pub fn record_if_due(pool: &Pool, host: &str, probed_at: Timestamp, view: impl FnOnce() -> Option<HostView>) {
     let day = Day::read(pool, host, probed_at.minute());
     if let Some(view) = (!day.has(probed_at.minute())).then(view).flatten() {
@@ -130,11 +130,13 @@ pub fn record_if_due(pool: &Pool, host: &str, probed_at: Timestamp, view: impl F
 
 fn record_in(day: Day, pool: &Pool, host: &str, probe: &LastProbe) {
     let minute = probe.probed_at.minute();
+    // The history is only for reports and ranking, which allow for a missing minute.
     let _ = (!day.has(minute)).then(|| day.add(pool, host, minute, &probe.view));
+    // The last probe is only a hint, and the next one replaces it.
     let _ = probe.write(pool, host);
 }
 
-/// Tells each card what its history says of it.
+/// Sets each card's advice from its load history.
 pub fn add_advice(pool: &Pool, host: &str, view: &mut HostView) {
     let advice = advice(pool, host);
     view.cards.iter_mut().for_each(|card| card.advice = advice.get(&card.gpu.uuid).copied());

@@ -64,7 +64,7 @@ pub fn mentions(dir: &Dir, name: &str) -> Vec<String> {
     String::from_utf8_lossy(&bytes).split(['"', '/']).map(Into::into).collect()
 }
 
-/// Publishes a record unless one exists, and returns the one that stands.
+/// Publishes a record unless one exists. Returns the record that is on disk, which may be another's.
 pub fn publish_once<T: Clone + Serialize + DeserializeOwned>(dir: &Dir, name: &str, body: &T) -> Result<T> {
     if dir.publish_once(name, &encode(body), PUBLIC)? {
         return Ok(body.clone());

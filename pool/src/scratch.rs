@@ -1,4 +1,4 @@
-//! A private folder on this machine's own disk, for ssh's sockets and the marks of running probes.
+//! A private folder on this machine's own disk, for ssh's sockets, the error log, and markers of running probes.
 
 use std::path::PathBuf;
 

@@ -6,7 +6,7 @@ const MOST_THREADS: usize = 8;
 const LEAST_SHARE: usize = 32;
 
 /// `work` for each item, in their order.
-pub fn side_by_side<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+pub fn parallel_map<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     let do_share = |share: &[T]| share.iter().map(&work).collect::<Vec<R>>();
     let mut shares = items.chunks(items.len().div_ceil(MOST_THREADS).max(LEAST_SHARE));
     let own = shares.next().unwrap_or_default();

@@ -25,24 +25,24 @@ impl Timestamp {
 
     /// When a file's content or inode last changed, by the clock of the machine that stores it.
     pub fn of_change(file: &Metadata) -> Self {
-        crate::dir::file_time(file.ctime(), file.ctime_nsec())
+        file_time(file.ctime(), file.ctime_nsec())
     }
 
     /// When a file says that its content was last written. A copy keeps that time.
     pub fn of_write(file: &Metadata) -> Self {
-        crate::dir::file_time(file.mtime(), file.mtime_nsec())
+        file_time(file.mtime(), file.mtime_nsec())
     }
 
     pub fn micros(self) -> i64 {
         self.0
     }
 
-    /// Since 1970.
+    /// Minutes since 1970.
     pub fn minute(self) -> i64 {
         self.0.div_euclid(60_000_000)
     }
 
-    /// Zero if `earlier` is not, as happens between machines whose clocks differ.
+    /// The time since `earlier`. Zero if that is in fact later, as happens between machines whose clocks differ.
     pub fn since(self, earlier: Timestamp) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0).max(0) as u64)
     }
@@ -104,6 +104,10 @@ impl<'de> Deserialize<'de> for Timestamp {
         let text = String::deserialize(input)?;
         OffsetDateTime::parse(&text, &Rfc3339).map(Self::from).map_err(de::Error::custom)
     }
+}
+
+pub(crate) fn file_time(seconds: i64, nanos: i64) -> Timestamp {
+    Timestamp::from_micros(seconds.saturating_mul(1_000_000).saturating_add(nanos / 1000))
 }
 
 #[cfg(test)]

@@ -22,7 +22,7 @@ pub fn parse<T: DeserializeOwned>(source: &str, path: &Path, known: &[&str]) -> 
             .collect::<Vec<_>>()
             .join(".");
         let nearest = text::nearest(&key, known.iter().copied()).unwrap_or_default();
-        // A key in the wrong table is a likelier slip than a misspelt one.
+        // A key in the wrong table is a likelier mistake than a misspelt one.
         let leaf = |key: &str| key.rsplit('.').next().map(str::to_owned);
         let nearest = known.iter().copied().find(|other| leaf(other) == leaf(&key)).unwrap_or(nearest);
         warnings.push(format!("{}: unknown key `{key}`; did you mean `{nearest}`?", path.display()));

@@ -55,7 +55,7 @@ fn in_personal_group(metadata: &Metadata) -> bool {
 }
 
 impl Dir {
-    /// Passes on a folder that is the caller's, with no other writer.
+    /// Returns the folder if it is the caller's and nobody else can write to it, and an error otherwise.
     pub fn mine_alone(self) -> Result<Dir> {
         let metadata = self.metadata()?;
         if metadata.uid() != account::my_uid() {

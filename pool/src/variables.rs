@@ -10,7 +10,7 @@ pub const POOL: &str = "GPUDIBS_POOL";
 pub const SCRATCH: &str = "GPUDIBS_SCRATCH";
 /// The conda, mamba or micromamba program to use.
 pub const CONDA: &str = "GPUDIBS_CONDA";
-/// Where a test build asks what is to befall each step.
+/// The folder of sockets on which a test build asks which faults to inject. See [`crate::fault`].
 pub const FAULTS: &str = "GPUDIBS_FAULTS";
 /// Set by the shell's completion script, to the shell's name.
 pub const COMPLETE: &str = "GPUDIBS_COMPLETE";

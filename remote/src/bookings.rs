@@ -1,19 +1,17 @@
-//! A host's share of `book` and `unbook`: the decision.
+//! The host's side of `book` and `unbook`: deciding whether a booking fits, and recording it.
 
 use gpudibs_locks::{Booking, Guard, LockName, Locks, MOST_BOOKINGS};
 use gpudibs_policy::{Card, Criteria, Gpu, Needs, count};
 use gpudibs_pool::{Pool, Result, Timestamp};
+use gpudibs_protocol::BookOutcome;
 
-use crate::protocol::BookOutcome;
-use crate::survey;
-
-/// `gpus` are the booking's cards, as this host has reported them. It may be asked again.
+/// Books the cards if they are available. `gpus` are those cards as this host reported them. Safe to repeat.
 pub fn book(pool: &Pool, booking: &Booking, gpus: &[Gpu]) -> Result<BookOutcome> {
     let (settings, needs) = (&pool.settings, Needs { share_mb: booking.share_mb, ..Needs::default() });
     let (time, guard) = (booking.starts_at.micros()..booking.ends_at.micros(), Guard::take(pool)?);
     let mut fits = true;
     for (name, gpu) in booking.cards().zip(gpus) {
-        let others = guard.sweep_bookings(&name)?;
+        let others = guard.remove_ended_bookings(&name)?;
         if let Some(granted) = others.iter().find(|other| other.booking_id == booking.booking_id) {
             return Ok(BookOutcome::Booked(granted.starts_at));
         } else if others.len() >= MOST_BOOKINGS {
@@ -21,12 +19,12 @@ pub fn book(pool: &Pool, booking: &Booking, gpus: &[Gpu]) -> Result<BookOutcome>
         }
         let card = Card {
             gpu: gpu.clone(),
-            bookings: others.iter().map(survey::booked).collect(),
+            bookings: others.iter().map(Booking::to_booked).collect(),
             ..Card::default()
         };
         fits &= card.can_be_booked(&time, Criteria::new(&needs, &settings.select));
     }
-    // This spans hosts, and so is a courtesy, like the limit on GPUs.
+    // The limit on bookings spans hosts, and the guard does not. So it is best effort, like the limit on GPUs.
     if let Some(most) = settings.bookings.per_user {
         let (all, _) = Locks::open(pool)?.all_bookings()?;
         if all.iter().filter(|other| other.user == booking.user).count() >= most as usize {
@@ -39,7 +37,7 @@ pub fn book(pool: &Pool, booking: &Booking, gpus: &[Gpu]) -> Result<BookOutcome>
     if !fits {
         return Ok(BookOutcome::Taken);
     }
-    // The bookings that have ended are forgotten, so the past cannot be promised.
+    // A booking cannot start in the past: the ended bookings that it might overlap have been removed.
     let starts_at = booking.starts_at.max(Timestamp::now()).min(booking.ends_at);
     guard.book(&Booking { starts_at, ..booking.clone() }).map(|()| BookOutcome::Booked(starts_at))
 }

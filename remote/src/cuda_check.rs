@@ -2,16 +2,13 @@
 
 use std::io::Write;
 
-use crate::sys::Cuda;
+use gpudibs_process::sys::Cuda;
+use gpudibs_protocol::CUDA_IS_READY;
 
-/// The helper's argument for it. The UUID of the card that it is to see follows.
-pub const VERB: &str = "check-cuda";
-/// The line that it prints once it holds its memory.
-pub const READY: &str = "ready";
 const BYTES: usize = 256 << 20;
 
 /// Holds some memory on its card until it is ended.
-pub(crate) fn run(locked: &str) -> Result<(), String> {
+pub(crate) fn run(locked: &str) -> Result<(), Box<dyn std::error::Error>> {
     let cuda = Cuda::open()?;
     let devices = cuda.devices()?;
     let hex = |uuid: &[u8; 16]| String::from_iter(uuid.iter().map(|byte| format!("{byte:02x}")));
@@ -19,10 +16,12 @@ pub(crate) fn run(locked: &str) -> Result<(), String> {
     let wanted = String::from_iter(locked.split('-').skip(1));
     match &devices[..] {
         [(device, uuid)] if hex(uuid) == wanted => cuda.allocate(*device, BYTES)?,
-        [(_, uuid)] => return Err(format!("CUDA sees another card, {}, in place of {locked}", hex(uuid))),
-        _ => return Err(format!("CUDA sees {} cards, in place of only {locked}", devices.len())),
+        [(_, uuid)] => {
+            return Err(format!("CUDA sees another card, {}, in place of {locked}", hex(uuid)).into());
+        }
+        _ => return Err(format!("CUDA sees {} cards, in place of only {locked}", devices.len()).into()),
     }
-    writeln!(std::io::stdout(), "{READY}").map_err(|error| error.to_string())?;
+    writeln!(std::io::stdout(), "{CUDA_IS_READY}")?;
     loop {
         std::thread::park();
     }

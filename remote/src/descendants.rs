@@ -5,17 +5,16 @@ use std::collections::HashSet;
 use std::fs;
 
 use gpudibs_locks::{Holder, ProcessId, processes};
+use gpudibs_process::roles;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, getpgid};
 use procfs::process::Stat;
 
-use crate::entry;
-
-/// What lives below this process.
+/// The living descendants of a process.
 pub struct Family {
-    /// Each after its parent.
+    /// Each process comes after its parent.
     pub members: Vec<Stat>,
-    /// The job submitted other jobs on this machine. Their supervisors are not its to end.
+    /// Whether a detached gpudibs process was left out, such as the supervisor of a job that this job submitted.
     pub has_guests: bool,
 }
 
@@ -26,7 +25,7 @@ pub fn of_myself() -> Family {
     family
 }
 
-/// The job's group, those already known that still live, and all below either.
+/// The processes of a job without a supervisor: its group, the `known` that still live, and their descendants.
 pub fn of_orphans(holder: &Holder, known: &[Stat]) -> Vec<Stat> {
     let table = processes::all();
     let roots: HashSet<ProcessId> = known.iter().map(ProcessId::from).chain(holder.members(&table)).collect();
@@ -62,7 +61,7 @@ fn is_guest(process: &Stat) -> bool {
         let line = fs::read(format!("/proc/{}/cmdline", process.pid)).unwrap_or_default();
         line.split(|&byte| byte == 0)
             .nth(1)
-            .is_some_and(|verb| entry::DETACHED.iter().any(|role| verb == role.as_bytes()))
+            .is_some_and(|verb| roles::DETACHED.iter().any(|role| verb == role.as_bytes()))
     };
     process.session == process.pid && program_of(process).starts_with("gpudibs") && has_role()
 }
@@ -73,14 +72,16 @@ pub fn program_of(process: &Stat) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().trim_end_matches(" (deleted)").into()
 }
 
-/// The group gets KILL in one call, which also reaches a child forked since the scan.
+/// Sends KILL to all `members`. The group gets it in one call, which also reaches a child forked since the scan.
 pub fn kill_all(members: &[Stat], group: Pid) {
     let pids = members.iter().map(|member| Pid::from_raw(member.pid));
     let (inside, outside): (Vec<Pid>, Vec<Pid>) = pids.partition(|&pid| getpgid(Some(pid)) == Ok(group));
     if !inside.is_empty() {
+        // The group may have exited since the scan. Callers scan again, and so see any survivor.
         let _ = killpg(group, Signal::SIGKILL);
     }
     for pid in outside {
+        // The process may have exited since the scan. Callers scan again, and so see any survivor.
         let _ = kill(pid, Signal::SIGKILL);
     }
 }

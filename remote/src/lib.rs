@@ -1,40 +1,25 @@
 //! The helper, `gpudibs-remote`: everything that runs on a GPU host.
 //!
-//! A launcher starts it over ssh and speaks the [`protocol`] with it. The same program, started
-//! under other words, is the probe, each job's supervisor and each user's runner.
-//!
-//! The launcher runs the public modules too, where it must take the very steps that a host would: to
-//! [`settle`] a job that never started, or to serve the [`queue`] of a host that cannot see it.
+//! A launcher starts it over ssh, and sends it the requests of [`gpudibs_protocol`]. The same program, started in its
+//! other [roles](gpudibs_process::roles), is the probe, each job's supervisor and each user's runner.
 
 mod bookings;
-pub mod checkup;
-mod child;
-mod conda;
-pub mod cuda_check;
+mod clean_locks;
+mod cuda_check;
 mod descendants;
-mod detach;
+mod diagnose;
 mod diskless;
 mod entry;
-pub mod git;
-pub mod import_paths;
-pub mod inheritance;
-pub mod lines;
-pub mod logind;
-pub mod on_end;
+mod orphans;
 mod prepare;
 pub mod probe;
-pub mod protocol;
-pub mod queue;
+mod runner;
 mod script;
 mod serve;
-pub mod settle;
-pub mod slurm;
 mod stop;
-pub mod supervisor;
-pub mod survey;
-mod sweep;
-pub mod sys;
-pub mod terminal;
-pub mod unshared;
+mod supervisor;
+mod survey;
+mod synced;
+mod terminal;
 
-pub use entry::{SLURM_JOB, main};
+pub use entry::main;

@@ -5,22 +5,20 @@ use std::fs;
 use std::path::Path;
 
 use gpudibs_jobs::frozen::FrozenTree;
-use gpudibs_jobs::{Attempt, LeftFiles, Spec, artifacts, files};
+use gpudibs_jobs::inheritance::{self, Destination};
+use gpudibs_jobs::{Attempt, LeftFiles, Spec, artifacts, files, git};
 use gpudibs_pool::{Dir, Result, WithPath};
-
-use crate::git;
-use crate::inheritance::{self, Destination};
 
 pub fn is_needed(spec: &Spec) -> bool {
     !spec.artifacts.is_empty() || inheritance::is_possible(spec) || looks_at_git(spec)
 }
 
-/// A host without the shared disk is sent no `.git`, so there the launcher has looked.
+/// Whether the helper records the state of git. A host without the shared disk gets no `.git`, so the launcher does.
 fn looks_at_git(spec: &Spec) -> bool {
     spec.git_commit.is_some() && spec.output.is_none()
 }
 
-/// Returns what the job's user must know.
+/// Prepares the job, and returns notes to print for its user.
 pub fn prepare(job_dir: &Path) -> Result<Vec<String>> {
     let attempt = Attempt::at(job_dir)?;
     let (spec, jobs) = (attempt.spec()?, Dir::open(attempt.parent())?);
@@ -43,7 +41,7 @@ fn note_code(jobs: &Dir, attempt: &Attempt, spec: &Spec) -> Result<()> {
         {
             git::state(checkout, None)
         }
-        // Its copy has no git of its own to ask.
+        // The snapshot has no `.git` of its own, so only the commit in the spec is known.
         Some(_) => gpudibs_jobs::CodeState { commit: spec.git_commit.clone(), ..Default::default() },
         None => {
             let submitted_at =
@@ -72,7 +70,7 @@ fn inherit(jobs: &Dir, spec: &Spec) -> Result<Vec<String>> {
     inheritance::apply(&left, &FrozenTree::around(copy)?)
 }
 
-/// What the host still has from an earlier attempt may be newer than what was sent.
+/// Moves output of an earlier attempt into the output folder, unless the host already has a copy at least as new.
 fn restore_output(sent: &LeftFiles, output: &Path) -> Result<()> {
     let written = |path: &Path| path.metadata().and_then(|about| about.modified()).ok();
     for name in &sent.names {

@@ -2,14 +2,14 @@
 //! supervisor is gone.
 
 use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use gpudibs_jobs::{Activation, Command, Run, Spec, shell_text};
+use gpudibs_jobs::{Activation, Command, Run, Spec, inheritance, shell_text};
 use gpudibs_pool::text::quote;
 use gpudibs_pool::variables;
+use gpudibs_process::roles::{CONDA_ACTIVATION, IMPORT_PATHS, NODE, PREPARE, TERMINAL};
 
-use crate::entry::{CONDA_ACTIVATION, IMPORT_PATHS, NODE, PREPARE, TERMINAL};
-use crate::{inheritance, prepare};
+use crate::prepare;
 
 /// The exit code of a job whose command never started.
 pub const DID_NOT_START: i32 = 125;
@@ -33,7 +33,8 @@ const FIND_MODULE: &str = r#"for gpudibs_file in "$MODULESHOME/init/bash" /etc/p
 done
 "#;
 
-/// Unlike `set -e`, this leaves sourced scripts and functions to their own ways.
+/// Fails the job when a command of its setup fails. Unlike `set -e`, it does not reach into sourced scripts or
+/// functions.
 const WATCH_SETUP: &str = r#"trap 'gpudibs_code=$?; [ ${#BASH_SOURCE[@]} -gt 1 ] || gpudibs_fail "the setup text failed with exit code $gpudibs_code"' ERR
 "#;
 
@@ -64,7 +65,7 @@ const CHECK_PIPELINE: &str = r#"
 done
 exit $1"#;
 
-/// Either may be the user's own.
+/// Sets the two variables for the port of `torch.distributed`. A value that the user has set is kept.
 const MASTER_PORTS: &str = "export MASTER_PORT=${MASTER_PORT-${PET_MASTER_PORT-$gpudibs_port}}\nexport PET_MASTER_PORT=${PET_MASTER_PORT-$MASTER_PORT}\n";
 
 /// The setup has run once, and `srun` carries the environment to the other nodes.
@@ -96,7 +97,7 @@ pub(crate) struct Ports {
 /// What a job is told of where it runs.
 pub(crate) struct Devices {
     pub visible: String,
-    /// For a job across nodes.
+    /// For a job across nodes: the variables that tell each node of the others.
     pub ranks: Vec<(String, String)>,
 }
 
@@ -109,8 +110,8 @@ impl Script<'_> {
             (variables::JOB_ID, self.spec.job_id.as_str().into()),
             (variables::JOB_DIR, self.job_dir.into()),
             (variables::OUTPUT, self.spec.output_dir(self.job_dir.parent().unwrap_or(self.job_dir)).into()),
-            (variables::HOST, self.run.host.as_str().into()),
-            (variables::GPU_COUNT, self.run.gpus.len().to_string().into()),
+            (variables::HOST, self.run.host().into()),
+            (variables::GPU_COUNT, self.run.gpus().len().to_string().into()),
             (variables::ATTEMPT, self.spec.attempt.to_string().into()),
             (variables::PORT, self.ports.spare.to_string().into()),
         ]
@@ -128,7 +129,9 @@ impl Script<'_> {
         let mut text = Text(Vec::new());
         text.code(&format!(
             "#!/usr/bin/env bash\n# Job {}, attempt {}, on {}.\n",
-            self.spec.job_id, self.spec.attempt, self.run.host
+            self.spec.job_id,
+            self.spec.attempt,
+            self.run.host()
         ));
         text.code("# Run by hand, this uses your environment, holds no lock and records nothing.\n");
         text.code(&format!("readonly gpudibs_supervised=${} gpudibs_dir=", variables::SUPERVISED))
@@ -156,7 +159,7 @@ impl Script<'_> {
         for (name, value) in self.variables() {
             text.code(&format!("export {name}=")).word(value).code("\n");
         }
-        if self.run.slurm.is_some() && self.run.nodes().len() == 1 {
+        if self.run.slurm_job_id.is_some() && self.run.nodes().len() == 1 {
             text.code(HIDE_TASKS);
         }
         text.code(&format!("gpudibs_port={}\n", self.ports.master)).code(MASTER_PORTS);
@@ -253,12 +256,4 @@ impl Text {
     fn or_fail(&mut self, why: &str) -> &mut Self {
         self.code(" || gpudibs_fail ").word(why).code("\n")
     }
-}
-
-pub(crate) fn find_bash() -> Option<PathBuf> {
-    ["/bin/bash", "/usr/bin/bash"]
-        .into_iter()
-        .map(PathBuf::from)
-        .find(|path| path.exists())
-        .or_else(|| which::which("bash").ok())
 }

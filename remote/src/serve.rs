@@ -1,46 +1,55 @@
 //! Answering one launcher, over standard input and output.
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::Attempt;
+use gpudibs_policy::HostView;
 use gpudibs_pool::load_history::{self, LastProbe};
-use gpudibs_pool::{Pool, Result, Timestamp, WithPath, fault};
+use gpudibs_pool::{OsText, Pool, Timestamp, WithPath, error_log, fault};
+use gpudibs_process::{frames, logind, roles, sys};
+use gpudibs_protocol::{AnyRequest, Attach, Cancel, Envelope, HostFault, Request, Survey};
 
 use crate::probe::{Driver, Prober};
-use crate::protocol::{self, Envelope, Reply, Request};
-use crate::queue::{self, presence};
-use crate::supervisor::Standby;
-use crate::{bookings, checkup, logind, settle, supervisor, survey, sweep, sys, terminal, unshared};
+use crate::supervisor::{self, Standby};
+use crate::{bookings, clean_locks, diagnose, orphans, runner, survey, synced, terminal};
 
-/// In a session that keeps asking.
+/// How often a probe goes into the load history, for a launcher that keeps asking.
 const RECORD_AGAIN: Duration = Duration::from_secs(30);
 
 pub fn serve() -> io::Result<()> {
     sys::close_inherited();
     sys::allow_waiting();
-    let (mut opened, mut session) = (None, Session::default());
+    let (mut opened, mut session, driver) = (None, Session::default(), Driver::default());
+    let input = io::stdin();
     loop {
-        let Some(Envelope { pool: path, pool_toml, host, request }) =
-            protocol::receive(&mut io::stdin().lock())?
+        let Some(Envelope { pool: path, pool_toml, host, request }) = frames::receive(&mut input.lock())?
         else {
             break;
         };
         let open = || match &pool_toml {
-            Some(pool_toml) => unshared::open(&path.to_string(), pool_toml),
+            Some(pool_toml) => synced::open_pool(&path.to_string(), pool_toml),
             None => Pool::open(path.as_path()),
         };
         let reply = match opened.get_or_insert_with(open) {
-            Ok(pool) => answer(pool, &host, request, &mut session)
-                .unwrap_or_else(|error| Reply::Fault(error.to_string())),
-            Err(error) => Reply::Fault(error.to_string()),
+            Ok(pool) => {
+                error_log::start(roles::SERVE, pool.path());
+                let prober = Prober {
+                    settings: &pool.settings.probe,
+                    host: &host,
+                    caller: Some(input.as_fd()),
+                    driver: &driver,
+                };
+                session.answer(pool, prober, request)
+            }
+            Err(error) => frames::frame(&Err::<(), _>(HostFault::Other(error.to_string()))),
         };
         fault::point("reply", path.as_path());
-        protocol::send(&mut io::stdout(), &reply)?;
+        io::stdout().write_all(&reply).and_then(|()| io::stdout().flush())?;
         if let Some(socket) = session.terminal.take() {
-            drop(session);
+            drop((session, driver));
             return terminal::attach(socket);
         }
     }
@@ -53,82 +62,107 @@ pub fn serve() -> io::Result<()> {
 /// What is kept from one request to the next.
 #[derive(Default)]
 struct Session {
-    driver: Driver,
     standby: Option<Standby>,
-    /// A launch does not wait for its probe to be written down.
+    /// A host's name and its probe, recorded only when the session ends so that a launch does not wait for the write.
     unrecorded: Option<(String, LastProbe)>,
     recorded_at: Option<Instant>,
     terminal: Option<UnixStream>,
-    draft: Option<unshared::Draft>,
+    draft: Option<synced::CodeDraft>,
 }
 
-fn answer(pool: &Pool, host: &str, request: Request, session: &mut Session) -> Result<Reply> {
-    let Session { driver, standby, .. } = session;
-    let input = io::stdin();
-    let prober = Prober { settings: &pool.settings.probe, host, caller: Some(input.as_fd()), driver };
-    Ok(match request {
-        Request::Survey { probe, workdir, newcomer, expects_start } => {
-            if (expects_start || workdir.is_some())
-                && let Err(why) = logind::check_host(pool, host)
-            {
-                return Ok(Reply::Fault(why));
+/// The frame that answers a request. The compiler so checks each reply against its request.
+#[expect(clippy::boxed_local, reason = "that is how `AnyRequest` has them")]
+fn reply<R: Request>(request: Box<R>, answer: impl FnOnce(R) -> Result<R::Reply, HostFault>) -> Vec<u8> {
+    frames::frame(&answer(*request))
+}
+
+impl Session {
+    fn answer(&mut self, pool: &Pool, prober: Prober, request: AnyRequest) -> Vec<u8> {
+        // A start goes on whether or not the launcher stays.
+        let (host, for_start) = (prober.host, Prober { caller: None, ..prober });
+        // A draft of the code lasts for one request.
+        let draft = self.draft.take();
+        match request {
+            AnyRequest::Survey(it) => reply(it, |it| self.survey(pool, &prober, it)),
+            AnyRequest::CheckWorkdir(it) => reply(it, |it| Ok(it.0.check_here()?)),
+            AnyRequest::Start(it) => {
+                reply(it, |it| Ok(supervisor::start(pool, &for_start, &it, self.standby.take())))
             }
-            if expects_start && standby.is_none() {
-                *standby = Standby::new(pool, host);
+            AnyRequest::HandOver(it) => reply(it, |it| runner::hand_over(pool, host, &it.0)),
+            AnyRequest::Cancel(it) => reply(it, |it| cancel(pool, &it)),
+            AnyRequest::Settle(it) => reply(it, |it| Ok(clean_locks::settle_all(pool, host, &it))),
+            AnyRequest::CleanLocks(it) => reply(it, |it| Ok(clean_locks::clean(pool, &prober, &it)?)),
+            AnyRequest::Book(it) => reply(it, |it| Ok(bookings::book(pool, &it.booking, &it.gpus)?)),
+            AnyRequest::Unbook(it) => reply(it, |it| Ok(bookings::unbook(pool, &it.0)?)),
+            AnyRequest::Attach(it) => reply(it, |it| self.attach(pool, &it)),
+            AnyRequest::Diagnose(it) => reply(it, |_| Ok(diagnose::diagnose(pool, &prober))),
+
+            AnyRequest::FindCode(it) => reply(it, |it| Ok(synced::code::find(pool, &it.0, &mut self.draft)?)),
+            AnyRequest::KeepCode(it) => {
+                reply(it, |it| Ok(draft.map(|draft| draft.keep(pool, &it.0)).transpose()?))
             }
-            if let Some(Err(why)) = workdir.map(|workdir| workdir.check_here()) {
-                return Ok(Reply::NoWorkdir(why));
+            AnyRequest::DropCode(it) => reply(it, |_| {
+                drop(draft);
+                Ok(())
+            }),
+            AnyRequest::MakeInbox(it) => {
+                reply(it, |it| Ok(OsText::new(synced::results::make_inbox(pool, &it.0)?)))
             }
-            let probed_at = Timestamp::now();
-            let view = if probe { survey::of_gpus(pool, &prober) } else { survey::of_cores(pool) };
-            let mut view = match view {
-                Ok(view) => view,
-                Err(error) => return Ok(Reply::Fault(error.to_string())),
-            };
-            let seen = || LastProbe { probed_at, view: view.clone() };
-            if probe && newcomer.is_some() {
-                session.unrecorded = Some((host.into(), seen()));
-            } else if probe && session.recorded_at.is_none_or(|at| at.elapsed() > RECORD_AGAIN) {
-                session.recorded_at = Some(Instant::now());
-                load_history::record(pool, host, &seen());
+            AnyRequest::Reserve(it) => reply(it, |it| {
+                Ok(synced::offer::make(pool, &for_start, it.payload, &it.start, self.standby.take())?)
+            }),
+            AnyRequest::Watch(it) => reply(it, |it| Ok(synced::watch::all(pool, &it.0)?)),
+            AnyRequest::ListResults(it) => reply(it, |it| Ok(synced::results::list(pool, &it.0)?)),
+            AnyRequest::Forget(it) => {
+                reply(it, |it| Ok(synced::offer::forget(pool, &it.attempt, &it.token)?))
             }
-            if let Some((id, ticket)) = newcomer.map(|boxed| *boxed) {
-                if view.cards.iter().any(|card| card.hold.is_none()) {
-                    load_history::add_advice(pool, host, &mut view);
-                }
-                queue::admit(pool, host, &mut view, id, ticket)?;
+            AnyRequest::ReadClock(it) => reply(it, |_| Ok(Timestamp::now())),
+            AnyRequest::PruneCode(it) => reply(it, |it| Ok(synced::prune::prune(pool, &it)?)),
+        }
+    }
+
+    fn survey(&mut self, pool: &Pool, prober: &Prober, request: Survey) -> Result<HostView, HostFault> {
+        let (host, Survey { probe, workdir, newcomer, expects_start }) = (prober.host, request);
+        if (expects_start || workdir.is_some())
+            && let Some(risk) = logind::risk_on_host(pool, host)
+        {
+            return Err(HostFault::Logout(risk));
+        }
+        if expects_start && self.standby.is_none() {
+            self.standby = Standby::new(pool, host);
+        }
+        workdir.iter().try_for_each(|workdir| workdir.check_here())?;
+        let probed_at = Timestamp::now();
+        let mut view = if probe { survey::of_gpus(pool, prober) } else { survey::of_cores(pool) }?;
+        let seen = || LastProbe { probed_at, view: view.clone() };
+        if probe && newcomer.is_some() {
+            self.unrecorded = Some((host.into(), seen()));
+        } else if probe && self.recorded_at.is_none_or(|at| at.elapsed() > RECORD_AGAIN) {
+            self.recorded_at = Some(Instant::now());
+            load_history::record(pool, host, &seen());
+        }
+        if let Some((id, ticket)) = newcomer.map(|boxed| *boxed) {
+            if view.cards.iter().any(|card| card.hold.is_none()) {
+                load_history::add_advice(pool, host, &mut view);
             }
-            Reply::View(view)
+            gpudibs_queue::admit(pool, host, &mut view, id, ticket)?;
         }
-        Request::HandOver(attempts) => presence::hand_over(pool, host, &attempts).map(|()| Reply::Done)?,
-        Request::Start(start) => {
-            Reply::Start(supervisor::start(pool, &Prober { caller: None, ..prober }, &start, standby.take()))
-        }
-        Request::Cancel(attempts) => {
-            // Side by side, since a job without its supervisor takes its whole grace period here.
-            std::thread::scope(|scope| {
-                let cancel = |id| move || settle::hasten_cancel(pool, &Attempt::open_mine(pool, id)?);
-                let threads: Vec<_> = attempts.iter().map(|id| scope.spawn(cancel(id))).collect();
-                threads.into_iter().flat_map(|thread| thread.join()).collect::<Result<()>>()
-            })?;
-            Reply::Done
-        }
-        Request::Settle { attempts, revive } => {
-            Reply::Swept(sweep::settle_all(pool, host, &attempts, revive))
-        }
-        Request::Sweep(request) => Reply::Swept(sweep::sweep(pool, &prober, &request)?),
-        Request::Book(booking, gpus) => Reply::Book(bookings::book(pool, &booking, &gpus)?),
-        Request::Unbook(booking) => bookings::unbook(pool, &booking).map(|()| Reply::Done)?,
-        Request::Attach(id) => {
-            let attempt = Attempt::open_mine(pool, &id)?;
-            session.terminal =
-                Some(terminal::connect(&attempt).with_path("reach the terminal of", attempt.dir.path())?);
-            Reply::Done
-        }
-        Request::Unshared(errand) => {
-            let prober = Prober { caller: None, ..prober };
-            Reply::Unshared(unshared::answer(pool, &prober, *errand, standby, &mut session.draft)?)
-        }
-        Request::Checkup => Reply::Checkup(checkup::checkup(pool, &prober)),
+        Ok(view)
+    }
+
+    fn attach(&mut self, pool: &Pool, Attach(id): &Attach) -> Result<(), HostFault> {
+        let attempt = Attempt::open_mine(pool, id)?;
+        self.terminal =
+            Some(terminal::connect(&attempt).with_path("reach the terminal of", attempt.dir.path())?);
+        Ok(())
+    }
+}
+
+/// Cancels each attempt in its own thread, since stopping a job without a supervisor may take its whole grace period.
+fn cancel(pool: &Pool, Cancel(attempts): &Cancel) -> Result<(), HostFault> {
+    std::thread::scope(|scope| {
+        let cancel = |id| move || orphans::hasten_cancel(pool, &Attempt::open_mine(pool, id)?);
+        let threads = Vec::from_iter(attempts.iter().map(|id| scope.spawn(cancel(id))));
+        Ok(threads.into_iter().flat_map(|thread| thread.join()).collect::<gpudibs_pool::Result<()>>()?)
     })
 }

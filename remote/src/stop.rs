@@ -29,7 +29,7 @@ pub struct Waves {
     /// `launch.sh`, which leads the job's process group. It may start the command just as the stop begins.
     leader: Pid,
     signalled: HashSet<ProcessId>,
-    /// Those whose turn has come, but which read a pipe. Each with when that was last seen to be fed.
+    /// Processes that are due for TERM but read from a pipe, each with when that pipe was last seen to have a writer.
     readers: HashMap<ProcessId, Instant>,
 }
 
@@ -77,6 +77,7 @@ impl Waves {
         for member in
             members.iter().filter(|member| member.state == 'T' || due.iter().any(|it| it.pid == member.pid))
         {
+            // The process may have gone since the scan.
             let _ = kill(Pid::from_raw(member.pid), Signal::SIGCONT);
         }
     }

@@ -18,17 +18,14 @@ use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, files};
 use gpudibs_pool::{account, digest, variables};
+use gpudibs_process::{frames, sys};
+use gpudibs_protocol::terminal::Input;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{getsockopt, sockopt};
 use rustix::termios::{OptionalActions, Winsize, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize};
-use serde::{Deserialize, Serialize};
 
-use crate::{protocol, sys};
-
-/// How often the launcher shows that it is there. A frozen connection would otherwise hold a card for hours.
-pub const HEARTBEAT: Duration = Duration::from_secs(5);
 const SILENCE: Duration = Duration::from_secs(120);
-/// As if by SIGHUP.
+/// The exit code after a hang-up, as if SIGHUP had killed the command.
 const HUNG_UP: i32 = 129;
 
 /// A `.bashrc` may well activate another environment, or choose GPUs.
@@ -39,17 +36,7 @@ unset gpudibs_environment
 PS1="[gpu ${CUDA_VISIBLE_DEVICES:-none}] $PS1"
 "#;
 
-#[derive(Serialize, Deserialize)]
-pub enum Input {
-    /// The first message, and the sign of life.
-    Size {
-        columns: u16,
-        rows: u16,
-    },
-    Keys(Vec<u8>),
-}
-
-/// Runs the command once its user is there. Returns its exit code.
+/// Runs the command on a pseudo-terminal, once `gpudibs shell` has connected. Returns its exit code.
 pub(crate) fn run(program: &OsString, arguments: &[OsString]) -> io::Result<i32> {
     let job_dir = variables::path(variables::JOB_DIR).ok_or_else(|| io::Error::other("this is no job"))?;
     let mut socket = accept(&UnixListener::bind_addr(&address(&job_dir)?)?)?;
@@ -79,12 +66,13 @@ pub(crate) fn run(program: &OsString, arguments: &[OsString]) -> io::Result<i32>
 
 /// Exiting closes the terminal, which hangs up on the command.
 fn hang_up() -> ! {
+    // If standard error cannot be written, the exit code still tells of the hang-up.
     let _ = writeln!(io::stderr(), "gpudibs: its terminal has hung up");
     std::process::exit(HUNG_UP)
 }
 
 fn pass_on(inputs: &mut BufReader<UnixStream>, keyboard: &mut File) -> io::Result<()> {
-    match protocol::receive(inputs)?.ok_or_else(|| io::Error::other("its terminal has hung up"))? {
+    match frames::receive(inputs)?.ok_or_else(|| io::Error::other("its terminal has hung up"))? {
         Input::Size { columns, rows } => {
             Ok(tcsetwinsize(keyboard, Winsize { ws_col: columns, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 })?)
         }
@@ -93,13 +81,14 @@ fn pass_on(inputs: &mut BufReader<UnixStream>, keyboard: &mut File) -> io::Resul
     }
 }
 
-/// Until the command has exited. What it leaves behind may keep the terminal open.
+/// Copies the screen to the socket until the command exits. Processes that it leaves may keep the terminal open.
 fn show(screen: &mut File, socket: &mut UnixStream, child: &mut Child) -> io::Result<()> {
     let (mut buffer, mut exited_at) = ([0; 16 << 10], None);
     while exited_at.is_none_or(|at: Instant| at.elapsed() < Duration::from_secs(1)) {
         exited_at = exited_at.or(child.try_wait()?.map(|_| Instant::now()));
         let mut fds =
             [PollFd::new(screen.as_fd(), PollFlags::POLLIN), PollFd::new(socket.as_fd(), PollFlags::empty())];
+        // If `poll` is interrupted, nothing is marked as ready and the loop tries again.
         let _ = poll(&mut fds, 200u8);
         // The thread that reads the socket may be stuck on keys that the command does not take.
         if fds[1].any() == Some(true) {
@@ -125,7 +114,7 @@ fn accept(listener: &UnixListener) -> io::Result<UnixStream> {
     Err(io::Error::other("the `gpudibs shell` that asked for it is gone"))
 }
 
-/// The socket appears a moment after the job has started.
+/// Connects to a job's terminal. It retries, since the socket appears a moment after the job has started.
 pub(crate) fn connect(attempt: &Attempt) -> io::Result<UnixStream> {
     let (address, began) = (address(attempt.dir.path())?, Instant::now());
     loop {
@@ -145,6 +134,7 @@ pub(crate) fn connect(attempt: &Attempt) -> io::Result<UnixStream> {
 pub(crate) fn attach(mut socket: UnixStream) -> io::Result<()> {
     let mut inputs = socket.try_clone()?;
     std::thread::spawn(move || {
+        // Writing fails once the job has closed the socket. The socket is shut down either way.
         let _ = relay(&mut io::stdin(), &mut inputs);
         inputs.shutdown(std::net::Shutdown::Both)
     });
@@ -160,6 +150,7 @@ pub(crate) fn attach_own(attempt: Attempt) -> Option<JoinHandle<io::Result<()>>>
         tcsetattr(&stdin, OptionalActions::Now, &modes)?;
         let mut inputs = socket.try_clone()?;
         std::thread::spawn(move || {
+            // An error means that the terminal or the job has gone. The socket is shut down either way.
             let _ = send_keys(&mut inputs);
             inputs.shutdown(std::net::Shutdown::Both)
         });
@@ -172,10 +163,10 @@ fn send_keys(socket: &mut UnixStream) -> io::Result<()> {
     let (stdin, mut keys) = (io::stdin(), [0; 4096]);
     loop {
         let Winsize { ws_col: columns, ws_row: rows, .. } = tcgetwinsize(&stdin)?;
-        protocol::send(socket, &Input::Size { columns, rows })?;
+        frames::send(socket, &Input::Size { columns, rows })?;
         if poll(&mut [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)], 250u8) == Ok(1) {
             let length @ 1.. = nix::unistd::read(&stdin, &mut keys)? else { return Ok(()) };
-            protocol::send(socket, &Input::Keys(keys[..length].into()))?;
+            frames::send(socket, &Input::Keys(keys[..length].into()))?;
         }
     }
 }
@@ -188,7 +179,7 @@ fn relay(from: &mut impl Read, to: &mut impl Write) -> io::Result<()> {
     Ok(())
 }
 
-/// It has no file, and so no mode. Each end checks who is at the other.
+/// The abstract address of a job's terminal. It has no file permissions, so each end checks the other's user.
 fn address(job_dir: &Path) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("gpudibs-{}", digest(job_dir.as_os_str().as_encoded_bytes())))
 }

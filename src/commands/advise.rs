@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
+use gpudibs_client::backend::Ranked;
+use gpudibs_client::failure::{Kind, Result};
+use gpudibs_client::reasons;
 use gpudibs_policy::{Advice, Gpu, gigabytes};
 use gpudibs_pool::duration;
 use serde::Serialize;
 
-use crate::context::Context;
-use crate::failure::{Failure, Kind, Result};
-use crate::launch::{self, Ranked};
+use crate::options::GpuArgs;
 use crate::output::{self, FAINT, GOOD, PLAIN};
-use crate::request::{self, GpuOptions};
-use crate::table::{Table, cell, styled};
+use crate::render::table::{Table, cell, styled};
+use crate::session::Session;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,7 +20,7 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
     time: Option<Duration>,
     #[command(flatten)]
-    gpus: GpuOptions,
+    gpus: GpuArgs,
 }
 
 #[derive(Serialize)]
@@ -38,12 +39,8 @@ struct CardReport<'a> {
     score: Option<u8>,
 }
 
-pub fn run(context: &Context, args: &Args) -> Result<u8> {
-    let needs = args.gpus.applied_to(&Default::default(), context)?;
-    if needs.gpus == 0 {
-        return Err(Failure::usage("a job without a GPU has no cards to rank"));
-    }
-    let ranking = launch::rank(context, needs, request::time_limit(context, args.time)?)?;
+pub fn run(session: &Session, args: &Args) -> Result<u8> {
+    let ranking = session.rank(&args.gpus.clone().into(), args.time)?;
     let is_chosen = |it: &Ranked| {
         ranking
             .choice
@@ -64,7 +61,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             score: it.card.advice.map(|advice| advice.score),
         })
         .collect();
-    if context.json {
+    if session.json {
         let errors: Vec<_> = ranking
             .unheard
             .iter()
@@ -75,7 +72,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         )?;
     } else {
         table(&reports).print()?;
-        output::by_host(ranking.unheard.clone()).iter().try_for_each(output::line)?;
+        reasons::by_host(ranking.unheard.clone()).iter().try_for_each(output::line)?;
         ranking.allocator.iter().try_for_each(output::line)?;
         output::line(format!(
             "* would be chosen. AVERAGE is the load, and BUSY the use outside gpudibs, over {} hours.",

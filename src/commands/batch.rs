@@ -1,18 +1,24 @@
 //! `gpudibs batch`
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gpudibs_jobs::Batch;
+use gpudibs_client::batch::{
+    BatchForecast, BatchOutcome, BatchPlan, ForecastJob, Progress, Prospect, Submitter,
+};
+use gpudibs_client::failure::{Failure, Kind, Result};
+use gpudibs_client::job::{describe_params, short_place};
 use gpudibs_policy::count;
 use gpudibs_pool::{WithPath, text};
+use indicatif::ProgressBar;
+use serde_json::json;
 
-use crate::bulk::{BatchPlan, Submitter, job_file};
-use crate::context::Context;
-use crate::failure::{Failure, Kind, Result};
-use crate::faults::Faults;
-use crate::request::BatchOptions;
+use crate::options::BatchArgs;
+use crate::render::jobs::JobStream;
+use crate::render::table::{Table, cell};
+use crate::session::Session;
 use crate::{interrupt, output};
 
 const LOOK: Duration = Duration::from_millis(500);
@@ -34,26 +40,26 @@ pub struct Args {
     #[arg(long)]
     watch: bool,
     #[command(flatten)]
-    batch: BatchOptions,
+    batch: BatchArgs,
 }
 
-pub fn run(context: &Context, args: &Args) -> Result<u8> {
+pub fn run(session: &Session, args: &Args) -> Result<u8> {
     let most = args.max_launch.unwrap_or(usize::MAX);
-    crate::runners::warn_of_logout(context);
+    session.warn_of_logout();
     match (args.watch, args.file == Path::new("-")) {
         (true, true) => Err(Failure::usage("--watch needs a file, not standard input")),
-        (true, false) if context.json => {
+        (true, false) if session.json => {
             Err(Failure::usage("--watch never ends, so it cannot print one JSON object"))
         }
-        (true, false) => watch(context, args, most),
+        (true, false) => watch(session, args, most),
         (false, true) => {
             let mut bytes = Vec::new();
             std::io::stdin()
                 .take(text::JOBS_CAP + 1)
                 .read_to_end(&mut bytes)
                 .with_path("read", "standard input")?;
-            submit(
-                context,
+            run_once(
+                session,
                 args,
                 &text::decode_exactly(&bytes, Path::new("standard input")).map_err(Failure::as_usage)?,
                 most,
@@ -61,47 +67,119 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
             .map(|_| 0)
         }
         (false, false) => {
-            submit(context, args, &text::read_exactly(&args.file).map_err(Failure::as_usage)?, most)
+            run_once(session, args, &text::read_exactly(&args.file).map_err(Failure::as_usage)?, most)
                 .map(|_| 0)
         }
     }
 }
 
 /// Returns how many jobs were submitted.
-fn submit(context: &Context, args: &Args, source: &str, most: usize) -> Result<usize> {
-    let path = Some(&args.file).filter(|file| *file != Path::new("-"));
-    let mut faults = Faults::default();
-    let file = job_file::read(
-        source,
-        &path.map_or("standard input".into(), |path| path.display().to_string()),
-        &mut faults,
-    )?;
-    let options = args.batch.clone().or(file.batch);
-    let source = path.map(|path| {
-        Batch::id_for(path.canonicalize().unwrap_or_else(|_| path.clone()).as_os_str().as_encoded_bytes())
-    });
-    let (id, name) = match (&options.batch, path.zip(source.clone())) {
-        (Some(name), _) => (Batch::id_for_name(name), name.clone()),
-        (None, Some((path, id))) => (id, path.file_stem().unwrap_or_default().to_string_lossy().into()),
-        // Nothing tells one piped text from another.
-        (None, None) => (Batch::new_id(), "stdin".into()),
-    };
-    let submitter = Submitter::check(context, &file.drafts, BatchPlan { id, name, options, source }, faults)?;
-    if args.check {
-        let (jobs, new) = (file.drafts.len(), submitter.pending().len());
-        if context.json {
-            output::json(&serde_json::json!({"ok": true, "job_count": jobs, "new_count": new}))?;
-        } else {
-            output::line(format!("the file is sound: {}, {new} to be submitted", count(jobs, "job")))?;
-        }
-        return Ok(0);
+fn run_once(session: &Session, args: &Args, source: &str, most: usize) -> Result<usize> {
+    let path = Some(args.file.as_path()).filter(|file| *file != Path::new("-"));
+    let plan = BatchPlan::of_job_file(source, path, args.batch.clone().into())?;
+    if args.dry_run {
+        return dry_run(session, plan, most).map(|()| 0);
+    } else if !args.check {
+        return submit(session, plan, most);
     }
-    if args.dry_run { submitter.dry_run(most).map(|()| 0) } else { submitter.submit(most) }
+    let submitter = Submitter::check(session, plan)?;
+    let (jobs, new) = (submitter.job_count(), submitter.pending().len());
+    match session.json {
+        true => output::json(&json!({"ok": true, "job_count": jobs, "new_count": new})),
+        false => output::line(format!("the file is sound: {}, {new} to be submitted", count(jobs, "job"))),
+    }
+    .map(|()| 0)
+}
+
+/// Prints the id of each job as it is accepted, and returns how many they were.
+pub fn submit(session: &Session, plan: BatchPlan, most: usize) -> Result<usize> {
+    let name = plan.name.clone();
+    let submitter = Submitter::check(session, plan)?;
+    let (all, mut bar, mut stream) = (submitter.job_count(), ProgressBar::hidden(), None);
+    let BatchOutcome { submitted, deferrals, failure } =
+        submitter.submit(most, |progress| match progress {
+            Progress::Begun(jobs) => {
+                (stream, bar) = (JobStream::open(session.json).ok(), output::progress("submitting", jobs))
+            }
+            Progress::Accepted(job) => {
+                bar.inc(1);
+                // Whoever reads the ids may stop, and the rest of the jobs are still wanted.
+                let _ = output::above(&bar, || stream.as_mut().map(|stream| stream.push(job)));
+            }
+        })?;
+    bar.finish_and_clear();
+    stream.map(JobStream::close);
+
+    output::say(format!("submitted {}", describe(submitted, all, &name)));
+    if let Some(why) = deferrals.first() {
+        output::say(format!(
+            "  the pool keeps {}, to be sent as room comes: {why}",
+            count(deferrals.len(), "job")
+        ));
+    }
+    failure.map_or(Ok(()), Err)?;
+    if submitted > 0 {
+        output::say(format!(
+            "  follow it: gpudibs ls --batch {}",
+            String::from_utf8_lossy(&text::quote(&name))
+        ));
+    }
+    Ok(submitted)
+}
+
+pub fn dry_run(session: &Session, plan: BatchPlan, most: usize) -> Result<()> {
+    let name = plan.name.clone();
+    let submitter = Submitter::check(session, plan)?;
+    let (all, BatchForecast { jobs, withdrawn }) = (submitter.job_count(), submitter.dry_run(most)?);
+    withdrawn
+        .iter()
+        .for_each(|job| output::say(format!("would withdraw {}: it is no longer in the file", job.label())));
+    if session.json {
+        return output::json(
+            &json!({"dry_run": true, "batch": name, "jobs": Vec::from_iter(jobs.iter().map(object))}),
+        );
+    }
+    let mut table = Table::new(&["NAME", "WHERE", "PARAMETERS", "COMMAND"]);
+    for job in &jobs {
+        let place = match &job.prospect {
+            Prospect::Starts((host, gpus)) => short_place(host, gpus.iter().copied()),
+            Prospect::Queues => "queue".into(),
+            Prospect::Skipped => "skipped".into(),
+        };
+        let name = format!("{}{}", job.job_name, if job.replaces { " (changed)" } else { "" });
+        table.row([cell(name), cell(place), cell(describe_params(&job.params)), cell(&job.command)]);
+    }
+    table.print()?;
+    output::say(format!("would submit {}", describe(jobs.len(), all, &name)));
+    Ok(())
+}
+
+fn object(job: &ForecastJob) -> serde_json::Value {
+    let (host, gpus) = match &job.prospect {
+        Prospect::Starts((host, gpus)) => (Some(host), Some(gpus)),
+        Prospect::Queues | Prospect::Skipped => (None, None),
+    };
+    json!({
+        "job_name": job.job_name,
+        "command": job.command,
+        "params": BTreeMap::from_iter(job.params.iter().cloned()),
+        "host": host,
+        "gpu_indices": gpus,
+        "replaces": job.replaces,
+        "would_skip": job.prospect == Prospect::Skipped,
+    })
+}
+
+/// `3 jobs to the batch train; the other 2 are submitted already, or left for later`
+fn describe(these: usize, all: usize, batch: &str) -> String {
+    let others = (all > these)
+        .then(|| format!("; the other {} are submitted already, or left for later", all - these));
+    format!("{} to the batch {batch}{}", count(these, "job"), others.unwrap_or_default())
 }
 
 /// A text counts only once two looks in a row agree, so an editor may take its time to save.
-fn watch(context: &Context, args: &Args, mut left: usize) -> Result<u8> {
-    /// In looks. Hosts may come back, so what failed for their sake is tried again.
+fn watch(session: &Session, args: &Args, mut left: usize) -> Result<u8> {
+    /// How many polls pass before a failed submit is tried again, since the hosts may have come back.
     const RETRY: u32 = 60;
     let read = || text::read_exactly(&args.file);
     let (mut seen, mut handled, mut rest) = (Some(read().map_err(Failure::as_usage)?), None, 0);
@@ -113,8 +191,8 @@ fn watch(context: &Context, args: &Args, mut left: usize) -> Result<u8> {
         rest = u32::saturating_sub(rest, 1);
         if let Some(source) = now.as_ref().filter(|_| now == before && (now != handled || rest == 1)) {
             (handled, rest) = (now.clone(), 0);
-            match Context::open(context.pool.path(), false)
-                .and_then(|context| submit(&context, args, source, left))
+            match Session::open(session.pool.path(), false)
+                .and_then(|session| run_once(&session, args, source, left))
             {
                 Ok(done) => left = left.saturating_sub(done),
                 Err(failure) => {

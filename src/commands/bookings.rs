@@ -4,18 +4,17 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use gpudibs_locks::{Booking, Locks};
+use gpudibs_client::clock;
+use gpudibs_client::failure::Result;
+use gpudibs_client::job::short_place;
+use gpudibs_locks::Booking;
 use gpudibs_policy::gigabytes;
-use gpudibs_pool::{Timestamp, account, duration, text};
-use gpudibs_remote::protocol::Request;
+use gpudibs_pool::{Timestamp, duration, text};
 use serde_json::{Value, json};
 
-use crate::context::Context;
-use crate::failure::{Failure, Result};
-use crate::job::short_place;
 use crate::output::{self, FAINT};
-use crate::table::{Table, cell, styled};
-use crate::{clock, sessions};
+use crate::render::table::{Table, cell, styled};
+use crate::session::Session;
 
 const LETTERS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
 /// Where a step of the timeline has several bookings.
@@ -35,10 +34,10 @@ pub struct UnbookArgs {
     booking: Vec<String>,
 }
 
-pub fn run(context: &Context, args: &Args) -> Result<u8> {
-    let (bookings, now) = (all(context)?, Timestamp::now());
-    let Some(last) = bookings.iter().map(|booking| booking.ends_at).max().filter(|_| !context.json) else {
-        if context.json {
+pub fn run(session: &Session, args: &Args) -> Result<u8> {
+    let (bookings, now) = (session.bookings()?, Timestamp::now());
+    let Some(last) = bookings.iter().map(|booking| booking.ends_at).max().filter(|_| !session.json) else {
+        if session.json {
             print_json(&bookings)?
         } else {
             output::say("no bookings")
@@ -66,49 +65,13 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     table.print().map(|()| 0)
 }
 
-pub fn unbook(context: &Context, args: &UnbookArgs) -> Result<u8> {
-    let (all, me) = (all(context)?, account::my_name());
-    let may_change = |booking: &Booking| {
-        booking.user == me || context.pool.owner().is_ok_and(|uid| uid == account::my_uid())
-    };
-    let find = |word: &String| match all
-        .iter()
-        .filter(|it| !word.is_empty() && it.booking_id.starts_with(word))
-        .collect::<Vec<_>>()[..]
-    {
-        [booking] if may_change(booking) => Ok(booking.clone()),
-        [booking] => Err(Failure::failed(format!(
-            "booking {word} is {}'s; only they and the pool's owner can give it back",
-            booking.user
-        ))),
-        [] => {
-            Err(Failure::usage(format!("there is no booking `{word}`")).hint("`gpudibs bookings` lists them"))
-        }
-        _ => Err(Failure::usage(format!("`{word}` could mean several bookings"))),
-    };
-    let bookings: Vec<Booking> = args.booking.iter().map(find).collect::<Result<_>>()?;
+pub fn unbook(session: &Session, args: &UnbookArgs) -> Result<u8> {
+    let bookings = session.bookings_to_give_back(&args.booking)?;
     for booking in &bookings {
-        // Anyone can write what a booking says, and this goes to ssh.
-        let host = context.hosts()?.iter().find(|host| host.name == booking.host);
-        let host =
-            host.ok_or_else(|| Failure::failed(format!("the host {} has left the pool", booking.host)))?;
-        for (host, answer) in
-            sessions::ask_all(context, vec![(host.clone(), Request::Unbook(booking.clone().into()))])?
-        {
-            answer.map_err(|trouble| {
-                Failure::failed(format!("{}: {trouble}", host.name))
-                    .hint("only a card's own host can change its bookings")
-            })?;
-        }
+        session.unbook(booking)?;
         output::say(format!("gave back {}", describe(booking)));
     }
-    if context.json { print_json(&bookings) } else { Ok(()) }.map(|()| 0)
-}
-
-fn all(context: &Context) -> Result<Vec<Booking>> {
-    let (bookings, errors) = Locks::open(&context.pool)?.all_bookings()?;
-    errors.iter().for_each(|error| output::warn(error.to_string()));
-    Ok(bookings)
+    if session.json { print_json(&bookings) } else { Ok(()) }.map(|()| 0)
 }
 
 pub fn object(booking: &Booking) -> Value {

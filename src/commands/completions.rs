@@ -3,15 +3,16 @@
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use clap_complete::env::{Bash, EnvCompleter, Fish, Zsh};
 use clap_complete::{ArgValueCompleter, CompleteEnv, CompletionCandidate};
+use gpudibs_client::failure::Result;
+use gpudibs_client::{Client, Silent, pool_path, select};
 use gpudibs_jobs::{Batch, Status};
 use gpudibs_pool::{account, text, variables};
 
-use crate::context::Context;
-use crate::failure::Result;
-use crate::{output, select};
+use crate::output;
 
 /// How many of the jobs that have ended are offered.
 const RECENT: usize = 30;
@@ -57,7 +58,7 @@ pub fn answer_if_asked(definitions: fn() -> clap::Command) {
         .complete();
 }
 
-/// Each name with a word on it.
+/// Each name, with a short description.
 type Names = Vec<(String, String)>;
 
 fn with_names(option: clap::Arg) -> clap::Arg {
@@ -85,7 +86,7 @@ fn with_names(option: clap::Arg) -> clap::Arg {
 }
 
 fn jobs() -> Option<Names> {
-    let jobs = select::current(&pool()?, Some(&account::my_name()), RECENT).ok()?;
+    let jobs = select::current(&*pool()?, Some(&account::my_name()), RECENT).ok()?;
     let jobs = Vec::from_iter(jobs.iter().rev().filter(|job| !job.is_withdrawn()));
     let by_name = BTreeSet::from_iter(jobs.iter().map(|job| job.id().name()).chain(["last"]));
     let by_hex =
@@ -94,7 +95,7 @@ fn jobs() -> Option<Names> {
 }
 
 fn hosts() -> Option<Names> {
-    let hosts = pool()?.pool.settings.hosts.into_iter();
+    let hosts = pool()?.pool.settings.hosts.clone().into_iter();
     Some(hosts.map(|host| (host.name, host.note.unwrap_or_default())).collect())
 }
 
@@ -112,11 +113,10 @@ fn batches() -> Option<Names> {
 }
 
 /// The pool of the line that is being typed. Nothing is made, and nothing said.
-fn pool() -> Option<Context> {
-    output::mute(true);
+fn pool() -> Option<Client> {
     let words = Vec::from_iter(std::env::args_os().map(|word| word.to_string_lossy().into_owned()));
     let apart = words.iter().skip_while(|word| *word != "--pool").skip(1).find(|word| *word != "=");
     let flag =
         apart.map(String::as_str).or_else(|| words.iter().find_map(|word| word.strip_prefix("--pool=")));
-    Context::find_existing(flag.map(PathBuf::from)).ok()
+    Client::open(&pool_path::find(flag.map(PathBuf::from)).ok()?, Arc::new(Silent)).ok()
 }

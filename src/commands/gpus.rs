@@ -1,18 +1,17 @@
 //! `gpudibs gpus`
 
+use gpudibs_client::backend::{GpuReport, HostReport};
+use gpudibs_client::clock;
+use gpudibs_client::failure::{Failure, Result};
 use gpudibs_jobs::JobId;
-use gpudibs_policy::{Needs, gigabytes};
+use gpudibs_policy::gigabytes;
 use gpudibs_pool::duration::format_elapsed;
-use gpudibs_pool::{Hints, Host, Timestamp};
 
-use crate::clock;
-use crate::context::Context;
-use crate::failure::{Failure, Result};
 use crate::output::{self, BAD};
-
-use crate::overview::{self, GpuReport, HostReport, grid, nodes};
-use crate::slurm;
-use crate::table::{Table, cell, styled};
+use crate::render::gpus::{load_of, style_of_gpu};
+use crate::render::table::{Table, cell, styled};
+use crate::render::{grid, nodes};
+use crate::session::Session;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,23 +29,23 @@ pub struct Args {
     cached: bool,
 }
 
-pub fn run(context: &Context, args: &Args) -> Result<u8> {
-    let needs = Needs { hosts: context.hosts_named(&args.host)?, ..Needs::default() };
-    let mut reports = look(context, &needs, args.cached)?;
+pub fn run(session: &Session, args: &Args) -> Result<u8> {
+    let mut reports = session.gpus(&args.host, args.cached)?;
+    let has_nodes = reports.iter().any(|host| host.node.is_some());
     let (total, is_blind) =
-        (grid::total(&reports), !context.is_slurm() && reports.iter().all(|host| host.error.is_some()));
+        (grid::total(&reports), !reports.is_empty() && reports.iter().all(|host| host.error.is_some()));
     if args.free {
         reports.iter_mut().for_each(|host| host.gpus.retain(|gpu| gpu.free || gpu.room_mb.is_some()));
         reports.retain(|host| !host.gpus.is_empty());
     }
-    let (is_grid, width) = (!args.long && !args.free && !context.json, output::width());
-    if context.json {
+    let (is_grid, width) = (!args.long && !args.free && !session.json, output::width());
+    if session.json {
         output::json(&serde_json::json!({ "hosts": reports }))?;
-    } else if context.is_slurm() {
+    } else if has_nodes {
         let mut table = Table::new(&nodes::TITLES);
         reports
             .iter()
-            .filter_map(|host| Some(host.slurm.as_ref()?.cells(host)))
+            .filter_map(|host| Some(nodes::cells(host.node.as_ref()?, host)))
             .for_each(|cells| table.row(cells));
         table.print()?;
     } else if is_grid {
@@ -56,7 +55,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     } else if !reports.is_empty() {
         if args.long { long(&reports, args.cached) } else { free(&reports, args.cached) }.print()?;
     }
-    if !context.json {
+    if !session.json {
         output::line(total)?;
     }
     match (is_blind, args.cached) {
@@ -66,30 +65,6 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         }
         _ => Ok(0),
     }
-}
-
-fn look(context: &Context, needs: &Needs, is_cached: bool) -> Result<Vec<HostReport>> {
-    let pool = &context.pool;
-    if context.is_slurm() {
-        return if is_cached {
-            Err(slurm::refuse("--cached", "no host is probed"))
-        } else {
-            nodes::reports(pool, needs)
-        };
-    }
-    let hosts: &[Host] =
-        &Vec::from_iter(context.hosts()?.iter().filter(|host| needs.allows_host(&host.name)).cloned());
-    let (seen, hints): (Vec<_>, _) = if is_cached {
-        let seen = overview::cached(pool, hosts)?.into_iter().map(|seen| seen.ok_or("not probed yet".into()));
-        (seen.collect(), Hints::load(pool))
-    } else {
-        let (now, (views, hints)) = (Timestamp::now(), overview::survey(context, hosts.to_vec())?);
-        let seen =
-            views.into_iter().map(|(_, view)| view.map(|view| (view, now)).map_err(|why| why.to_string()));
-        (seen.collect(), hints)
-    };
-    let rules = hints.rules(&pool.settings);
-    Ok(hosts.iter().zip(seen).map(|(host, seen)| HostReport::new(pool, host, seen, &rules)).collect())
 }
 
 fn long(hosts: &[HostReport], with_age: bool) -> Table {
@@ -109,11 +84,11 @@ fn long(hosts: &[HostReport], with_age: bool) -> Table {
                 cell(memory.map_or("?".into(), |(used, all)| {
                     format!("{:>2.0}/{}", used as f64 / 1024.0, gigabytes(all))
                 })),
-                cell(format!("{:>4}", report.load())),
+                cell(format!("{:>4}", load_of(report))),
                 cell(gpu.temperature_c.map_or("-".into(), |degrees| format!("{degrees}C"))),
                 cell(job.as_ref().map_or("-".into(), |job| gpudibs_pool::text::clipped(job.name(), 12))),
                 styled(
-                    report.state.style(),
+                    style_of_gpu(report.state),
                     report.reason.clone().unwrap_or_else(|| free_until(report)) + &age(host, with_age),
                 ),
             ]);

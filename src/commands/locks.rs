@@ -1,74 +1,17 @@
 //! `gpudibs locks`
 
-use gpudibs_jobs::{JobId, index};
-use gpudibs_locks::{Found, Locks};
-use gpudibs_pool::{Timestamp, duration};
-use serde::Serialize;
+use gpudibs_client::backend::LockReport;
+use gpudibs_client::failure::Result;
+use gpudibs_jobs::JobId;
+use gpudibs_pool::duration;
 
-use crate::context::Context;
-use crate::failure::Result;
 use crate::output::{self, BAD};
-use crate::table::{Table, cell, styled};
+use crate::render::table::{Table, cell, styled};
+use crate::session::Session;
 
-#[derive(Default, Serialize)]
-struct LockReport {
-    path: String,
-    host: Option<String>,
-    gpu_index: Option<u32>,
-    gpu_uuid: String,
-    job_id: Option<String>,
-    user: Option<String>,
-    supervisor_pid: Option<i32>,
-    locked_at: Option<Timestamp>,
-    share_mb: Option<u64>,
-    /// Why the lock cannot be understood.
-    error: Option<String>,
-}
-
-pub fn run(context: &Context) -> Result<u8> {
-    let locks = Locks::open(&context.pool)?;
-    let report = |name| {
-        let known = LockReport {
-            path: locks.path(&name).display().to_string(),
-            gpu_uuid: name.gpu_uuid()?.into(),
-            ..LockReport::default()
-        };
-        Some(match locks.read(&name)? {
-            Found::Unreadable(lock) => LockReport {
-                error: Some(lock.to_string()),
-                supervisor_pid: lock.holder.map(|holder| holder.supervisor.pid),
-                ..known
-            },
-            Found::Lock(lock) => LockReport {
-                host: Some(lock.host),
-                gpu_index: lock.gpu_index,
-                job_id: Some(lock.job_id),
-                user: Some(lock.user),
-                supervisor_pid: Some(lock.holder.supervisor.pid),
-                locked_at: Some(lock.locked_at),
-                share_mb: lock.share_mb,
-                ..known
-            },
-        })
-    };
-    let mut reports: Vec<LockReport> = locks.names()?.into_iter().filter_map(report).collect();
-    for (attempt, run) in index::unshared_runs(&context.pool)? {
-        let root = run.unshared.as_ref().map(|place| place.remote_root.to_string()).unwrap_or_default();
-        reports.extend(run.gpus.iter().map(|gpu| LockReport {
-            path: format!("{}:{root}/locks", run.host),
-            host: Some(run.host.clone()),
-            gpu_index: Some(gpu.index),
-            gpu_uuid: gpu.uuid.clone(),
-            job_id: Some(attempt.id.job.to_string()),
-            user: Some(attempt.user()),
-            supervisor_pid: Some(run.holder.supervisor.pid),
-            locked_at: Some(run.started_at),
-            share_mb: attempt.spec().ok().and_then(|spec| spec.needs.share_mb),
-            error: None,
-        }));
-    }
-    reports.sort_by(|a, b| (&a.host, a.gpu_index, &a.path).cmp(&(&b.host, b.gpu_index, &b.path)));
-    if context.json {
+pub fn run(session: &Session) -> Result<u8> {
+    let reports = session.locks()?;
+    if session.json {
         output::json(&serde_json::json!({ "locks": reports }))?;
     } else if reports.is_empty() {
         output::say("no GPU is locked");

@@ -2,15 +2,16 @@
 
 use std::io::IsTerminal;
 
+use gpudibs_client::failure::{Failure, Result};
+use gpudibs_client::follow::Follower;
+use gpudibs_client::job::{Job, describe_params};
+use gpudibs_client::logs::{Logs, View};
+use gpudibs_client::select;
 use gpudibs_jobs::{Attempt, State, files};
 use gpudibs_pool::{account, text};
 
-use crate::context::Context;
-use crate::failure::{Failure, Result};
-use crate::follow::Follower;
-use crate::job::{Job, describe_params};
-use crate::logs::{Logs, View};
-use crate::{notes, output, select, tend};
+use crate::output;
+use crate::session::Session;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,21 +35,21 @@ pub struct Args {
     attempt: Option<u32>,
 }
 
-pub fn run(context: &Context, args: &Args) -> Result<u8> {
-    if context.json {
+pub fn run(session: &Session, args: &Args) -> Result<u8> {
+    if session.json {
         return Err(Failure::usage("logs are printed as they are, not as JSON")
             .hint("`gpudibs show --json` gives their paths"));
     }
     let (word, view) = (
         args.job.as_deref().unwrap_or_default(),
-        View { lines: args.lines, merges: args.merge, prefix: None },
+        View { lines: args.lines, merges: args.merge, ..output::log_view() },
     );
     if let Some(name) =
         args.batch.as_deref().or(word.strip_prefix(select::BATCH_PREFIX).filter(|_| args.attempt.is_none()))
     {
-        return of_batch(context, name, &view, args.follow).map(|()| 0);
+        return of_batch(session, name, &view, args.follow).map(|()| 0);
     }
-    let mut job = select::one(context, word)?;
+    let mut job = select::one(session, word)?;
     if !job.attempt.is_mine() && job.attempt.dir.open_file(files::SPEC).is_err() {
         return Err(Failure::failed(format!(
             "the logs of {} are private to {}",
@@ -57,7 +58,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         )));
     }
     if let Some(number) = args.attempt {
-        let attempt = Attempt::open(&context.pool.jobs()?, &job.id().attempt(number))?
+        let attempt = Attempt::open(&session.pool.jobs()?, &job.id().attempt(number))?
             .filter(|attempt| attempt.user() == job.attempt.user());
         let missing = || {
             Failure::usage(format!(
@@ -68,20 +69,20 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         };
         job = Job::of(attempt.ok_or_else(missing)?)?;
     }
-    if job.state.run().is_some_and(|run| run.unshared.is_some()) && args.attempt.is_none() {
-        tend::before_report(context, std::slice::from_mut(&mut job))?;
+    if !job.is_finished() && args.attempt.is_none() {
+        session.recover_before_report(std::slice::from_mut(&mut job))?;
     }
     if matches!(job.state, State::Queued | State::Ended(None, _)) && job.retry_after.is_none() {
-        notes::add_to(&context.pool, std::slice::from_mut(&mut job));
+        session.add_notes(std::slice::from_mut(&mut job));
         output::say(format!("no output{}: {}", if job.is_queued() { " yet" } else { "" }, job.summary()));
     }
     if !args.follow {
         return Logs::open(&job.attempt, view)?.copy(&job.attempt, true).map(|()| 0);
     }
     let catch_up = if args.attempt.is_some() { Follower::catch_up_with_attempt } else { Follower::catch_up };
-    let mut follower = Follower::new(job, Some(view))?;
+    let mut follower = Follower::new(session, job, Some(view))?;
     while !catch_up(&mut follower)? {
-        follower.pause(context);
+        follower.pause();
     }
     // Elsewhere, standard error is the job's alone.
     if std::io::stderr().is_terminal() {
@@ -90,10 +91,10 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     Ok(0)
 }
 
-fn of_batch(context: &Context, name: &str, view: &View, follows: bool) -> Result<()> {
-    let mut jobs = select::batch_named(context, &account::my_name(), name)?;
+fn of_batch(session: &Session, name: &str, view: &View, follows: bool) -> Result<()> {
+    let mut jobs = select::batch_named(session, &account::my_name(), name)?;
     jobs.retain(|job| !job.is_pruned);
-    tend::before_report(context, &mut jobs)?;
+    session.recover_before_report(&mut jobs)?;
     let view_of = |job: &Job| {
         let label = format!("{} {}", job.id().short(), describe_params(&job.spec.params));
         View { prefix: Some(format!("[{}] ", text::printable(label.trim_end()))), ..view.clone() }
@@ -105,7 +106,7 @@ fn of_batch(context: &Context, name: &str, view: &View, follows: bool) -> Result
     }
     let follower = |job: Job| {
         let view = view_of(&job);
-        Follower::new(job, Some(view))
+        Follower::new(session, job, Some(view))
     };
     let mut followers: Vec<Follower> = jobs.into_iter().map(follower).collect::<Result<_>>()?;
     while !followers.is_empty() {
@@ -117,10 +118,10 @@ fn of_batch(context: &Context, name: &str, view: &View, follows: bool) -> Result
             }
         }
         followers = unfinished;
-        // Each in its turn, so that each one's host is looked after.
+        // The followers rotate, so that each job's host is checked in turn.
         let first = followers.len().min(1);
         followers.rotate_left(first);
-        followers.iter_mut().take(1).for_each(|follower| follower.pause(context));
+        followers.iter_mut().take(1).for_each(|follower| follower.pause());
     }
     Ok(())
 }

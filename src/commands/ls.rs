@@ -2,19 +2,20 @@
 
 use std::collections::BTreeMap;
 
+use gpudibs_client::failure::{Failure, Result};
+use gpudibs_client::job::{Job, JobList, count_by_status};
+use gpudibs_client::select;
+use gpudibs_client::tally::Tally;
 use gpudibs_jobs::{Batch, Status};
 use gpudibs_policy::count;
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Timestamp, account, text};
 use serde::Serialize;
 
-use crate::context::Context;
-use crate::failure::{Failure, Result};
-use crate::job::{Job, JobList, LONGEST_NAME, advise_after_oom, count_by_status, job_row};
 use crate::output::{self, FAINT, style_of};
-use crate::table::{Cell, Table, cell, styled};
-use crate::tally::Tally;
-use crate::{notes, select, tend};
+use crate::render::jobs::{LONGEST_NAME, advise_after_oom, job_row};
+use crate::render::table::{Cell, Table, cell, styled};
+use crate::session::Session;
 
 /// How many of a user's finished jobs are shown without `--all`.
 const RECENT: usize = 20;
@@ -45,7 +46,7 @@ struct Listing {
     counts: BTreeMap<Status, usize>,
 }
 
-pub fn run(context: &Context, args: &Args) -> Result<u8> {
+pub fn run(session: &Session, args: &Args) -> Result<u8> {
     let user = match &args.user {
         Some(name) => account::name_of(account::uid_of(name).ok_or_else(|| {
             Failure::usage(format!("there is no user {name}")).hint("--everyone lists all users' jobs")
@@ -54,24 +55,24 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     };
     let only = Some(user.as_str()).filter(|_| !args.everyone);
     let mut jobs = match (&args.batch, args.all, &args.status[..]) {
-        (Some(name), ..) => select::batch_named(context, &user, name)?,
-        (None, true, _) => select::history(context, only)?,
-        (None, false, []) => select::current(context, only, RECENT)?,
-        (None, false, states) => select::in_states(context, only, states)?,
+        (Some(name), ..) => select::batch_named(session, &user, name)?,
+        (None, true, _) => select::history(session, only)?,
+        (None, false, []) => select::current(session, only, RECENT)?,
+        (None, false, states) => select::in_states(session, only, states)?,
     };
-    tend::before_report(context, &mut jobs)?;
+    session.recover_before_report(&mut jobs)?;
     // A submit that was refused has said so, and printed no id.
-    jobs.retain(|job| args.all || context.json || !args.status.is_empty() || !job.is_withdrawn());
+    jobs.retain(|job| args.all || session.json || !args.status.is_empty() || !job.is_withdrawn());
     jobs.retain(|job| args.status.is_empty() || args.status.contains(&job.status()));
-    let folds = args.batch.is_none() && args.status.is_empty() && !context.json;
-    let batches = if folds { fold(context, &mut jobs) } else { Vec::new() };
-    notes::add_to(&context.pool, &mut jobs);
+    let folds = args.batch.is_none() && args.status.is_empty() && !session.json;
+    let batches = if folds { fold(session, &mut jobs) } else { Vec::new() };
+    session.add_notes(&mut jobs);
 
     let mut counts = count_by_status(&jobs);
     for (status, count) in batches.iter().flat_map(|batch| &batch.tally.counts) {
         *counts.entry(*status).or_default() += count;
     }
-    if context.json {
+    if session.json {
         output::json(&Listing { jobs: JobList::of(&jobs), counts })?;
     } else if counts.is_empty() {
         output::say("no jobs");
@@ -91,7 +92,7 @@ struct Folded {
 }
 
 /// Takes out the jobs that are in batches, and sums up each of those batches whole.
-fn fold(context: &Context, jobs: &mut Vec<Job>) -> Vec<Folded> {
+fn fold(session: &Session, jobs: &mut Vec<Job>) -> Vec<Folded> {
     let batch_of = |job: &Job| Some((job.attempt.user(), job.spec.batch.as_ref()?.id.clone()));
     let mut members: BTreeMap<_, Vec<&Job>> = BTreeMap::new();
     jobs.iter()
@@ -99,8 +100,8 @@ fn fold(context: &Context, jobs: &mut Vec<Job>) -> Vec<Folded> {
         .for_each(|(key, job)| members.entry(key).or_default().push(job));
     let mut batches = BTreeMap::new();
     for ((user, id), known) in members {
-        let Ok(Some(batch)) = Batch::open(&context.pool, &user, &id) else { continue };
-        match Tally::of(&context.pool, &batch, &user, &known) {
+        let Ok(Some(batch)) = Batch::open(&session.pool, &user, &id) else { continue };
+        match Tally::of(session, &batch, &user, &known) {
             Ok(tally) => {
                 drop(batches.insert((user.clone(), id), Folded { user, name: batch.about.name, tally }))
             }

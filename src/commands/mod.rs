@@ -1,6 +1,7 @@
 //! One file for each verb. A command returns its exit code.
 
 pub mod advise;
+pub mod background;
 pub mod batch;
 pub mod book;
 pub mod bookings;
@@ -23,7 +24,7 @@ pub mod run;
 pub mod shell;
 pub mod show;
 pub mod submit;
-pub mod tend;
+
 pub mod top;
 pub mod usage;
 pub mod wait;

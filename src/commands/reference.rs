@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use clap::{Arg, Command};
+use gpudibs_client::failure::Result;
 use gpudibs_pool::WithPath;
 
-use crate::failure::Result;
 use crate::output;
 
 #[derive(clap::Args)]

@@ -1,28 +1,28 @@
 //! `gpudibs results`
 
-use std::cmp::Ordering;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use gpudibs_client::failure::Result;
+use gpudibs_client::metrics::Metrics;
+use gpudibs_client::results::{Figure, Row, means, metrics_of, sort};
+use gpudibs_client::select;
+use gpudibs_client::selection::Reading;
 use gpudibs_jobs::Status;
 use gpudibs_jobs::python_json::Datum;
-use gpudibs_jobs::results::Results;
 use gpudibs_policy::count;
-use gpudibs_pool::{account, side_by_side, text};
+use gpudibs_pool::{account, parallel_map};
 use serde_json::{Map, Value, json};
 
-use crate::context::Context;
-use crate::failure::{Failure, Result};
-use crate::job::Job;
-use crate::metrics::{self, Metrics};
-use crate::selection::{Reading, Selection};
-use crate::table::{Table, cell};
-use crate::{output, select};
+use crate::options::SelectionArgs;
+use crate::output;
+use crate::render::table::{Table, cell};
+use crate::session::Session;
 
 #[derive(clap::Args)]
 #[command(mut_arg("jobs", |jobs| jobs.required_unless_present(clap::builder::Resettable::Reset)))]
 pub struct Args {
     #[command(flatten)]
-    selection: Selection,
+    selection: SelectionArgs,
     /// The JSON, JSON Lines or CSV file among each job's results [default: metrics.json, .jsonl or .csv]
     #[arg(long, value_name = "FILE")]
     from: Option<glob::Pattern>,
@@ -37,34 +37,15 @@ pub struct Args {
     csv: bool,
 }
 
-/// One job, or the jobs that a mean is taken over.
-struct Row<'a> {
-    jobs: Vec<&'a Job>,
-    params: Vec<(String, String)>,
-    metrics: BTreeMap<String, Figure>,
-}
-
-impl Row<'_> {
-    fn of(job: &Job, metrics: Metrics) -> Row<'_> {
-        let metrics = metrics.into_iter().map(|(key, datum)| (key, Figure::One(datum))).collect();
-        Row { jobs: vec![job], params: job.spec.params.clone(), metrics }
-    }
-}
-
-enum Figure {
-    One(Datum),
-    Mean { mean: f64, deviation: Option<f64>, count: usize },
-}
-
-pub fn run(context: &Context, args: &Args) -> Result<u8> {
-    let jobs = match args.selection.is_empty() {
-        true => select::history(context, Some(&account::my_name()))?
+pub fn run(session: &Session, args: &Args) -> Result<u8> {
+    let jobs = match args.selection.get().is_empty() {
+        true => select::history(session, Some(&account::my_name()))?
             .into_iter()
             .filter(|job| !job.is_withdrawn())
             .collect(),
-        false => args.selection.resolve(context, Reading::WholeSweep)?.jobs,
+        false => args.selection.get().resolve(session, Reading::WholeSweep)?.jobs,
     };
-    let metrics = side_by_side(&jobs, |job| {
+    let metrics = parallel_map(&jobs, |job| {
         metrics_of(job, args.from.as_ref())
             .inspect_err(|why| output::warn(format!("{}: {why}", job.label())))
             .unwrap_or_default()
@@ -88,7 +69,7 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
     args.sort.iter().try_for_each(|key| sort(&mut rows, key))?;
 
     let is_mean = !args.mean_over.is_empty();
-    if context.json {
+    if session.json {
         let objects = Vec::from_iter(rows.iter().map(|row| object(row, is_mean)));
         let name = if is_mean { "groups" } else { "jobs" };
         return output::json(&json!({ name: objects })).map(|()| 0);
@@ -98,113 +79,11 @@ pub fn run(context: &Context, args: &Args) -> Result<u8> {
         return output::csv(&cells).map(|()| 0);
     }
     let mut table = Table::default();
-    table.row(cells[0].iter().map(|title| crate::table::styled(output::FAINT, title)));
+    table.row(cells[0].iter().map(|title| crate::render::table::styled(output::FAINT, title)));
     cells[1..]
         .iter()
         .for_each(|row| table.row(row.iter().map(|text| cell(if text.is_empty() { "-" } else { text }))));
     table.print().map(|()| 0)
-}
-
-/// Empty for a job that has no such file. An error says why its file cannot be used.
-fn metrics_of(job: &Job, from: Option<&glob::Pattern>) -> Result<Metrics, String> {
-    if job.is_pruned {
-        return Ok(Metrics::new());
-    }
-    let results =
-        job.attempts().and_then(|attempts| Ok(Results::of(&attempts)?)).map_err(|failure| failure.message)?;
-    match metrics::find(&results.files, from)? {
-        Some(file) => metrics::read(&file.path).map_err(|why| format!("{}: {why}", file.name.display())),
-        None if job.status() == Status::Completed && !results.missing.is_empty() => {
-            Err(format!("missing: {}", results.missing[0]))
-        }
-        None => Ok(Metrics::new()),
-    }
-}
-
-fn means<'a>(jobs: &'a [Job], metrics: &[Metrics], over: &[String]) -> Result<Vec<Row<'a>>> {
-    let keys = BTreeSet::from_iter(jobs.iter().flat_map(|job| &job.spec.params).map(|(key, _)| key.as_str()));
-    if let Some(key) = over.iter().find(|key| !keys.contains(key.as_str())) {
-        return Err(unknown("parameter", key, keys));
-    }
-    // Jobs of two sweeps may differ in anything that is no parameter.
-    let (mut groups, mut places) = (Vec::<(Row, Vec<&Metrics>)>::new(), BTreeMap::new());
-    for (job, metrics) in jobs.iter().zip(metrics) {
-        let params = Vec::from_iter(job.spec.params.iter().filter(|(key, _)| !over.contains(key)).cloned());
-        let sweep =
-            (job.spec.batch.as_ref().map(|batch| &batch.id), job.sweep().unwrap_or(job.id().as_str()));
-        let at = *places.entry((sweep, params.clone())).or_insert(groups.len());
-        if at == groups.len() {
-            groups.push((Row { jobs: Vec::new(), params, metrics: BTreeMap::new() }, Vec::new()));
-        }
-        groups[at].0.jobs.push(job);
-        groups[at].1.extend((job.status() == Status::Completed).then_some(metrics));
-    }
-    let summed = |(row, members): (Row<'a>, Vec<&Metrics>)| {
-        let mut values = BTreeMap::<String, Vec<f64>>::new();
-        for (key, number) in
-            members.into_iter().flatten().filter_map(|(key, datum)| Some((key, datum.number()?)))
-        {
-            values.entry(key.clone()).or_default().push(number);
-        }
-        Row {
-            metrics: values.into_iter().map(|(key, values)| (key, Figure::mean_of(&values))).collect(),
-            ..row
-        }
-    };
-    Ok(groups.into_iter().map(summed).collect())
-}
-
-impl Figure {
-    /// With the sample's standard deviation, which one value does not have.
-    fn mean_of(values: &[f64]) -> Figure {
-        let (count, mean) = (values.len(), values.iter().sum::<f64>() / values.len() as f64);
-        let squares: f64 = values.iter().map(|value| (value - mean).powi(2)).sum();
-        Figure::Mean { mean, deviation: (count > 1).then(|| (squares / (count - 1) as f64).sqrt()), count }
-    }
-
-    fn text(&self) -> Option<String> {
-        match self {
-            Figure::One(datum) => datum.spelling(),
-            Figure::Mean { mean, .. } => Some(mean.to_string()),
-        }
-    }
-}
-
-/// Numbers come before text, and rows that lack the key or have NaN come last in either direction.
-fn sort(rows: &mut Vec<Row>, typed: &str) -> Result<()> {
-    let (key, is_descending) = typed.strip_prefix('-').map_or((typed, false), |key| (key, true));
-    let keys = BTreeSet::from_iter(
-        rows.iter()
-            .flat_map(|row| row.params.iter().map(|(key, _)| key).chain(row.metrics.keys()))
-            .map(String::as_str),
-    );
-    if !keys.contains(key) && rows.iter().any(|row| !row.metrics.is_empty()) {
-        return Err(unknown("parameter or metric", key, keys));
-    }
-    let value = |row: &Row| {
-        let param = || row.params.iter().find(|(name, _)| name == key).map(|(_, value)| value.clone());
-        let text = row.metrics.get(key).and_then(Figure::text).or_else(param)?;
-        Some((text.parse::<f64>().ok(), text)).filter(|(number, _)| !number.is_some_and(f64::is_nan))
-    };
-    let mut keyed = Vec::from_iter(rows.drain(..).map(|row| (value(&row), row)));
-    keyed.sort_by(|(a, _), (b, _)| {
-        let (Some(a), Some(b)) = (a, b) else { return a.is_none().cmp(&b.is_none()) };
-        let order = match (a.0, b.0) {
-            (Some(a), Some(b)) => a.total_cmp(&b),
-            (None, None) => a.1.cmp(&b.1),
-            (number, _) => return if number.is_some() { Ordering::Less } else { Ordering::Greater },
-        };
-        if is_descending { order.reverse() } else { order }
-    });
-    rows.extend(keyed.into_iter().map(|(_, row)| row));
-    Ok(())
-}
-
-fn unknown(kind: &str, key: &str, known: BTreeSet<&str>) -> Failure {
-    let failure = Failure::usage(format!("no job has the {kind} `{key}`"));
-    text::nearest(key, known)
-        .into_iter()
-        .fold(failure, |failure, nearest| failure.hint(format!("the nearest is {nearest}")))
 }
 
 fn object(row: &Row, is_mean: bool) -> Value {

@@ -1,37 +1,36 @@
 //! `gpudibs run`
 
+use gpudibs_client::failure::{RUN_FAULT, Result};
+use gpudibs_client::follow::Follower;
 use gpudibs_jobs::{Input, Status};
 
-use super::{cancel, submit};
-use crate::context::Context;
-use crate::failure::{RUN_FAULT, Result};
-use crate::follow::Follower;
-use crate::logs::View;
+use super::submit;
+use crate::session::Session;
 use crate::{interrupt, output};
 
-pub fn run(context: &Context, args: &submit::Args) -> Result<u8> {
-    let Some(job) = submit::submit(context, &args.with_input(true)?)? else { return Ok(0) };
-    if job.is_finished() && job.state.run().is_none() && !context.json {
+pub fn run(session: &Session, args: &submit::Args) -> Result<u8> {
+    let Some(job) = submit::submit(session, args, &args.request(true)?)? else { return Ok(0) };
+    if job.is_finished() && job.state.run().is_none() && !session.json {
         // The submit has said how it ended.
         return Ok(RUN_FAULT);
     }
     // With --json, standard output is for the one object.
-    follow(context, Follower::new(job, (!context.json).then(View::default))?)
+    follow(session, Follower::new(session, job, (!session.json).then(output::log_view))?)
 }
 
 /// Stays until the job has ended, and returns the exit code that tells how.
-pub fn follow(context: &Context, mut follower: Follower) -> Result<u8> {
+pub fn follow(session: &Session, mut follower: Follower) -> Result<u8> {
     let mut cancelled = false;
     while !follower.catch_up()? {
         if interrupt::is_pressed() && !cancelled {
             output::say(format!("cancelling {}; press Ctrl-C again to leave at once", follower.job.label()));
-            cancel::cancel(context, &mut [follower.job.reopened()?])?;
+            session.cancel(&mut [follower.job.reopened()?])?;
             cancelled = true;
         }
-        follower.pause(context);
+        follower.pause();
     }
     let job = follower.job;
-    if context.json {
+    if session.json {
         output::json(&job.object())?;
     } else if job.status() != Status::Completed {
         output::say(job.summary());

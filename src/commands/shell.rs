@@ -2,24 +2,24 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use clap::builder::Resettable;
+use gpudibs_client::backend::Terminal;
+use gpudibs_client::failure::{Failure, Kind, Result};
+use gpudibs_client::follow::Follower;
+use gpudibs_client::link::Link;
 use gpudibs_jobs::State;
-use gpudibs_remote::protocol::{self, Request};
-use gpudibs_remote::terminal::{HEARTBEAT, Input};
+use gpudibs_process::frames;
+use gpudibs_protocol;
+use gpudibs_protocol::terminal::{HEARTBEAT_INTERVAL, Input};
 use nix::poll::{PollFd, PollFlags, poll};
 use ratatui::crossterm::terminal;
 
-use super::{cancel, run, submit};
-use crate::context::Context;
-use crate::failure::{Failure, Kind, Result};
-use crate::follow::Follower;
-use crate::job::Job;
-use crate::logs::View;
-use crate::sessions::Sessions;
-use crate::ssh::Link;
-use crate::{interrupt, output, slurm, sweep};
+use super::{run, submit};
+use crate::options::MANY;
+use crate::session::Session;
+use crate::{interrupt, output};
 
 #[derive(clap::Args)]
 #[command(mut_arg("argv", |argv| argv.required_unless_present(Resettable::Reset).help("A program to run in place of your $SHELL")))]
@@ -31,70 +31,51 @@ pub struct Args {
 }
 
 fn hide_if_for_batches(option: clap::Arg) -> clap::Arg {
-    let is_for_batches = option.get_help_heading() == Some(sweep::MANY)
+    let is_for_batches = option.get_help_heading() == Some(MANY)
         || ["hold", "retries", "stdin"].contains(&option.get_id().as_str());
     if is_for_batches { option.hide(true) } else { option }
 }
 
-pub fn run(context: &Context, args: &submit::Args) -> Result<u8> {
-    if context.json || !io::stdin().is_terminal() || !io::stdout().is_terminal() {
+pub fn run(session: &Session, args: &submit::Args) -> Result<u8> {
+    if session.json || !io::stdin().is_terminal() || !io::stdout().is_terminal() {
         return Err(Failure::usage("a shell needs a terminal").hint("in a script, use `gpudibs run`"));
     }
     interrupt::catch_any_end();
-    let Some(job) = submit::submit(context, &args.for_a_terminal()?)? else { return Ok(0) };
-    let mut follower = Follower::new(job, Some(View::default()))?;
-    let mut is_over = false;
-    let attached = (|| {
-        if context.is_slurm() {
-            return slurm::shell::attach(context, &follower.job);
+    let Some(job) = submit::submit(session, args, &args.request_for_a_terminal()?)? else { return Ok(0) };
+    let mut follower = Follower::new(session, job, Some(output::log_view()))?;
+    let job = follower.job.reopened()?;
+    let mut await_start = || {
+        while !interrupt::is_pressed() {
+            if let State::Running(run) = &follower.job.state {
+                return Ok(Some(run.clone()));
+            } else if follower.catch_up()? {
+                break;
+            }
+            follower.pause();
         }
-        while !matches!(follower.job.state, State::Running(_)) && !is_over && !interrupt::is_pressed() {
-            is_over = follower.catch_up()?;
-            follower.pause(context);
-        }
-        if is_over || interrupt::is_pressed() { Ok(()) } else { attach(context, &follower.job) }
-    })();
+        Ok(None)
+    };
+    let attached = session.attach(&job, Terminal { await_start: &mut await_start, relay: &mut relay_raw });
     if attached.is_err() || interrupt::is_pressed() {
-        cancel::cancel(context, &mut [follower.job.reopened()?])?;
+        session.cancel(&mut [follower.job.reopened()?])?;
         attached?;
         return Err(Failure::new(Kind::Interrupted, format!("cancelled {}", follower.job.label())));
     }
-    run::follow(context, follower)
+    run::follow(session, follower)
 }
 
-/// Returns once the command has exited, or this terminal has hung up.
-fn attach(context: &Context, job: &Job) -> Result<()> {
-    let Some(run) = job.state.run() else { return Ok(()) };
-    let mut sessions = Sessions::new(context)?;
-    sessions.ask(&context.pool.settings.host(&run.host), Request::Attach(job.attempt.id.clone()));
-    while !interrupt::is_pressed() {
-        match sessions.next(Duration::from_millis(100)) {
-            // What it said as it ended tells more.
-            Some((_, Err(_))) if job.reopened()?.attempt.outcome()?.is_some() => break,
-            Some((host, Err(trouble))) => {
-                return Err(Failure::failed(format!("cannot reach the shell on {host}: {trouble}")));
-            }
-            Some((_, Ok(_))) => {
-                let relay = |link| {
-                    terminal::enable_raw_mode()?;
-                    relay(link).and(terminal::disable_raw_mode())
-                };
-                let relayed = sessions.into_link().map_or(Ok(()), relay);
-                return output::written(relayed)
-                    .or_else(|failure| interrupt::is_pressed().then_some(()).ok_or(failure));
-            }
-            None => {}
-        }
-    }
-    Ok(())
+fn relay_raw(link: Link) -> Result<()> {
+    let relayed = terminal::enable_raw_mode().and_then(|()| relay(link).and(terminal::disable_raw_mode()));
+    // A hang-up of this terminal shows as an error too.
+    output::written(relayed).or_else(|failure| interrupt::is_pressed().then_some(()).ok_or(failure))
 }
 
 fn relay(mut link: Link) -> io::Result<()> {
     let (stdin, mut told) = (io::stdin(), None);
     while !interrupt::is_pressed() {
         let size @ (columns, rows) = terminal::size()?;
-        if told.is_none_or(|(known, at): (_, Instant)| known != size || at.elapsed() > HEARTBEAT) {
-            link.outbox.extend(protocol::frame(&Input::Size { columns, rows }));
+        if told.is_none_or(|(known, at): (_, Instant)| known != size || at.elapsed() > HEARTBEAT_INTERVAL) {
+            link.outbox.extend(frames::frame(&Input::Size { columns, rows }));
             told = Some((size, Instant::now()));
         }
         let mut fds: Vec<_> =
@@ -103,7 +84,7 @@ fn relay(mut link: Link) -> io::Result<()> {
             let mut keys = [0; 4096];
             match nix::unistd::read(&stdin, &mut keys)? {
                 0 => return Err(io::ErrorKind::BrokenPipe.into()),
-                length => link.outbox.extend(protocol::frame(&Input::Keys(keys[..length].into()))),
+                length => link.outbox.extend(frames::frame(&Input::Keys(keys[..length].into()))),
             }
         }
         link.pump();

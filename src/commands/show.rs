@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
+use gpudibs_client::failure::Result;
+use gpudibs_client::job::{Job, command_line, describe_params, place};
+use gpudibs_client::{reasons, select};
 use gpudibs_jobs::{Gauge, Stream};
 use gpudibs_policy::gigabytes;
 use gpudibs_pool::{Timestamp, duration};
 
-use crate::context::Context;
-use crate::failure::Result;
-use crate::job::{Job, advise_after_oom, command_line, describe_params, place};
 use crate::output::{self, FAINT, style_of};
-use crate::table::{Table, cell, styled};
-use crate::{follow, notes, select, tend};
+use crate::render::jobs::{advise_after_oom, last_lines_of};
+use crate::render::table::{Table, cell, styled};
+use crate::session::Session;
 
 const LAST_LINES: usize = 10;
 
@@ -21,19 +22,19 @@ pub struct Args {
     job: String,
 }
 
-pub fn run(context: &Context, args: &Args) -> Result<u8> {
-    let mut jobs = [select::one(context, &args.job)?];
-    tend::before_report(context, &mut jobs)?;
-    notes::add_to(&context.pool, &mut jobs);
+pub fn run(session: &Session, args: &Args) -> Result<u8> {
+    let mut jobs = [select::one(session, &args.job)?];
+    session.recover_before_report(&mut jobs)?;
+    session.add_notes(&mut jobs);
     let [job] = jobs;
-    if context.json {
+    if session.json {
         output::json(&job.object())?;
         return Ok(0);
     }
     facts(&job).print()?;
     if let Some(note) = job.note.as_ref().filter(|note| !note.hosts.is_empty()) {
         output::styled(&format!("\n{FAINT}what each host lacks{FAINT:#}\n"))?;
-        output::by_host(note.hosts.clone()).iter().try_for_each(|line| output::line(format!("  {line}")))?;
+        reasons::by_host(note.hosts.clone()).iter().try_for_each(|line| output::line(format!("  {line}")))?;
     }
     if job.status().is_failure() {
         last_lines(&job)?;
@@ -47,7 +48,7 @@ fn facts(job: &Job) -> Table {
     let when = |time: Timestamp| {
         format!(
             "{}, {} ago",
-            crate::clock::local(time).strftime("%F %T %Z"),
+            gpudibs_client::clock::local(time).strftime("%F %T %Z"),
             duration::format_elapsed(time.age())
         )
     };
@@ -82,7 +83,7 @@ fn facts(job: &Job) -> Table {
         ("batch", spec.batch.as_ref().map(|batch| batch.name.clone())),
         ("parameters", (!spec.params.is_empty()).then(|| describe_params(&spec.params))),
         ("workdir", Some(spec.run_dir().to_string()).filter(|path| !path.is_empty())),
-        ("sent to", run.and_then(|run| Some(format!("{}:{}", run.host, run.unshared.as_ref()?.workdir)))),
+        ("sent to", run.and_then(|run| Some(format!("{}:{}", run.host(), run.unshared.as_ref()?.workdir)))),
         ("snapshot of", spec.snapshot.as_ref().map(|snapshot| snapshot.original.to_string())),
         ("artifacts", (!spec.artifacts.is_empty()).then(|| spec.artifacts.join(" "))),
         ("to harvest", end.and_then(|_| job.outstanding())),
@@ -131,5 +132,5 @@ fn last_lines(job: &Job) -> Result<()> {
         return Ok(());
     };
     output::styled(&format!("\n{FAINT}the end of {}{FAINT:#}\n", stream.file()))?;
-    follow::last_lines(tail, LAST_LINES).iter().try_for_each(|line| output::line(format!("  {line}")))
+    last_lines_of(tail, LAST_LINES).iter().try_for_each(|line| output::line(format!("  {line}")))
 }

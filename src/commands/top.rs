@@ -1,14 +1,14 @@
 //! `gpudibs top`
 
 use std::io::{self, IsTerminal};
+use std::sync::Arc;
 use std::time::Duration;
 
-use gpudibs_policy::Needs;
+use gpudibs_client::failure::{Failure, Result};
+use gpudibs_client::{Client, Silent};
 use gpudibs_pool::duration;
 
-use crate::context::Context;
-use crate::failure::{Failure, Result};
-use crate::overview::nodes;
+use crate::session::Session;
 use crate::top;
 
 #[derive(clap::Args)]
@@ -21,26 +21,14 @@ pub struct Args {
     interval: Duration,
 }
 
-pub fn run(context: &Context, args: &Args) -> Result<u8> {
-    if context.json || !io::stdin().is_terminal() || !io::stdout().is_terminal() {
+pub fn run(session: &Session, args: &Args) -> Result<u8> {
+    if session.json || !io::stdin().is_terminal() || !io::stdout().is_terminal() {
         return Err(
             Failure::usage("top needs a terminal").hint("in a script, use `gpudibs gpus` and `gpudibs ls`")
         );
     }
-    let needs = Needs { hosts: context.hosts_named(&args.host)?, ..Needs::default() };
-    let hosts = match context.is_slurm() {
-        true => nodes::reports(&context.pool, &needs)?
-            .iter()
-            .map(|node| context.pool.settings.host(&node.host))
-            .collect(),
-        false => context.hosts()?.iter().filter(|host| needs.allows_host(&host.name)).cloned().collect(),
-    };
-    let interval = if context.is_slurm() {
-        args.interval.max(context.pool.settings.slurm.interval)
-    } else {
-        args.interval
-    };
-    // What can fail does so while there is a screen to say it on.
-    context.helper()?;
-    top::show(context, hosts, interval).map(|()| 0)
+    // Nothing may be printed while the screen is in use, so this client reports no events.
+    let client = Client::open(session.pool.path(), Arc::new(Silent))?;
+    let gpus = client.watch_gpus(&args.host, args.interval)?;
+    top::show(client, gpus).map(|()| 0)
 }

@@ -1,19 +1,21 @@
 //! `gpudibs usage`
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use gpudibs_client::clock;
+use gpudibs_client::failure::{Failure, Result};
+use gpudibs_client::paths::absolute;
+use gpudibs_client::usage::{self, Figures, Timeline, UsageReport};
 use gpudibs_pool::{Timestamp, WithPath, duration, text};
 use serde_json::{Value, json};
 
-use crate::clock;
-use crate::context::{Context, absolute};
-use crate::failure::{Failure, Result};
 use crate::output::{self, FAINT};
-use crate::table::{Table, cell, styled};
-use crate::usage::{self, Figures, Report, Timeline, page};
+use crate::render::table::{Table, cell, styled};
+use crate::render::usage_page;
+use crate::session::Session;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,22 +30,20 @@ pub struct Args {
     html: Option<PathBuf>,
 }
 
-pub fn run(context: &Context, args: &Args) -> Result<u8> {
+pub fn run(session: &Session, args: &Args) -> Result<u8> {
     let now = Timestamp::now();
     let period = now - args.since..now;
     // A wrong path shows before the long read.
     let page = args.html.as_deref().map(open_page).transpose()?;
-    let mut timeline = page.as_ref().map(|_| Timeline::new(&context.pool, period.clone()));
-    let report = usage::gather(&context.pool, period, timeline.as_mut())?;
-    if let Some(((file, path), mut timeline)) = page.zip(timeline) {
+    let mut timeline = page.as_ref().map(|_| Timeline::new(&session.pool, period.clone()));
+    let report = usage::gather(session, period, timeline.as_mut())?;
+    if let Some(((mut file, path), mut timeline)) = page.zip(timeline) {
         timeline.tidy();
-        let mut file = BufWriter::new(file);
-        page::write(&mut file, &context.pool, &report, &timeline)
-            .and_then(|()| file.flush())
+        file.write_all(usage_page::render(&session.pool, &report, &timeline).as_bytes())
             .with_path("write", &path)?;
         output::say(format!("wrote {}", path.display()));
     }
-    match (context.json, args.csv) {
+    match (session.json, args.csv) {
         (true, _) => output::json(&object(&report)),
         (_, true) => output::styled(&csv(&report).map_err(|error| Failure::failed(error.to_string()))?),
         _ => print(&report),
@@ -56,7 +56,7 @@ fn open_page(path: &Path) -> Result<(File, PathBuf)> {
     Ok((File::create(&path).with_path("write", &path).map_err(Failure::as_usage)?, path))
 }
 
-fn object(report: &Report) -> Value {
+fn object(report: &UsageReport) -> Value {
     let mut object =
         json!({"since": report.period.start, "until": report.period.end, "total": report.total.figures()});
     for (kind, rows) in report.groups() {
@@ -70,7 +70,7 @@ fn object(report: &Report) -> Value {
     object
 }
 
-fn csv(report: &Report) -> csv::Result<String> {
+fn csv(report: &UsageReport) -> csv::Result<String> {
     let mut bytes = Vec::new();
     let mut writer = csv::WriterBuilder::new().has_headers(false).from_writer(&mut bytes);
     writer.write_record(
@@ -91,7 +91,7 @@ fn as_text(name: &str) -> String {
     if name.starts_with(char::is_alphabetic) { name } else { format!("'{name}") }
 }
 
-fn print(report: &Report) -> Result<()> {
+fn print(report: &UsageReport) -> Result<()> {
     output::line(clock::span(&report.period))?;
     let mut table = Table::default();
     let right = |texts: [String; 6]| {

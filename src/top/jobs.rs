@@ -1,90 +1,86 @@
 //! Reading the queue and one job's log again and again, and acting on a job.
 
-use std::path::Path;
-use std::process::{Command, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, JobId, Status, Stream, history};
+use gpudibs_client::failure::Result;
+use gpudibs_client::job::Job;
+use gpudibs_client::recovery::RecoveryPoller;
+use gpudibs_client::retry::RetryOptions;
+use gpudibs_client::selection::{Reading, Selection};
+use gpudibs_client::{Client, select};
+use gpudibs_jobs::{Attempt, JobId, Stream, history};
 use gpudibs_pool::{account, text};
 
-use super::News;
-use crate::context::Context;
-use crate::failure::Result;
-use crate::job::{Job, job_row};
-use crate::table::Cell;
-use crate::tend::Vigil;
-use crate::{follow, notes, select};
+use super::update::{JobRow, Update};
+use crate::render::jobs::{announcement, job_row, last_lines_of};
 
 const RECENT: usize = 10;
 /// A long queue is read less often, so that it takes no more than this share of the time.
-const THRIFT: u32 = 50;
+const IDLE_PER_BUSY: u32 = 50;
 
-pub struct Row {
-    pub id: JobId,
-    pub label: String,
-    pub is_mine: bool,
-    pub status: Status,
-    pub cells: Vec<Cell>,
-}
-
-pub enum Wish {
+pub enum Order {
     Log(JobId),
     Refresh,
 }
 
 pub fn watch(
-    context: &Context,
+    client: &Client,
     interval: Duration,
-    wishes: &Receiver<Wish>,
-    news: &Sender<News>,
+    orders: &Receiver<Order>,
+    updates: &Sender<Update>,
 ) -> Result<()> {
-    let (mut due, mut shown, mut vigil) = (Instant::now(), None, Vigil::new());
+    let (mut due, mut shown, mut poller) = (Instant::now(), None, RecoveryPoller::default());
     loop {
         if Instant::now() >= due {
             let began = Instant::now();
-            let _ = news.send(match read(context) {
+            // Sending fails only once the screen has gone.
+            let _ = updates.send(match read(client) {
                 Ok(jobs) => {
-                    vigil.check(context, &jobs);
-                    News::Jobs(jobs.iter().map(row).collect())
+                    poller.check(client, &jobs);
+                    Update::Jobs(jobs.iter().map(row).collect())
                 }
-                Err(failure) => News::Message(failure.message),
+                Err(failure) => Update::Message(failure.message),
             });
-            due = began + (began.elapsed() * THRIFT).min(Duration::from_secs(30)).max(interval);
+            due = began + (began.elapsed() * IDLE_PER_BUSY).min(Duration::from_secs(30)).max(interval);
         }
         if let Some(id) = &shown {
-            let _ = news.send(News::Log(JobId::clone(id), log(context, id).unwrap_or_default()));
+            // Sending fails only once the screen has gone.
+            let _ = updates.send(Update::Log(JobId::clone(id), log(client, id).unwrap_or_default()));
         }
-        let first = match wishes.recv_timeout(due.saturating_duration_since(Instant::now()).min(interval)) {
+        let first = match orders.recv_timeout(due.saturating_duration_since(Instant::now()).min(interval)) {
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
             first => first.ok(),
         };
-        for wish in first.into_iter().chain(wishes.try_iter()) {
-            match wish {
-                Wish::Log(id) => shown = Some(id),
-                Wish::Refresh => due = Instant::now(),
+        for order in first.into_iter().chain(orders.try_iter()) {
+            match order {
+                Order::Log(id) => shown = Some(id),
+                Order::Refresh => due = Instant::now(),
             }
         }
     }
 }
 
 /// Everyone's running jobs, then the queue, then the user's own that ended last.
-fn read(context: &Context) -> Result<Vec<Job>> {
-    let mut jobs = select::current(context, None, 0)?;
-    let mut recent = history::recent(&context.pool, &account::my_name())?;
+fn read(client: &Client) -> Result<Vec<Job>> {
+    let mut jobs = select::current(client, None, 0)?;
+    let mut recent = history::recent(&client.pool, &account::my_name())?;
     recent.truncate(RECENT);
     recent.retain(|id| jobs.iter().all(|job| job.id() != id));
     jobs.extend(
-        select::load(&context.pool.jobs()?, &recent).into_iter().rev().filter(|job| !job.is_withdrawn()),
+        select::load(client, &client.pool.jobs()?, &recent)
+            .into_iter()
+            .rev()
+            .filter(|job| !job.is_withdrawn()),
     );
     jobs.sort_by_key(|job| (job.is_finished(), job.is_queued()));
-    notes::add_to(&context.pool, &mut jobs);
+    client.add_notes(&mut jobs);
     Ok(jobs)
 }
 
-fn row(job: &Job) -> Row {
+fn row(job: &Job) -> JobRow {
     let [id, user, name, _, state, place, time, why] = job_row(job);
-    Row {
+    JobRow {
         id: job.id().clone(),
         label: text::printable(&job.label()),
         is_mine: job.attempt.is_mine(),
@@ -94,26 +90,40 @@ fn row(job: &Job) -> Row {
 }
 
 /// The ends of both streams. The one that was written last comes last.
-fn log(context: &Context, id: &JobId) -> Option<Vec<String>> {
-    let attempt = Attempt::last_of(&context.pool.jobs().ok()?, id).ok()??;
+fn log(client: &Client, id: &JobId) -> Option<Vec<String>> {
+    let attempt = Attempt::last_of(&client.pool.jobs().ok()?, id).ok()??;
     let mut streams = Stream::BOTH;
     streams.sort_by_key(|stream| attempt.dir.touched_at(stream.file()).ok().flatten());
-    Some(streams.iter().flat_map(|&stream| follow::last_lines(&attempt.tail(stream), 100)).collect())
+    Some(streams.iter().flat_map(|&stream| last_lines_of(&attempt.tail(stream), 100)).collect())
 }
 
-/// As the user would type it. It goes on even if `top` ends. Returns what it had to say.
-pub fn act(pool: &Path, verb: &str, job: &JobId) -> String {
-    let run = || {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args([verb, job.as_str(), "--pool"]).arg(pool).stdin(Stdio::null());
-        gpudibs_remote::sys::in_new_session(&mut command).output()
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verb {
+    Cancel,
+    Retry,
+}
+
+/// Returns the line that tells how it went.
+pub fn act(client: &Client, verb: Verb, job: &JobId) -> String {
+    let selection = Selection { jobs: vec![job.to_string()], ..Selection::default() };
+    let outcome = match verb {
+        Verb::Cancel => cancel(client, &selection),
+        Verb::Retry => retry(client, &selection),
     };
-    run().map_or_else(
-        |error| format!("cannot {verb} it: {error}"),
-        |output| {
-            let said = String::from_utf8_lossy(&output.stderr).into_owned();
-            let line = said.lines().find(|line| line.starts_with("error")).or(said.lines().last());
-            text::printable(line.unwrap_or_default())
-        },
-    )
+    outcome.unwrap_or_else(|failure| format!("error: {failure}"))
+}
+
+fn cancel(client: &Client, selection: &Selection) -> Result<String> {
+    let mut jobs = selection.resolve_mine(client, Reading::OneJob)?.jobs;
+    client.leave_out_later_formats(&mut jobs).pop().map_or(Ok(()), Err)?;
+    client.cancel(&mut jobs)?;
+    Ok(jobs.iter().map(|job| format!("{} {}", job.status(), job.label())).collect())
+}
+
+fn retry(client: &Client, selection: &Selection) -> Result<String> {
+    let mut line = String::new();
+    client.retry(&mut client.jobs_to_retry(selection)?, &RetryOptions::default(), |_, next| {
+        next.map(|job| line = announcement(&job))
+    })?;
+    Ok(line)
 }

@@ -2,22 +2,21 @@
 
 use std::time::{Duration, Instant};
 
+use gpudibs_client::backend::{GpuUpdate, HostReport, Loads};
 use gpudibs_jobs::JobId;
-use gpudibs_pool::{Host, Timestamp};
+use gpudibs_pool::Timestamp;
 use ratatui::crossterm::event::{Event, KeyCode, KeyEvent, KeyEventKind, KeyModifiers};
 
-use super::News;
-use super::hosts::{Loads, MINUTES, Update};
-use super::jobs::Row;
-use crate::overview::HostReport;
+use super::jobs::Verb;
+use super::update::{JobRow, Update};
 
 /// How much longer than a refresh an answer may take before the host is greyed out.
 const SLACK: Duration = Duration::from_secs(3);
 const PAGE: isize = 10;
 
 pub struct Screen {
-    hosts: Vec<HostState>,
-    jobs: Vec<Row>,
+    hosts: Vec<HostPane>,
+    jobs: Vec<JobRow>,
     interval: Duration,
     /// By id, so that a key never acts on a job that has slid into the row.
     selection: Option<JobId>,
@@ -30,7 +29,7 @@ pub struct Screen {
     pub first_host: usize,
 }
 
-pub struct HostState {
+pub struct HostPane {
     pub name: String,
     /// The last that had cards.
     pub report: Option<HostReport>,
@@ -49,13 +48,13 @@ pub enum Mode {
 
 pub enum Action {
     Quit,
-    Run(&'static str, JobId),
+    Run(Verb, JobId),
 }
 
 impl Screen {
-    pub fn new(hosts: &[Host], interval: Duration) -> Screen {
-        let blank = |host: &Host| HostState {
-            name: host.name.clone(),
+    pub fn new(hosts: &[String], interval: Duration) -> Screen {
+        let blank = |name: &String| HostPane {
+            name: name.clone(),
             report: None,
             error: None,
             loads: Loads::new(),
@@ -75,52 +74,56 @@ impl Screen {
         }
     }
 
-    pub fn all_hosts(&self) -> &[HostState] {
+    pub fn all_hosts(&self) -> &[HostPane] {
         &self.hosts
     }
 
-    pub fn all_jobs(&self) -> &[Row] {
+    pub fn all_jobs(&self) -> &[JobRow] {
         &self.jobs
     }
 
     /// Those that the filter lets through. One that is only about jobs hides no host.
-    pub fn hosts(&self) -> Vec<&HostState> {
-        let matches = |host: &&HostState| {
+    pub fn hosts(&self) -> Vec<&HostPane> {
+        let matches = |host: &&HostPane| {
             let gpus = host.report.iter().flat_map(|report| &report.gpus);
             let words = gpus.flat_map(|report| report.users.iter().chain(&report.gpu.name));
-            let of_node = host.report.iter().flat_map(|report| &report.slurm).flat_map(|node| node.words());
+            let of_node = host.report.iter().flat_map(|report| &report.node).flat_map(|node| node.words());
             self.matches(words.chain(of_node).chain([&host.name]).map(String::as_str))
         };
         let found: Vec<_> = self.hosts.iter().filter(matches).collect();
         if found.is_empty() { self.hosts.iter().collect() } else { found }
     }
 
-    pub fn jobs(&self) -> impl Iterator<Item = &Row> {
+    pub fn jobs(&self) -> impl Iterator<Item = &JobRow> {
         // Not by why it waits, which names other people's jobs.
         self.jobs.iter().filter(|row| self.matches(row.cells.iter().take(5).map(|cell| cell.text.as_str())))
     }
 
-    pub fn selected(&self) -> Option<&Row> {
+    pub fn selected(&self) -> Option<&JobRow> {
         self.jobs().find(|row| Some(&row.id) == self.selection.as_ref())
     }
 
     /// Why what is shown of the host is not to be trusted.
-    pub fn doubt(&self, host: &HostState) -> Option<String> {
+    pub fn why_outdated(&self, host: &HostPane) -> Option<String> {
         let silence = Some(host.heard_at.elapsed()).filter(|&silence| silence > self.interval + SLACK);
         let silent = || Some(format!("no answer for {}", gpudibs_pool::duration::format_elapsed(silence?)));
         host.error.clone().or_else(silent)
     }
 
-    pub(super) fn take(&mut self, news: News) -> Option<Action> {
+    pub(super) fn take(&mut self, updates: Update) -> Option<Action> {
         let mut action = None;
-        match news {
-            News::HungUp => action = Some(Action::Quit),
-            News::Input(Event::Key(key)) if key.kind == KeyEventKind::Press => action = self.press(key),
-            News::Input(_) => {}
-            News::Host(at, update) => self.hosts[at].take(*update),
-            News::Jobs(jobs) => self.jobs = jobs,
-            News::Log(id, lines) => self.log = Some((id, lines)),
-            News::Message(message) => self.message = Some(message),
+        match updates {
+            Update::HungUp => action = Some(Action::Quit),
+            Update::Input(Event::Key(key)) if key.kind == KeyEventKind::Press => action = self.press(key),
+            Update::Input(_) => {}
+            Update::Host(update) => {
+                if let Some(host) = self.hosts.iter_mut().find(|host| host.name == update.report.host) {
+                    host.take(*update);
+                }
+            }
+            Update::Jobs(jobs) => self.jobs = jobs,
+            Update::Log(id, lines) => self.log = Some((id, lines)),
+            Update::Message(message) => self.message = Some(message),
         }
         if self.selected().is_none() {
             let first = self.jobs().find(|row| row.is_mine).or(self.jobs().next());
@@ -142,7 +145,7 @@ impl Screen {
         match (std::mem::replace(&mut self.mode, Mode::Looking), key.code) {
             (Mode::Asking(job, label), KeyCode::Char('y' | 'Y')) => {
                 self.message = Some(format!("cancelling {label}"));
-                return Some(Action::Run("cancel", job));
+                return Some(Action::Run(Verb::Cancel, job));
             }
             (Mode::Asking(..), _) | (Mode::Filtering, KeyCode::Enter) => {}
             (_, KeyCode::Esc) => self.filter.clear(),
@@ -187,16 +190,16 @@ impl Screen {
             (_, false, false) => self.message = Some(format!("{label} has not ended yet")),
             (_, false, true) => {
                 self.message = Some(format!("retrying {label}"));
-                return Some(Action::Run("retry", id));
+                return Some(Action::Run(Verb::Retry, id));
             }
         }
         None
     }
 }
 
-impl HostState {
-    fn take(&mut self, Update { report, loads }: Update) {
-        let oldest = Timestamp::now().minute() - MINUTES;
+impl HostPane {
+    fn take(&mut self, GpuUpdate { report, loads }: GpuUpdate) {
+        let oldest = Timestamp::now().minute() - GpuUpdate::MINUTES;
         loads.into_iter().for_each(|(uuid, more)| self.loads.entry(uuid).or_default().extend(more));
         self.loads.values_mut().for_each(|minutes| minutes.retain(|&minute, _| minute >= oldest));
         (self.error, self.heard_at) = (report.error.clone(), Instant::now());

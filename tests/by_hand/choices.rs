@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
+use crate::gpus::nvml::{lab_with_driver, with_driver};
 use crate::harness::*;
-use crate::nvml::{lab_with_driver, with_driver};
 
 #[test]
 fn cancel_does_not_guess() {

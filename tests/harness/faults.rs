@@ -22,7 +22,7 @@ pub const ACTS: [&str; 13] = [
 
 pub struct Step {
     pub pid: i32,
-    /// `launcher`, `tend`, `helper`, `supervisor`, `runner` or `on-end`.
+    /// `launcher`, `reconcile`, `helper`, `supervisor`, `runner` or `on-end`.
     pub role: &'static str,
     /// The same in every run, such as `link jobs/*/claim.json`.
     pub name: String,
@@ -122,13 +122,15 @@ fn hear(caller: &UnixStream, pid: i32, pool: &Path) -> Option<Step> {
 /// Of a gpudibs process, by its command line.
 pub fn role_of(line: &str) -> Option<&'static str> {
     let mut words = line.split(' ');
-    words.next()?.rsplit('/').next()?.starts_with("gpudibs").then(|| match words.next() {
-        Some("serve") => "helper",
-        Some("supervise") => "supervisor",
-        Some("runner") => "runner",
-        Some("on-end") => "on-end",
-        Some("tend") => "tend",
-        Some("prepare" | "import-paths") => "script",
-        _ => "launcher",
+    words.next()?.rsplit('/').next()?.starts_with("gpudibs").then(|| {
+        match words.find(|word| *word != "background") {
+            Some("serve") => "helper",
+            Some("supervise") => "supervisor",
+            Some("runner") => "runner",
+            Some("on-end") => "on-end",
+            Some("reconcile") => "reconcile",
+            Some("prepare" | "import-paths") => "script",
+            _ => "launcher",
+        }
     })
 }

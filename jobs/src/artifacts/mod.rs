@@ -31,13 +31,13 @@ const MOST_FILES: usize = 50_000;
 const FINE_TICK: Duration = Duration::from_millis(11);
 const COARSE_TICK: Duration = Duration::from_secs(1);
 
-/// `artifacts.json`
+/// `artifacts.json`: the record of an attempt's artifacts.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Taken {
     pub files: Vec<Artifact>,
     /// The patterns that name no file of this attempt, each with why.
     pub unmatched: BTreeMap<String, String>,
-    /// What a pattern names, and cannot be had.
+    /// Messages about files that a pattern names but that cannot be taken.
     pub problems: Vec<String>,
 }
 

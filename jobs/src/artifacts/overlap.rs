@@ -1,8 +1,8 @@
 //! Finding the jobs that ran at the same time as an attempt, and name one of its artifacts too.
 //!
-//! Of two such jobs, the one that ends first finds the other by its sign of life, and leaves it a note before it
-//! writes its own record. The other looks for signs first and for notes last, so it finds one or the other. No note
-//! can be left for another user's job, which looks among the jobs that ended lately instead.
+//! Of two such jobs, the one that ends first finds the other by its heartbeat, and leaves it a note before it writes
+//! its own record. The other looks for heartbeats first and for notes last, so it finds one or the other. No note can
+//! be left for another user's job, which looks among the jobs that ended lately instead.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::unix::fs::MetadataExt;
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::search::{Found, is_in_output, search};
 use crate::{Attempt, AttemptId, Claimant, JobId, Run, files, history, index, privacy};
 
-/// In the folder of the attempt that still runs, under the id of the one that has ended.
+/// A note of shared paths. It lies in the folder of the attempt that still runs, under the id of the one that ended.
 #[derive(Serialize, Deserialize)]
 struct Note {
     /// Relative to the workdir of the attempt that still runs.

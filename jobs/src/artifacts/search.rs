@@ -14,7 +14,7 @@ use crate::{AttemptId, Spec, files};
 pub(super) struct Matched {
     /// By their names, relative to the workdir.
     pub files: BTreeMap<PathBuf, Found>,
-    /// What it names, and cannot be had.
+    /// Messages about files that the pattern names but that cannot be taken.
     pub problems: Vec<String>,
 }
 

@@ -70,7 +70,7 @@ struct Lab<'a> {
     started: Vec<Option<i64>>,
     /// For each host, the job on each card.
     cards: [[Option<usize>; 4]; 4],
-    keeps: [Option<Keep>; 4],
+    keeps: [Option<Reservation>; 4],
 }
 
 impl Lab<'_> {
@@ -148,21 +148,22 @@ impl Lab<'_> {
         };
         let contenders: Vec<_> = USERS.into_iter().enumerate().map(contender).collect();
         let views = [0, 1, 2, 3].map(|host| self.view(host));
-        let board = Board {
+        let state = HostState {
             host: HOSTS[host],
             view: &views[host],
             rules: &rules,
             now: self.now,
             grace: Duration::from_secs(35),
             gpus_per_user: None,
-            keep: self.keeps[host],
+            reservation: self.keeps[host],
         };
-        let plan = plan(board, &contenders, |turn, criteria: Criteria| {
-            let hosts = (0..4)
-                .map(|at| (HOSTS[at], &views[at], self.keeps[at].is_some_and(|keep| keep.turn == turn)));
-            keeping_host(hosts, criteria) == Some(HOSTS[host])
+        let plan = plan(state, &contenders, |turn, criteria: Criteria| {
+            let hosts = (0..4).map(|at| {
+                (HOSTS[at], &views[at], self.keeps[at].is_some_and(|reservation| reservation.turn == turn))
+            });
+            reserving_host(hosts, criteria) == Some(HOSTS[host])
         });
-        self.keeps[host] = plan.keep;
+        self.keeps[host] = plan.reservation;
         plan.starts.into_iter().for_each(|(turn, _)| self.start(turn.key, host));
     }
 }

@@ -16,9 +16,11 @@ use nix::fcntl::{self, AtFlags, FcntlArg, OFlag};
 use nix::sys::stat::{self, Mode};
 use nix::sys::statfs::fstatfs;
 use nix::unistd;
-pub(crate) use read::read_capped;
 
+use crate::timestamp::file_time;
 use crate::{Result, Timestamp, WithPath, fault};
+
+pub(crate) use read::read_capped;
 
 /// Everyone who can enter the pool may read the file.
 pub(crate) const PUBLIC: u32 = 0o644;
@@ -30,15 +32,15 @@ const LOCAL: [u32; 7] =
 const CLUSTER_WIDE_FLOCK: [u32; 3] = [0x00c3_6400, 0x0116_1970, 0x7461_636f];
 const STALE_TRIES: u32 = 4;
 const FOLDER: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
-/// For a file that never changes. An NFS 4 server delegates it to this machine, which then reads it for free.
+/// Flags for a file that never changes. An NFS 4 server delegates it to this machine, which then reads its own cache.
 const LASTING: OFlag = OFlag::O_NOFOLLOW.union(OFlag::O_NONBLOCK).union(OFlag::O_CLOEXEC);
-/// Should a machine crash with a delegation, nobody can replace or remove the file until its lease has
-/// run out. Opening with `O_DIRECT` declines the delegation.
+/// Flags for a file that may change. `O_DIRECT` declines the NFS delegation: if a machine crashed with one, nobody
+/// could replace or remove the file until its lease had run out.
 const CAREFUL: OFlag = LASTING.union(OFlag::O_DIRECT);
 
 #[derive(Debug)]
 pub struct Dir {
-    /// `None` once it is parked.
+    /// The open folder. `None` after [`Dir::park`].
     file: Option<File>,
     path: PathBuf,
     /// What `statfs` calls its file system.
@@ -114,7 +116,7 @@ impl Dir {
             .map_or_else(|errno| matches!(errno, Errno::ESTALE | Errno::ENOENT), |about| about.st_nlink == 0)
     }
 
-    /// When a name in it last came or went, as of its opening.
+    /// When an entry was last added to the folder or removed, as of the folder's opening.
     pub fn changed_at(&self) -> Result<Timestamp> {
         self.metadata().map(|about| Timestamp::of_change(&about))
     }
@@ -127,6 +129,8 @@ impl Dir {
     /// folder by name does that: `stat` and opening "." do not.
     pub fn refresh(&self) {
         if !self.is_local() {
+            // Only the opening matters. If it fails, the cache stays as it was, and the caller's next call reports any
+            // fault.
             let _ = fcntl::open(&self.path, FOLDER, Mode::empty());
         }
     }
@@ -232,7 +236,7 @@ impl Dir {
         Ok(self.stat(name)?.is_some())
     }
 
-    /// A call on a name. A handle goes stale when another machine replaces what it stood for.
+    /// Makes a system call on a name, and retries if the NFS handle is stale, as after another machine replaced a file.
     fn step<T>(&self, step: &str, name: &str, call: impl Fn(BorrowedFd) -> nix::Result<T>) -> nix::Result<T> {
         let mut tries = 1..STALE_TRIES;
         loop {
@@ -261,10 +265,6 @@ impl Dir {
             None => call(fcntl::open(&self.path, FOLDER | OFlag::O_NOFOLLOW, Mode::empty())?.as_fd()),
         }
     }
-}
-
-pub(crate) fn file_time(seconds: i64, nanos: i64) -> Timestamp {
-    Timestamp::from_micros(seconds.saturating_mul(1_000_000).saturating_add(nanos / 1000))
 }
 
 fn found<T>(result: nix::Result<T>) -> nix::Result<Option<T>> {

@@ -16,7 +16,7 @@ impl Dir {
         Ok(self.open_regular(name, CAREFUL)?.map(|(file, _)| file))
     }
 
-    /// With its length.
+    /// Opens a regular file, and returns its length too.
     fn open_regular(&self, name: &str, flags: OFlag) -> Result<Option<(File, u64)>> {
         let not_regular = || Error::Damaged { path: self.join(name), why: "it is not a regular file".into() };
         let file = match found(self.open_at("open", name, flags, 0)) {

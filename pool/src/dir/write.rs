@@ -37,6 +37,7 @@ impl Dir {
         self.via_temporary(name, bytes, mode, true, |temporary| {
             let linked =
                 self.step("link", name, |fd| unistd::linkat(fd, temporary, fd, name, AtFlags::empty()));
+            // The link decides the outcome. A temporary file that is left behind is hidden from listings.
             let _ = self.remove(temporary);
             linked.map(|()| true).or_else(|errno| {
                 self.refresh();
@@ -77,7 +78,7 @@ impl Dir {
         }
     }
 
-    /// Returns whether it was. The name `.` is the folder itself.
+    /// Touches a file if it exists, and returns whether it did. The name `.` is the folder itself.
     pub fn touch_if_there(&self, name: &str) -> Result<bool> {
         let now = TimeSpec::UTIME_NOW;
         match self
@@ -116,7 +117,7 @@ impl Dir {
 
     fn rename_raw(&self, name: &str, into: &Dir, new_name: &str) -> nix::Result<()> {
         match into.step("rename", new_name, |to| self.at(|from| fcntl::renameat(from, name, to, new_name))) {
-            // A resent NFS call finds its own work done.
+            // NFS may resend a rename that has succeeded, and the second one then finds no source.
             Err(Errno::ENOENT) if into.has(new_name).unwrap_or(false) => Ok(()),
             renamed => renamed,
         }
@@ -133,6 +134,7 @@ impl Dir {
         let temporary = format!(".new-{}", random_hex());
         let written = self.write_new(&temporary, bytes, mode, sync).and_then(|()| Ok(publish(&temporary)?));
         if written.is_err() {
+            // A temporary file that is left behind is hidden from listings. The error to report is the write's.
             let _ = self.remove(&temporary);
         }
         written.with_path("write", self.join(name))

@@ -3,16 +3,18 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use gpudibs_policy::InvalidValue;
 use serde::{Deserialize, Deserializer, de};
 
-use super::{Limits, Settings};
-use crate::record::FORMAT_VERSION;
 use crate::{Result, duration, hosts};
 
+pub const MOST_SHARERS: u32 = 64;
+use crate::record::FORMAT_VERSION;
+
 /// Checks a value while it is being read, so that the error knows its line.
-fn checked<'de, D: Deserializer<'de>, Raw: Deserialize<'de>, T>(
+pub fn checked<'de, D: Deserializer<'de>, Raw: Deserialize<'de>, T>(
     input: D,
-    check: impl FnOnce(Raw) -> Result<T, String>,
+    check: impl FnOnce(Raw) -> Result<T, InvalidValue>,
 ) -> Result<T, D::Error> {
     check(Raw::deserialize(input)?).map_err(de::Error::custom)
 }
@@ -58,29 +60,22 @@ pub fn at_least_one<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, 
 
 pub fn sharers<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
     checked(input, |number: u32| match number {
-        1..=Settings::MOST_SHARERS => Ok(Some(number)),
-        _ => Err(format!("it must be from 1 to {}", Settings::MOST_SHARERS)),
+        1..=MOST_SHARERS => Ok(Some(number)),
+        _ => Err(format!("it must be from 1 to {}", MOST_SHARERS).into()),
     })
 }
 
 pub fn fraction<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
     checked(input, |number: f64| match number {
         0.0..=1.0 => Ok(number),
-        _ => Err(format!("{number} is not from 0 to 1")),
-    })
-}
-
-pub fn consistent<'de, D: Deserializer<'de>>(input: D) -> Result<Limits, D::Error> {
-    checked(input, |limits: Limits| match limits.default_time.zip(limits.max_time) {
-        Some((default, most)) if default > most => Err("default_time is longer than max_time".into()),
-        _ => Ok(limits),
+        _ => Err(format!("{number} is not from 0 to 1").into()),
     })
 }
 
 pub fn version<'de, D: Deserializer<'de>>(input: D) -> Result<(), D::Error> {
     checked(input, |version: u64| match version {
         FORMAT_VERSION => Ok(()),
-        _ => Err(format!("this release of gpudibs reads version {FORMAT_VERSION}, not {version}")),
+        _ => Err(format!("this release of gpudibs reads version {FORMAT_VERSION}, not {version}").into()),
     })
 }
 
@@ -93,7 +88,7 @@ pub fn program<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Er
 
 pub fn absolute_paths<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
     checked(input, |paths: Vec<PathBuf>| match paths.iter().find(|path| path.is_relative()) {
-        Some(path) => Err(format!("`{}` must start with /", path.display())),
+        Some(path) => Err(format!("`{}` must start with /", path.display()).into()),
         None => Ok(paths),
     })
 }
@@ -105,7 +100,7 @@ pub fn gigabytes<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::
 pub fn percentage<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
     checked(input, |percent: i64| match percent {
         0..=100 => Ok(Some(percent as u64)),
-        _ => Err(format!("{percent} is not a percentage from 0 to 100")),
+        _ => Err(format!("{percent} is not a percentage from 0 to 100").into()),
     })
 }
 
@@ -121,6 +116,6 @@ pub fn remote_folder<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Strin
     checked(input, |typed: String| match typed.trim().trim_end_matches('/') {
         path if path.contains(char::is_control) => Err("a path cannot have a control character in it".into()),
         path if path.starts_with('/') || path.starts_with("~/") => Ok(Some(path.into())),
-        _ => Err(format!("`{typed}` must name a folder, starting with / or ~/")),
+        _ => Err(format!("`{typed}` must name a folder, starting with / or ~/").into()),
     })
 }

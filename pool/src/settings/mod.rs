@@ -25,7 +25,7 @@ pub struct Settings {
     pub select: Rules,
     pub jobs: JobSettings,
     pub limits: Limits,
-    pub backend: Backend,
+    pub backend: BackendKind,
     pub slurm: SlurmSettings,
     pub bookings: BookingSettings,
     pub allocator: Option<Allocator>,
@@ -56,9 +56,9 @@ struct Typed {
     probe: ProbeSettings,
     select: TypedSelect,
     jobs: JobSettings,
-    #[serde(deserialize_with = "checks::consistent")]
+    #[serde(deserialize_with = "consistent_limits")]
     limits: Limits,
-    backend: Backend,
+    backend: BackendKind,
     slurm: SlurmSettings,
     sharing: TypedSharing,
     bookings: BookingSettings,
@@ -99,7 +99,7 @@ struct TypedHost {
 
 impl Settings {
     /// The most jobs that a pool can let share a card.
-    pub const MOST_SHARERS: u32 = 64;
+    pub const MOST_SHARERS: u32 = checks::MOST_SHARERS;
 
     /// From the texts of the two files in the pool at `root`.
     pub fn parse(root: &Path, pool_toml: &str, hosts_txt: &str) -> Result<Settings> {

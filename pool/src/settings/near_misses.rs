@@ -6,7 +6,7 @@ use toml::{Table, Value};
 use crate::hosts::{self, Host};
 
 const FORBIDDING: [&str; 2] = ["enabled", "exclude_gpus"];
-/// What people write for them, beyond a slip of two letters.
+/// Other words that people write for those keys, which differ by more than two letters.
 const SYNONYMS: [&str; 8] = [
     "disable",
     "disabled",

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::checks;
 
@@ -44,7 +44,7 @@ pub struct ProbeSettings {
     pub command: Option<String>,
     #[serde(deserialize_with = "checks::limit")]
     pub timeout: Duration,
-    /// Between two samples of a running job's cards.
+    /// The time between two samples of a running job's cards.
     #[serde(deserialize_with = "checks::limit")]
     pub interval: Duration,
 }
@@ -130,12 +130,12 @@ pub struct Allocator {
     pub command: Vec<String>,
     #[serde(default = "two_seconds", deserialize_with = "checks::limit")]
     pub timeout: Duration,
-    /// How far its order counts against the built-in one, from 0 to 1.
+    /// How far the allocator's order counts against the built-in one, from 0 to 1.
     #[serde(default = "one", deserialize_with = "checks::fraction")]
     pub weight: f64,
 }
 
-/// Of the code that goes to a host without the shared disk.
+/// Settings for the code that is sent to a host without the shared disk.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, expecting = "a table")]
 pub struct SyncSettings {
@@ -154,7 +154,7 @@ impl Default for SyncSettings {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Backend {
+pub enum BackendKind {
     #[default]
     Ssh,
     Slurm,
@@ -174,7 +174,7 @@ pub struct SlurmSettings {
     /// Where a site allows fewer tasks than its configuration shows.
     #[serde(deserialize_with = "checks::at_least_one")]
     pub array_size: Option<u32>,
-    /// Between two calls of `squeue` for one user.
+    /// The time between two calls of `squeue` for one user.
     #[serde(deserialize_with = "checks::limit")]
     pub interval: Duration,
     #[serde(deserialize_with = "checks::limit")]
@@ -195,4 +195,11 @@ fn two_seconds() -> Duration {
 
 fn one() -> f64 {
     1.0
+}
+
+pub(super) fn consistent_limits<'de, D: Deserializer<'de>>(input: D) -> Result<Limits, D::Error> {
+    checks::checked(input, |limits: Limits| match limits.default_time.zip(limits.max_time) {
+        Some((default, most)) if default > most => Err("default_time is longer than max_time".into()),
+        _ => Ok(limits),
+    })
 }

@@ -4,6 +4,7 @@
 //! abandoned. That child reads NVML, or `nvidia-smi` where NVML is absent or unfit, unless the pool
 //! has a probe command of its own.
 
+mod error;
 mod nvml;
 mod reading;
 mod smi;
@@ -17,44 +18,17 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use gpudibs_locks::LockName;
-use gpudibs_policy::Report;
-use gpudibs_pool::{ProbeSettings, duration, text, variables};
+use gpudibs_policy::ProbeReport;
+use gpudibs_pool::{ProbeSettings, text, variables};
+use gpudibs_process::child::{self, Child, Input, Output};
+use gpudibs_process::{programs, roles};
+
+pub use error::{DriverError, NO_DRIVER, ProbeError};
 pub use reading::{Kind, Reading, Readings, SeenProcess};
 
-use crate::child::{self, Answer, Child, HearError};
-use crate::entry;
-
 const MOST_GPUS: usize = 1024;
-const MISMATCH: &str = "the NVIDIA driver and its library differ in version; the host needs a reboot";
 
 const MOST_OUTPUT: usize = 4 << 20;
-
-#[derive(Debug, thiserror::Error)]
-pub enum ProbeError {
-    #[error("the GPU driver is hung: no answer in {}", duration::format(*.0))]
-    Hung(Duration),
-    #[error("the probe command timed out after {}", duration::format(*.0))]
-    TimedOut(Duration),
-    #[error("the probe printed more than {} MB", MOST_OUTPUT >> 20)]
-    Endless,
-    #[error("the probe printed no valid report: {0}")]
-    Rubbish(String),
-    #[error("the probe command failed: {0}")]
-    CommandFailed(String),
-    #[error("{0}")]
-    Driver(String),
-    #[error("the probe could not be run: {0}")]
-    Io(#[from] std::io::Error),
-}
-
-impl From<HearError> for ProbeError {
-    fn from(error: HearError) -> ProbeError {
-        match error {
-            HearError::Endless(_) => ProbeError::Endless,
-            HearError::Io(error) => error.into(),
-        }
-    }
-}
 
 pub struct Prober<'a> {
     pub settings: &'a ProbeSettings,
@@ -72,18 +46,19 @@ struct Open {
     child: Child,
     asked_at: Instant,
     answered_at: Instant,
-    answer: Answer,
+    answer: Output,
 }
 
 impl Driver {
-    /// An open driver keeps the cards awake, and cannot be unloaded.
+    /// Closes the driver if no probe has used it for `pause`. While open, it keeps the cards awake and cannot be
+    /// unloaded.
     pub fn close_if_unused_for(&self, pause: Duration) {
         let unused = self
             .0
             .try_lock()
             .ok()
             .and_then(|mut open| open.take_if(|open| open.answered_at.elapsed() >= pause));
-        unused.map(|open| open.child.end());
+        unused.map(|mut open| open.child.kill());
     }
 }
 
@@ -93,19 +68,19 @@ impl Drop for Driver {
     }
 }
 
-/// For a process that has no use for an open driver afterwards.
-pub(crate) fn once(settings: &ProbeSettings, host: &str) -> Result<Report, ProbeError> {
+/// Probes once, and closes the driver afterwards.
+pub(crate) fn once(settings: &ProbeSettings, host: &str) -> Result<ProbeReport, ProbeError> {
     Prober { settings, host, caller: None, driver: &Driver::default() }.probe()
 }
 
 impl Prober<'_> {
-    pub fn probe(&self) -> Result<Report, ProbeError> {
+    pub fn probe(&self) -> Result<ProbeReport, ProbeError> {
         let (custom, timeout) = (self.settings.command.as_deref(), self.settings.timeout);
         let answer = match custom {
             Some(text) => {
                 let mut shell = Command::new("sh");
                 shell.args(["-c", text]).env(variables::HOST, self.host);
-                let start = || Ok(Child::start(shell, false, MOST_OUTPUT)?);
+                let start = || Ok(Child::capture(shell, Input::EMPTY, MOST_OUTPUT)?);
                 self.ask(&format!("{} {text}", self.host), start)?.ok_or(ProbeError::TimedOut(timeout))?.0
             }
             None => self.ask_driver()?.ok_or(ProbeError::Hung(timeout))?,
@@ -115,18 +90,19 @@ impl Prober<'_> {
             return Err(match (custom, why) {
                 (Some(_), Some(why)) => ProbeError::CommandFailed(format!("{why} ({status})")),
                 (Some(_), None) => ProbeError::CommandFailed(status.to_string()),
+                (None, _) if status.code() == Some(NO_DRIVER.into()) => ProbeError::NoDriver,
                 (None, why) => ProbeError::Driver(
                     why.unwrap_or_else(|| format!("the GPU driver crashed the probe ({status})")),
                 ),
             });
         }
-        parse(&answer.stdout).map_err(ProbeError::Rubbish)
+        parse(&answer.stdout)
     }
 
-    fn ask_driver(&self) -> Result<Option<Answer>, ProbeError> {
+    fn ask_driver(&self) -> Result<Option<Output>, ProbeError> {
         let wanted_at = Instant::now();
         let mut open = self.driver.0.lock().unwrap_or_else(PoisonError::into_inner);
-        // Starts that wait their turn here share one probe that is fresh for them all.
+        // Threads that waited for the mutex share one probe, if it began after they asked.
         if let Some(open) = open.as_ref().filter(|open| open.asked_at > wanted_at) {
             return Ok(Some(open.answer.clone()));
         }
@@ -136,9 +112,9 @@ impl Prober<'_> {
                 if child.ask_again() {
                     return Ok(child);
                 }
-                child.end();
+                child.kill();
             }
-            Ok(Child::start(entry::again_as(entry::READ_DRIVER)?, true, MOST_OUTPUT)?)
+            Ok(Child::capture(programs::helper_command(roles::READ_DRIVER)?, Input::Questions, MOST_OUTPUT)?)
         };
         let Some((answer, child)) = self.ask("", start)? else { return Ok(None) };
         *open =
@@ -146,12 +122,12 @@ impl Prober<'_> {
         Ok(Some(answer))
     }
 
-    /// `None` if there was no answer in time. The child comes back if it awaits another question.
+    /// Runs a probe. `None` if it does not answer in time. Also returns its child, if that can be asked again.
     fn ask(
         &self,
         kind: &str,
         start: impl FnOnce() -> Result<Child, ProbeError>,
-    ) -> Result<Option<(Answer, Option<Child>)>, ProbeError> {
+    ) -> Result<Option<(Output, Option<Child>)>, ProbeError> {
         let (timeout, marks) = (self.settings.timeout, stuck::Marks::open(kind));
         let deadline = Instant::now() + timeout;
         if marks
@@ -160,19 +136,19 @@ impl Prober<'_> {
         {
             return Ok(None);
         }
-        let mut child = start()?;
-        // Most answer at once, and need no mark.
-        let mut heard = child.hear(deadline.min(Instant::now() + stuck::UNMARKED), self.caller);
+        let (mut child, has_hung_up) = (start()?, || child::has_hung_up(self.caller, 0));
+        // Most probes answer at once, and need no marker file.
+        let mut heard = child.wait(deadline.min(Instant::now() + stuck::UNMARKED), has_hung_up);
         let mut mark = None;
         if matches!(heard, Ok(None)) {
             mark = marks.as_ref().and_then(|marks| marks.add(child.pid()));
-            heard = child.hear(deadline, self.caller);
+            heard = child.wait(deadline, has_hung_up);
         }
-        // One that is stuck in the driver keeps its mark, which keeps others from joining it.
+        // A probe that is stuck in the driver keeps its marker file, so that no further probes are started.
         let (stays, is_stuck) = match heard {
-            Ok(Some(Answer { status: None, .. })) => (Some(child), false),
+            Ok(Some(Output { status: None, .. })) => (Some(child), false),
             Ok(Some(_)) => (None, false),
-            _ => (None, !child.end()),
+            _ => (None, !child.kill()),
         };
         marks.zip(mark.filter(|_| !is_stuck)).inspect(|(marks, mark)| marks.remove(mark));
         Ok(heard?.map(|answer| (answer, stays)))
@@ -180,19 +156,19 @@ impl Prober<'_> {
 }
 
 /// The built-in probe itself, which may never return. It reports once, and again for each line of input.
-pub(crate) fn read_driver(print: impl Fn(&Report) -> Result<(), String>) -> Result<(), String> {
+pub(crate) fn read_driver(print: impl Fn(&ProbeReport) -> std::io::Result<()>) -> Result<(), DriverError> {
     let (library, mut questions) = (nvml::open(), std::io::stdin().lines());
     loop {
         let report = match library.as_ref().map_err(Clone::clone).and_then(nvml::read) {
             Ok(host) => host.into_report(),
-            Err(nvml::Unfit::Mismatch) => return Err(MISMATCH.into()),
+            Err(nvml::Unfit::Mismatch) => return Err(DriverError::Mismatch),
             Err(unfit) => match (smi::find(), unfit) {
                 (Some(program), _) => smi::read(&program)?.into_report(),
                 (None, nvml::Unfit::Other(why)) => {
-                    return Err(format!("{why}, and nvidia-smi is not installed"));
+                    return Err(DriverError::OnlyUnfitNvml(why));
                 }
                 (None, _) => {
-                    return Err("no NVIDIA driver: found neither libnvidia-ml.so.1 nor nvidia-smi".into());
+                    return Err(DriverError::Absent);
                 }
             },
         };
@@ -204,29 +180,37 @@ pub(crate) fn read_driver(print: impl Fn(&Report) -> Result<(), String>) -> Resu
 }
 
 /// Reads what a probe printed. The cards come back distinct, and in the order of their indices.
-pub fn parse(output: &[u8]) -> Result<Report, String> {
+pub fn parse(output: &[u8]) -> Result<ProbeReport, ProbeError> {
     let output = text::decode(output);
-    let mut report: Report = serde_json::from_str(&output).map_err(|error| match output.trim() {
-        "" => "its output is empty".to_owned(),
-        start => format!(
-            "{}, in `{}`",
-            text::clipped(&error.to_string(), 200),
-            text::clipped(&text::printable(start), 40)
-        ),
+    let mut report: ProbeReport = serde_json::from_str(&output).map_err(|error| {
+        ProbeError::InvalidReport(match output.trim() {
+            "" => "its output is empty".to_owned(),
+            start => format!(
+                "{}, in `{}`",
+                text::clipped(&error.to_string(), 200),
+                text::clipped(&text::printable(start), 40)
+            ),
+        })
     })?;
     if report.gpus.len() > MOST_GPUS {
-        return Err(format!("it lists more than {MOST_GPUS} GPUs"));
+        return Err(ProbeError::InvalidReport(format!("it lists more than {MOST_GPUS} GPUs")));
     }
     report.gpus.sort_by_key(|gpu| (gpu.index, gpu.slice));
     for (at, gpu) in report.gpus.iter().enumerate() {
         if LockName::gpu(&gpu.uuid).is_none() {
-            return Err(format!("the uuid of GPU {} is not made of letters, digits and dashes", gpu.index));
+            return Err(ProbeError::InvalidReport(format!(
+                "the uuid of GPU {} is not made of letters, digits and dashes",
+                gpu.index
+            )));
         }
         if let Some(twin) = report.gpus[..at]
             .iter()
             .find(|other| other.uuid == gpu.uuid || (other.index, other.slice) == (gpu.index, gpu.slice))
         {
-            return Err(format!("GPUs {} and {} have the same index or uuid", twin.index, gpu.index));
+            return Err(ProbeError::InvalidReport(format!(
+                "GPUs {} and {} have the same index or uuid",
+                twin.index, gpu.index
+            )));
         }
     }
     Ok(report)
@@ -245,8 +229,8 @@ mod tests {
             )
         };
         assert_eq!(report("GPU-a", "GPU-b").unwrap().gpus[0].uuid, "GPU-b");
-        assert!(report("GPU-a", "GPU-a").unwrap_err().contains("same index or uuid"));
-        assert!(report("GPU-a", "../x").unwrap_err().contains("uuid of GPU 0"));
-        assert!(parse(b"{}").unwrap_err().contains("missing field `gpus`"));
+        assert!(report("GPU-a", "GPU-a").unwrap_err().to_string().contains("same index or uuid"));
+        assert!(report("GPU-a", "../x").unwrap_err().to_string().contains("uuid of GPU 0"));
+        assert!(parse(b"{}").unwrap_err().to_string().contains("missing field `gpus`"));
     }
 }

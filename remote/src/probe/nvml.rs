@@ -64,7 +64,7 @@ pub fn read(nvml: &Nvml) -> Result<Readings, Unfit> {
             Err(error) => Reading::failed(index, describe(&error)),
         });
     }
-    // It takes many calls, and does not change.
+    // Reading the NVLinks takes many calls and they do not change, so they are read once.
     static LINKS: OnceLock<Vec<Vec<usize>>> = OnceLock::new();
     let uuids: Vec<String> = cards.iter().map(|card| card.gpu.uuid.clone()).collect();
     for (card, peers) in cards.iter_mut().zip(LINKS.get_or_init(|| nvlinks(nvml, uuids.len()))) {
@@ -98,7 +98,7 @@ fn garbles_processes(version: &str) -> bool {
     numbers.next() == Some(Some(535)) && numbers.next().flatten().is_some_and(|minor| minor < 104)
 }
 
-/// Fails only where the library lacks a function. What is wrong with the card is its fault.
+/// Fails only if the library lacks a function. A problem with the card itself goes into its `fault` field.
 fn read_card(index: u32, device: &Device) -> Result<Reading, NvmlError> {
     let mut broken = None;
     let uuid = figure(device.uuid(), &mut broken)?.unwrap_or_default();
@@ -131,7 +131,7 @@ fn read_card(index: u32, device: &Device) -> Result<Reading, NvmlError> {
     Ok(Reading { gpu, processes, slices: if mig { read_slices(index, device) } else { Vec::new() } })
 }
 
-/// Their numbers may have gaps.
+/// Reads a card's MIG slices, whose numbers may have gaps.
 fn read_slices(index: u32, device: &Device) -> Vec<Reading> {
     let read = |slice| {
         let mut reading = read_card(index, &device.mig_device_by_index(slice).ok()?).ok()?;

@@ -1,10 +1,10 @@
-//! What the driver said, from either source, and what gpudibs makes of it.
+//! What NVML or `nvidia-smi` said of the cards, and how that becomes a probe's report.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use gpudibs_locks::LockName;
-use gpudibs_policy::{Gpu, GpuProcess, Report};
+use gpudibs_policy::{Gpu, GpuProcess, ProbeReport};
 use gpudibs_pool::account;
 
 /// Programs of a desktop that the driver lists as both compute and graphics.
@@ -64,7 +64,7 @@ pub struct Reading {
     pub gpu: Gpu,
     /// `None` if the driver does not tell.
     pub processes: Option<Vec<SeenProcess>>,
-    /// In MIG mode. Those whose UUID is not known are left out of the report.
+    /// The card's MIG slices. Those whose UUID is not known are left out of the report.
     pub slices: Vec<Reading>,
 }
 
@@ -89,7 +89,7 @@ impl SeenProcess {
         path.and_then(|path| path.rsplit('/').next()).is_some_and(|name| name.starts_with(start))
     }
 
-    /// An MPS server's clients are listed by themselves.
+    /// Whether the process counts as using the card. An MPS server does not, since its clients are listed separately.
     fn makes_card_busy(&self) -> bool {
         match self.kind {
             Kind::Graphics => false,
@@ -159,13 +159,13 @@ impl Reading {
 }
 
 impl Readings {
-    pub fn into_report(self) -> Report {
+    pub fn into_report(self) -> ProbeReport {
         let server_seen = self
             .cards
             .iter()
             .flat_map(|card| card.processes.iter().flatten())
             .any(|process| process.is_named(MPS_SERVER));
-        Report {
+        ProbeReport {
             // An MPS server numbers the cards in its own way.
             indices_unreliable: self.incomplete
                 || server_seen

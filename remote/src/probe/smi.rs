@@ -5,8 +5,9 @@ use std::process::{Command, Stdio};
 
 use gpudibs_pool::text;
 
+use super::error::DriverError;
 use super::reading::{Reading, Readings, fault};
-use super::{MISMATCH, xml};
+use super::xml;
 
 /// nvidia-smi's exit codes.
 const NO_SUCH_CARD: [i32; 2] = [2, 6];
@@ -26,7 +27,7 @@ pub fn find() -> Option<PathBuf> {
     which::which("nvidia-smi").or_else(|_| which::which("/usr/bin/nvidia-smi")).ok()
 }
 
-pub fn read(program: &Path) -> Result<Readings, String> {
+pub fn read(program: &Path) -> Result<Readings, DriverError> {
     let mut readings = read_cards(program)?;
     if readings.cards.iter().any(|card| !card.slices.is_empty()) {
         let listing = Command::new(program).arg("-L").stdin(Stdio::null()).output();
@@ -59,12 +60,12 @@ fn name_slices(readings: &mut Readings, listing: &str) {
     }
 }
 
-fn read_cards(program: &Path) -> Result<Readings, String> {
+fn read_cards(program: &Path) -> Result<Readings, DriverError> {
     match query(program, None) {
         Ok(readings) => Ok(readings),
-        Err(Failure { code: Some(VERSION_MISMATCH), .. }) => Err(MISMATCH.into()),
-        Err(Failure { code: Some(DRIVER_NOT_LOADED), .. }) => Err("the NVIDIA driver is not loaded".into()),
-        Err(failure) => one_by_one(program).ok_or(format!("nvidia-smi failed: {}", failure.message)),
+        Err(Failure { code: Some(VERSION_MISMATCH), .. }) => Err(DriverError::Mismatch),
+        Err(Failure { code: Some(DRIVER_NOT_LOADED), .. }) => Err(DriverError::NotLoaded),
+        Err(failure) => one_by_one(program).ok_or(DriverError::Smi(failure.message)),
     }
 }
 
@@ -101,7 +102,7 @@ fn query(program: &Path, card: Option<u32>) -> Result<Readings, Failure> {
     let output = command.output().map_err(|error| Failure { code: None, message: error.to_string() })?;
     let code = output.status.code();
     if matches!(code, Some(0 | CORRUPT_INFOROM)) {
-        return xml::parse(&output.stdout).map_err(|message| Failure { code, message });
+        return xml::parse(&output.stdout).map_err(|why| Failure { code, message: why.to_string() });
     }
     // It prints its errors on standard output.
     let message = text::last_line(&output.stdout).or_else(|| text::last_line(&output.stderr));

@@ -1,4 +1,4 @@
-//! Marks of this user's running probes, so that a hung driver does not collect one for each submit.
+//! Marker files for this user's slow probes, so that each submit does not add another stuck probe to a hung driver.
 
 use std::time::{Duration, Instant};
 
@@ -39,6 +39,7 @@ impl Marks {
     }
 
     pub fn remove(&self, name: &str) {
+        // A mark that stays is ignored once its process has gone, and `oldest` then tries to remove it again.
         let _ = self.dir.remove(name);
     }
 

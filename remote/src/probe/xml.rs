@@ -1,12 +1,12 @@
 //! The XML that `nvidia-smi -q -x` prints, from driver 375 on.
 
-use gpudibs_policy::Gpu;
+use gpudibs_policy::{Gpu, InvalidValue};
 use roxmltree::{Document, Node};
 
 use super::reading::{Kind, Reading, Readings, SeenProcess, fault};
 use super::topology;
 
-pub fn parse(output: &[u8]) -> Result<Readings, String> {
+pub fn parse(output: &[u8]) -> Result<Readings, InvalidValue> {
     // Process names come raw, with any bytes in them, and warnings and a DOCTYPE may surround the log.
     let text = String::from_utf8_lossy(output)
         .replace(|c: char| (c.is_control() && c != '\n') || matches!(c, '\u{fffe}' | '\u{ffff}'), " ");
@@ -47,7 +47,7 @@ fn read_card(index: u32, node: Node) -> Reading {
     let processes = |is_wanted: &dyn Fn(&Node) -> bool| {
         list.map(|list| children(list, "process_info").filter(is_wanted).map(read_process).collect())
     };
-    // The XML has no UUIDs for them.
+    // The XML has no UUIDs for MIG slices. `smi` gets them from `nvidia-smi -L`.
     let slice = |slice: Node| {
         let instance = |node: Node| ["gpu_instance_id", "compute_instance_id"].map(|id| number(node, &[id]));
         Reading {

@@ -3,15 +3,14 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, End, Evidence, Stop};
+use gpudibs_jobs::{Attempt, End, Evidence, Stop, settle};
 use gpudibs_locks::Held;
 use gpudibs_pool::{Pool, Timestamp};
 
-use super::launch::Job;
+use super::running_job::RunningJob;
 use super::watch::Exit;
-use crate::{settle, slurm};
 
-pub fn finish(job: Job, exit: Exit) {
+pub fn finish(job: RunningJob, exit: Exit) {
     let finished_at = Timestamp::now();
     // A full disk may show only here, and other machines must have all output before the end.
     let unsynced = job
@@ -21,8 +20,9 @@ pub fn finish(job: Job, exit: Exit) {
         .find_map(|log| log.sync_data().err());
     let unsaved = exit.unsaved.or(unsynced);
     // Slurm signals every process at once, so the job may be gone before this one has heard.
-    let by_slurm = job.run.slurm.as_ref().filter(|_| exit.stop.is_none_or(|stop| stop == Stop::Signal));
-    let stop = by_slurm.and_then(|_| slurm::stop_in_output(&job.attempt)).or(exit.stop);
+    let by_slurm =
+        job.run.slurm_job_id.as_ref().filter(|_| exit.stop.is_none_or(|stop| stop == Stop::Signal));
+    let stop = by_slurm.and_then(|_| gpudibs_slurm::stop_in_output(&job.attempt)).or(exit.stop);
     let recorded = job.attempt.evidence(job.spec.may_retry());
     let evidence = Evidence {
         stop: stop.map(|stop| if job.attempt.is_cancel_requested() { Stop::Cancel } else { stop }),
@@ -41,10 +41,10 @@ pub fn finish(job: Job, exit: Exit) {
     record(&job.pool, &job.attempt, &end, job.held);
 }
 
-/// If the disk is full, the GPUs are released anyway, and the writing is tried until it works.
+/// Writes the end and releases the GPUs. On a full disk they are released anyway, and the write is retried.
 pub fn record(pool: &Pool, attempt: &Attempt, end: &End, held: Option<Held>) {
     let mut written = attempt.publish_end(end);
-    // Should this fail, the locks die with this process.
+    // If releasing fails, the locks become stale when this process exits.
     let _ = held.map(|held| held.release(pool));
     let mut pause = Duration::from_millis(100);
     while written.and_then(|end| settle::conclude(pool, attempt, &end)).is_err_and(|error| is_passing(&error))
@@ -56,7 +56,7 @@ pub fn record(pool: &Pool, attempt: &Attempt, end: &End, held: Option<Held>) {
     }
 }
 
-/// After any other error, whoever settles the attempt finds its exit code.
+/// Whether the write is worth retrying. After any other error, whoever settles the attempt finds its exit code.
 fn is_passing(error: &gpudibs_pool::Error) -> bool {
     error.io_kind().is_some_and(|kind| kind != std::io::ErrorKind::NotFound)
 }

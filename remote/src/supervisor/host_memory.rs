@@ -38,7 +38,7 @@ impl OomKills {
     }
 }
 
-/// The memory controller is in the first version's hierarchy if that lists it, else in the second's.
+/// The file that counts a cgroup's OOM kills: in cgroup v1 if that has the memory controller, else in v2.
 fn counter_file(groups: &str) -> Option<PathBuf> {
     let group = |controller| groups.lines().find_map(|line| line.split_once(':')?.1.strip_prefix(controller));
     match (group("memory:"), group(":")) {

@@ -6,29 +6,21 @@ use std::path::Path;
 use std::time::Duration;
 
 use gpudibs_jobs::{
-    Attempt, AttemptId, Claimant, Dependency, End, Fates, GivenGpu, InSlurm, Sent, Spec, Status,
+    Attempt, AttemptId, Claimant, Dependency, DependencyCheck, End, GivenGpu, Sent, Spec, Status, settle,
 };
 use gpudibs_policy::Gpu;
-use gpudibs_pool::{Pool, hosts};
+use gpudibs_pool::{OrLog, Pool, error_log, hosts};
+use gpudibs_process::{roles, sys};
+use gpudibs_protocol::StartOutcome;
+use gpudibs_slurm::SlurmState;
 
-use super::launch::{self, Placing, Refusal};
+use super::launch::{self, Allocation, Placement};
+use super::launch_steps::NotStarted;
 use super::{finish, watch};
-use crate::protocol::Outcome;
-use crate::slurm::{self, SlurmState};
-use crate::{probe, settle, sys, terminal};
+use crate::{probe, terminal};
 
-/// A second apart, at the jobs that this one waits for.
+/// How many times the job's dependencies are checked, a second apart.
 const LOOKS: u32 = 10;
-
-/// What Slurm has given the job.
-pub struct Allocation {
-    pub gpus: Vec<GivenGpu>,
-    pub place: InSlurm,
-    /// `CUDA_VISIBLE_DEVICES`, as Slurm has set it.
-    pub visible: String,
-    /// What each node is told of the others.
-    pub ranks: Vec<(String, String)>,
-}
 
 /// Returns the exit code, which is what `afterok` goes by.
 pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
@@ -38,29 +30,29 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
         .and_then(|id: &OsString| AttemptId::parse(id.to_str()?))
         .ok_or("it has no such task")?;
     sys::allow_waiting();
+    error_log::start(roles::SLURM_JOB, pool);
     let (pool, slurm_job_id) = (Pool::open(pool)?, own_id().ok_or("this is no Slurm job")?);
 
     let host = variable("SLURMD_NODENAME").ok_or("this is no Slurm node")?;
     let mut attempt = Attempt::open_mine(&pool, first)?;
     // After a requeue, the attempts that this Slurm job has run before come first.
     while let Some(claim) = attempt.claim()? {
-        let is_ours = |place: &InSlurm| place.slurm_job_id == slurm_job_id;
         let Claimant::Run(run) = claim.by else { return Ok(1) };
-        if !run.slurm.as_deref().is_some_and(is_ours) {
-            // It was sent twice. What waits for this twin looks at the job itself before it starts.
+        if run.slurm_job_id.as_ref() != Some(&slurm_job_id) {
+            // Another Slurm job runs this attempt. Exiting with 0 is safe: dependants check the attempt itself.
             return Ok(0);
         }
-        let end = settle::settle_after_slurm(&pool, &attempt, SlurmState::Requeued)?;
+        let end = gpudibs_slurm::settle_after_slurm(&pool, &attempt, SlurmState::Requeued)?;
         let Some(next) = attempt.successor(&pool.jobs()?)?.filter(|_| end.retry) else {
             return Ok((end.status != Status::Completed).into());
         };
         attempt = Attempt::open_mine(&pool, &next.id)?;
     }
-    slurm::collect_output(&pool, &attempt, &slurm_job_id);
+    gpudibs_slurm::collect_output(&pool, &attempt, &slurm_job_id);
     let spec = attempt.spec()?;
-    slurm::disown_earlier_stop(&attempt);
-    if let Some(line) = slurm::module_fault(&attempt) {
-        return Ok(settle::forestall(
+    gpudibs_slurm::disown_earlier_stop(&attempt);
+    if let Some(line) = gpudibs_slurm::module_fault(&attempt) {
+        return Ok(settle::end_before_start(
             &pool,
             &attempt,
             End::unstarted(format!("its template loads no module: {line}")),
@@ -73,7 +65,7 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
     };
     let mut after = spec.after.clone();
     if let Some(end) = await_dependencies(&pool, &mut after)? {
-        return Ok(settle::forestall(&pool, &attempt, end).map(|_| 1)?);
+        return Ok(settle::end_before_start(&pool, &attempt, end).map(|_| 1)?);
     } else if !after.is_empty() {
         attempt.set_sent(&sent(!spec.interactive)?)?;
         return Err("a job that it waits for has not ended".into());
@@ -82,9 +74,9 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
         attempt.set_sent(&sent(false)?)?;
     }
     let allocation = Allocation::look(&pool, &host, &spec, slurm_job_id.clone())?;
-    let job = match launch::launch(pool, &host, &attempt.id, Placing::InSlurm(allocation)) {
+    let job = match launch::launch(pool, &host, &attempt.id, Placement::InSlurm(allocation)) {
         Ok(job) => job,
-        Err(Refusal(Outcome::Failed(why))) => return Err(why.into()),
+        Err(NotStarted(StartOutcome::Failed(why))) => return Err(why.into()),
         Err(_) => return Ok(attempt.outcome()?.is_some_and(|end| end.status != Status::Completed).into()),
     };
     let relay = spec
@@ -96,26 +88,27 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
     relay.map(std::thread::JoinHandle::join);
     let end = attempt.end()?.ok_or("its end could not be written")?;
     if end.retry && !attempt.is_cancel_requested() {
-        slurm::call(&pool, "scontrol", &["requeue", &slurm_job_id])?;
+        gpudibs_slurm::call(&pool, "scontrol", &["requeue", &slurm_job_id])?;
         attempt.successor(&pool.jobs()?)?.map(|next| next.set_sent(&sent(false)?)).transpose()?;
     }
     Ok((end.status != Status::Completed).into())
 }
 
-/// Slurm has waited for them already, unless one of them was sent twice or has been retried by hand. That one may
-/// need these very GPUs, so the wait is short.
+/// Waits for the job's dependencies, and returns its end if one has failed. Slurm has waited for them already, unless
+/// one was sent twice or retried by hand. That one may need these very GPUs, so the wait is short.
 fn await_dependencies(pool: &Pool, after: &mut Vec<Dependency>) -> gpudibs_pool::Result<Option<End>> {
     let jobs = pool.jobs()?;
     for look in 0..LOOKS {
-        let doom = Fates::new(pool, &jobs).strike_off(after);
-        if doom.is_some() || after.is_empty() {
-            return Ok(doom);
+        let failed_dependency = DependencyCheck::new(pool, &jobs).remove_met(after);
+        if failed_dependency.is_some() || after.is_empty() {
+            return Ok(failed_dependency);
         }
         if look == 0 {
-            // One that died with its supervisor has no end until somebody asks Slurm.
+            // A dependency that died with its supervisor has no end until somebody asks Slurm.
             let attempts =
                 after.iter().filter_map(|dependency| Attempt::last_of(&jobs, &dependency.job).ok()?);
-            let _ = slurm::sync(pool, attempts.filter(Attempt::is_mine).collect(), |_| Ok(()));
+            gpudibs_slurm::sync(pool, attempts.filter(Attempt::is_mine).collect(), |_| Ok(()))
+                .or_log("settle the jobs that this one waits for");
         }
         std::thread::sleep(Duration::from_secs(1));
         jobs.refresh();
@@ -159,15 +152,20 @@ impl Allocation {
             } else {
                 Vec::new()
             },
-            place: InSlurm { slurm_job_id, nodes },
+            slurm_job_id,
+            hosts: nodes,
         })
     }
 }
 
-/// Under the usual names, and under those from which torchrun takes its options.
+/// The variables of a job across nodes, under their usual names and under the `PET_` names that torchrun reads.
 fn ranks(pool: &Pool, host: &str, nodes: u32, per_node: u32) -> Vec<(String, String)> {
     // A node's name in Slurm need not resolve.
-    let said = slurm::call(pool, "sinfo", &["--noheader", "--all", "--Node", "--format=%o", "--nodes", host]);
+    let said = gpudibs_slurm::call(
+        pool,
+        "sinfo",
+        &["--noheader", "--all", "--Node", "--format=%o", "--nodes", host],
+    );
     let address = said.ok().and_then(|said| Some(said.stdout.lines().last()?.trim().to_owned()));
 
     let options = [

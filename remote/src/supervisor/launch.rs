@@ -1,138 +1,102 @@
-//! Lock, re-verify, claim, go.
+//! Launching a job: lock its cards, probe them again, claim the attempt, and let the leader run.
 
 use std::io;
-use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
-use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::index::Sign;
-use gpudibs_jobs::placeholders::{self, Medium};
+use gpudibs_jobs::environment::{self, Environment};
+use gpudibs_jobs::index::Heartbeat;
 use gpudibs_jobs::{
-    Attempt, AttemptId, Claim, Claimant, End, GivenGpu, InSlurm, Run, Spec, Status, Tickets, Unshared, files,
-    privacy,
+    Attempt, AttemptId, Claim, Claimant, End, GivenGpu, Spec, Tickets, claim_for_run, settle,
 };
 use gpudibs_locks::machine_wide::reserve_port;
-use gpudibs_locks::{Held, Holder, Machine, ProcessId};
-use gpudibs_pool::{Error, OsText, Pool, Timestamp, fault, random_hex, variables};
-use nix::sys::signalfd::SignalFd;
-use nix::unistd::Pid;
+use gpudibs_locks::{Holder, Machine, ProcessId};
+use gpudibs_pool::{Error, OrLog, Pool, fault, random_hex};
+use gpudibs_process::sys;
+use gpudibs_protocol::{Start, StartOutcome};
 
-use super::in_slurm::Allocation;
+use super::launch_steps::{Launch, NotStarted};
 use super::leader::{self, Leader};
 use super::output::Output;
+use super::running_job::RunningJob;
 use super::watchdog::Watchdog;
-use super::{finish, watch};
-use crate::protocol::{Outcome, Start};
-use crate::script::{Devices, Ports, Script};
-use crate::{entry, settle, slurm, sys, unshared};
-
-/// An attempt that this supervisor has claimed and started.
-pub struct Job {
-    pub pool: Arc<Pool>,
-    pub attempt: Attempt,
-    pub spec: Spec,
-    pub run: Run,
-    pub sign: Sign,
-    /// In Slurm there are no locks.
-    pub held: Option<Held>,
-    /// Its ports and its machine-wide locks.
-    pub reserved: Vec<UnixDatagram>,
-    pub output: Output,
-    /// In Slurm there is none: the job ends with its supervisor.
-    pub watchdog: Option<Watchdog>,
-    pub leader: Pid,
-    pub signals: SignalFd,
-}
-
-/// Why the job was not started here.
-pub struct Refusal(pub Outcome);
-
-impl<E: std::error::Error> From<E> for Refusal {
-    fn from(error: E) -> Refusal {
-        Refusal(Outcome::Failed(error.to_string()))
-    }
-}
+use super::{finish, offer, watch};
+use crate::script::{Devices, Ports};
 
 /// How a job comes by its GPUs.
-pub enum Placing<'a> {
+pub enum Placement<'a> {
     Locking(&'a Start),
     InSlurm(Allocation),
 }
 
-/// One supervisor's try for one attempt.
-pub struct Try<'a> {
-    pub pool: &'a Pool,
-    pub attempt: &'a Attempt,
-    pub spec: &'a Spec,
-    pub host: &'a str,
-    pub token: &'a str,
-    pub holder: Holder,
-}
-
-/// What any launch needs, done while there is no job to wait for it.
+/// Does ahead of time the work that every launch needs, before the supervisor is given its job.
 pub fn warm_up(pool: &Pool) {
     Machine::this();
+    // The launch itself reports what is wrong with the folder.
     let _ = pool.in_my_home(|_| Ok(()));
 }
 
-pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Result<Job, Refusal> {
+pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Result<RunningJob, NotStarted> {
     let attempt = Attempt::open_mine(&pool, id)?;
     if attempt.has_claim()? {
-        return Err(Refusal(Outcome::Claimed));
+        return Err(NotStarted(StartOutcome::Claimed));
     }
     let (spec, mut sent) = read_job(&pool, &attempt)?;
     let input = leader::input(&spec, &mut sent)?;
     let environment = match placing {
-        Placing::Locking(_) => leader::job_environment(&spec, sent, pool.settings.host(host).transport),
-        Placing::InSlurm(_) => slurm::job_environment(sent),
+        Placement::Locking(_) => environment::for_job(&spec, sent, pool.settings.host(host).transport),
+        Placement::InSlurm(_) => gpudibs_slurm::job_environment(sent),
     };
     let (output, writers) = Output::open(&attempt, spec.file_mode)
-        .map_err(|error| Refusal(Outcome::Failed(error.to_string())))?;
+        .map_err(|error| NotStarted(StartOutcome::Failed(error.to_string())))?;
     let leader = Leader::fork(&attempt, &spec, &environment, input, writers)?;
 
     fault::point("fork", attempt.dir.path());
-    let sign = Sign { attempt: attempt.id.clone(), host: Some(host.into()), token: random_hex() };
+    let heartbeat = Heartbeat { attempt: attempt.id.clone(), host: Some(host.into()), token: random_hex() };
     let holder = Holder {
         machine: Machine::this().clone(),
         supervisor: ProcessId::myself(),
         group: ProcessId::of(leader.pid.as_raw()),
     };
-    let this = Try { pool: &pool, attempt: &attempt, spec: &spec, host, token: &sign.token, holder };
+    let this = Launch { pool: &pool, attempt: &attempt, spec: &spec, host, token: &heartbeat.token, holder };
     let mut reserved = Vec::new();
     let (held, placed) = match placing {
-        Placing::Locking(start) => {
+        Placement::Locking(start) => {
             let held = this.lock(start)?;
             (
                 Some(held),
                 this.lock_machine_wide(start, &mut reserved).and_then(|()| this.verify(start, &environment)),
             )
         }
-        Placing::InSlurm(Allocation { gpus, place, visible, ranks }) => {
-            (None, Ok((this.run(gpus, Some(place)), Devices { visible, ranks })))
+        Placement::InSlurm(Allocation { gpus, slurm_job_id, hosts, visible, ranks }) => {
+            (None, Ok((this.run(gpus).in_slurm(slurm_job_id, hosts), Devices { visible, ranks })))
         }
     };
     let claimed = placed.and_then(|(run, devices)| {
         let (signals, claim) =
-            (watch::listen()?, Claim { token: sign.token.clone(), by: Claimant::Run(run.clone()) });
+            (watch::listen()?, Claim { token: heartbeat.token.clone(), by: Claimant::Run(run.clone()) });
         if run.unshared.is_some() {
-            unshared::await_word(&pool, &attempt, &claim, &signals)?;
+            offer::offer_and_wait(&pool, &attempt, &claim, &signals)?;
         }
-        super::claim(&pool, &attempt, &claim, &sign)?
-            .map_or(Ok((signals, run, devices)), |why| Err(Refusal(why)))
+        claim_for_run(&pool, &attempt, &claim, &heartbeat)?
+            .map_or(Ok((signals, run, devices)), |why| Err(NotStarted(why.into())))
     });
     let (signals, run, devices) = match claimed {
         Ok(claimed) => claimed,
         Err(refusal) => {
             drop(reserved);
-            let _ = held.map(|held| held.release_unused(&pool));
+            held.map(|held| held.release_unused(&pool).or_log("release unused cards"));
             // A runner elsewhere may have counted these cards against its user's limit.
-            let _ = pool.settings.limits.gpus_per_user.map(|_| Tickets::mine(&pool)?.ring());
+            if pool.settings.limits.gpus_per_user.is_some() {
+                Tickets::mine(&pool)
+                    .and_then(|tickets| tickets.notify_runners())
+                    .or_log("notify the runners");
+            }
             return Err(refusal);
         }
     };
 
     // Once the job runs, nothing that ends it may wait for the disk.
-    let _ = gpudibs_jobs::note_start(&pool);
+    gpudibs_jobs::note_start(&pool).or_log("record the start for fair share");
     if !attempt.dir.is_local() {
         sys::pin_program();
     }
@@ -146,7 +110,7 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Resul
             reserved.extend([for_master, for_spare]);
             let variables = this.prepare(&run, &devices, Ports { master, spare }, &environment)?;
             let watchdog = run
-                .slurm
+                .slurm_job_id
                 .is_none()
                 .then(|| Watchdog::start(&pool, &attempt, &spec, leader.pid, &output, &reserved));
             Ok((variables, watchdog.transpose()?))
@@ -154,13 +118,13 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Resul
         prepare().map_err(End::unstarted)
     };
     match prepared {
-        Ok((variables, watchdog)) => Ok(Job {
+        Ok((variables, watchdog)) => Ok(RunningJob {
             leader: leader.release(&variables),
             pool: Arc::new(pool),
             attempt,
             spec,
             run,
-            sign,
+            heartbeat,
             held,
             reserved,
             output,
@@ -170,109 +134,32 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placing) -> Resul
         Err(end) => {
             drop((leader, reserved));
             finish::record(&pool, &attempt, &end, held);
-            Err(Refusal(Outcome::Claimed))
+            Err(NotStarted(StartOutcome::Claimed))
         }
     }
 }
 
-/// No other host would do better with a job whose own files are gone or damaged, so that ends it.
-fn read_job(pool: &Pool, attempt: &Attempt) -> Result<(Spec, Environment), Refusal> {
+/// Reads the spec and the environment. If either is gone or damaged the job is ended, as no other host could run it.
+fn read_job(pool: &Pool, attempt: &Attempt) -> Result<(Spec, Environment), NotStarted> {
     match attempt.spec().and_then(|spec| Ok((spec, attempt.environment()?))) {
         Err(error)
             if matches!(error, Error::Damaged { .. }) || error.io_kind() == Some(io::ErrorKind::NotFound) =>
         {
-            settle::forestall(pool, attempt, End::unstarted(error))?;
-            Err(Refusal(Outcome::Claimed))
+            settle::end_before_start(pool, attempt, End::unstarted(error))?;
+            Err(NotStarted(StartOutcome::Claimed))
         }
         read => Ok(read?),
     }
 }
 
-impl Try<'_> {
-    pub fn run(&self, gpus: Vec<GivenGpu>, slurm: Option<InSlurm>) -> Run {
-        let (holder, helper) = (self.holder.clone(), entry::helper_name());
-        Run {
-            host: self.host.into(),
-            gpus,
-            holder,
-            helper,
-            started_at: Timestamp::now(),
-            slurm: slurm.map(Box::new),
-            unshared: self.pool.remote_root().map(|root| {
-                Unshared { remote_root: OsText::new(root), workdir: self.spec.run_dir().clone() }.into()
-            }),
-        }
-    }
-
-    fn prepare(
-        &self,
-        run: &Run,
-        devices: &Devices,
-        ports: Ports,
-        environment: &Environment,
-    ) -> Result<leader::Variables, Box<dyn std::error::Error>> {
-        let helper = entry::own_path()?;
-        // The pool's may well lie on the shared disk.
-        let conda =
-            self.pool.settings.jobs.conda.as_deref().filter(|path| run.unshared.is_none() || path.exists());
-        self.make_output_folder()?;
-        let point = placeholders::of_job(self.spec, self.attempt.parent())
-            .into_iter()
-            .chain([placeholders::port(ports.spare)])
-            .collect();
-        let setup = self
-            .spec
-            .setup
-            .as_ref()
-            .map(|text| placeholders::fill(&text.0, &point, Medium::Shell).map(OsText))
-            .transpose()?;
-        let spec = Spec {
-            command: placeholders::fill_command(&self.spec.command, &point)?,
-            setup,
-            ..self.spec.clone()
-        };
-        let script = Script {
-            spec: &spec,
-            run,
-            job_dir: self.attempt.dir.path(),
-            helper: &helper,
-            conda,
-            devices,
-            ports,
-        };
-        self.attempt.dir.replace_with_mode(
-            files::SCRIPT,
-            &script.render(),
-            privacy::executable(spec.file_mode),
-        )?;
-        if script.has_start_up() {
-            self.attempt.set_status(Status::Starting)?;
-        } else {
-            self.attempt.set_running(run.holder.group.pid)?;
-        }
-        let mut variables = leader::Variables::new();
-        for (name, value) in environment.iter().filter(|(name, _)| *name != variables::ON_END) {
-            let filled = placeholders::fill(value, &point, Medium::Text)?;
-            variables.extend((filled != *value).then(|| (name.to_string_lossy().into(), OsText(filled))));
-        }
-        variables.extend(script.variables().map(|(name, value)| (name.into(), OsText(value))));
-        Ok(variables)
-    }
-
-    fn make_output_folder(&self) -> gpudibs_pool::Result<()> {
-        let mode = privacy::executable(self.spec.file_mode);
-        match self.spec.attempt {
-            // A host without the shared disk has made it with the attempt's folder.
-            _ if self.spec.output.is_some() => Ok(()),
-            1 => self.attempt.dir.make_child(files::OUTPUT, mode).map(drop),
-            _ => {
-                let first = Attempt::open_mine(self.pool, &self.spec.job_id.attempt(1))?.dir;
-                if first.has(files::OUTPUT)? {
-                    Ok(())
-                } else {
-                    first.make_child(files::OUTPUT, mode).map(drop)
-                }
-            }
-        }
-    }
+/// What Slurm has given the job.
+pub struct Allocation {
+    pub gpus: Vec<GivenGpu>,
+    pub slurm_job_id: String,
+    /// All nodes of the job.
+    pub hosts: Vec<String>,
+    /// `CUDA_VISIBLE_DEVICES`, as Slurm has set it.
+    pub visible: String,
+    /// What each node is told of the others.
+    pub ranks: Vec<(String, String)>,
 }

@@ -4,22 +4,22 @@ use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
 
 use gpudibs_jobs::environment::{self, Environment};
 use gpudibs_jobs::{Attempt, Input, Spec, files};
-use gpudibs_pool::{Transport, variables};
+use gpudibs_pool::variables;
+use gpudibs_process::programs::find_bash;
+use gpudibs_process::{frames, sys};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::waitpid;
 use nix::unistd::{self, ForkResult, Pid};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::script::{DID_NOT_START, find_bash};
-use crate::{protocol, sys};
+use crate::script::DID_NOT_START;
 
-/// Dropping it makes the process exit without having done anything.
+/// The job's first process, waiting to be released. Dropping this makes it exit without having run anything.
 pub struct Leader {
     pub pid: Pid,
     gate: Option<PipeWriter>,
@@ -51,6 +51,7 @@ impl Leader {
                 script.stdin(input);
             }
             if let Err(error) = wait_then_run(waiting, script, spec, &output) {
+                // If standard error cannot be written, the exit code still tells that the job did not start.
                 let _ = writeln!(io::stderr(), "gpudibs: cannot start bash: {error}");
             }
             std::process::exit(DID_NOT_START);
@@ -60,10 +61,11 @@ impl Leader {
         Ok(leader)
     }
 
-    /// Lets it run `launch.sh`. If it has been killed meanwhile, waiting for it will tell.
+    /// Lets the leader run `launch.sh` with these variables, and returns its pid.
     pub fn release(mut self, variables: &Variables) -> Pid {
         if let Some(mut gate) = self.gate.take() {
-            let _ = protocol::send(&mut gate, variables);
+            // Sending fails only if the leader has died, which the supervisor learns when it reaps it.
+            let _ = frames::send(&mut gate, variables);
         }
         self.pid
     }
@@ -72,6 +74,7 @@ impl Leader {
 impl Drop for Leader {
     fn drop(&mut self) {
         if self.gate.take().is_some() {
+            // The leader exits now that its pipe is closed. This only reaps it, and its status is of no use.
             let _ = waitpid(self.pid, None);
         }
     }
@@ -87,7 +90,7 @@ fn wait_then_run(
     sys::hang_up();
     let mut message = Vec::new();
     waiting.read_to_end(&mut message)?;
-    let Some(variables) = protocol::receive::<Variables>(&mut &message[..])? else {
+    let Some(variables) = frames::receive::<Variables>(&mut &message[..])? else {
         return Ok(());
     };
     unistd::dup2_stdout(&output[0])?;
@@ -98,7 +101,7 @@ fn wait_then_run(
     Err(script.envs(variables.into_iter().map(|(name, value)| (name, value.0))).exec())
 }
 
-/// The job's standard input, unless that is empty. What was given is taken out of the environment.
+/// The job's standard input, or `None` if it is empty. Input that was sent in `environment` is removed from there.
 pub fn input(spec: &Spec, environment: &mut Environment) -> io::Result<Option<OwnedFd>> {
     if let Some(bytes) = environment::take_input(environment) {
         // glibc 2.17 lacks this call, which rustix makes by itself.
@@ -109,22 +112,4 @@ pub fn input(spec: &Spec, environment: &mut Environment) -> io::Result<Option<Ow
     // A socket that leads nowhere can neither be read nor be opened as /dev/stdin.
     let unreadable = || socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None);
     Ok((spec.input == Some(Input::Withheld)).then(unreadable).transpose()?)
-}
-
-/// What the submitter sent, on top of what only this host knows.
-pub fn job_environment(spec: &Spec, sent: Environment, transport: Transport) -> Environment {
-    let own = |name: &&str| Some((name.into(), std::env::var_os(name)?));
-    let mut environment: Environment = match (spec.clean_env, transport) {
-        (false, _) => Environment::new(),
-        (true, Transport::Ssh) => environment::portable(),
-        // No login made this process: its environment is some submitter's.
-        (true, Transport::Local) => {
-            let path = ("PATH".into(), "/usr/local/bin:/usr/bin:/bin".into());
-            ["HOME", "LANG", "LOGNAME", "SHELL", "USER"].iter().filter_map(own).chain([path]).collect()
-        }
-    };
-    environment.extend(["KRB5CCNAME", "CUDA_MPS_PIPE_DIRECTORY"].iter().filter_map(own));
-    environment.extend(sent);
-    environment.retain(|name, value| name != "TMPDIR" || Path::new(value).is_dir());
-    environment
 }

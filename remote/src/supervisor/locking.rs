@@ -7,18 +7,18 @@ use std::os::unix::net::UnixDatagram;
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::{GivenGpu, Holdings, Run};
 use gpudibs_locks::machine_wide::MachineLocks;
-use gpudibs_locks::{Found, Guard, Held, Lock, LockName, Locks, Taken};
-use gpudibs_policy::{Asker, Criteria, Gpu, Hold, Obstacle, Report};
+use gpudibs_locks::{CardLocks, Found, Guard, Held, Lock, LockName, Locks, Taken};
+use gpudibs_policy::{Asker, Criteria, Gpu, Hold, Obstacle, ProbeReport};
 use gpudibs_pool::{Timestamp, account};
+use gpudibs_protocol::{Start, StartOutcome};
 
-use super::caller;
-use super::launch::{Refusal, Try};
-use crate::protocol::{Outcome, Start};
+use super::launch_steps::{Launch, NotStarted};
+use super::starter;
 use crate::script::Devices;
-use crate::survey::{self, Slot};
+use crate::survey;
 
-impl Try<'_> {
-    pub fn lock(&self, start: &Start) -> Result<Held, Refusal> {
+impl Launch<'_> {
+    pub fn lock(&self, start: &Start) -> Result<Held, NotStarted> {
         let lock = |gpu: Option<&Gpu>| Lock {
             job_id: self.attempt.id.job.to_string(),
             // Several people may share one login on a host without the shared disk.
@@ -34,51 +34,59 @@ impl Try<'_> {
         };
         let guard = Guard::take(self.pool)?;
         if let Some(why) = Holdings::over_limit(self.pool, start.gpus.len() as u32)? {
-            return Err(Refusal(Outcome::OverLimit(why)));
+            return Err(NotStarted(StartOutcome::OverLimit(why)));
         }
         if start.gpus.is_empty() {
             let core = LockName::cores()
                 .find(|name| guard.locks.read_live(name).is_none())
-                .ok_or(Refusal(Outcome::NoFreeCore))?;
+                .ok_or(NotStarted(StartOutcome::NoFreeCore))?;
             return match guard.take_all(&[(core, lock(None))])? {
                 Taken::All(held) => Ok(held),
-                Taken::Busy(..) => Err(Refusal(Outcome::NoFreeCore)),
+                Taken::Busy(..) => Err(NotStarted(StartOutcome::NoFreeCore)),
             };
         }
         let named = start.gpus.iter().map(|gpu| Ok((self.admission(start, &guard, gpu)?, lock(Some(gpu)))));
-        let wanted: Vec<_> = named.collect::<Result<_, Refusal>>()?;
+        let wanted: Vec<_> = named.collect::<Result<_, NotStarted>>()?;
         match guard.take_all(&wanted)? {
             Taken::All(held) => Ok(held),
-            Taken::Busy(name, found) => Err(Refusal(Outcome::Locked {
+            Taken::Busy(name, found) => Err(NotStarted(StartOutcome::Locked {
                 uuid: name.gpu_uuid().unwrap_or_default().into(),
-                hold: survey::hold(&found),
+                hold: found.to_hold(),
             })),
         }
     }
 
     /// Keeps other pools on this machine off the cards.
-    pub fn lock_machine_wide(&self, start: &Start, reserved: &mut Vec<UnixDatagram>) -> Result<(), Refusal> {
+    pub fn lock_machine_wide(
+        &self,
+        start: &Start,
+        reserved: &mut Vec<UnixDatagram>,
+    ) -> Result<(), NotStarted> {
         let Some(locks) = MachineLocks::of(self.pool)? else { return Ok(()) };
         for gpu in &start.gpus {
-            let refusal =
-                || Refusal(Outcome::Locked { uuid: gpu.uuid.clone(), hold: survey::hold_of_another_pool() });
+            let refusal = || {
+                NotStarted(StartOutcome::Locked {
+                    uuid: gpu.uuid.clone(),
+                    hold: survey::hold_of_another_pool(),
+                })
+            };
             reserved.extend(locks.take(&gpu.uuid)?.ok_or_else(refusal)?);
         }
         Ok(())
     }
 
     /// Decides what a lock's name alone cannot: whether sharers and bookings leave room. Returns the name to take.
-    fn admission(&self, start: &Start, guard: &Guard, gpu: &Gpu) -> Result<LockName, Refusal> {
+    fn admission(&self, start: &Start, guard: &Guard, gpu: &Gpu) -> Result<LockName, NotStarted> {
         let (settings, needs) = (&self.pool.settings, &start.needs);
         let name =
             LockName::gpu(&gpu.uuid).ok_or_else(|| io::Error::other("a GPU's UUID cannot name a lock"))?;
-        let refusal = |hold| Refusal(Outcome::Locked { uuid: gpu.uuid.clone(), hold });
-        let bookings = guard.sweep_bookings(&name)?;
-        let slot = Slot {
+        let refusal = |hold| NotStarted(StartOutcome::Locked { uuid: gpu.uuid.clone(), hold });
+        let bookings = guard.remove_ended_bookings(&name)?;
+        let slot = CardLocks {
             lock: needs.share_mb.and_then(|_| guard.locks.read_live(&name)),
-            sharers: guard.sweep_sharers(&name)?,
+            sharers: guard.remove_stale_sharers(&name)?,
             bookings: bookings.into_iter().map(|booking| (booking.clone(), booking.ends_at)).collect(),
-            ..Slot::default()
+            ..CardLocks::default()
         };
         let (user, now) = (account::my_name(), Timestamp::now());
         let asker = Asker { user: &user, now: now.micros(), time_limit: self.spec.time_limit() };
@@ -93,11 +101,11 @@ impl Try<'_> {
         }
     }
 
-    /// Someone may have got to the cards by other means since they were surveyed.
-    pub fn verify(&self, start: &Start, environment: &Environment) -> Result<(Run, Devices), Refusal> {
+    /// Probes the locked cards again, since a process outside gpudibs may have taken them after the survey.
+    pub fn verify(&self, start: &Start, environment: &Environment) -> Result<(Run, Devices), NotStarted> {
         let probed_at = Timestamp::now();
-        let probe = || caller::probe(self.pool, self.host).map_err(|why| Refusal(Outcome::Failed(why)));
-        let report = if start.gpus.is_empty() { Report::default() } else { probe()? };
+        let probe = || starter::probe(self.pool, self.host).map_err(NotStarted::from);
+        let report = if start.gpus.is_empty() { ProbeReport::default() } else { probe()? };
         let criteria = Criteria::new(&start.needs, &self.pool.settings.select);
         let (locks, excluded) = (Locks::open(self.pool)?, self.pool.settings.host(self.host).exclude_gpus);
         let given = |gpu: &Gpu| {
@@ -107,8 +115,11 @@ impl Try<'_> {
                 start.needs.share_mb.into_iter().flat_map(|_| locks.sharers(&name)).map(|(_, found)| found);
             let others =
                 sharers.filter(|found| !matches!(found, Found::Lock(lock) if lock.token == self.token));
-            let slot =
-                Slot { sharers: others.collect(), released_at: locks.released_at(&name), ..Slot::default() };
+            let slot = CardLocks {
+                sharers: others.collect(),
+                released_at: locks.released_at(&name),
+                ..CardLocks::default()
+            };
             slot.card(gpu.clone(), &excluded, probed_at)
                 .obstacle(criteria)
                 .is_none()
@@ -116,11 +127,11 @@ impl Try<'_> {
         };
         let gpus: Vec<GivenGpu> = report.gpus.iter().filter_map(given).collect();
         if gpus.len() != start.gpus.len() {
-            return Err(Refusal(Outcome::Changed(report.gpus)));
+            return Err(NotStarted(StartOutcome::Changed(report.gpus)));
         }
         let by_uuid = report.needs_uuids() || environment.contains_key(OsStr::new("CUDA_MPS_PIPE_DIRECTORY"));
         let names: Vec<String> =
             gpus.iter().map(|gpu| if by_uuid { gpu.uuid.clone() } else { gpu.index.to_string() }).collect();
-        Ok((self.run(gpus, None), Devices { visible: names.join(","), ranks: Vec::new() }))
+        Ok((self.run(gpus), Devices { visible: names.join(","), ranks: Vec::new() }))
     }
 }

@@ -1,4 +1,4 @@
-//! Sampling what a job makes of its GPUs, and ending one that its user wants ended when idle.
+//! Sampling a job's use of its GPUs, and stopping a job that reaches its idle timeout.
 //!
 //! Each supervisor probes for itself. What other users' processes have recorded could be forged.
 
@@ -9,20 +9,20 @@ use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, AttemptId, CardUse, Stop, Usage};
 use gpudibs_locks::Holder;
-use gpudibs_policy::{Gpu, Report};
-use gpudibs_pool::{Pool, ProbeSettings, Timestamp, load_history};
+use gpudibs_policy::{Gpu, ProbeReport};
+use gpudibs_pool::{OrLog, Pool, ProbeSettings, Timestamp, load_history};
+use gpudibs_process::detach::{self, Detached};
+use gpudibs_process::{roles, sys};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::launch::Job;
-use crate::detach::{self, Role};
-use crate::probe;
-use crate::{entry, survey, sys};
+use super::running_job::RunningJob;
+use crate::{probe, survey};
 
 /// The pauses double from this up to `probe.interval`, so that a short job has figures too.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 
-/// A probe may hang, so the thread is never waited for.
+/// The handle of the thread that samples. A probe may hang, so that thread is never joined.
 pub struct Meter {
     state: Arc<Mutex<State>>,
     _running: Sender<()>,
@@ -41,7 +41,7 @@ struct Sampler {
     holder: Holder,
     uuids: Vec<String>,
     shares: bool,
-    /// In Slurm nothing tells whose the other cards are.
+    /// Whether samples go into the host's load history. Not in Slurm, where no locks tell who has the other cards.
     keeps_history: bool,
     idle_timeout: Option<Duration>,
     state: Arc<Mutex<State>>,
@@ -49,17 +49,17 @@ struct Sampler {
 
 impl Meter {
     /// `None` for a job without a GPU.
-    pub fn start(job: &Job) -> Option<Meter> {
-        job.run.gpus.first()?;
+    pub fn start(job: &RunningJob) -> Option<Meter> {
+        job.run.gpus().first()?;
         let ((running, ended), state) = (mpsc::channel(), Arc::<Mutex<State>>::default());
         let sampler = Sampler {
             pool: job.pool.clone(),
             attempt: job.attempt.id.clone(),
-            host: job.run.host.clone(),
+            host: job.run.host().to_owned(),
             holder: job.run.holder.clone(),
-            keeps_history: job.run.slurm.is_none(),
+            keeps_history: job.run.slurm_job_id.is_none(),
             shares: job.spec.needs.share_mb.is_some(),
-            uuids: job.run.gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
+            uuids: job.run.gpus().iter().map(|gpu| gpu.uuid.clone()).collect(),
             idle_timeout: job.spec.idle_timeout_ms.map(Duration::from_millis),
             state: state.clone(),
         };
@@ -67,7 +67,7 @@ impl Meter {
         Some(Meter { state, _running: running })
     }
 
-    /// Nothing is written after this. Returns why the meter has asked for the job's end, if it has.
+    /// Ends the sampling, so that no more usage is written. Returns why the meter stopped the job, if it did.
     pub fn finish(self) -> Option<Stop> {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         state.is_over = true;
@@ -83,7 +83,7 @@ impl Sampler {
         let mut recorded = None;
         while ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
             let (probed_at, report) = (Timestamp::now(), self.probe());
-            // After a stall, a sample does not vouch for all of it.
+            // After a stall, one sample must not count for the whole time since the last.
             let span = std::mem::replace(&mut last, Instant::now()).elapsed().min(pause * 2 + FIRST_PAUSE);
             let gpus = report.as_ref().map_or(&[][..], |report| &report.gpus);
             let (given, others): (Vec<&Gpu>, Vec<&Gpu>) =
@@ -121,20 +121,24 @@ impl Sampler {
             self.idle_timeout.filter(|&limit| usage.idle_cards(limit).count() == self.uuids.len())
         {
             state.stop = Some(Stop::Idle(limit));
+            // This wakes the main thread to stop the job. A signal to one's own process cannot fail.
             let _ = kill(Pid::this(), Signal::SIGTERM);
         }
-        let _ = Attempt::open_mine(&self.pool, &self.attempt).and_then(|attempt| attempt.set_usage(usage));
+        // The job must go on even if its usage cannot be written. The next sample writes all of it again.
+        Attempt::open_mine(&self.pool, &self.attempt)
+            .and_then(|attempt| attempt.set_usage(usage))
+            .or_log("record a job's usage");
     }
 
-    /// In a process apart, as this one takes every child for the job's, reaps it, and waits for it.
-    fn probe(&self) -> Option<Report> {
-        let (settings, mut role) = (&self.pool.settings.probe, Role::unscoped(entry::SAMPLE).ok()?);
+    /// Probes in a detached process, since the supervisor treats each of its own children as part of the job.
+    fn probe(&self) -> Option<ProbeReport> {
+        let (settings, mut role) = (&self.pool.settings.probe, Detached::unscoped(roles::SAMPLE).ok()?);
         role.send(&(&self.host, &settings.command, settings.timeout)).ok()?;
         role.receive().ok()?
     }
 }
 
-/// The process apart. It stays as long as anything that the probe left, which the supervisor would inherit.
+/// The `sample` role: probes once, then waits for all that the probe left, so the supervisor does not inherit it.
 pub fn sample() -> io::Result<()> {
     let (host, command, timeout): (String, _, _) = detach::take_order()?;
     sys::restore_signals();

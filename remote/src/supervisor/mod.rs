@@ -4,53 +4,56 @@
 //! attempt, and only then lets the leader go. At the end it writes `end.json`, releases the GPUs,
 //! and writes the final `status`, in that order.
 
-mod caller;
-mod claim;
 mod finish;
 mod host_memory;
-pub(crate) mod in_slurm;
+pub mod in_slurm;
 mod launch;
+mod launch_steps;
 mod leader;
 mod locking;
 mod meter;
-pub(crate) mod node;
+pub mod node;
+mod offer;
 mod output;
+mod running_job;
+mod starter;
 mod watch;
-pub(crate) mod watchdog;
+pub mod watchdog;
 
 use std::io;
 
-use gpudibs_pool::{Pool, fault, text};
+use gpudibs_pool::{Pool, error_log, fault, text};
+use gpudibs_process::{detach, roles};
+use gpudibs_protocol::{Start, StartOutcome};
 
-use self::caller::Place;
-pub(crate) use self::caller::Word;
-pub(crate) use self::caller::{Standby, start};
-pub use self::claim::claim;
-pub(crate) use self::leader::job_environment;
-pub(crate) use self::meter::sample;
-use crate::detach;
-use crate::protocol::{Outcome, Start};
+use self::launch::Placement;
+use self::launch_steps::NotStarted;
+pub use self::meter::sample;
+pub use self::offer::acceptance_file;
+use self::starter::{Place, SupervisorMessage};
+pub use self::starter::{Standby, start};
 
 pub(crate) fn main() -> io::Result<()> {
     let place: Place = detach::take_order()?;
+    error_log::start(roles::SUPERVISE, place.pool.as_path());
     let pool = Pool::open(place.pool.as_path());
-    let _ = pool.as_ref().map(launch::warm_up);
+    pool.iter().for_each(launch::warm_up);
     let start: Start = detach::next_order()?;
     let launched = pool
-        .map_err(launch::Refusal::from)
-        .and_then(|pool| launch::launch(pool, &place.host, &start.attempt, launch::Placing::Locking(&start)));
-    let answer = |outcome| detach::answer(&Word::Done(outcome));
+        .map_err(NotStarted::from)
+        .and_then(|pool| launch::launch(pool, &place.host, &start.attempt, Placement::Locking(&start)));
+    let answer = |outcome| detach::answer(&SupervisorMessage::Done(outcome));
     match launched {
         Ok(job) => {
             fault::point("go", job.attempt.dir.path());
 
-            answer(Outcome::Started { pid: job.leader.as_raw() });
+            answer(StartOutcome::Started { pid: job.leader.as_raw() });
             let exit = watch::watch(&job);
             fault::point("reap", job.attempt.dir.path());
             finish::finish(job, exit);
         }
-        Err(launch::Refusal(Outcome::Failed(why))) => answer(Outcome::Failed(text::printable(&why))),
-        Err(launch::Refusal(outcome)) => answer(outcome),
+        Err(NotStarted(StartOutcome::Failed(why))) => answer(StartOutcome::Failed(text::printable(&why))),
+        Err(NotStarted(outcome)) => answer(outcome),
     }
     Ok(())
 }

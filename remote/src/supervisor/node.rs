@@ -1,4 +1,4 @@
-//! Around the command on each node of a Slurm job that has several.
+//! The wrapper around the command on each node of a Slurm job that has several nodes.
 //!
 //! Slurm can only signal all of a node's processes at once. So the supervisor spares `srun`, and each node stops
 //! its own processes in waves when it finds the file `stopping`.

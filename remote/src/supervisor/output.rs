@@ -17,7 +17,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 const PIPE_BYTES: usize = 64 << 10;
 /// After a pause this long, a log's end is looked up again: its user may have emptied it to make room.
 const PAUSE: Duration = Duration::from_secs(1);
-/// In an epoll event, beside 0 and 1 for the two streams.
+/// The epoll token for the end of the job. The tokens 0 and 1 are the two streams.
 const END_OF_JOB: u64 = 2;
 
 pub struct Output {

@@ -11,6 +11,7 @@ use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Stop, Tickets, files, index};
+use gpudibs_pool::OrLog;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal, kill};
@@ -19,10 +20,10 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 
 use super::host_memory::OomKills;
-use super::launch::Job;
 use super::meter::Meter;
+use super::running_job::RunningJob;
+use crate::descendants;
 use crate::stop::Waves;
-use crate::{descendants, slurm};
 
 const MOMENT: Duration = Duration::from_millis(50);
 const TICK: Duration = Duration::from_millis(500);
@@ -30,7 +31,7 @@ const TICK: Duration = Duration::from_millis(500);
 const GRACE_AFTER_SLURM: Duration = Duration::from_secs(25);
 
 pub struct Exit {
-    /// The leader's, with death by signal N as 128+N.
+    /// The leader's exit code, with death by signal N as 128+N.
     pub code: i32,
     pub stop: Option<Stop>,
     pub killed_for_memory: bool,
@@ -46,11 +47,11 @@ pub fn listen() -> io::Result<SignalFd> {
     Ok(SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?)
 }
 
-pub fn watch(job: &Job) -> Exit {
+pub fn watch(job: &RunningJob) -> Exit {
     if !job.spec.may_retry() {
         let (pool, id) = (job.pool.clone(), job.attempt.id.clone());
         let remove_ticket = move || Tickets::mine(&pool)?.remove(&id);
-        // On a network nothing waits for this, as the disk may hang.
+        // On a network file system the ticket is removed in a thread, since the disk may hang.
         if job.attempt.dir.is_local() {
             drop(remove_ticket())
         } else {
@@ -62,10 +63,13 @@ pub fn watch(job: &Job) -> Exit {
         let copier = io::pipe().and_then(|(ended, running)| {
             Ok((Builder::new().spawn_scoped(scope, move || job.output.copy(&job.attempt, &ended))?, running))
         });
-        // Without this thread the job still runs, and a cancel still arrives over ssh.
+        // The meter and the thread for files start only if the job lasts more than a moment.
         let mut meter = None;
-        let exit = tend_processes(job, &running, &is_cancelled, || {
-            let _ = Builder::new().spawn_scoped(scope, || tend_files(job, ended, &is_cancelled));
+        let exit = watch_processes(job, &running, &is_cancelled, || {
+            // Without this thread the job runs on with no heartbeat, and a cancel must come as a signal.
+            Builder::new()
+                .spawn_scoped(scope, || watch_files(job, ended, &is_cancelled))
+                .or_log("start a thread");
             meter = Meter::start(job);
         });
         drop(running);
@@ -78,16 +82,16 @@ pub fn watch(job: &Job) -> Exit {
     })
 }
 
-/// `settle_in` is called unless the job ends within moments. `stopping` hears when a stop begins.
-fn tend_processes(
-    job: &Job,
+/// Waits for the job to end, or stops it. Calls `settle_in` unless it ends at once, and tells `stopping` of a stop.
+fn watch_processes(
+    job: &RunningJob,
     stopping: &Sender<()>,
     is_cancelled: &AtomicBool,
     settle_in: impl FnOnce(),
 ) -> Exit {
     let mut settle_in = Some(settle_in);
-    let limit = if job.run.slurm.is_some() {
-        slurm::time_until_stop(&job.pool, &job.spec)
+    let limit = if job.run.slurm_job_id.is_some() {
+        gpudibs_slurm::time_until_stop(&job.pool, &job.spec)
     } else {
         job.spec.time_limit()
     };
@@ -118,11 +122,11 @@ fn tend_processes(
         // The thread that listens may not have been started.
         let _ = stopping.send(());
     }
-    // Ending it may take a whole grace period.
+    // Ending the remaining processes may take a whole grace period, during which the heartbeat must go on.
     settle_in.filter(|_| children.reap()).into_iter().for_each(|settle_in| settle_in());
     let killed_for_memory = oom_kills.rose_lately();
     let is_stopped_by_slurm =
-        job.run.slurm.is_some() && stop == Some(Stop::Signal) && !is_cancelled.load(Ordering::Relaxed);
+        job.run.slurm_job_id.is_some() && stop == Some(Stop::Signal) && !is_cancelled.load(Ordering::Relaxed);
     children.end_all(job.spec.grace(&job.pool).min(if is_stopped_by_slurm {
         GRACE_AFTER_SLURM
     } else {
@@ -137,7 +141,7 @@ fn tend_processes(
 }
 
 struct Children<'a> {
-    job: &'a Job,
+    job: &'a RunningJob,
     leader_code: Option<i32>,
     watchdog: Option<Pid>,
 }
@@ -167,6 +171,7 @@ impl Children<'_> {
 
     fn end_watchdog(&mut self) {
         if let Some(pid) = self.watchdog.take().filter(|&pid| kill(pid, Signal::SIGKILL).is_ok()) {
+            // This only reaps the killed watchdog, whose status is of no use.
             let _ = waitpid(pid, None);
         }
     }
@@ -174,6 +179,7 @@ impl Children<'_> {
     /// Sleeps until a signal comes. Returns whether it was one to stop.
     fn sleep(&self, longest: Duration) -> bool {
         let timeout = PollTimeout::try_from(longest + Duration::from_millis(1)).unwrap_or(PollTimeout::MAX);
+        // `poll` only sleeps. If it is interrupted, the signals are read all the same and the caller loops.
         let _ = poll(&mut [PollFd::new(self.job.signals.as_fd(), PollFlags::POLLIN)], timeout);
         let mut stop = false;
         while let Ok(Some(signal)) = self.job.signals.read_signal() {
@@ -198,7 +204,7 @@ impl Children<'_> {
                 continue;
             }
             was_empty = is_empty;
-            // At a TERM, srun would kill the tasks on all nodes. They stop by themselves.
+            // On TERM, `srun` would kill the tasks on all nodes. It is spared, and each node stops its own.
             family.members.retain(|member| {
                 self.job.run.nodes().len() == 1 || member.comm != "srun" || waves.elapsed() >= grace
             });
@@ -208,8 +214,8 @@ impl Children<'_> {
     }
 }
 
-fn tend_files(job: &Job, stopping: Receiver<()>, is_cancelled: &AtomicBool) {
-    let (mut shown, mut signs, is_in_slurm) = (Instant::now(), None, job.run.slurm.is_some());
+fn watch_files(job: &RunningJob, stopping: Receiver<()>, is_cancelled: &AtomicBool) {
+    let (mut shown, mut heartbeats, is_in_slurm) = (Instant::now(), None, job.run.slurm_job_id.is_some());
     loop {
         match stopping.recv_timeout(TICK) {
             Err(RecvTimeoutError::Disconnected) => return,
@@ -219,17 +225,20 @@ fn tend_files(job: &Job, stopping: Receiver<()>, is_cancelled: &AtomicBool) {
         }
         // On NFS, asking for a file's size sends its new output to the server.
         job.output.logs().for_each(|log| drop(log.metadata()));
-        let is_due = shown.elapsed() >= index::HEARTBEAT;
+        let is_due = shown.elapsed() >= index::HEARTBEAT_INTERVAL;
         // An end that this supervisor did not write means that the job was given up as lost.
         let is_to_stop =
             || job.attempt.is_cancel_requested() || job.attempt.dir.has(files::END).unwrap_or(false);
         // On a Slurm node, no ssh comes to tell of a cancel.
         if (is_due || is_in_slurm) && !is_cancelled.load(Ordering::Relaxed) && is_to_stop() {
             is_cancelled.store(true, Ordering::Relaxed);
+            // This wakes the main thread to stop the job. A signal to one's own process cannot fail.
             let _ = kill(Pid::this(), Signal::SIGTERM);
         }
         if is_due {
-            signs = signs.filter(|folder| job.sign.renew(folder)).or_else(|| job.sign.show(&job.pool).ok());
+            heartbeats = heartbeats
+                .filter(|folder| job.heartbeat.renew(folder))
+                .or_else(|| job.heartbeat.show(&job.pool).ok());
             shown = Instant::now();
         }
     }

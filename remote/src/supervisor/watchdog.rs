@@ -15,12 +15,13 @@ use std::time::Duration;
 use gpudibs_jobs::{Attempt, Claimant, Spec, Stream};
 use gpudibs_locks::Life;
 use gpudibs_pool::Pool;
+use gpudibs_process::programs::{self, find_bash};
+use gpudibs_process::sys;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::unistd::Pid;
 
 use super::output::Output;
-use crate::script::find_bash;
-use crate::{entry, settle, sys};
+use crate::orphans;
 
 /// The paths come in variables, so that a `pkill -f gpudibs` does not end it with the supervisor.
 const SCRIPT: &str = r#"trap '' HUP INT QUIT TERM USR1 USR2; unset TMOUT; read -r _
@@ -47,7 +48,7 @@ impl Watchdog {
         command
             .args(["--norc", "-p", "-c", SCRIPT, "watchdog"])
             .args(pipes.iter().map(|pipe| pipe.as_raw_fd().to_string()));
-        command.env("helper", if spec.time_limit().is_some() { entry::own_path()? } else { "".into() });
+        command.env("helper", if spec.time_limit().is_some() { programs::helper()? } else { "".into() });
         command.env("pool", pool.path()).env("attempt", attempt.dir.path());
         command
             .env("stdout", attempt.dir.join(Stream::Stdout.file()))
@@ -76,6 +77,6 @@ pub(crate) fn keep_time_limit(pool: &Path, job_dir: &Path) -> Result<(), Box<dyn
         let left = limit.saturating_sub(run.started_at.age());
         std::thread::sleep(left.clamp(Duration::from_millis(10), Duration::from_secs(1)));
     }
-    settle::settle(&pool, &attempt)?;
+    orphans::settle(&pool, &attempt)?;
     Ok(())
 }

@@ -1,0 +1,155 @@
+//! Submitting many jobs to hosts.
+//!
+//! The first jobs are launched like any other, so that they get the best cards. Once one has had to queue, those that
+//! need the same only get their tickets, which takes no ssh.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::time::{Duration, Instant};
+
+use gpudibs_jobs::{Batch, Spec, Ticket, Workdir};
+use gpudibs_policy::Needs;
+use gpudibs_pool::{Hints, Host};
+
+use super::drivers::Drivers;
+use super::launch::{self, Forecast, Validation};
+use super::runners;
+use crate::backend::{BatchJob, BatchSubmitter, Place};
+use crate::context::Context;
+use crate::failure::Result;
+use crate::job::Job;
+use crate::publish::{Enqueuer, QueueMode};
+
+/// The most jobs of a batch that get a launch. Jobs that end at once never fill the pool, so none would queue.
+const MOST_LAUNCHES: usize = 32;
+/// How often missing runners are started while tickets are being written.
+const CHECK_RUNNERS: Duration = Duration::from_secs(1);
+
+/// Jobs that need the same.
+struct Class {
+    needs: Needs,
+    /// For each workdir of these jobs, the hosts that have seen it.
+    workdirs: HashMap<OsString, Vec<String>>,
+    /// A host that could run these jobs.
+    able_host: Option<Host>,
+    has_queued: bool,
+}
+
+pub struct HostsBatch<'a> {
+    context: &'a Context,
+    classes: Vec<Class>,
+    /// Kept open while workdirs are checked.
+    drivers: Option<Drivers>,
+    forecast: Option<Forecast>,
+    launches: usize,
+    enqueuer: Enqueuer<'a>,
+    /// One ticket of each kind that no runner has been told of.
+    untold: Vec<Ticket>,
+    runners_checked_at: Option<Instant>,
+}
+
+impl<'a> HostsBatch<'a> {
+    pub fn new(context: &'a Context) -> HostsBatch<'a> {
+        let (classes, drivers, forecast, launches, untold, runners_checked_at) = Default::default();
+        HostsBatch {
+            context,
+            classes,
+            drivers,
+            forecast,
+            launches,
+            enqueuer: Enqueuer::new(&context.pool),
+            untold,
+            runners_checked_at,
+        }
+    }
+
+    /// Asks one host whether it sees the workdir, which is cheaper than a whole search of the hosts.
+    fn sees_workdir(&mut self, host: &Host, workdir: &Workdir) -> Result<bool> {
+        let drivers = self.drivers.take().map_or_else(|| Drivers::new(self.context), Ok)?;
+        let drivers = self.drivers.insert(drivers);
+        let pending = drivers.of(host).check_workdir(workdir.clone());
+        Ok(drivers.wait_for(pending).is_ok())
+    }
+
+    fn note_ticket(&mut self, ticket: Ticket) {
+        let is_alike =
+            |known: &Ticket| known.needs == ticket.needs && known.after.is_empty() == ticket.after.is_empty();
+        if !ticket.held && !self.untold.iter().any(is_alike) {
+            self.untold.push(ticket);
+            self.runners_checked_at = None;
+        }
+        if !self.untold.is_empty()
+            && self.runners_checked_at.is_none_or(|time| time.elapsed() > CHECK_RUNNERS)
+        {
+            runners::start_missing(self.context, &Hints::load(&self.context.pool), &self.untold);
+            self.runners_checked_at = Some(Instant::now());
+        }
+    }
+}
+
+impl BatchSubmitter for HostsBatch<'_> {
+    fn validate(&mut self, spec: &Spec) -> Result<()> {
+        let at = self.classes.iter().position(|class| class.needs == spec.needs).unwrap_or_else(|| {
+            self.classes.push(Class {
+                needs: spec.needs.clone(),
+                workdirs: HashMap::new(),
+                able_host: None,
+                has_queued: false,
+            });
+            self.classes.len() - 1
+        });
+        let workdir = spec.workdir.path.0.clone();
+        if self.classes[at].workdirs.contains_key(&workdir) {
+            return Ok(());
+        }
+        // If this fails, the other jobs with these needs and this workdir have nothing more to report.
+        self.classes[at].workdirs.insert(workdir.clone(), Vec::new());
+        let seen_by = match self.classes[at].able_host.clone() {
+            Some(host) if self.sees_workdir(&host, &spec.workdir)? => vec![host.name],
+            _ => {
+                let Validation { seen_by, able_host } = launch::validate(self.context, spec)?;
+                self.classes[at].able_host = able_host;
+                seen_by
+            }
+        };
+        self.classes[at].workdirs.insert(workdir, seen_by);
+        Ok(())
+    }
+
+    fn forecast(&mut self, spec: &Spec) -> Result<Option<Place>> {
+        let forecast = self.forecast.take().map_or_else(|| Forecast::new(self.context), Ok)?;
+        Ok(self.forecast.insert(forecast).place(spec))
+    }
+
+    fn submit(&mut self, batch: &Batch, job: BatchJob) -> Result<Vec<Job>> {
+        let BatchJob { spec, environment, mode, follows_another } = job;
+        self.drivers = None;
+        let may_launch = mode == QueueMode::Queue && !follows_another && self.launches < MOST_LAUNCHES;
+        match self.classes.iter_mut().find(|class| class.needs == spec.needs) {
+            Some(class) if may_launch && !class.has_queued => {
+                self.launches += 1;
+                let job = launch::launch(self.context, spec, environment, mode)?;
+                class.has_queued = job.is_queued();
+                Ok(vec![job])
+            }
+            class => {
+                let seen_by = class.and_then(|class| class.workdirs.get(&spec.workdir.path.0)).cloned();
+                let ticket = Ticket {
+                    held: mode == QueueMode::Hold,
+                    workdir_seen_by: seen_by.unwrap_or_default(),
+                    ..Ticket::of(spec)
+                };
+                let job = self.enqueuer.enqueue(batch, spec, environment, &ticket)?;
+                self.note_ticket(ticket);
+                Ok(vec![job])
+            }
+        }
+    }
+
+    fn finish(&mut self) -> Result<Vec<Job>> {
+        if !self.untold.is_empty() {
+            runners::tell(self.context, &self.untold, Vec::new())?;
+        }
+        Ok(Vec::new())
+    }
+}

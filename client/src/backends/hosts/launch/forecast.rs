@@ -1,0 +1,52 @@
+//! Where a list of jobs would start, if nothing changed meanwhile.
+
+use gpudibs_jobs::{Holdings, Spec};
+use gpudibs_policy::{Criteria, HostView, Offer, Rules, best_host};
+use gpudibs_pool::Host;
+
+use crate::backend::Place;
+use crate::backends::hosts::survey::survey_hosts;
+use crate::context::Context;
+use crate::failure::Result;
+
+pub struct Forecast {
+    hosts: Vec<(Host, HostView)>,
+    rules: Rules,
+    /// How many more GPUs the user may have.
+    gpus_left: u32,
+}
+
+impl Forecast {
+    pub fn new(context: &Context) -> Result<Forecast> {
+        let hosts = context.hosts()?;
+        let (views, hints) =
+            survey_hosts(context, hosts.iter().filter(|host| host.enabled).cloned().collect())?;
+        let holds = Holdings::look(&context.pool)?.of(&gpudibs_pool::account::my_name());
+        Ok(Forecast {
+            hosts: views.into_iter().filter_map(|(host, view)| Some((host, view.ok()?))).collect(),
+            rules: hints.rules(&context.pool.settings),
+
+            gpus_left: context.pool.settings.limits.gpus_per_user.unwrap_or(u32::MAX).saturating_sub(holds),
+        })
+    }
+
+    /// Where the job would start, or `None` if it would queue. Its cards count as taken in later calls.
+    pub fn place(&mut self, spec: &Spec) -> Option<Place> {
+        let needs = &spec.needs;
+        let criteria =
+            Criteria::new(needs, &self.rules).by(gpudibs_pool::asker(&spec.user, spec.time_limit()));
+        let able = self
+            .hosts
+            .iter()
+            .enumerate()
+            .filter(|(_, (host, _))| host.takes(needs) && needs.gpus <= self.gpus_left);
+        let (at, Offer { gpus, .. }) = best_host(able.map(|(at, (_, view))| (at, view)), criteria)?;
+
+        let (host, view) = &mut self.hosts[at];
+        self.gpus_left -= needs.gpus;
+        view.free_cores = view.free_cores.saturating_sub(gpus.is_empty().into());
+        let taken = view.cards.iter_mut().filter(|card| gpus.contains(&card.gpu));
+        taken.for_each(|card| card.give_to("", &spec.user, needs.share_mb, None));
+        Some((host.name.clone(), gpus.iter().map(|gpu| gpu.index).collect()))
+    }
+}

@@ -1,0 +1,66 @@
+//! Why no host took a job. "Busy", "never" and "unreachable" are three different answers.
+
+use gpudibs_policy::{Criteria, Obstacle, count, gigabytes};
+
+use super::candidate::{Candidate, Stage};
+use crate::failure::{Failure, Kind};
+
+pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
+    let gpus = criteria.needs.gpus as usize;
+    let (heard, unheard): (Vec<_>, Vec<_>) = candidates
+        .iter()
+        .partition(|candidate| matches!(candidate.stage, Stage::Answered(_) | Stage::NoWorkdir(_)));
+    let might_fit =
+        |candidate: &&Candidate| candidate.hinted.as_ref().is_none_or(|view| view.could_ever_fit(criteria));
+    let is_unasked = |candidate: &&Candidate| match candidate.stage {
+        // This host was not waited for, since the hints say that it is full.
+        Stage::Asked(at) => {
+            candidate.best_grade.is_none()
+                && at.elapsed() < Candidate::PATIENCE
+                && !candidate.has_failed_lately()
+        }
+        _ => matches!(candidate.stage, Stage::Unasked) && !candidate.has_failed_lately(),
+    };
+    let host = if unheard.iter().all(is_unasked) { "no host" } else { "no host that answered" };
+
+    if candidates.iter().any(|candidate| candidate.could_ever_fit(criteria)) {
+        let what = match gpus {
+            0 => "a free core".into(),
+            1 => "a free GPU".into(),
+            _ => format!("{gpus} free GPUs"),
+        };
+        let booked = |candidate: &Candidate| {
+            let mut obstacles = candidate
+                .view()?
+                .cards
+                .iter()
+                .filter(|card| card.is_idle())
+                .filter_map(|card| card.obstacle(criteria));
+            let booking =
+                obstacles.find(|obstacle| matches!(obstacle, Obstacle::Booked { begins_in_s: 1.., .. }))?;
+            Some(format!("; an idle one on {} is {booking}", candidate.host.name))
+        };
+        Failure::new(
+            Kind::NoGpuNow,
+            format!("{host} has {what}{}", candidates.iter().find_map(booked).unwrap_or_default()),
+        )
+        .hint("leave out --now to wait in the queue")
+    } else if heard.is_empty() || unheard.iter().any(might_fit) {
+        let message = if heard.is_empty() {
+            "no host could be used"
+        } else {
+            "no host that could run this job could be used"
+        };
+        Failure::failed(message).hint("`gpudibs doctor` gives the fix for each")
+    } else if heard.iter().all(|candidate| candidate.view().is_none()) {
+        Failure::usage(format!("{host} sees the workdir"))
+            .hint("submit from a folder on the shared disk, or name one with --workdir")
+    } else if let Some(share_mb) = criteria.needs.share_mb.filter(|_| gpus == 1) {
+        let [share, reserve] = [share_mb, criteria.rules.sharing.reserve_mb].map(gigabytes);
+        Failure::usage(format!("no card could ever give a share of {share}, and keep a reserve of {reserve}"))
+            .hint("ask for less, or leave out --share to have a card to yourself")
+    } else {
+        Failure::usage(format!("no host could ever give this job {}", count(gpus, "suitable GPU")))
+            .hint("ask for less; `gpudibs gpus --long` shows what there is")
+    }
+}

@@ -1,0 +1,184 @@
+//! The back end for a lab's own hosts: gpudibs chooses the cards, locks them, and keeps the queue.
+
+mod attach;
+mod batch;
+mod booking;
+mod cancel;
+mod clean;
+mod diagnose;
+mod driver;
+mod drivers;
+mod explain;
+mod gpus;
+mod launch;
+mod leftovers;
+mod locks;
+mod names;
+mod overdue;
+mod reconcile;
+mod runners;
+mod ssh;
+mod survey;
+mod synced;
+
+use std::time::Duration;
+
+use gpudibs_jobs::environment::Environment;
+use gpudibs_jobs::{Change, Spec, Ticket, Wait};
+use gpudibs_locks::Booking;
+use gpudibs_policy::{HostView, Needs, count};
+use gpudibs_pool::{Host, Timestamp};
+use gpudibs_protocol::Survey;
+use gpudibs_protocol::synced::{PruneCode, PrunedCode};
+
+use self::drivers::Drivers;
+use crate::backend::{
+    Backend, BatchSubmitter, BookingTime, Canceller, CleanOptions, CleanReport, DryRun, Feature, Findings,
+    GpuWatch, HostReport, LockReport, NewBooking, Overdue, Ranking, Terminal,
+};
+use crate::background::unknown_task;
+use crate::context::Context;
+use crate::failure::{Failure, Result};
+use crate::job::Job;
+use crate::publish::QueueMode;
+use crate::stale::StaleAttempts;
+
+pub struct HostsBackend {
+    context: Context,
+}
+
+impl HostsBackend {
+    pub fn new(context: Context) -> HostsBackend {
+        HostsBackend { context }
+    }
+}
+
+impl Backend for HostsBackend {
+    fn summary(&self) -> String {
+        count(self.context.pool.settings.hosts.len(), "host")
+    }
+
+    fn require(&self, _feature: Feature) -> Result<()> {
+        Ok(())
+    }
+
+    fn check_host_names(&self, names: &[String]) -> Result<()> {
+        names::check_host_names(&self.context, names)
+    }
+
+    fn warn_of_logout(&self) {
+        runners::warn_of_logout(&self.context);
+    }
+
+    fn prepare_to_submit(&self) -> Result<()> {
+        runners::replace_outdated(&self.context)
+    }
+
+    fn validate(&self, spec: &Spec) -> Result<()> {
+        launch::validate(&self.context, spec).map(drop)
+    }
+
+    fn dry_run(&self, spec: &Spec, ticket: &Ticket, wait: Option<Wait>, mode: QueueMode) -> Result<DryRun> {
+        launch::dry_run(&self.context, spec, ticket, wait, mode)
+    }
+
+    fn submit(&self, spec: &Spec, environment: &Environment, mode: QueueMode) -> Result<Job> {
+        launch::launch(&self.context, spec, environment, mode)
+    }
+
+    fn begin_batch(&self) -> Box<dyn BatchSubmitter + '_> {
+        Box::new(batch::HostsBatch::new(&self.context))
+    }
+
+    fn begin_cancel(&self) -> Result<Box<dyn Canceller + '_>> {
+        Ok(Box::new(cancel::HostCanceller::new(&self.context)?))
+    }
+
+    /// Runners read changed tickets by themselves. But while all jobs were on hold, there may have been no runner.
+    fn update(
+        &self,
+        jobs: &mut [Job],
+        change: Change,
+        record: &mut dyn FnMut(&mut Job) -> Option<Ticket>,
+    ) -> Result<()> {
+        let changed = jobs.iter_mut().filter_map(|job| Some((record(job)?, job.attempt.id.clone())));
+        let (tickets, ids): (Vec<_>, Vec<_>) = changed.unzip();
+        if change == Change::Release && !tickets.is_empty() {
+            runners::tell(&self.context, &tickets, ids)?;
+        }
+        Ok(())
+    }
+
+    fn explain(&self, jobs: &mut [&mut Job]) {
+        explain::explain(&self.context, jobs);
+    }
+
+    fn overdue(&self, jobs: &[Job]) -> Vec<Overdue> {
+        overdue::overdue(&self.context, jobs)
+    }
+
+    fn reconcile(&self, stale: StaleAttempts, hosts_to_probe: &[String]) -> Result<()> {
+        reconcile::reconcile(&self.context, stale, hosts_to_probe)
+    }
+
+    fn clean(&self, stale: StaleAttempts, options: &CleanOptions) -> Result<CleanReport> {
+        clean::clean(&self.context, stale, options)
+    }
+
+    fn run_service(&self, task: &str, arguments: &[String]) -> Result<()> {
+        match (task, arguments) {
+            (synced::RUNNER_TASK, [host]) => synced::runner::run(&self.context, host),
+            _ => Err(unknown_task(task)),
+        }
+    }
+
+    fn fetch_results(&self, jobs: &mut [Job]) -> Result<bool> {
+        leftovers::fetch_results(&self.context, jobs)
+    }
+
+    fn hosts_with_code(&self) -> Result<Vec<(Host, Timestamp)>> {
+        leftovers::hosts_with_code(&self.context)
+    }
+
+    fn prune_code(&self, requests: Vec<(Host, PruneCode)>) -> Result<Vec<(String, PrunedCode)>> {
+        leftovers::prune_code(&self.context, requests)
+    }
+
+    fn gpus(&self, needs: &Needs, is_cached: bool) -> Result<Vec<HostReport>> {
+        gpus::list(&self.context, needs, is_cached)
+    }
+
+    fn watch_gpus(&self, needs: Needs, interval: Duration) -> Result<GpuWatch> {
+        gpus::watch(&self.context, &needs, interval)
+    }
+
+    fn probe(&self, host: &Host) -> Result<HostView> {
+        let mut drivers = Drivers::new(&self.context)?;
+        let pending = drivers.of(host).survey(Survey::of_gpus());
+        drivers.wait_for(pending).map_err(|error| Failure::failed(error.to_string()))
+    }
+
+    fn locks(&self) -> Result<Vec<LockReport>> {
+        locks::list(&self.context)
+    }
+
+    fn rank(&self, needs: Needs, time_limit_ms: Option<u64>) -> Result<Ranking> {
+        launch::rank(&self.context, needs, time_limit_ms)
+    }
+
+    fn book(&self, needs: &Needs, time: BookingTime, note: Option<&str>) -> Result<NewBooking> {
+        booking::book(&self.context, needs, time, note)
+    }
+
+    fn unbook(&self, booking: &Booking) -> Result<()> {
+        booking::unbook(&self.context, booking)
+    }
+
+    fn attach(&self, job: &Job, terminal: Terminal) -> Result<()> {
+        attach::attach(&self.context, job, terminal)
+    }
+
+    fn diagnose(&self, findings: &mut Findings) -> Result<()> {
+        diagnose::diagnose(&self.context, findings)
+    }
+}

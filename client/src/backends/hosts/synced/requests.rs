@@ -1,0 +1,91 @@
+//! The requests of a `HostDriver`, carried out for a host that cannot see the pool.
+
+use std::collections::HashSet;
+
+use gpudibs_jobs::{Attempt, AttemptId, index};
+use gpudibs_policy::HostView;
+use gpudibs_pool::Timestamp;
+use gpudibs_pool::load_history::{self, LastProbe};
+use gpudibs_protocol::{CleanLocks, Cleaned, Settle, Settled, Survey};
+
+use super::host::SyncedHost;
+use super::watch::{RemoteRun, RunUpdate};
+use crate::backends::hosts::ssh::HostError;
+
+impl SyncedHost {
+    pub fn survey_for(&mut self, request: Survey) -> Result<HostView, HostError> {
+        let mut view = self.survey(request.probe, request.expects_start)?;
+        if let Some((id, ticket)) = request.newcomer.map(|boxed| *boxed) {
+            gpudibs_queue::admit(&self.pool, &self.host.name, &mut view, id, ticket)?;
+        }
+        Ok(view)
+    }
+
+    pub(super) fn survey(&mut self, probe: bool, expects_start: bool) -> Result<HostView, HostError> {
+        let (probed_at, request) = (Timestamp::now(), Survey { probe, expects_start, ..Survey::default() });
+        let mut view = self.ask(request)?;
+        if probe {
+            load_history::record(&self.pool, &self.host.name, &LastProbe { probed_at, view: view.clone() });
+            load_history::add_advice(&self.pool, &self.host.name, &mut view);
+        }
+        Ok(view)
+    }
+
+    /// Sends the jobs' code, then tells the runner. Sending it now lets the submit report a failure.
+    pub fn push_and_hand_over(&mut self, attempts: &[AttemptId]) -> Result<(), HostError> {
+        for id in attempts {
+            let spec = Attempt::open_mine(&self.pool, id)?.spec()?;
+            if self.host.takes(&spec.needs) {
+                self.push(&spec)?;
+            }
+        }
+        self.hand_over(attempts)
+    }
+
+    pub fn cancel(&mut self, attempts: &[AttemptId]) -> Result<(), HostError> {
+        let mut remote_runs = Vec::from_iter(attempts.iter().filter_map(|id| self.remote_run(id).ok()?));
+        remote_runs.iter_mut().for_each(RemoteRun::cancel);
+        self.watch(&mut remote_runs)?;
+        self.hand_over(attempts)
+    }
+
+    pub fn clean_locks(&mut self, request: CleanLocks) -> Result<Cleaned, HostError> {
+        let nothing = Settle { attempts: Vec::new(), revive: false };
+        let locks = self.ask(CleanLocks { names: Vec::new(), settle: nothing, ..request })?.locks;
+        let settled = if request.dry_run { Settled::default() } else { self.settle(request.settle)? };
+        Ok(Cleaned { locks, settled })
+    }
+
+    /// Collects the attempts that have ended on the host, and leaves the others to the runner.
+    pub fn settle(&mut self, Settle { attempts, revive }: Settle) -> Result<Settled, HostError> {
+        // The attempts in the request come first, and then the user's others on this host.
+        let mut seen = HashSet::new();
+        let all = attempts.into_iter().chain(index::attempts_on(&self.pool, &self.host.name)?);
+        let attempts = Vec::from_iter(all.filter(|id| seen.insert(id.clone())));
+        let (mut settled, mut remote_runs) = (Settled::default(), Vec::new());
+        for id in &attempts {
+            remote_runs.extend(
+                self.remote_run(id).map_err(|error| settled.errors.push(error.to_string())).ok().flatten(),
+            );
+        }
+        let (updates, _) = self.watch(&mut remote_runs)?;
+        if revive || updates.iter().any(|update| !matches!(update, RunUpdate::Over(_))) {
+            self.hand_over(&[])?;
+        }
+        for (remote_run, update) in remote_runs.iter().zip(updates) {
+            let id = &remote_run.attempt.id;
+            match update {
+                RunUpdate::Over(run_end) => match self.collect(remote_run, &run_end) {
+                    Ok(end) => settled.ends.push((id.clone(), end)),
+                    Err(error) => settled.errors.push(format!("job {}: {error}", id.job.short())),
+                },
+                RunUpdate::Unknown(why) => settled.errors.push(format!("job {}: {why}", id.job.short())),
+                _ => {}
+            }
+        }
+        if settled.ends.iter().any(|(_, end)| end.retry) {
+            self.hand_over(&[])?;
+        }
+        Ok(settled)
+    }
+}

@@ -1,0 +1,74 @@
+//! From a sweep or a job file to a batch's jobs.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use gpudibs_jobs::Batch;
+
+use super::planned::PlannedJob;
+use super::{job_file, lints};
+use crate::context::Context;
+use crate::failure::Result;
+use crate::faults::Faults;
+use crate::request::{BatchOptions, JobRequest};
+use crate::sweep;
+
+pub struct BatchPlan {
+    pub name: String,
+    pub(super) id: String,
+    pub(super) options: BatchOptions,
+    /// For a job file with a path: the id of the batch that is known by that path.
+    pub(super) source: Option<String>,
+    pub(super) jobs: Vec<PlannedJob>,
+    /// The mistakes in the job file. They are reported together with those that later checks find.
+    pub(super) faults: Faults,
+}
+
+impl BatchPlan {
+    pub fn of_sweep(context: &Context, request: &JobRequest) -> Result<BatchPlan> {
+        let mut faults = Faults::default();
+        let points = sweep::points(&request.sweep, &mut faults, None, sweep::MOST_JOBS);
+        faults.report(context)?;
+        lints::check(request, &points)?;
+        lints::warnings(request, &points).iter().for_each(|warning| context.warn(warning));
+
+        let (shared, after) = (Rc::new(request.clone()), Rc::<[_]>::from([]));
+        let job = |point| PlannedJob {
+            request: shared.clone(),
+            point,
+            origin: None,
+            after: after.clone(),
+            identity: None,
+            entry: None,
+        };
+        Ok(BatchPlan {
+            name: request.batch.batch.clone().map_or_else(|| request.sweep_name(), Ok)?,
+            id: Batch::new_id(),
+            options: request.batch.clone(),
+            source: None,
+            jobs: points.into_iter().map(job).collect(),
+            faults: Faults::default(),
+        })
+    }
+
+    /// `path` is where the text is from, or `None` for standard input. `options` win over those in the text.
+    pub fn of_job_file(text: &str, path: Option<&Path>, options: BatchOptions) -> Result<BatchPlan> {
+        let mut faults = Faults::default();
+        let file = job_file::read(
+            text,
+            &path.map_or("standard input".into(), |path| path.display().to_string()),
+            &mut faults,
+        )?;
+        let options = options.or(file.batch);
+        let source = path.map(|path| {
+            Batch::id_for(path.canonicalize().unwrap_or_else(|_| path.into()).as_os_str().as_encoded_bytes())
+        });
+        let (id, name) = match (&options.batch, path.zip(source.clone())) {
+            (Some(name), _) => (Batch::id_for_name(name), name.clone()),
+            (None, Some((path, id))) => (id, path.file_stem().unwrap_or_default().to_string_lossy().into()),
+            // Piped text has no path to be recognised by, so each run makes a new batch.
+            (None, None) => (Batch::new_id(), "stdin".into()),
+        };
+        Ok(BatchPlan { name, id, options, source, jobs: file.planned, faults })
+    }
+}

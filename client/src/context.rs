@@ -1,0 +1,101 @@
+//! What all work on a pool needs: the pool itself, the user's settings, and the caller's observer.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use gpudibs_pool::{Host, Pool};
+
+use crate::events::{Event, Observer};
+use crate::failure::{Failure, Result};
+use crate::helper;
+use crate::user_settings::UserSettings;
+
+/// A clone is cheap, and may go to another thread.
+#[derive(Clone)]
+pub struct Context {
+    pub pool: Arc<Pool>,
+    pub(crate) observer: Arc<dyn Observer>,
+    memory: Arc<Memory>,
+}
+
+/// What is found out once, for all clones.
+#[derive(Default)]
+struct Memory {
+    helper: OnceLock<PathBuf>,
+    user_settings: OnceLock<UserSettings>,
+    has_reconciled: AtomicBool,
+}
+
+impl Context {
+    pub(crate) fn open(path: &Path, observer: Arc<dyn Observer>) -> Result<Context> {
+        if path.as_os_str().as_encoded_bytes().contains(&b'\n') {
+            return Err(Failure::usage("a pool's path cannot have a line break in it"));
+        }
+        let context = Context { pool: Pool::open(path)?.into(), observer, memory: Arc::default() };
+        context.pool.settings.warnings.iter().for_each(|warning| context.warn(warning));
+        Ok(context)
+    }
+
+    /// For the same pool, after its settings have changed.
+    pub(crate) fn with_pool(&self, pool: Arc<Pool>) -> Context {
+        Context { pool, ..self.clone() }
+    }
+
+    pub(crate) fn note(&self, line: impl AsRef<str>) {
+        self.observer.report(Event::Note(line.as_ref()));
+    }
+
+    pub(crate) fn warn(&self, message: impl AsRef<str>) {
+        self.observer.report(Event::Warning(message.as_ref()));
+    }
+
+    pub(crate) fn catch_interrupts(&self) {
+        self.observer.catch_interrupts();
+    }
+
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.observer.is_interrupted()
+    }
+
+    /// Notes that the user's overdue jobs are being reconciled, so that this need not be done at the command's end.
+    pub(crate) fn mark_reconciled(&self) {
+        self.memory.has_reconciled.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_reconciled(&self) -> bool {
+        self.memory.has_reconciled.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn user_settings(&self) -> Result<&UserSettings> {
+        if let Some(settings) = self.memory.user_settings.get() {
+            return Ok(settings);
+        }
+        let settings = UserSettings::load(&*self.observer)?;
+        Ok(self.memory.user_settings.get_or_init(|| settings))
+    }
+
+    /// This release's helper in the pool. It is put there if it is missing.
+    pub(crate) fn helper(&self) -> Result<&Path> {
+        if let Some(path) = self.memory.helper.get() {
+            return Ok(path);
+        }
+        let path = helper::install(&self.pool)?;
+        Ok(self.memory.helper.get_or_init(|| path))
+    }
+
+    /// The name of the helper's file, which tells its release.
+    pub(crate) fn helper_name(&self) -> Result<String> {
+        Ok(self.helper()?.file_name().unwrap_or_default().to_string_lossy().into())
+    }
+
+    /// Every host, disabled ones too.
+    pub(crate) fn hosts(&self) -> Result<&[Host]> {
+        let list = self.pool.path().join("hosts.txt");
+        match &self.pool.settings.hosts[..] {
+            [] => Err(Failure::usage("the pool has no hosts")
+                .hint(format!("list them in {}, one a line", list.display()))),
+            hosts => Ok(hosts),
+        }
+    }
+}

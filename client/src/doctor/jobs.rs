@@ -1,0 +1,129 @@
+//! `doctor --jobs`: a real job on each free card, through the usual lock and launch.
+
+use std::ffi::OsString;
+use std::time::{Duration, Instant};
+
+use gpudibs_jobs::Stream;
+use gpudibs_policy::{Card, Criteria, Needs};
+use gpudibs_pool::hosts::Host;
+use gpudibs_pool::{duration, text};
+use gpudibs_process::roles;
+
+use crate::backend::{Findings, Level};
+use crate::client::Client;
+use crate::failure::{Failure, Kind, Result};
+use crate::follow::Follower;
+use crate::job::Job;
+use crate::publish::QueueMode;
+use crate::request::{GpuOptions, JobRequest};
+use crate::resolve::Resolver;
+
+/// For the job to load CUDA, and for the probe to show a change.
+const PATIENCE: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(200);
+
+pub fn check(client: &Client, host: &Host, findings: &mut Findings) -> Result<()> {
+    findings.host = Some(host.name.clone());
+    // The other checks tell of a host that does not answer.
+    let Ok(view) = client.backend.probe(host) else { return Ok(()) };
+    let (began, needs) = (Instant::now(), Needs { min_free_mem_mb: Some(0), ..Needs::default() });
+    let view = client.backend.probe(host).unwrap_or(view);
+    findings.ok(
+        "jobs",
+        format!(
+            "a probe takes {}, with the way there",
+            duration::format(began.elapsed().max(Duration::from_millis(1)))
+        ),
+    );
+    let is_free = |card: &Card| card.obstacle(Criteria::new(&needs, &client.pool.settings.select)).is_none();
+    for card in view.cards.iter().filter(|card| !view.has_slices_of(&card.gpu)) {
+        let name = format!("GPU {}", card.gpu.label());
+        match is_free(card).then(|| prove(client, host, card, is_free)) {
+            Some(Ok(())) => findings.ok("jobs", format!("{name} ran a CUDA job")),
+            Some(Err(failure)) if failure.kind == Kind::Interrupted => return Err(failure),
+            Some(Err(failure)) if failure.kind != Kind::NoGpuNow => findings.problem(
+                Level::Fault,
+                "jobs",
+                format!("{name}: {}", failure.message),
+                "until its driver is mended, list the card under exclude_gpus for this host in pool.toml",
+            ),
+            _ => findings.problem(
+                Level::Warning,
+                "jobs",
+                format!("{name} is not free, and was not tried"),
+                "run this again when it is",
+            ),
+        }
+    }
+    Ok(())
+}
+
+fn prove(client: &Client, host: &Host, card: &Card, is_free: impl Fn(&Card) -> bool) -> Result<()> {
+    let mut follower = Follower::new(client, start(client, host, card)?, None)?;
+    let await_card = |fault: &str, condition: &dyn Fn(&Card) -> bool| {
+        await_that(client, fault, || {
+            Ok(client
+                .backend
+                .probe(host)?
+                .cards
+                .iter()
+                .any(|now| now.gpu.uuid == card.gpu.uuid && condition(now)))
+        })
+    };
+    let is_ready = || {
+        if follower.catch_up()? {
+            let why = text::last_line(&follower.job.attempt.tail(Stream::Stderr));
+            return Err(Failure::failed(why.unwrap_or_else(|| follower.job.summary())));
+        }
+        Ok(text::last_line(&follower.job.attempt.tail(Stream::Stdout))
+            .is_some_and(|line| line == gpudibs_protocol::CUDA_IS_READY))
+    };
+    let outcome = await_that(client, "CUDA has not started", is_ready).and_then(|()| {
+        await_card("the probe does not see the job on its card", &|now| now.gpu.compute_processes() > 0)
+    });
+    client.cancel(&mut [follower.job.reopened()?])?;
+    outcome.and_then(|()| await_card("the card is not free after the cancel", &is_free))
+}
+
+fn start(client: &Client, host: &Host, card: &Card) -> Result<Job> {
+    // On any host, the job's supervisor is the helper, and the parent of `launch.sh`.
+    let text = format!(
+        "read -r _ _ _ supervisor _ </proc/$PPID/stat; exec /proc/$supervisor/exe {} {}",
+        roles::CHECK_CUDA,
+        card.gpu.uuid
+    );
+    // A host without the shared disk is sent the workdir.
+    let empty = client.pool.my_folder("doctor")?;
+    let time = client.pool.settings.limits.max_time.unwrap_or(Duration::MAX).min(PATIENCE * 5);
+    let request = JobRequest {
+        name: Some("doctor".into()),
+        workdir: Some(empty.path().into()),
+        time: Some(time),
+        on_end: Some(OsString::new()),
+        gpus: GpuOptions {
+            host: vec![host.name.clone()],
+            gpu_ids: vec![card.gpu.index],
+            min_free_mem_mb: Some(0),
+            ..GpuOptions::default()
+        },
+        ..JobRequest::shell(text)
+    };
+    let (mut spec, environment) = request.resolve(&mut Resolver::new(client), &Vec::new())?;
+    // The slices of a card share its index.
+    spec.needs.visible = vec![card.gpu.uuid.clone()];
+    client.backend.prepare_to_submit()?;
+    client.backend.submit(&spec, &environment, QueueMode::Refuse)
+}
+
+fn await_that(client: &Client, fault: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
+    let began = Instant::now();
+    while !condition()? {
+        if client.is_interrupted() {
+            return Err(Failure::interrupted());
+        } else if began.elapsed() > PATIENCE {
+            return Err(Failure::failed(format!("{fault}, after {}", duration::format(PATIENCE))));
+        }
+        std::thread::sleep(PAUSE);
+    }
+    Ok(())
+}

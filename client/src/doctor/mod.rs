@@ -1,0 +1,32 @@
+//! Checking a pool and its hosts.
+
+mod jobs;
+mod pool;
+
+use crate::backend::{Feature, Finding, Findings};
+use crate::client::Client;
+use crate::failure::Result;
+
+impl Client {
+    /// With `runs_jobs`, a real CUDA job is also run on each free card, and cancelled.
+    pub fn diagnose(&self, runs_jobs: bool) -> Result<Vec<Finding>> {
+        if runs_jobs {
+            self.backend.require(Feature::TestJobs)?;
+        }
+        let mut findings = Findings::default();
+        findings.of_pool(&self.pool, &self.backend.summary());
+        self.backend.diagnose(&mut findings)?;
+
+        let mut all = findings.all;
+        for host in self.pool.settings.hosts.iter().filter(|host| runs_jobs && host.enabled) {
+            let mut of_jobs = Findings::default();
+            jobs::check(self, host, &mut of_jobs)?;
+            let end = all
+                .iter()
+                .rposition(|finding| finding.host == of_jobs.host)
+                .map_or(all.len(), |last| last + 1);
+            all.splice(end..end, of_jobs.all);
+        }
+        Ok(all)
+    }
+}

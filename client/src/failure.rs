@@ -1,0 +1,130 @@
+//! How a command fails: a cause, perhaps a line for each host, a next step, and an exit code.
+
+use gpudibs_jobs::placeholders::{self, NotInert};
+use gpudibs_policy::InvalidValue;
+use gpudibs_pool::{Error, variables};
+
+/// The exit code of `run` for a fault of its own.
+pub const RUN_FAULT: u8 = 125;
+
+pub type Result<T, E = Failure> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Failed,
+    /// A wrong call, or bad settings.
+    Usage,
+    NoGpuNow,
+    TimedOut,
+    Interrupted,
+    ClosedPipe,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Failure {
+    pub kind: Kind,
+    pub message: String,
+    pub details: Vec<String>,
+    pub hint: Option<String>,
+}
+
+impl Failure {
+    pub fn new(kind: Kind, message: impl Into<String>) -> Failure {
+        Failure { kind, message: message.into(), details: Vec::new(), hint: None }
+    }
+
+    pub fn failed(message: impl Into<String>) -> Failure {
+        Failure::new(Kind::Failed, message)
+    }
+
+    pub fn usage(message: impl Into<String>) -> Failure {
+        Failure::new(Kind::Usage, message)
+    }
+
+    pub fn interrupted() -> Failure {
+        Failure::new(Kind::Interrupted, "interrupted")
+    }
+
+    pub fn saying(self, message: String) -> Failure {
+        Failure { message, ..self }
+    }
+
+    pub fn details(self, details: Vec<String>) -> Failure {
+        Failure { details, ..self }
+    }
+
+    pub fn hint(self, hint: impl Into<String>) -> Failure {
+        Failure { hint: Some(hint.into()), ..self }
+    }
+
+    /// Blames the call: for a file that the user named.
+    pub fn as_usage(error: Error) -> Failure {
+        Failure { kind: Kind::Usage, ..error.into() }
+    }
+
+    /// As one entry in a list of faults.
+    pub fn lines(&self) -> Vec<String> {
+        let hint = self.hint.iter().map(|hint| format!("hint: {hint}"));
+        [self.message.clone()]
+            .into_iter()
+            .chain(self.details.iter().cloned().chain(hint).map(|line| format!("  {line}")))
+            .collect()
+    }
+
+    pub fn exit_code(&self) -> u8 {
+        match self.kind {
+            Kind::ClosedPipe => 0,
+            Kind::Failed => 1,
+            Kind::Usage => 2,
+            Kind::NoGpuNow => 75,
+            Kind::TimedOut => 124,
+            Kind::Interrupted => 130,
+        }
+    }
+
+    /// `run` exits as its job did, so its own faults keep clear of the usual codes.
+    pub fn exit_code_of_run(&self) -> u8 {
+        match self.kind {
+            Kind::Failed | Kind::Usage => RUN_FAULT,
+            Kind::ClosedPipe => 141,
+            _ => self.exit_code(),
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Failure {
+        let message = error.to_string();
+        match error {
+            Error::Settings { .. } => Failure::usage(message),
+            Error::NoPool { path, .. } => Failure::usage(message).hint(format!(
+                "check that its disk is mounted, or make it: gpudibs init {} HOST...",
+                path.display()
+            )),
+            Error::Untrusted { fix, .. } => Failure::usage(message).hint(fix),
+            Error::LaterFormat { .. } => Failure::failed(message).hint("install a later release of gpudibs"),
+            _ if error.is_disk_full() => Failure::failed(message)
+                .hint("the disk is full, or you are over quota: make room and try again"),
+            _ if error.io_kind() == Some(std::io::ErrorKind::PermissionDenied) => Failure::failed(message)
+                .hint("if the pool is for a group, check with `id` that you are in it"),
+            Error::Io { .. } | Error::Damaged { .. } => Failure::failed(message),
+        }
+    }
+}
+
+impl From<NotInert> for Failure {
+    fn from(error: NotInert) -> Failure {
+        let key = &error.key;
+        let own =
+            key.strip_prefix(placeholders::OWN_PREFIX).map(|name| format!("GPUDIBS_{}", name.to_uppercase()));
+        let variable = own.unwrap_or_else(|| variables::parameter(key));
+        Failure::usage(error.to_string()).hint(format!("write \"${variable}\" in place of {{{key}}}"))
+    }
+}
+
+impl From<InvalidValue> for Failure {
+    fn from(error: InvalidValue) -> Failure {
+        Failure::usage(error)
+    }
+}

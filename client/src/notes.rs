@@ -1,0 +1,66 @@
+//! What there is to say about a job that has not ended: why it waits, or what is amiss with it.
+
+use std::collections::BTreeMap;
+
+use gpudibs_jobs::index::{self, Heartbeat};
+use gpudibs_policy::gigabytes;
+use gpudibs_pool::duration::format_elapsed;
+use gpudibs_pool::{Pool, Timestamp};
+
+use crate::client::Client;
+use crate::job::{Flag, Job, Note};
+
+impl Client {
+    /// Gives each of these jobs that has not ended its [note](Job::note). No host is asked.
+    pub fn add_notes(&self, jobs: &mut [Job]) {
+        let mut unfinished = Vec::from_iter(jobs.iter_mut().filter(|job| !job.is_finished()));
+        let (pool, mut heartbeats) = (&self.pool, BTreeMap::new());
+        for job in unfinished.iter_mut().filter(|job| job.state.run().is_some()) {
+            let heartbeats = heartbeats
+                .entry(job.attempt.user())
+                .or_insert_with_key(|user| index::heartbeats(pool, user).unwrap_or_default());
+            let (flags, mut remarks): (Vec<_>, Vec<_>) = flags(pool, job).into_iter().unzip();
+            remarks.extend(silence(job, heartbeats));
+            remarks.extend(job.outstanding());
+            job.note =
+                (!remarks.is_empty()).then(|| Note { why: remarks.join("; "), flags, ..Note::default() });
+        }
+        self.backend.explain(&mut unfinished);
+    }
+}
+
+fn flags(pool: &Pool, job: &Job) -> Vec<(Flag, String)> {
+    let (usage, mut flags) = (job.usage().unwrap_or_default(), Vec::new());
+    let cards = |indices: &[u32]| {
+        let list = indices.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        format!("{} {list}", if indices.len() == 1 { "GPU" } else { "GPUs" })
+    };
+    if !usage.strays.is_empty() {
+        flags.push((Flag::Stray, format!("also runs on {}, which it was not given", cards(&usage.strays))));
+    }
+    if let Some((used, share)) =
+        usage.memory_now_mb.zip(job.spec.needs.share_mb).filter(|(used, share)| used > share)
+    {
+        flags.push((
+            Flag::AboveShare,
+            format!("uses {}, above its share of {}", gigabytes(used), gigabytes(share)),
+        ));
+    }
+    let (idle, lengths): (Vec<_>, Vec<_>) = usage.idle_cards(pool.settings.jobs.idle_after).unzip();
+    if let Some(length) = lengths.into_iter().min() {
+        flags.push((Flag::Idle, format!("{} idle for {}", cards(&idle), format_elapsed(length))));
+    }
+    flags
+}
+
+/// An unreachable host proves nothing, so its jobs keep their state, and say this.
+fn silence(job: &Job, heartbeats: &[(Heartbeat, Timestamp)]) -> Option<String> {
+    let host = job.state.run()?.host();
+    let age = heartbeats
+        .iter()
+        .filter(|(heartbeat, _)| heartbeat.attempt == job.attempt.id)
+        .map(|(_, shown)| shown.age())
+        .min()?;
+    (age > index::STALE)
+        .then(|| format!("last sign of life from its supervisor on {host}: {} ago", format_elapsed(age)))
+}

@@ -1,0 +1,134 @@
+//! Putting a job's folder into the pool. A heartbeat lets recovery find the job until it has a ticket or a claim.
+
+use std::borrow::Cow;
+
+use gpudibs_jobs::environment::Environment;
+use gpudibs_jobs::index::Heartbeat;
+use gpudibs_jobs::{Attempt, Batch, BatchWindow, Circumstances, Eligibility, Spec, Ticket, Tickets, Wait};
+use gpudibs_pool::{OrLog, Pool, Timestamp, random_hex, variables};
+
+use crate::failure::{Failure, Result};
+use crate::job::Job;
+
+/// What to do with a job that cannot start at once.
+#[derive(Clone, Copy, PartialEq)]
+pub enum QueueMode {
+    Refuse,
+    Queue,
+    /// Queue the job on hold, even if it could start.
+    Hold,
+}
+
+/// Publishes a job with its ticket, without telling a runner or Slurm.
+pub fn enqueue_unsent(pool: &Pool, spec: &Spec, environment: &Environment, mode: QueueMode) -> Result<Job> {
+    let (heartbeat, attempt) = with_heartbeat(pool, spec, environment, None)?;
+    add_member(pool, spec)?;
+    Tickets::mine(pool)?.issue(&attempt.id, &Ticket { held: mode == QueueMode::Hold, ..Ticket::of(spec) })?;
+    heartbeat.withdraw(pool).or_log("remove a heartbeat");
+    Ok(Job::of(attempt)?)
+}
+
+/// Puts validated jobs of a batch into the queue, without telling any runner.
+pub struct Enqueuer<'a> {
+    pool: &'a Pool,
+    /// The previous job's heartbeat. That job has its ticket now, so the next job reuses the heartbeat.
+    spare_heartbeat: Option<Heartbeat>,
+}
+
+impl<'a> Enqueuer<'a> {
+    pub fn new(pool: &'a Pool) -> Enqueuer<'a> {
+        Enqueuer { pool, spare_heartbeat: None }
+    }
+
+    pub fn enqueue(
+        &mut self,
+        batch: &Batch,
+        spec: &Spec,
+        environment: &Environment,
+        ticket: &Ticket,
+    ) -> Result<Job> {
+        let (heartbeat, attempt) = with_heartbeat(self.pool, spec, environment, self.spare_heartbeat.take())?;
+        batch.add_member(&attempt.id)?;
+        Tickets::mine(self.pool)?.issue(&attempt.id, ticket)?;
+        self.spare_heartbeat = Some(heartbeat);
+        Ok(Job::of(attempt)?)
+    }
+}
+
+impl Drop for Enqueuer<'_> {
+    fn drop(&mut self) {
+        self.spare_heartbeat
+            .take()
+            .map(|heartbeat| heartbeat.withdraw(self.pool).or_log("remove a heartbeat"));
+    }
+}
+
+/// Whether the attempt has a ticket or a claim. The ticket is checked first, since a claim may replace it meanwhile.
+pub fn has_ticket_or_claim(pool: &Pool, attempt: &Attempt) -> bool {
+    Tickets::mine(pool)
+        .and_then(|tickets| Ok(tickets.has(&attempt.id)? || attempt.has_claim()?))
+        .unwrap_or(false)
+}
+
+/// Gives the attempt its number in its batch. Returns why it must wait, if the batch is throttled.
+pub fn add_member(pool: &Pool, spec: &Spec) -> gpudibs_pool::Result<Option<Wait>> {
+    let Some(member) = &spec.batch else { return Ok(None) };
+    let batch = Batch::ensure(pool, &member.id, &member.name, member.max_running)?;
+    batch.add_member(&spec.id())?;
+    let Some(most) = member.max_running else { return Ok(None) };
+    let mut window = BatchWindow::default();
+    window.advance(&batch, &pool.jobs()?, most)?;
+    Ok((!window.admits(&spec.job_id, most)).then_some(Wait::MaxRunning(most)))
+}
+
+pub fn with_heartbeat(
+    pool: &Pool,
+    spec: &Spec,
+    environment: &Environment,
+    spent: Option<Heartbeat>,
+) -> Result<(Heartbeat, Attempt)> {
+    let heartbeat = Heartbeat { attempt: spec.id(), host: None, token: random_hex() };
+    spent.map_or_else(|| heartbeat.show(pool).map(drop), |spent| heartbeat.replace(pool, &spent))?;
+    let published = publish(pool, spec, environment);
+    // The folder may exist in spite of an error. The heartbeat must then stay, so that recovery finds it.
+    if published.is_err() && !pool.jobs()?.has(&heartbeat.attempt.to_string())? {
+        heartbeat.withdraw(pool).or_log("remove a heartbeat");
+    }
+    Ok((heartbeat, published?))
+}
+
+fn publish(pool: &Pool, spec: &Spec, environment: &Environment) -> Result<Attempt> {
+    // `prune` moves the first attempt away and then looks for a heartbeat, so either it or this retry sees the other.
+    if spec.attempt > 1 && !pool.jobs()?.has(spec.job_id.as_str())? {
+        return Err(Failure::failed(format!("job {} has just been pruned", spec.job_id)));
+    }
+    let mut environment = Cow::Borrowed(environment);
+    if let Some(batch) = &spec.batch {
+        environment.to_mut().insert(variables::BATCH.into(), batch.name.as_str().into());
+    }
+    let attempt = Attempt::publish(pool, spec, &environment)?;
+    if spec.attempt > 1 && attempt.spec()?.launcher != spec.launcher {
+        return Err(Failure::failed(format!(
+            "{} {} has just been retried by another command",
+            spec.job_name,
+            spec.job_id.short()
+        )));
+    }
+    Ok(attempt)
+}
+
+/// Builds a job's first ticket, without the dependencies that are met already, and says whether the job may start.
+/// Its batch's limit is not looked at, since that goes by the order in which jobs [join](add_member).
+pub fn first_ticket(pool: &Pool, spec: &Spec, mode: QueueMode) -> Result<(Ticket, Eligibility)> {
+    let mut ticket = Ticket { held: mode == QueueMode::Hold, ..Ticket::of(spec) };
+    let circumstances = Circumstances::read(pool, &mut ticket)?;
+    let eligibility = Eligibility::of(&ticket, circumstances, Timestamp::now());
+    Ok((ticket, eligibility))
+}
+
+/// How many more jobs could join the batch and start at once, under its `max_running`.
+pub fn room_in_batch(pool: &Pool, batch: &Batch, max_running: u32) -> Result<u32> {
+    let mut window = BatchWindow::default();
+    window.advance(batch, &pool.jobs()?, max_running)?;
+    Ok(window.room(max_running))
+}

@@ -1,0 +1,11 @@
+//! From a request to the job that it describes. Nothing here writes a job.
+
+mod checks;
+mod masks;
+mod needs;
+mod paths;
+mod resolver;
+mod spec;
+
+pub use checks::time_limit;
+pub use resolver::Resolver;

@@ -1,0 +1,86 @@
+//! From the options that say where a job may run to its needs.
+
+use std::ffi::OsString;
+
+use gpudibs_policy::{Needs, count};
+
+use super::masks;
+use crate::backend::Feature;
+use crate::client::Client;
+use crate::failure::{Failure, Result};
+use crate::request::{GpuOptions, parse_count};
+
+impl GpuOptions {
+    /// The needs that these options ask for. What they leave out stays as it is in `old`.
+    pub(crate) fn applied_to(&self, old: &Needs, client: &Client) -> Result<Needs> {
+        let mut gpu_ids = self.gpu_ids.clone();
+        gpu_ids.sort();
+        gpu_ids.dedup();
+        self.features().try_for_each(|feature| client.backend.require(feature))?;
+        let number = |text: &OsString| {
+            parse_count(text, "GPUs", 0)
+                .map_err(|failure| failure.hint("to name cards, use --gpu-ids or --gpu-model"))
+        };
+        let gpus: u32 = self.gpus.as_ref().map(number).transpose()?.unwrap_or(if gpu_ids.is_empty() {
+            old.gpus
+        } else {
+            gpu_ids.len() as u32
+        });
+        if gpu_ids.is_empty() {
+            gpu_ids = old.gpu_ids.clone();
+        }
+        if !gpu_ids.is_empty() && !(1..=gpu_ids.len()).contains(&(gpus as usize)) {
+            return Err(Failure::usage(format!(
+                "--gpus is {gpus}, but --gpu-ids names {}",
+                count(gpu_ids.len(), "card")
+            ))
+            .hint("leave out --gpus"));
+        }
+        if let Some(most) = client.pool.settings.limits.gpus_per_user.filter(|&most| gpus > most) {
+            return Err(Failure::usage(format!(
+                "the job needs {gpus} GPUs, and the pool allows {most} per user"
+            ))
+            .hint("ask for less, or ask the pool's owner to raise limits.gpus_per_user"));
+        }
+        let share_mb = self.share_mb.or(old.share_mb).filter(|&mb| mb > 0);
+        if share_mb.is_some() && gpus == 0 {
+            return Err(Failure::usage("--share needs a GPU to share"));
+        }
+        let hosts = |given: &[String], old: &[String]| {
+            if given.is_empty() { Ok(old.to_vec()) } else { client.hosts_named(given) }
+        };
+        let all = &client.pool.settings.hosts;
+        Ok(Needs {
+            sync: self.sync || old.sync || (!all.is_empty() && all.iter().all(|host| !host.shared)),
+            gpus,
+            hosts: hosts(&self.host, &old.hosts)?,
+            exclude_hosts: hosts(&self.exclude_host, &old.exclude_hosts)?,
+            gpu_model: self
+                .gpu_model
+                .as_deref()
+                .or(old.gpu_model.as_deref())
+                .map(|model| model.trim().into()),
+            gpu_ids,
+            share_mb,
+            min_free_mem_mb: self.min_free_mem_mb.or(old.min_free_mem_mb),
+            max_util: self.max_util.or(old.max_util),
+            allow_proc: self.allow_proc || old.allow_proc,
+            strategy: self.strategy.or(old.strategy),
+            outgrown_mb: None,
+            visible: masks::inherited(client, gpus)?.unwrap_or_else(|| old.visible.clone()),
+        })
+    }
+
+    fn features(&self) -> impl Iterator<Item = Feature> {
+        let used = [
+            (!self.gpu_ids.is_empty(), Feature::GpuIds),
+            (self.strategy.is_some(), Feature::Strategy),
+            (self.min_free_mem_mb.is_some(), Feature::MinFreeMemory),
+            (self.sync, Feature::Sync),
+            (self.share_mb.is_some(), Feature::Share),
+            (self.max_util.is_some(), Feature::MaxUtil),
+            (self.allow_proc, Feature::AllowProc),
+        ];
+        used.into_iter().filter_map(|(is_used, feature)| is_used.then_some(feature))
+    }
+}

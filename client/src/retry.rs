@@ -1,0 +1,154 @@
+//! Running jobs that have ended again, under the same ids.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use gpudibs_jobs::{Spec, files};
+use gpudibs_pool::Dir;
+
+use crate::Status;
+use crate::client::Client;
+use crate::failure::{Failure, Result};
+use crate::job::Job;
+use crate::publish::QueueMode;
+use crate::request::{self, GpuOptions, SlurmOptions};
+use crate::resolve::{self, Resolver};
+use crate::selection::{Reading, Selected, Selection};
+use crate::snapshot::Snapshots;
+
+/// What is to be different in the next attempt.
+#[derive(Clone, Default)]
+pub struct RetryOptions {
+    pub time: Option<Duration>,
+    pub env: Vec<OsString>,
+    pub resnapshot: bool,
+    pub gpus: GpuOptions,
+    pub slurm: SlurmOptions,
+}
+
+impl Client {
+    /// The selected jobs. A batch or a sweep named without states gives only the jobs that ended without completing.
+    pub fn jobs_to_retry(&self, selection: &Selection) -> Result<Vec<Job>> {
+        self.backend.refresh_ends()?;
+        let Selected { mut jobs, in_groups } = selection.resolve_mine(self, Reading::WholeSweep)?;
+        if !selection.has_states() {
+            jobs.retain(|job| {
+                !in_groups.contains(job.id()) || (job.is_finished() && job.status() != Status::Completed)
+            });
+        }
+        jobs.iter().try_for_each(require_end)?;
+        // Oldest first, so that a job's dependencies are queued again before the job checks them.
+        jobs.sort_by_key(|job| job.spec.submitted_at);
+        Ok(jobs)
+    }
+
+    /// `on_each` gets each job with its next attempt, or why it has none. An error from `on_each` stops the rest.
+    pub fn retry(
+        &self,
+        jobs: &mut [Job],
+        options: &RetryOptions,
+        mut on_each: impl FnMut(&Job, Result<Job>) -> Result<()>,
+    ) -> Result<()> {
+        self.backend.prepare_to_submit()?;
+        // The next attempt may run on another host, and is to find what the last one left.
+        self.backend.fetch_results(jobs)?;
+        if !options.resnapshot && jobs.iter().any(|job| job.spec.snapshot.is_some()) {
+            self.note("a retry runs the snapshot that was taken at the submit; for the code as it is now, add --resnapshot");
+        }
+        let (mut resolver, mut snapshots) = (Resolver::new(self), Snapshots::new(self));
+        jobs.iter().try_for_each(|job| {
+            on_each(job, retry(&mut resolver, &mut snapshots, options, job, jobs.len() == 1))
+        })
+    }
+}
+
+fn require_end(job: &Job) -> Result<()> {
+    if job.is_finished() {
+        return Ok(());
+    }
+    Err(Failure::failed(format!(
+        "{} is {}, and only a job that has ended can be retried",
+        job.label(),
+        job.status()
+    ))
+    .hint("to change what it asks for, cancel it, and then retry it with the new options"))
+}
+
+fn retry(
+    resolver: &mut Resolver,
+    snapshots: &mut Snapshots,
+    options: &RetryOptions,
+    job: &Job,
+    is_alone: bool,
+) -> Result<Job> {
+    let client = resolver.client;
+    job.require_files()?;
+    require_end(job)?;
+    if job.spec.interactive {
+        return Err(
+            Failure::usage(format!("{} needs a terminal", job.label())).hint("run `gpudibs shell` again")
+        );
+    }
+    let folder = client.pool.jobs()?;
+    let mut spec = Spec {
+        needs: options.gpus.applied_to(&job.spec.needs, client)?,
+        time_limit_ms: resolve::time_limit(client, options.time.or(job.spec.time_limit()))?,
+        ..job.attempt.current_spec()?.again(job.attempt.next_id(&folder)?.0.number)
+    };
+    spec.slurm = client.backend.resolve_resources(
+        &options.slurm,
+        job.spec.slurm.as_ref(),
+        &mut spec.needs,
+        options.gpus.has_count(),
+    )?;
+    if job.state.run().is_some() {
+        spec.after.retain(|dependency| folder.has(dependency.job.as_str()).unwrap_or(true));
+    }
+    // The workdir may have been deleted and cloned again since the submit.
+    spec.workdir = spec
+        .workdir
+        .renewed()
+        .map_err(|error| Failure::usage(format!("the workdir is unusable: {error}")))?;
+    let (mut environment, added) = (job.attempt.environment()?, request::variable_names(&options.env));
+    request::add_variables(&mut environment, &options.env)?;
+    spec.env_names
+        .extend(Vec::from_iter(added.iter().filter(|name| !spec.env_names.contains(name)).cloned()));
+    // The retry gets a new push, so that a host without the shared disk also runs the code as it is now.
+    let given = spec.sync.take().into_iter().flat_map(|sync| sync.env_names);
+    spec.sync = resolver.sync(&spec.workdir, given.chain(added).collect())?;
+    // A mistake in the new needs, or hosts that are down, must not turn a failed job into a cancelled one.
+    client.backend.validate(&spec)?;
+    spec.file_mode &= resolver.file_mode(spec.workdir.path.as_path(), spec.umask);
+    if options.resnapshot {
+        spec.git_commit = resolver.commit(spec.workdir.path.as_path());
+        snapshots.take(true, &mut spec, &environment)?;
+        spec.snapshot.iter_mut().for_each(|snapshot| snapshot.is_exclusive = is_alone);
+    }
+    let set_apart = options.resnapshot && set_output_apart(client, job)?;
+    let submitted = client.backend.submit(&spec, &environment, QueueMode::Queue);
+    if set_apart && submitted.is_err() && !folder.has(&spec.id().to_string())? {
+        // No attempt has the new code, so a later retry is to find the output where it was.
+        job.attempt.dir.rename(
+            files::EARLIER_OUTPUT,
+            &folder.existing_child(job.id().as_str())?,
+            files::OUTPUT,
+        )?;
+    }
+    client.cancel_if_interrupted(submitted?)
+}
+
+/// Moves the job's output aside: new code must not resume from the old code's checkpoint, nor get its metrics.
+/// Returns whether there was any.
+fn set_output_apart(client: &Client, job: &Job) -> Result<bool> {
+    let jobs = Dir::open(job.attempt.parent())?;
+    let first = jobs.existing_child(job.id().as_str())?;
+    let has_output = first.has(files::OUTPUT)? && !job.attempt.dir.has(files::EARLIER_OUTPUT)?;
+    if has_output {
+        first.rename(files::OUTPUT, &job.attempt.dir, files::EARLIER_OUTPUT)?;
+        client.note(format!(
+            "  its output so far is now in {}",
+            job.attempt.dir.join(files::EARLIER_OUTPUT).display()
+        ));
+    }
+    Ok(has_output)
+}

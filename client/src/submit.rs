@@ -1,0 +1,107 @@
+//! Submitting one job.
+
+use gpudibs_jobs::environment::Environment;
+use gpudibs_jobs::{Batch, Eligibility, Spec, Wait};
+use gpudibs_pool::account;
+
+use crate::backend::{DryRun, Feature, Terminal};
+use crate::client::Client;
+use crate::failure::{Failure, Kind, Result};
+use crate::job::Job;
+use crate::publish;
+use crate::request::{BatchOptions, JobRequest};
+use crate::resolve::Resolver;
+use crate::snapshot::Snapshots;
+
+impl Client {
+    /// Submits one job. Returns once it has started, or will be started without this process.
+    pub fn submit(&self, request: &JobRequest) -> Result<Job> {
+        let mut snapshots = Snapshots::new(self);
+        let (mut spec, environment) = self.check(request, &mut snapshots)?;
+        let batch = self.batch_to_join(&request.batch)?;
+        spec.batch = batch.as_ref().map(|batch| batch.membership(request.batch.max_running));
+        snapshots.take(request.snapshot, &mut spec, &environment)?;
+        spec.snapshot.iter_mut().for_each(|snapshot| snapshot.is_exclusive = true);
+
+        self.backend.prepare_to_submit()?;
+        let job = self.backend.submit(&spec, &environment, request.queue_mode())?;
+        // The job stands by now, so its user must get its id in any case.
+        if let Some(Err(failure)) = batch.map(|batch| request.batch.seal(&self.pool, &batch)) {
+            self.warn(format!("--on-batch-end will not run: {failure}"));
+        }
+        self.cancel_if_interrupted(job)
+    }
+
+    /// What [`Client::submit`] would do, with the job that it would submit.
+    pub fn dry_run(&self, request: &JobRequest) -> Result<(Spec, DryRun)> {
+        let (spec, _) = self.check(request, &mut Snapshots::new(self))?;
+        let mode = request.queue_mode();
+        let dry_run = match publish::first_ticket(&self.pool, &spec, mode)? {
+            (_, Eligibility::Never(end)) => DryRun::Skipped(end),
+            (ticket, Eligibility::Waits(wait)) => self.backend.dry_run(&spec, &ticket, Some(wait), mode)?,
+            (ticket, Eligibility::Ready) => {
+                self.backend.dry_run(&spec, &ticket, self.wait_for_batch(&request.batch)?, mode)?
+            }
+        };
+        Ok((spec, dry_run))
+    }
+
+    /// Warns if a logout from this machine would harm jobs that are left to run.
+    pub fn warn_of_logout(&self) {
+        self.backend.warn_of_logout();
+    }
+
+    /// Connects a terminal to a job that was [submitted for one](JobRequest::for_a_terminal).
+    pub fn attach(&self, job: &Job, terminal: Terminal) -> Result<()> {
+        self.backend.attach(job, terminal)
+    }
+
+    pub(crate) fn cancel_if_interrupted(&self, mut job: Job) -> Result<Job> {
+        if !self.is_interrupted() {
+            return Ok(job);
+        }
+        self.cancel(std::slice::from_mut(&mut job))?;
+        Err(Failure::new(Kind::Interrupted, format!("interrupted; {}", job.summary())))
+    }
+
+    fn check(&self, request: &JobRequest, snapshots: &mut Snapshots) -> Result<(Spec, Environment)> {
+        let of_batch = &request.batch;
+        if !request.sweep.is_empty() {
+            return Err(Failure::usage("`run` follows one job, and a sweep is many")
+                .hint("use `gpudibs submit`, then `gpudibs wait --batch NAME`"));
+        }
+        if of_batch.batch.is_none() && (of_batch.max_running.is_some() || of_batch.on_batch_end.is_some()) {
+            return Err(
+                Failure::usage("--max-running and --on-batch-end need a batch").hint("add --batch NAME")
+            );
+        }
+        let (spec, environment) = request.resolve(&mut Resolver::new(self), &Vec::new())?;
+        snapshots.check(request.snapshot, &spec)?;
+        if request.now {
+            self.backend.require(Feature::Now)?;
+        }
+        Ok((spec, environment))
+    }
+
+    fn newest_batch(&self, name: &str) -> Result<Option<Batch>> {
+        Ok(Batch::all(&self.pool, &account::my_name())?.into_iter().find(|batch| batch.about.name == name))
+    }
+
+    /// The newest batch of the name that the options give, or a new one.
+    fn batch_to_join(&self, options: &BatchOptions) -> Result<Option<Batch>> {
+        let Some(name) = &options.batch else { return Ok(None) };
+        // A new batch's id comes from its name, so that submits which race to create it get the same batch.
+        let id = self.newest_batch(name)?.map_or_else(|| Batch::id_for_name(name), |batch| batch.id);
+        Ok(Some(Batch::ensure(&self.pool, &id, name, options.max_running)?))
+    }
+
+    /// Why a job that joined its batch now would have to wait.
+    fn wait_for_batch(&self, options: &BatchOptions) -> Result<Option<Wait>> {
+        let Some(batch) = options.batch.as_deref().map(|name| self.newest_batch(name)).transpose()?.flatten()
+        else {
+            return Ok(None);
+        };
+        let Some(most) = batch.membership(options.max_running).max_running else { return Ok(None) };
+        Ok((publish::room_in_batch(&self.pool, &batch, most)? == 0).then_some(Wait::MaxRunning(most)))
+    }
+}

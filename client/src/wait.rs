@@ -1,0 +1,46 @@
+//! Waiting for jobs to end.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use crate::client::Client;
+use crate::failure::Result;
+use crate::job::Job;
+use crate::recovery::RecoveryPoller;
+
+/// How many jobs are polled at a time. The rest makes no difference to when all have ended.
+const WATCHED: usize = 32;
+
+impl Client {
+    /// Returns when all the jobs have ended, or after `timeout`. `on_end` is called for each as it is seen to end.
+    pub fn wait(
+        &self,
+        jobs: &mut [Job],
+        timeout: Option<Duration>,
+        mut on_end: impl FnMut(&Job),
+    ) -> Result<()> {
+        let order: HashMap<_, _> = jobs.iter().map(|job| job.id().clone()).zip(0..).collect();
+        let (began, mut poller) = (Instant::now(), RecoveryPoller::default());
+        // The finished ones are moved to the front.
+        let mut done = 0;
+        while done < jobs.len() {
+            let before = done;
+            for at in before..jobs.len().min(before + WATCHED) {
+                jobs[at].refresh()?;
+                if jobs[at].is_finished() {
+                    on_end(&jobs[at]);
+                    jobs[done..=at].rotate_right(1);
+                    done += 1;
+                }
+            }
+            if done == before && timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
+                jobs[done..].iter_mut().try_for_each(Job::refresh)?;
+                break;
+            } else if done == before {
+                poller.pause(self, &jobs[done..jobs.len().min(done + WATCHED)]);
+            }
+        }
+        jobs.sort_by_key(|job| order.get(job.id()).copied());
+        Ok(())
+    }
+}

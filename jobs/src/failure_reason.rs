@@ -1,0 +1,162 @@
+//! Finding the line that says why a job failed, at the end of its output.
+
+use gpudibs_pool::text;
+use regex::bytes::RegexBuilder;
+
+/// How the CUDA driver, its libraries, ROCm and the frameworks report that GPU memory has run out.
+const OUT_OF_MEMORY: &str = "(CUDA|HIP|GPU|XPU) out of memory|(CUDA|HIP|[Cc]uda|cuda runtime|CUDA driver) [Ee]rror.*out of memory\
+    |CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory|(torch|cuda|memory)\\.OutOfMemoryError\
+    |CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED|CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED\
+    |RESOURCE_EXHAUSTED:.*([Oo]ut of memory|[Ff]ailed to allocate)|OOM when allocating|(CUDA|[Cc]uda)\\w* fail.*out of memory\
+    |Failed to CUDA (calloc|malloc)|Allocator \\(GPU\\w*\\) ran out of memory|ResourceExhaustedError.*(OOM|[Ff]ailed to allocate)\
+    |No available memory for the cache blocks|KV cache.*larger than the available|larger than the maximum number of tokens that can be stored in KV cache\
+    |Free memory on device.*is less than desired|out_of_memory: CUDA|std::bad_alloc.*(cuda|CUDA|out_of_memory)|\\[CUDA\\]: out of memory";
+
+/// Marks a message about memory after which the program goes on.
+const SURVIVED: &str = "this is not a failure";
+
+/// The last line of a Python traceback, perhaps after the prefixes of a rank, a worker or a logger.
+const EXCEPTION: &str = r"^(\[[^\]]*\]:? ?|\([^)]*\) |ERROR [-0-9:. ]*)*[\w.]*(Error|Exception)(:|$)";
+
+/// Exceptions that only report that another process failed, or that wrap the one that tells why.
+const ECHO: &str = "ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError|DistBackendError|DistNetworkError\
+    |Connection (closed|reset) by peer|ResourceExhaustedError|initialization failed|EngineDeadError|Engine process failed|NCCL [Ee]rror|ncclUnhandledCudaError";
+
+/// What libraries print after the error.
+const EPILOGUE: &str = "^wandb:|^srun:|^slurmstepd|destroy_process_group|resource_tracker|warnings\\.warn|^traceback ?:|TORCH_USE_CUDA_DSA|CUDA_LAUNCH_BLOCKING\
+    |^Set the environment variable HYDRA_FULL_ERROR|^gpudibs: a stage of";
+
+/// A line of a stack trace, of C++ or of Python, or of TensorFlow's listing of its memory.
+const FRAME: &str = r#"^(\[[^\]]*\]:? ?)? *(frame #|#[0-9]+ |@ +0x|[0-9]+: |at |\*\*\* |\^+$|~*\^+~*$)|File ".*", line [0-9]|bfc_allocator\.cc:[0-9]+\] [^A]|\[0x[0-9a-f]+\]$"#;
+
+/// Python prints this between an exception and one that was raised `from` it.
+const DIRECT_CAUSE: &str = "was the direct cause of the following exception";
+
+/// How far from the end an error can still be the cause, in lines that are no frames.
+const LINES: usize = 150;
+
+/// The line that tells of running out of GPU memory, unless the job got over it and died of something else.
+pub fn out_of_memory(stderr: &[u8], stdout: &[u8]) -> Option<String> {
+    let (says_oom, is_cause) = (matcher(OUT_OF_MEMORY), causes());
+    let is_oom = |line: &str| says_oom(line) && !line.contains(SURVIVED);
+    let cause_in = |tail: &[u8]| {
+        let mut cause = None;
+        for line in last_lines(tail) {
+            match &cause {
+                None if is_oom(&line) => return Some(line),
+                None if is_cause(&line) => cause = Some(line),
+                Some(_) if line.contains(DIRECT_CAUSE) => cause = None,
+                Some(_) if is_cause(&line) || is_oom(&line) => break,
+                _ => {}
+            }
+        }
+        cause
+    };
+    cause_in(stderr)
+        .or_else(|| cause_in(stdout))
+        .filter(|line| is_oom(line))
+        .map(|line| text::clipped(&line, 300))
+}
+
+pub fn error(tail: &[u8]) -> Option<String> {
+    let lines = last_lines(tail);
+    let (mut line, is_epilogue) = (lines.first()?, matcher(EPILOGUE));
+    if is_epilogue(line) || matcher(ECHO)(line) {
+        let is_cause = causes();
+        let own = || {
+            lines
+                .iter()
+                .find(|line| !is_epilogue(line))
+                .filter(|_| line.starts_with("srun:") || line.contains("HYDRA_FULL_ERROR"))
+        };
+        line = lines.iter().find(|line| is_cause(line)).or_else(own).unwrap_or(line);
+    }
+    Some(text::clipped(line, 300))
+}
+
+fn causes() -> impl Fn(&str) -> bool {
+    let (is_exception, is_echo) = (matcher(EXCEPTION), matcher(ECHO));
+    move |line| is_exception(line) && !is_echo(line)
+}
+
+/// The last lines of a log, the newest first, without colours, blank lines, rules and stack frames.
+fn last_lines(tail: &[u8]) -> Vec<String> {
+    let tail = regex(r"\x1b\[[0-9;?]*[A-Za-z]").replace_all(tail, &b""[..]);
+    let (tail, is_frame) = (String::from_utf8_lossy(&tail), matcher(FRAME));
+    let lines = tail
+        .rsplit(['\n', '\r'])
+        .filter(|line| line.contains(char::is_alphanumeric) && !is_frame(line))
+        .take(LINES);
+    lines.map(|line| text::clipped(text::printable(line).trim(), 2000)).collect()
+}
+
+fn matcher(pattern: &str) -> impl Fn(&str) -> bool + use<> {
+    let regex = regex(pattern);
+    move |line| regex.is_match(line.as_bytes())
+}
+
+fn regex(pattern: &str) -> regex::bytes::Regex {
+    RegexBuilder::new(pattern).unicode(false).build().expect("the patterns in this file are valid")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn out_of_memory(stderr: &[u8]) -> Option<String> {
+        super::out_of_memory(stderr, b"")
+    }
+
+    #[test]
+    fn an_oom_is_found_behind_hundreds_of_frames_and_behind_what_was_raised_from_it() {
+        let oom = "torch.OutOfMemoryError: CUDA out of memory.";
+        for rest in [
+            "frame #3: c10::cuda::check() + 0x8 (0x7f in libc10.so)\n".repeat(600),
+            format!("The above exception {DIRECT_CAUSE}:\nRuntimeError: the model did not load"),
+        ] {
+            assert_eq!(out_of_memory(format!("{oom}\n{rest}").as_bytes()).as_deref(), Some(oom));
+        }
+        assert_eq!(super::out_of_memory(b"KeyError: 'loss'", oom.as_bytes()), None);
+        assert_eq!(out_of_memory(format!("{oom}\nDuring handling of the above exception, another exception occurred:\n(Worker pid=3) KeyError: 1").as_bytes()), None);
+    }
+
+    const TORCHRUN: &str = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError:\n======\ntrain.py FAILED\n  exitcode  : 1\n  traceback : see the manual\n======\n";
+
+    #[test]
+    fn each_frameworks_message_is_recognised() {
+        for line in [
+            "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
+            "RuntimeError: CUDA error: out of memory",
+            "jaxlib.xla_extension.XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes.",
+            "OOM when allocating tensor with shape[8,8] and type float",
+            "cuMemAlloc: CUDA_ERROR_OUT_OF_MEMORY",
+            "RuntimeError: CUDA driver error: out of memory",
+            "Cuda failure 2 'out of memory'",
+            "Failed to CUDA calloc 10485760 bytes",
+            "ValueError: No available memory for the cache blocks. Try increasing `gpu_memory_utilization`",
+            "W bfc_allocator.cc:485] Allocator (GPU_0_bfc) ran out of memory trying to allocate 1GiB",
+            "torch.OutOfMemoryError: HIP out of memory",
+            "cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 8 bytes",
+        ] {
+            assert_eq!(
+                out_of_memory(format!("step 1\n{line}\n{TORCHRUN}").as_bytes()).as_deref(),
+                Some(line)
+            );
+        }
+    }
+
+    #[test]
+    fn an_oom_that_the_job_survived_is_not_its_cause_of_death() {
+        assert_eq!(out_of_memory(b"CUDA out of memory, halving the batch\nKeyError: 'loss'\n"), None);
+        assert_eq!(out_of_memory(format!("CUDA out of memory\n{}", "step\n".repeat(LINES)).as_bytes()), None);
+        assert_eq!(out_of_memory(b"java.lang.OutOfMemoryError: heap\n"), None);
+    }
+
+    #[test]
+    fn the_error_is_found_behind_an_epilogue_a_progress_bar_and_colours() {
+        let cause = "[rank0]: KeyError: 'loss'";
+        assert_eq!(error(format!("{cause}\n{TORCHRUN}").as_bytes()).as_deref(), Some(cause));
+        assert_eq!(error(format!("{cause}\nwandb: Find logs at: x\n").as_bytes()).as_deref(), Some(cause));
+        assert_eq!(error(b"10%\r20%\r\x1b[31mboom\x1b[0m\n").as_deref(), Some("boom"));
+    }
+}

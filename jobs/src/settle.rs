@@ -1,0 +1,164 @@
+//! Ending an attempt, and all that follows its end: the final status, a retry, `--on-end`, and removing its ticket.
+
+use std::time::Duration;
+
+use gpudibs_policy::Needs;
+use gpudibs_pool::{OrLog, Pool, Result, Timestamp};
+use nix::sys::signal::Signal;
+
+use crate::{
+    Attempt, AttemptId, Claimant, End, Evidence, Run, Sent, Spec, State, Status, Stop, Ticket, Tickets,
+    artifacts, files, index, on_end, results,
+};
+
+const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
+
+/// The last steps of every attempt, whoever ended it. Safe to repeat.
+pub fn conclude(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
+    if attempt.status_word() != Some(end.status) {
+        attempt.set_status(end.status)?;
+    }
+    let tickets = Tickets::mine(pool)?;
+    if end.retry {
+        retry(pool, attempt, end, &tickets)?;
+    } else if let Ok(spec) = attempt.spec() {
+        if spec.has_on_end && !end.withdrawn {
+            on_end::after_job(pool, attempt, end);
+        }
+        spec.batch.iter().for_each(|batch| on_end::after_batch(pool, &batch.id));
+    }
+    tickets.notify_runners()?;
+    index::retire(pool, &tickets, &attempt.id, end.finished_at)
+}
+
+/// Publishes the next attempt, and gives it its ticket.
+fn retry(pool: &Pool, attempt: &Attempt, end: &End, tickets: &Tickets) -> Result<()> {
+    let old = tickets.read(&attempt.id).ok().flatten();
+    let next = match attempt.next_id(&pool.jobs()?)? {
+        (id, true) => Attempt::open_mine(pool, &id)?,
+        (id, false) => {
+            let spec = attempt.current_spec()?;
+            let delay = pool.settings.jobs.retry_delay;
+            let backoff = (delay * (1 << spec.retries_used.min(16))).min(LONGEST_BACKOFF.max(delay));
+            let spec = Spec {
+                retries_used: spec.retries_used + u32::from(!end.false_start),
+                not_before: Some(end.finished_at + backoff),
+                // The previous release of gpudibs records a change of priority only in the ticket.
+                priority: old.as_ref().map_or(spec.priority, |ticket| ticket.priority),
+                after: Vec::new(),
+                needs: Needs {
+                    outgrown_mb: outgrown_by(attempt, end)?.max(spec.needs.outgrown_mb),
+                    ..spec.needs.clone()
+                },
+                ..spec.again(id.number)
+            };
+            Attempt::publish(pool, &spec, &attempt.environment()?)?
+        }
+    };
+    // A cancel writes its file and then looks for the next attempt, so either it sees the retry or this sees it.
+    if attempt.is_cancel_requested() {
+        return cancel(pool, &next).map(drop);
+    }
+    if next.claim()?.is_none() {
+        if let Some(sent) = attempt.sent()?.filter(|_| !next.dir.has(files::SENT).unwrap_or(true)) {
+            // If the attempt was sent to Slurm twice, the retry continues in the Slurm job that ran it.
+            let ran_as = attempt.state_as_opened()?.run().and_then(|run| run.slurm_job_id.clone());
+            let slurm_job_id = ran_as.unwrap_or(sent.slurm_job_id);
+            // The link may exist already, since this step can be repeated. Sending the attempt again writes a new
+            // script.
+            let _ =
+                std::fs::hard_link(attempt.dir.join(files::BATCH_SCRIPT), next.dir.join(files::BATCH_SCRIPT));
+            next.set_sent(&Sent { slurm_job_id, send_again: true, ..sent })?;
+        }
+        let workdir_seen_by = old.map(|ticket| ticket.workdir_seen_by).unwrap_or_default();
+        tickets.issue(&next.id, &Ticket { workdir_seen_by, ..Ticket::of(&next.spec()?) })?;
+    }
+    Ok(())
+}
+
+/// The size of the smallest of the attempt's cards, if it has run out of memory.
+fn outgrown_by(attempt: &Attempt, end: &End) -> Result<Option<u64>> {
+    let Some(Claimant::Run(run)) = attempt.claimant()?.filter(|_| end.status == Status::Oom) else {
+        return Ok(None);
+    };
+    Ok(run.gpus().iter().filter_map(|gpu| gpu.memory_total_mb).min())
+}
+
+/// Records a cancel, and ends the attempt unless it has started. If it has, returns that run.
+pub fn cancel(pool: &Pool, attempt: &Attempt) -> Result<Option<Run>> {
+    attempt.request_cancel()?;
+    match attempt.claimant()? {
+        Some(Claimant::Run(run)) => Ok(Some(run)),
+        _ => end_before_start(pool, attempt, End::cancelled()),
+    }
+}
+
+/// Removes a ticket that has outlived its purpose, as one does when a process dies between two steps.
+pub fn audit_ticket(pool: &Pool, id: &AttemptId) -> Result<()> {
+    let jobs = pool.jobs()?;
+    // Where file times are whole seconds, NFS may deny a name until this machine itself changes the folder.
+    let look_again = || jobs.touch_if_there(".").and_then(|_| Attempt::open(&jobs, id));
+    let found = Attempt::open(&jobs, id)?.map_or_else(look_again, |attempt| Ok(Some(attempt)))?;
+    let Some(attempt) = found.filter(Attempt::is_mine) else {
+        return Tickets::mine(pool)?.remove(id);
+    };
+    match attempt.state()? {
+        State::Queued if attempt.is_cancel_requested() => cancel(pool, &attempt).map(drop),
+        State::Starting(_) | State::Running(_) if !attempt.spec()?.may_retry() => {
+            Tickets::mine(pool)?.remove(id)
+        }
+        State::Ended(None, end) => declare(pool, &attempt, &end).map(drop),
+        State::Ended(_, end) => conclude(pool, &attempt, &end),
+        _ => Ok(()),
+    }
+}
+
+/// Ends an attempt before it starts. If it has started after all, returns that run instead.
+pub fn end_before_start(pool: &Pool, attempt: &Attempt, end: End) -> Result<Option<Run>> {
+    match attempt.end_before_start(end)? {
+        Claimant::Run(run) => Ok(Some(run)),
+        Claimant::End(end) => declare(pool, attempt, &end).map(|_| None),
+    }
+}
+
+/// Publishes an end and concludes the attempt. Returns the end that was published first.
+pub fn declare(pool: &Pool, attempt: &Attempt, end: &End) -> Result<End> {
+    let end = attempt.publish_end(end)?;
+    conclude(pool, attempt, &end)?;
+    Ok(end)
+}
+
+/// Takes the artifacts of an attempt whose processes are gone, and makes a private job's own files private.
+pub fn secure_results(
+    pool: &Pool,
+    attempt: &Attempt,
+    spec: &Spec,
+    ended_at: Option<Timestamp>,
+) -> Result<()> {
+    artifacts::take(pool, attempt, spec, ended_at).and(results::close_own_files(attempt, spec))
+}
+
+/// As [`secure_results`], for a job that has outlived its supervisor. If this fails, the job's artifacts are later
+/// judged by their times.
+pub fn secure_results_late(pool: &Pool, attempt: &Attempt) {
+    if attempt.dir.has(files::END).is_ok_and(|has_ended| !has_ended) {
+        // The attempt must end even if this fails. A private job's own files may then keep too open a mode.
+        attempt
+            .spec()
+            .and_then(|spec| secure_results(pool, attempt, &spec, attempt.exited_at()))
+            .or_log("secure a job's results");
+    }
+}
+
+/// Works out the end of an attempt that has no `end.json`, from the other files in its folder.
+pub fn judge(attempt: &Attempt, host_rebooted: bool, stop: Option<Stop>) -> End {
+    let overdue = || {
+        attempt.dir.has(files::OVERDUE).ok()?.then(|| attempt.spec().ok()?.time_limit())?.map(Stop::TimeLimit)
+    };
+    let stop = attempt.is_cancel_requested().then_some(Stop::Cancel).or(stop).or_else(overdue);
+    let recorded = attempt.evidence(attempt.spec().is_ok_and(|spec| spec.may_retry()));
+    // Only `lost` goes without an exit code, and only a kill keeps `launch.sh` from leaving one.
+    let killed = (stop.is_some() && recorded.command_ran).then_some(128 + Signal::SIGKILL as i32);
+    let evidence = Evidence { stop, host_rebooted, exit_code: recorded.exit_code.or(killed), ..recorded };
+    End::judge(&evidence, attempt.exited_at().unwrap_or_else(Timestamp::now))
+}

@@ -1,0 +1,98 @@
+//! A host's cards with what is on them, and what can keep a job off one.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Advice, Gpu, MachineLoad};
+
+/// A host as it sees itself: its probe together with its locks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostView {
+    pub cards: Vec<Card>,
+    /// How many more jobs without a GPU it would take.
+    pub free_cores: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<MachineLoad>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Card {
+    pub gpu: Gpu,
+    pub hold: Option<Hold>,
+    /// Its last job ended so recently that the utilisation reading may still be that job's.
+    pub just_released: bool,
+    /// The pool's owner keeps it out of the pool.
+    pub excluded: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sharers: Vec<Sharer>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bookings: Vec<Booked>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub advice: Option<Advice>,
+    /// On its own host: it has a lock whose holder that host cannot judge.
+    #[serde(skip)]
+    pub is_locked_in_doubt: bool,
+    /// Its place in the order that the pool's allocator has had its say in.
+    #[serde(skip)]
+    pub place: u32,
+}
+
+/// Why gpudibs itself does not hand a card out.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hold {
+    /// `ends_by` is when its time limit is up, in microseconds by its host's clock.
+    Job { job_id: String, user: String, ends_by: Option<i64> },
+    /// For a job that is ahead in the queue.
+    Kept { job_id: String, user: String },
+    /// Its host has just refused it to this job.
+    Refused { why: String },
+    /// A lock that cannot be understood.
+    Unreadable { why: String },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Obstacle {
+    Excluded,
+    NotAskedFor,
+    NotVisible,
+    Outgrown { mb: u64 },
+    OtherModel,
+    TooSmall { ceiling_mb: u64, needed_mb: u64 },
+    Mig,
+    OneSliceAJob,
+    ExclusiveMode,
+    Fault(String),
+    Held(Hold),
+    Booked { user: String, begins_in_s: u64, ends_in_s: u64 },
+    Shared { jobs: usize },
+    NoRoom { left_mb: u64, needed_mb: u64 },
+    UnknownMemory,
+    Wedged { utilization: u64 },
+    Processes { users: Vec<String> },
+    MemoryInUse { mb: u64 },
+    LowMemory { free_mb: u64, needed_mb: u64 },
+    Load { utilization: u64, most: u64 },
+}
+
+/// One card's part in a booking that has neither ended nor lapsed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Booked {
+    pub user: String,
+    pub time: Range<i64>,
+    /// It is for this much of the card, and not for all.
+    pub share_mb: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sharer {
+    pub job_id: String,
+    pub user: String,
+    pub share_mb: u64,
+    /// When its time limit is up, in microseconds.
+    pub ends_by: Option<i64>,
+    /// Those of the card's processes that are known to be its own.
+    #[serde(default)]
+    pub pids: Vec<u32>,
+}

@@ -1,0 +1,9 @@
+//! Starting other processes: with a deadline, detached from the caller, or as the helper in one of its roles.
+
+pub mod child;
+pub mod detach;
+pub mod frames;
+pub mod logind;
+pub mod programs;
+pub mod roles;
+pub mod sys;

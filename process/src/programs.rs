@@ -1,0 +1,73 @@
+//! Finding the two programs of gpudibs, and bash.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+pub const HELPER: &str = "gpudibs-remote";
+const LAUNCHER: &str = "gpudibs";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Program {
+    Launcher,
+    Helper,
+}
+
+static THIS_PROGRAM: OnceLock<Program> = OnceLock::new();
+static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+
+/// Each of the two programs calls this first, so that it starts itself under whatever name its file has.
+pub fn identify_as(program: Program) {
+    THIS_PROGRAM.get_or_init(|| program);
+}
+
+/// Sets the folder in which to look for the two programs, in place of the running program's. The PATH comes second.
+pub fn find_programs_in(folder: impl Into<PathBuf>) {
+    FOLDER.get_or_init(|| folder.into());
+}
+
+pub fn helper() -> io::Result<PathBuf> {
+    find(Program::Helper, HELPER)
+}
+
+pub fn launcher() -> io::Result<PathBuf> {
+    find(Program::Launcher, LAUNCHER)
+}
+
+/// The helper in one of its [roles](crate::roles).
+pub fn helper_command(role: &str) -> io::Result<Command> {
+    let mut command = Command::new(helper()?);
+    command.arg(role);
+    Ok(command)
+}
+
+/// The name of the helper's file, which in a pool tells the release.
+pub fn helper_name() -> String {
+    helper().unwrap_or_default().file_name().unwrap_or_default().to_string_lossy().into()
+}
+
+fn find(program: Program, name: &str) -> io::Result<PathBuf> {
+    let running = std::env::current_exe()?;
+    if THIS_PROGRAM.get() == Some(&program) {
+        // Two launchers may install the helper at once, and the second replaces the file with the same bytes. Linux
+        // then marks the path of the first as deleted.
+        return Ok(running
+            .to_str()
+            .and_then(|text| text.strip_suffix(" (deleted)"))
+            .map_or(running.clone(), Into::into));
+    }
+    let folder = FOLDER.get().map(PathBuf::as_path).or(running.parent()).unwrap_or(Path::new("."));
+    let found = Some(folder.join(name)).filter(|path| path.exists()).or_else(|| which::which(name).ok());
+    found.ok_or_else(|| {
+        io::Error::new(io::ErrorKind::NotFound, format!("{name} is neither beside gpudibs nor on the PATH"))
+    })
+}
+
+pub fn find_bash() -> Option<PathBuf> {
+    ["/bin/bash", "/usr/bin/bash"]
+        .into_iter()
+        .map(PathBuf::from)
+        .find(|path| path.exists())
+        .or_else(|| which::which("bash").ok())
+}

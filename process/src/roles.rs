@@ -1,0 +1,29 @@
+//! The first argument by which the helper or the launcher is started in one of its roles.
+
+/// Answers a launcher's requests.
+pub const SERVE: &str = "serve";
+pub const SUPERVISE: &str = "supervise";
+pub const RUNNER: &str = "runner";
+pub const ON_END: &str = "on-end";
+/// The supervisor as the one command of a Slurm job.
+pub const SLURM_JOB: &str = "slurm-job";
+/// Probes a running job's cards for its supervisor.
+pub const SAMPLE: &str = "sample";
+/// Gives an interactive job its pseudo-terminal.
+pub const TERMINAL: &str = "terminal";
+/// The built-in probe, which may hang in the driver.
+pub const READ_DRIVER: &str = "read-driver";
+pub const CONDA_ACTIVATION: &str = "conda-activation";
+/// Runs a job's command on one of several nodes.
+pub const NODE: &str = "node";
+/// Keeps the time limit of a job whose supervisor has died.
+pub const WATCHDOG: &str = "watchdog";
+pub const PREPARE: &str = "prepare";
+pub const IMPORT_PATHS: &str = "import-paths";
+/// The job of `doctor --jobs`. The UUID of the card that it is to see follows.
+pub const CHECK_CUDA: &str = "check-cuda";
+/// The launcher's one role: work that a command leaves to the background.
+pub const BACKGROUND: &str = "background";
+
+/// The roles that outlive the command which starts them. A job's end does not stop these.
+pub const DETACHED: [&str; 6] = [SUPERVISE, SAMPLE, RUNNER, ON_END, WATCHDOG, BACKGROUND];

@@ -1,0 +1,44 @@
+//! Starting a job on a host.
+
+use gpudibs_jobs::{AttemptId, Claim, ClaimRefused, GpuLimit};
+use gpudibs_policy::{Gpu, Hold, Needs};
+use serde::{Deserialize, Serialize};
+
+/// Has a supervisor lock these cards, probe them again, claim the attempt and run it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Start {
+    pub attempt: AttemptId,
+    /// The cards to lock, as the survey showed them.
+    pub gpus: Vec<Gpu>,
+    pub needs: Needs,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum StartOutcome {
+    Started {
+        pid: i32,
+    },
+    /// A host without the shared disk has locked the cards, and waits to hear that this claim stands.
+    Offered(Box<Claim>),
+    /// Someone else has the claim: an earlier try, or a cancel.
+    Claimed,
+    Locked {
+        uuid: String,
+        hold: Hold,
+    },
+    /// The fresh probe disagreed with the survey. These are the cards as they are now.
+    Changed(Vec<Gpu>),
+    NoFreeCore,
+    OverLimit(GpuLimit),
+    OnHold,
+    Failed(String),
+}
+
+impl From<ClaimRefused> for StartOutcome {
+    fn from(refusal: ClaimRefused) -> StartOutcome {
+        match refusal {
+            ClaimRefused::OnHold => StartOutcome::OnHold,
+            ClaimRefused::AlreadyClaimed => StartOutcome::Claimed,
+        }
+    }
+}

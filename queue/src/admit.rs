@@ -1,0 +1,63 @@
+//! A job that has just been submitted, and the queue that was there before it.
+
+use gpudibs_jobs::{AttemptId, Ticket};
+use gpudibs_policy::{Card, Criteria, Hold, HostView, best_offer};
+use gpudibs_pool::{Hints, Pool, Result, account};
+
+use crate::runner_status::{self, SeenRunner};
+use crate::scheduler::{HostScheduler, SchedulerInput};
+
+/// A fresh submit obeys the order too: of the host's free cards, it is shown only those that the
+/// queue would give it.
+pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket: Ticket) -> Result<()> {
+    let (rules, needs, me) = (Hints::rules_on(pool, view), ticket.needs.clone(), account::my_name());
+    let asker = gpudibs_pool::asker(&me, ticket.time_limit());
+    let criteria = Criteria::new(&needs, &rules).by(asker);
+    if best_offer(view, criteria).is_none() {
+        return Ok(());
+    }
+    let mut scheduler = HostScheduler::new(host);
+    scheduler.mine().refresh(pool);
+    scheduler.mine().check_conditions(pool)?;
+    if scheduler.mine().entries.is_empty() && scheduler.look_at_others(pool)?.0.len() == 1 {
+        return Ok(());
+    }
+    scheduler.reserved_for = runner_status::runners(pool, &me, Some(host))
+        .into_iter()
+        .filter(SeenRunner::is_live)
+        .find_map(|runner| runner.status?.reserved_for);
+    scheduler.newcomer = Some(id.clone());
+    scheduler.mine().add_provisional(id.clone(), ticket);
+    let decision = scheduler.decide(pool, SchedulerInput { view, rules: &rules, claimed: &[] })?;
+
+    let given = decision
+        .starts
+        .iter()
+        .find(|(key, _)| scheduler.lists[0].entries[*key].id == id)
+        .map(|(_, gpus)| gpus);
+    let first_of_mine = scheduler.lists[0]
+        .entries
+        .iter()
+        .find(|entry| entry.id != id)
+        .map(|entry| (me.clone(), entry.id.clone()));
+    let Some((user, ahead)) = decision
+        .first
+        .clone()
+        .filter(|(_, ahead)| *ahead != id)
+        .or(first_of_mine.filter(|_| given.is_none()))
+    else {
+        return Ok(());
+    };
+    if given.is_none() {
+        view.free_cores = 0;
+    }
+    let is_free = |card: &Card| card.obstacle(criteria).is_none();
+    for card in view
+        .cards
+        .iter_mut()
+        .filter(|card| is_free(card) && given.is_none_or(|gpus| !gpus.contains(&card.gpu)))
+    {
+        card.hold = Some(Hold::Kept { job_id: ahead.job.to_string(), user: user.clone() });
+    }
+    Ok(())
+}

@@ -1,0 +1,24 @@
+//! The queue, which has no server.
+//!
+//! A waiting attempt has a ticket. While a user has tickets, one **runner** of theirs lives on each
+//! host that could serve them. Runners read the shared disk and need no ssh, so the queue outlives
+//! the login node. All runners on a host compute the same order from the same files, and each starts
+//! only its own user's jobs, through a supervisor like any other start.
+//!
+//! The order is a courtesy, never a matter of safety: locks and claims see to that.
+
+mod admit;
+mod own_tickets;
+mod runner;
+mod runner_host;
+mod runner_registry;
+mod runner_slot;
+pub mod runner_status;
+mod scheduler;
+mod status_writer;
+
+pub use admit::admit;
+pub use runner::Runner;
+pub use runner_host::{HostLook, RunnerError, RunnerHost, Wakeup};
+pub use runner_slot::RunnerSlot;
+pub use scheduler::HostScheduler;

@@ -1,0 +1,90 @@
+//! How a runner keeps the list of its own user's tickets up to date, on either kind of host.
+
+use std::time::Duration;
+
+use gpudibs_jobs::{Attempt, AttemptId, Entry, Ticket, Tickets, settle};
+use gpudibs_pool::{OrLog, Pool, Result, Timestamp, error_log};
+use gpudibs_protocol::StartOutcome;
+
+use crate::HostScheduler;
+use crate::runner_slot::RunnerSlot;
+
+impl HostScheduler {
+    pub fn tickets(&self) -> impl Iterator<Item = &Ticket> {
+        self.lists[0].entries.iter().map(|entry| &entry.ticket)
+    }
+
+    /// Reads the tickets that were handed over. Returns whether there were any.
+    pub fn empty_inbox(&mut self, pool: &Pool, slot: &RunnerSlot) -> Result<bool> {
+        let inbox = slot.inbox(pool)?;
+        let names = inbox.names()?;
+        for name in &names {
+            // Removed first, so that a second hand-over of this id is not lost with it.
+            inbox.remove(name)?;
+            if let Some(id) = AttemptId::parse(name) {
+                settle::audit_ticket(pool, &id).or_log("check a ticket");
+                self.mine().load(&Tickets::mine(pool)?, &id);
+            }
+        }
+        Ok(!names.is_empty())
+    }
+
+    /// Ends the jobs whose dependencies can no longer be met. Returns whether there were any.
+    pub fn skip_jobs_with_failed_dependencies(&mut self, pool: &Pool) -> Result<bool> {
+        let mut skipped = false;
+        for (id, end) in self.mine().check_conditions(pool)? {
+            match Attempt::open_mine(pool, &id)
+                .and_then(|attempt| settle::end_before_start(pool, &attempt, end))
+            {
+                Ok(None) => {
+                    self.mine().entries.retain(|entry| entry.id != id);
+                    skipped = true;
+                }
+                Ok(Some(_)) => {}
+                Err(error) => {
+                    error_log::write(format_args!("cannot skip job {}: {error}", id.job.short()));
+                    self.mark_conditions_stale();
+                }
+            }
+        }
+        Ok(skipped)
+    }
+
+    /// Notes what a start has meant for its job. What it says of the cards is the caller's to note.
+    pub fn note_outcome(&mut self, id: &AttemptId, outcome: &StartOutcome) {
+        self.mine().find(id).into_iter().for_each(|entry| entry.is_starting = false);
+        match outcome {
+            StartOutcome::Started { .. } | StartOutcome::Claimed => {
+                self.mine().find(id).into_iter().for_each(|entry| entry.is_claimed = true);
+                self.refused.retain(|(other, _)| other != id);
+                self.suspects.extend(matches!(outcome, StartOutcome::Claimed).then(|| id.clone()));
+            }
+            StartOutcome::OnHold => self.back_off(id, None),
+            StartOutcome::Failed(why) => {
+                error_log::write(format_args!("cannot start job {}: {why}", id.job.short()));
+                self.back_off(id, Some(format!("could not start it: {why}")));
+            }
+            StartOutcome::OverLimit(_) => self.mark_conditions_stale(),
+            StartOutcome::Offered(_)
+            | StartOutcome::Changed(_)
+            | StartOutcome::Locked { .. }
+            | StartOutcome::NoFreeCore => {}
+        }
+    }
+
+    /// Delays the attempt's next start. `why` is given if the host is the cause, and goes into the runner's status.
+    pub(crate) fn back_off(&mut self, id: &AttemptId, why: Option<String>) {
+        self.mine().find(id).into_iter().for_each(Entry::back_off);
+        self.refused.retain(|(other, _)| other != id);
+        self.refused.extend(why.map(|why| (id.clone(), why)));
+        // Enough to explain the first jobs of a sweep.
+        self.refused.truncate(20);
+    }
+
+    /// Shortens `pause` so that it ends when a job's start time comes, or when the tickets are due to be listed.
+    pub fn at_most(&self, pause: Duration) -> Duration {
+        let now = Timestamp::now();
+        let start_times = self.tickets().filter_map(|ticket| ticket.not_before).filter(|&time| time > now);
+        start_times.map(|time| time.since(now)).chain(self.lists[0].next_listing()).fold(pause, Duration::min)
+    }
+}

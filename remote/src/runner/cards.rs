@@ -1,0 +1,118 @@
+//! What a runner believes about its host's cards and locks, without asking the driver or the disk.
+//!
+//! A card that a job has left since the last probe is taken to be empty: the supervisor of the next
+//! job probes it anyway, and so a hand-off wakes the driver only once. Only this host changes its
+//! locks, so each is read once, and again when inotify says so.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use gpudibs_locks::{CardLocks, Found, Holder, Life, LockName, Locks};
+use gpudibs_policy::{Advice, Card, Gpu, HostView};
+use gpudibs_pool::{Pool, Result, Timestamp, account};
+
+use crate::probe::ProbeError;
+
+/// The shortest pause between probes, used after a start found the cards changed: memory may just be slow to free.
+const SOONEST: Duration = Duration::from_millis(200);
+const LATEST: Duration = Duration::from_secs(5);
+
+pub struct Cards {
+    /// The cards as last probed, with the time at which that probe began.
+    reading: Option<(Vec<Gpu>, Timestamp)>,
+    pub fault: Option<String>,
+    pub is_probing: bool,
+    pub advice: BTreeMap<String, Advice>,
+    probed_at: Instant,
+    pause: Duration,
+    locks: Option<Locks>,
+    slots: HashMap<LockName, CardLocks>,
+    cores: Vec<LockName>,
+}
+
+impl Cards {
+    pub fn new() -> Cards {
+        Cards {
+            reading: None,
+            fault: None,
+            is_probing: false,
+            advice: BTreeMap::new(),
+            probed_at: Instant::now(),
+            pause: Duration::ZERO,
+            locks: None,
+            slots: HashMap::new(),
+            cores: LockName::cores().collect(),
+        }
+    }
+
+    pub fn is_known(&self) -> bool {
+        self.reading.is_some()
+    }
+
+    /// Drops a lock from the cache. Returns whether it was cached.
+    pub fn forget_lock(&mut self, name: &LockName) -> bool {
+        let was_read = self.slots.remove(name).is_some();
+        // Whether a booking lapses depends on all its cards.
+        self.slots.retain(|_, slot| slot.bookings.is_empty());
+        was_read
+    }
+
+    pub fn forget_locks(&mut self) {
+        (self.locks, self.slots) = (None, HashMap::new());
+    }
+
+    /// The last probe, with the locks as they are now. A host whose probe fails shows no cards.
+    pub fn view(&mut self, pool: &Pool, host: &str, counts_cores: bool) -> Result<HostView> {
+        let locks = self.locks.take().map_or_else(|| Locks::open(pool), Ok)?;
+        let locks = self.locks.insert(locks);
+        // Locks and bookings that could not be read are not cached: the fault may pass, or be fixed from elsewhere.
+        self.slots.retain(|_, slot| {
+            slot.damage.is_none() && slot.locks().all(|found| matches!(found, Found::Lock(_)))
+        });
+        let (mut view, excluded) = (HostView::default(), pool.settings.host(host).exclude_gpus);
+        for name in self.cores.iter().filter(|_| counts_cores) {
+            let slot = self.slots.entry(name.clone()).or_insert_with(|| CardLocks::read(locks, name));
+            view.free_cores += u32::from(slot.lock.as_ref().is_none_or(|lock| lock.life() == Life::Dead));
+        }
+        let Some((gpus, read_at)) = &self.reading else { return Ok(view) };
+        for (gpu, name) in gpus.iter().filter_map(|gpu| Some((gpu, LockName::gpu(&gpu.uuid)?))) {
+            let slot = self.slots.entry(name).or_insert_with_key(|name| CardLocks::read(locks, name));
+            let gpu = if slot.released_at > Some(*read_at) { gpu.emptied() } else { gpu.clone() };
+            let advice = self.advice.get(&gpu.uuid).copied();
+            view.cards.push(Card { advice, ..slot.card(gpu, &excluded, Timestamp::now()) });
+        }
+        Ok(view)
+    }
+
+    /// The holders of this user's locks, dead or alive, as of the last view.
+    pub fn my_holders(&self) -> impl Iterator<Item = &Holder> {
+        let me = account::my_name();
+        self.slots.values().flat_map(CardLocks::locks).filter_map(move |found| match found {
+            Found::Lock(lock) if lock.user == me => Some(&lock.holder),
+            _ => None,
+        })
+    }
+
+    /// How long until the next probe is due. `None` while every card is locked, or a probe is under way.
+    pub fn next_probe(&self, view: &HostView) -> Option<Duration> {
+        (has_unlocked_card(view) && !self.is_probing)
+            .then(|| self.pause.saturating_sub(self.probed_at.elapsed()))
+    }
+
+    pub fn end_probe(&mut self, outcome: Result<Vec<Gpu>, ProbeError>, began: Timestamp) {
+        (self.is_probing, self.fault) = (false, outcome.as_ref().err().map(ToString::to_string));
+        self.reading = outcome.ok().map(|gpus| (gpus, began));
+        (self.probed_at, self.pause) = (Instant::now(), (self.pause * 2).clamp(SOONEST, LATEST));
+    }
+
+    /// Replaces the last probe with the cards as a supervisor saw them when it refused to start a job.
+    pub fn correct(&mut self, seen: Vec<Gpu>, began: Timestamp) {
+        self.reading = Some((seen, began));
+        (self.probed_at, self.pause) = (Instant::now(), SOONEST);
+    }
+}
+
+/// Whether the host has a usable card without a lock. Also true if its cards are not known.
+fn has_unlocked_card(view: &HostView) -> bool {
+    view.cards.is_empty() || view.cards.iter().any(|card| card.hold.is_none() && !card.excluded)
+}

@@ -1,0 +1,267 @@
+//! The runner's own machine. inotify tells of its locks, and all that may take long is done in a thread.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use gpudibs_jobs::{AttemptId, Ticket, index};
+use gpudibs_policy::{Card, HostView, ProbeReport};
+use gpudibs_pool::{OrLog, Pool, Timestamp, account, load_history};
+use gpudibs_protocol::{Start, StartOutcome};
+use gpudibs_queue::{HostLook, HostScheduler, RunnerError, RunnerHost, RunnerSlot, Wakeup};
+
+use super::cards::Cards;
+use super::maintenance::{self, Maintenance};
+use super::watcher::{Change, Watcher};
+use crate::probe::{Driver, ProbeError, Prober};
+use crate::supervisor::{self, Standby};
+use crate::survey;
+
+/// How often the advice from the load history is read. It moves slowly, and reading it takes calls.
+const ADVICE: Duration = Duration::from_secs(300);
+/// How long after a start another is expected, with a supervisor on standby and the driver open.
+const LINGER: Duration = Duration::from_secs(3);
+const BACKOFF: Duration = Duration::from_secs(1);
+
+enum Event {
+    Changed(Change),
+    Probed { outcome: Result<ProbeReport, ProbeError>, began: Timestamp },
+    Tried { attempt: AttemptId, outcome: StartOutcome, began: Timestamp },
+    Standby(Option<Standby>),
+    MaintenanceDone { running_jobs: usize },
+}
+
+/// A start that is under way.
+struct Starting {
+    uuids: Vec<String>,
+    share_mb: Option<u64>,
+    ends_by: Option<i64>,
+}
+
+pub struct LocalHost {
+    pool: Arc<Pool>,
+    name: String,
+    cards: Cards,
+    maintenance: Maintenance,
+    driver: Arc<Driver>,
+    standbys: Vec<Standby>,
+    starting: HashMap<AttemptId, Starting>,
+    sender: Sender<Event>,
+    events: Receiver<Event>,
+    /// `None` where inotify cannot be had. Everything is then read in each round.
+    watcher: Option<Watcher>,
+    started_at: Instant,
+    backoff_until: Instant,
+    /// The last minute that has been recorded in the load history.
+    recorded_minute: i64,
+    advised_at: Option<Instant>,
+}
+
+impl RunnerHost for LocalHost {
+    fn begin(&mut self, slot: &RunnerSlot) -> Result<(), RunnerError> {
+        let sender = self.sender.clone();
+        // Sending fails only once the runner has gone.
+        let notify = move |change| drop(sender.send(Event::Changed(change)));
+        self.watcher = Watcher::new(&self.pool, &slot.inbox(&self.pool)?, notify)?;
+        self.cards.forget_locks();
+        Ok(())
+    }
+
+    fn use_settings(&mut self, pool: Arc<Pool>) -> Result<(), RunnerError> {
+        // The standby supervisors have read the old settings.
+        self.standbys.clear();
+        self.pool = pool;
+        Ok(())
+    }
+
+    fn look(&mut self, scheduler: &mut HostScheduler, _has_mail: bool) -> Result<HostLook, RunnerError> {
+        let counts_cores = scheduler.tickets().any(|ticket| ticket.needs.gpus == 0);
+        let mut view = self.cards.view(&self.pool, &self.name, counts_cores)?;
+        for (id, Starting { uuids, share_mb, ends_by }) in &self.starting {
+            let has_it = |card: &Card| card.sharers.iter().any(|sharer| sharer.job_id == id.job.as_str());
+            let cards = view.cards.iter_mut().filter(|card| uuids.contains(&card.gpu.uuid) && !has_it(card));
+            cards.for_each(|card| card.give_to(id.job.as_str(), &account::my_name(), *share_mb, *ends_by));
+            view.free_cores = view.free_cores.saturating_sub(uuids.is_empty().into());
+            // `is_starting` is set in each round, since the ticket may have been read anew.
+            scheduler.mine().find(id).into_iter().for_each(|entry| entry.is_starting = true);
+        }
+        Ok(HostLook {
+            view,
+            knows_cards: self.cards.is_known(),
+            probe_fault: self.cards.fault.clone(),
+            claimed: self.starting.values().flat_map(|start| start.uuids.clone()).collect(),
+            is_backing_off: Instant::now() < self.backoff_until,
+        })
+    }
+
+    fn start(&mut self, scheduler: &mut HostScheduler, start: Start, ticket: &Ticket) {
+        let starting = Starting {
+            uuids: start.gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
+            share_mb: ticket.needs.share_mb,
+            ends_by: ticket.time_limit().map(|limit| (Timestamp::now() + limit).micros()),
+        };
+        let (id, standby, began, sender) =
+            (start.attempt.clone(), self.standbys.pop(), Timestamp::now(), self.sender.clone());
+        let more_wait = scheduler.mine().entries.len() > self.starting.len() + self.standbys.len() + 1;
+        self.started_at = Instant::now();
+        let work = move |pool: &Pool, prober: &Prober| {
+            let outcome = supervisor::start(pool, prober, &start, standby);
+            // Sending fails only once the runner has gone.
+            let _ = sender.send(Event::Tried { attempt: start.attempt, outcome, began });
+            Event::Standby(more_wait.then(|| Standby::new(pool, prober.host)).flatten())
+        };
+        if self.in_thread(work) {
+            self.starting.insert(id, starting);
+        }
+    }
+
+    fn maintain(&mut self, scheduler: &mut HostScheduler, view: &HostView) -> Duration {
+        if self.started_at.elapsed() > LINGER {
+            self.standbys.clear();
+        }
+        self.driver.close_if_unused_for(LINGER);
+        self.maintenance.watch(self.cards.my_holders());
+        self.maintenance.audit_soon(scheduler.suspects.drain(..));
+        if let Some(work) = self.maintenance.take_due() {
+            self.maintenance.is_under_way = self
+                .in_thread(|pool, prober| Event::MaintenanceDone { running_jobs: work(pool, prober.host) });
+        }
+        let needs_gpus = scheduler.tickets().any(|ticket| !ticket.held && ticket.needs.gpus > 0);
+        match self.cards.next_probe(view).filter(|_| needs_gpus) {
+            Some(Duration::ZERO) => {
+                self.cards.is_probing = self.in_thread(|_, prober| Event::Probed {
+                    began: Timestamp::now(),
+                    outcome: prober.probe(),
+                });
+                Duration::MAX
+            }
+            later => later.unwrap_or(Duration::MAX),
+        }
+    }
+
+    fn review(&mut self) {
+        self.cards.forget_locks();
+        self.maintenance.settle_soon();
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.starting.is_empty() || self.maintenance.is_under_way
+    }
+
+    fn runs_a_job(&self) -> bool {
+        self.cards.my_holders().next().is_some()
+            || !index::attempts_on(&self.pool, &self.name).unwrap_or_default().is_empty()
+    }
+
+    fn wait(&mut self, scheduler: &mut HostScheduler, longest: Duration) -> Wakeup {
+        let first = self.events.recv_timeout(longest).ok();
+        let unwatched = self.watcher.is_none().then_some(Event::Changed(Change::Anything));
+        let mut wakeup = Wakeup::default();
+        for event in Vec::from_iter(first.into_iter().chain(self.events.try_iter()).chain(unwatched)) {
+            self.handle(event, scheduler, &mut wakeup);
+        }
+        wakeup
+    }
+
+    fn wind_up(&mut self) {
+        // The job whose crash made room for the last one may not have been settled yet.
+        maintenance::settle_dead(&self.pool, &self.name);
+        self.cards.forget_locks();
+    }
+}
+
+impl LocalHost {
+    pub fn new(pool: Arc<Pool>, name: String) -> LocalHost {
+        let (sender, events) = mpsc::channel();
+        LocalHost {
+            pool,
+            name,
+            cards: Cards::new(),
+            maintenance: Maintenance::new(),
+            driver: Arc::default(),
+            standbys: Vec::new(),
+            starting: HashMap::new(),
+            sender,
+            events,
+            watcher: None,
+            started_at: Instant::now(),
+            backoff_until: Instant::now(),
+            // Whoever started the runner has just probed.
+            recorded_minute: Timestamp::now().minute(),
+            advised_at: None,
+        }
+    }
+
+    fn handle(&mut self, event: Event, scheduler: &mut HostScheduler, wakeup: &mut Wakeup) {
+        match event {
+            Event::Changed(Change::Lock(name)) => {
+                if !self.cards.forget_lock(&name) {
+                    self.maintenance.settle_later();
+                }
+                scheduler.mark_conditions_stale();
+            }
+            Event::Changed(Change::Inbox) => wakeup.inbox = true,
+            Event::Changed(Change::Tickets) => wakeup.tickets = true,
+            Event::Changed(Change::Anything) => {
+                self.cards.forget_locks();
+                *wakeup = Wakeup::ALL;
+            }
+            Event::MaintenanceDone { running_jobs } => {
+                self.maintenance.is_under_way = false;
+                let watched: HashSet<_> = self.cards.my_holders().map(|holder| holder.supervisor).collect();
+                if running_jobs > watched.len() {
+                    self.maintenance.settle_later();
+                }
+            }
+            Event::Standby(standby) => self.standbys.extend(standby),
+            Event::Probed { outcome, began } => self.take_probe(outcome, began),
+            Event::Tried { attempt, outcome, began } => {
+                self.starting.remove(&attempt);
+                scheduler.note_outcome(&attempt, &outcome);
+                self.take_outcome(outcome, began);
+            }
+        }
+    }
+
+    fn take_probe(&mut self, outcome: Result<ProbeReport, ProbeError>, began: Timestamp) {
+        if self.advised_at.is_none_or(|at| at.elapsed() > ADVICE) {
+            self.cards.advice = load_history::advice(&self.pool, &self.name);
+            self.advised_at = Some(Instant::now());
+        }
+        let machine = outcome.as_ref().or_log("probe the GPUs").map(|report| report.machine);
+        self.cards.end_probe(outcome.map(|report| report.gpus), began);
+        if let Some(machine) = machine.filter(|_| self.recorded_minute != began.minute()) {
+            self.recorded_minute = began.minute();
+            let view = self.cards.view(&self.pool, &self.name, false).ok();
+            let view = || Some(HostView { machine: machine.or_else(survey::machine_load), ..view? });
+            load_history::record_if_due(&self.pool, &self.name, began, view);
+        }
+    }
+
+    /// Notes what a start has shown of the host.
+    fn take_outcome(&mut self, outcome: StartOutcome, began: Timestamp) {
+        match outcome {
+            StartOutcome::Failed(_) => {
+                self.backoff_until = Instant::now() + BACKOFF;
+                self.maintenance.settle_soon();
+            }
+            StartOutcome::Changed(gpus) => self.cards.correct(gpus, began),
+            StartOutcome::Locked { .. } | StartOutcome::NoFreeCore => self.cards.forget_locks(),
+            _ => {}
+        }
+    }
+
+    /// Returns whether the thread could be started.
+    fn in_thread(&self, work: impl FnOnce(&Pool, &Prober) -> Event + Send + 'static) -> bool {
+        let (pool, host, driver, sender) =
+            (self.pool.clone(), self.name.clone(), self.driver.clone(), self.sender.clone());
+        let run = move || {
+            let prober =
+                Prober { settings: &pool.settings.probe, host: &host, caller: None, driver: &driver };
+            // Sending fails only once the runner has gone.
+            let _ = sender.send(work(&pool, &prober));
+        };
+        std::thread::Builder::new().spawn(run).or_log("start a thread").is_some()
+    }
+}

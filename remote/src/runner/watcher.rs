@@ -1,0 +1,73 @@
+//! The thread that wakes a runner when this machine changes a lock, the inbox or a ticket.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+
+use gpudibs_jobs::Tickets;
+use gpudibs_locks::LockName;
+use gpudibs_pool::{Dir, Pool, Result};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
+
+/// What this machine has done in the pool. What other machines do is found by polling.
+pub enum Change {
+    Lock(LockName),
+    Inbox,
+    Tickets,
+    /// Events were lost.
+    Anything,
+}
+
+/// Watches until it is dropped.
+pub struct Watcher {
+    inotify: Arc<Inotify>,
+    watches: [WatchDescriptor; 3],
+    is_off: Arc<AtomicBool>,
+}
+
+impl Watcher {
+    /// `None` where inotify cannot be had, and the runner must then poll everything.
+    pub fn new(pool: &Pool, inbox: &Dir, ring: impl Fn(Change) + Send + 'static) -> Result<Option<Watcher>> {
+        let (locks, tickets) = (pool.locks()?, Tickets::mine(pool)?.dir);
+        let start = || {
+            let inotify = Arc::new(Inotify::init(InitFlags::IN_CLOEXEC).ok()?);
+            let watch = |folder: &Path, flags| inotify.add_watch(folder, flags).ok();
+            let names = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVE;
+            let watches @ [locks, inbox, _] = [
+                watch(locks.path(), names | AddWatchFlags::IN_DELETE)?,
+                watch(inbox.path(), AddWatchFlags::IN_CREATE)?,
+                watch(tickets.path(), names | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_ATTRIB)?,
+            ];
+            let meaning = move |event: InotifyEvent| match event.name.and_then(|name| name.into_string().ok())
+            {
+                Some(name) if name.starts_with('.') => None,
+                // The last write of a booking makes it count on its other cards too.
+                Some(name) if name.ends_with(".bookings") => Some(Change::Anything),
+                Some(name) if event.wd == locks => LockName::subject_of(&name).map(Change::Lock),
+                Some(_) if event.wd == inbox => Some(Change::Inbox),
+                _ if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) => Some(Change::Anything),
+                _ => Some(Change::Tickets),
+            };
+            let is_off = Arc::new(AtomicBool::new(false));
+            let (listener, leaves) = (inotify.clone(), is_off.clone());
+            let listen = move || {
+                while let Some(events) = listener.read_events().ok().filter(|_| !leaves.load(SeqCst)) {
+                    events.into_iter().filter_map(meaning).for_each(&ring);
+                }
+            };
+            thread::Builder::new().spawn(listen).ok().map(|_| Watcher { inotify, watches, is_off })
+        };
+        Ok(start())
+    }
+}
+
+impl Drop for Watcher {
+    /// Ends the thread. Removing a watch is itself an inotify event, which wakes the thread to see `is_off`.
+    fn drop(&mut self) {
+        self.is_off.store(true, SeqCst);
+        // A watch whose folder has been deleted is gone already.
+        self.watches.iter().for_each(|&watch| _ = self.inotify.rm_watch(watch));
+    }
+}

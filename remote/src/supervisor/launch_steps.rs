@@ -1,0 +1,114 @@
+//! What the steps of one launch share, and the last step before the job runs: writing `launch.sh`.
+
+use gpudibs_jobs::environment::Environment;
+use gpudibs_jobs::placeholders::{self, Medium};
+use gpudibs_jobs::{Attempt, GivenGpu, Node, Run, Spec, Status, Unshared, files, privacy};
+use gpudibs_locks::Holder;
+use gpudibs_pool::{OsText, Pool, variables};
+use gpudibs_process::programs;
+use gpudibs_protocol::StartOutcome;
+
+use super::leader;
+use crate::script::{Devices, Ports, Script};
+
+/// Why the job was not started here.
+pub struct NotStarted(pub StartOutcome);
+
+impl<E: std::error::Error> From<E> for NotStarted {
+    fn from(error: E) -> NotStarted {
+        NotStarted(StartOutcome::Failed(error.to_string()))
+    }
+}
+
+/// One supervisor's try for one attempt.
+pub struct Launch<'a> {
+    pub pool: &'a Pool,
+    pub attempt: &'a Attempt,
+    pub spec: &'a Spec,
+    pub host: &'a str,
+    pub token: &'a str,
+    pub holder: Holder,
+}
+
+impl Launch<'_> {
+    pub fn run(&self, gpus: Vec<GivenGpu>) -> Run {
+        let mut run =
+            Run::new(Node { host: self.host.into(), gpus }, self.holder.clone(), programs::helper_name());
+        run.unshared = self.pool.remote_root().map(|root| {
+            Unshared { remote_root: OsText::new(root), workdir: self.spec.run_dir().clone() }.into()
+        });
+        run
+    }
+
+    pub fn prepare(
+        &self,
+        run: &Run,
+        devices: &Devices,
+        ports: Ports,
+        environment: &Environment,
+    ) -> Result<leader::Variables, Box<dyn std::error::Error>> {
+        let helper = programs::helper()?;
+        // The pool's conda may lie on the shared disk. A host without that disk uses it only if it exists there.
+        let conda =
+            self.pool.settings.jobs.conda.as_deref().filter(|path| run.unshared.is_none() || path.exists());
+        self.make_output_folder()?;
+        let point = placeholders::of_job(self.spec, self.attempt.parent())
+            .into_iter()
+            .chain([placeholders::port(ports.spare)])
+            .collect();
+        let setup = self
+            .spec
+            .setup
+            .as_ref()
+            .map(|text| placeholders::fill(&text.0, &point, Medium::Shell).map(OsText))
+            .transpose()?;
+        let spec = Spec {
+            command: placeholders::fill_command(&self.spec.command, &point)?,
+            setup,
+            ..self.spec.clone()
+        };
+        let script = Script {
+            spec: &spec,
+            run,
+            job_dir: self.attempt.dir.path(),
+            helper: &helper,
+            conda,
+            devices,
+            ports,
+        };
+        self.attempt.dir.replace_with_mode(
+            files::SCRIPT,
+            &script.render(),
+            privacy::executable(spec.file_mode),
+        )?;
+        if script.has_start_up() {
+            self.attempt.set_status(Status::Starting)?;
+        } else {
+            self.attempt.set_running(run.holder.group.pid)?;
+        }
+        let mut variables = leader::Variables::new();
+        for (name, value) in environment.iter().filter(|(name, _)| *name != variables::ON_END) {
+            let filled = placeholders::fill(value, &point, Medium::Text)?;
+            variables.extend((filled != *value).then(|| (name.to_string_lossy().into(), OsText(filled))));
+        }
+        variables.extend(script.variables().map(|(name, value)| (name.into(), OsText(value))));
+        Ok(variables)
+    }
+
+    fn make_output_folder(&self) -> gpudibs_pool::Result<()> {
+        let mode = privacy::executable(self.spec.file_mode);
+        match self.spec.attempt {
+            // A host without the shared disk has made it with the attempt's folder.
+            _ if self.spec.output.is_some() => Ok(()),
+            1 => self.attempt.dir.make_child(files::OUTPUT, mode).map(drop),
+            _ => {
+                let first = Attempt::open_mine(self.pool, &self.spec.job_id.attempt(1))?.dir;
+                if first.has(files::OUTPUT)? {
+                    Ok(())
+                } else {
+                    first.make_child(files::OUTPUT, mode).map(drop)
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! All that a supervisor holds while its job runs.
+
+use std::os::unix::net::UnixDatagram;
+use std::sync::Arc;
+
+use gpudibs_jobs::index::Heartbeat;
+use gpudibs_jobs::{Attempt, Run, Spec};
+use gpudibs_locks::Held;
+use gpudibs_pool::Pool;
+use nix::sys::signalfd::SignalFd;
+use nix::unistd::Pid;
+
+use super::output::Output;
+use super::watchdog::Watchdog;
+
+/// An attempt that this supervisor has claimed and started.
+pub struct RunningJob {
+    pub pool: Arc<Pool>,
+    pub attempt: Attempt,
+    pub spec: Spec,
+    pub run: Run,
+    pub heartbeat: Heartbeat,
+    /// The job's locks. `None` in Slurm, where there are no locks.
+    pub held: Option<Held>,
+    /// Its ports and its machine-wide locks.
+    pub reserved: Vec<UnixDatagram>,
+    pub output: Output,
+    /// `None` in Slurm, where the job ends with its supervisor.
+    pub watchdog: Option<Watchdog>,
+    pub leader: Pid,
+    pub signals: SignalFd,
+}

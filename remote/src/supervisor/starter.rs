@@ -1,0 +1,88 @@
+//! What passes between a supervisor and the helper or runner that starts it.
+//!
+//! The caller may have the driver open already. The supervisor then has its fresh probe taken there,
+//! so that a launch wakes the driver once.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use gpudibs_policy::ProbeReport;
+use gpudibs_pool::{OsText, Pool};
+use gpudibs_process::detach::{self, Detached};
+use gpudibs_process::{frames, logind, roles};
+use gpudibs_protocol::{HostFault, Start, StartOutcome};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use serde::{Deserialize, Serialize};
+
+use crate::probe::{self, Prober};
+
+/// The first message to a supervisor: its pool and its host. The second is a [`Start`].
+#[derive(Serialize, Deserialize)]
+pub(super) struct Place {
+    pub pool: OsText,
+    pub host: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum SupervisorMessage {
+    Probe,
+    Done(StartOutcome),
+}
+
+/// A supervisor that has no job yet, started ahead so that no job waits for that.
+pub struct Standby(Detached);
+
+impl Standby {
+    pub fn new(pool: &Pool, host: &str) -> Option<Standby> {
+        placed(pool, host).ok().map(Standby)
+    }
+}
+
+/// Starts the job's supervisor and waits for its answer. It goes on whether or not the caller does.
+pub fn start(pool: &Pool, prober: &Prober, start: &Start, standby: Option<Standby>) -> StartOutcome {
+    if let Some(risk) = logind::risk_on_host(pool, prober.host) {
+        return StartOutcome::Failed(HostFault::Logout(risk).to_string());
+    }
+    let talk = |mut role: Detached| -> io::Result<StartOutcome> {
+        role.send(start)?;
+        loop {
+            match role.receive()? {
+                SupervisorMessage::Probe => role.send(&prober.probe().map_err(HostFault::from))?,
+                SupervisorMessage::Done(outcome) => return Ok(outcome),
+            }
+        }
+    };
+    // The standby supervisor may have died since it was started.
+    let outcome = match standby.map(|standby| talk(standby.0)) {
+        Some(Ok(outcome)) => Ok(outcome),
+        _ => placed(pool, prober.host).and_then(talk),
+    };
+    outcome.unwrap_or_else(|error| StartOutcome::Failed(format!("the supervisor did not start: {error}")))
+}
+
+fn placed(pool: &Pool, host: &str) -> io::Result<Detached> {
+    let mut role = Detached::start(roles::SUPERVISE)?;
+    role.send(&Place { pool: OsText::new(pool.path()), host: host.into() })?;
+    Ok(role)
+}
+
+/// Has the supervisor's caller probe the cards. Probes here if the caller does not answer, or for a custom probe.
+pub(super) fn probe(pool: &Pool, host: &str) -> Result<ProbeReport, HostFault> {
+    let settings = &pool.settings.probe;
+    let borrow = || {
+        frames::send(&mut io::stdout(), &SupervisorMessage::Probe).ok()?;
+        let patience =
+            PollTimeout::try_from(settings.timeout + Duration::from_secs(2)).unwrap_or(PollTimeout::MAX);
+        poll(&mut [PollFd::new(io::stdin().as_fd(), PollFlags::POLLIN)], patience)
+            .ok()
+            .filter(|&ready| ready > 0)?;
+        detach::next_order().ok()
+    };
+    settings
+        .command
+        .is_none()
+        .then(borrow)
+        .flatten()
+        .unwrap_or_else(|| probe::once(settings, host).map_err(HostFault::from))
+}

@@ -1,0 +1,63 @@
+//! The options that say where a job may run.
+
+use std::ffi::OsString;
+
+use gpudibs_client::request::{GpuOptions, parse_gigabytes};
+use gpudibs_policy::Strategy;
+
+const WHERE: &str = "Where it may run";
+
+#[derive(Clone, clap::Args)]
+pub struct GpuArgs {
+    /// How many GPUs, all on one host; 0 takes none and sees none [default for a new job: 1]
+    #[arg(long, value_name = "N", help_heading = WHERE)]
+    gpus: Option<OsString>,
+    /// Only these hosts
+    #[arg(long, value_name = "H[,H]", help_heading = WHERE)]
+    host: Vec<String>,
+    /// Not these hosts
+    #[arg(long, value_name = "H[,H]", help_heading = WHERE)]
+    exclude_host: Vec<String>,
+    /// Also hosts without the shared disk: the code is sent there, and your environment is not
+    #[arg(long, help_heading = WHERE)]
+    sync: bool,
+    /// Only models with this in their name, in any case
+    #[arg(long, value_name = "TEXT", help_heading = WHERE)]
+    gpu_model: Option<String>,
+    /// These very cards, by index; with a smaller --gpus, that many of them
+    #[arg(long, value_name = "0,1", value_delimiter = ',', help_heading = WHERE)]
+    gpu_ids: Vec<u32>,
+    /// The free memory that each card must have [default: the pool's, or 8]
+    #[arg(long, value_name = "GB", value_parser = parse_gigabytes, help_heading = WHERE)]
+    min_free_mem_gb: Option<u64>,
+    /// Share each card with other sharing jobs, counting on this much of its memory; 0 shares none
+    #[arg(long, value_name = "GB", value_parser = parse_gigabytes, help_heading = WHERE)]
+    share: Option<u64>,
+    /// The most load that a card may have [default: the pool's, or 10]
+    #[arg(long, value_name = "PCT", value_parser = clap::value_parser!(u64).range(0..=100), help_heading = WHERE)]
+    max_util: Option<u64>,
+    /// Also take a card that has processes on it from outside gpudibs
+    #[arg(long, help_heading = WHERE)]
+    allow_proc: bool,
+    /// Largest tier first, smallest GPU that fits, fullest host, or emptiest host
+    #[arg(long, value_name = "capacity|fit|pack|spread", help_heading = WHERE)]
+    strategy: Option<Strategy>,
+}
+
+impl From<GpuArgs> for GpuOptions {
+    fn from(args: GpuArgs) -> GpuOptions {
+        GpuOptions {
+            gpus: args.gpus,
+            host: args.host,
+            exclude_host: args.exclude_host,
+            sync: args.sync,
+            gpu_model: args.gpu_model,
+            gpu_ids: args.gpu_ids,
+            min_free_mem_mb: args.min_free_mem_gb,
+            share_mb: args.share,
+            max_util: args.max_util,
+            allow_proc: args.allow_proc,
+            strategy: args.strategy,
+        }
+    }
+}

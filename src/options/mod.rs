@@ -1,0 +1,16 @@
+//! Options that several commands share, and how they become the library's plain requests.
+
+mod environment;
+mod gpus;
+mod input;
+mod job;
+mod many;
+mod selection;
+mod slurm;
+
+pub use gpus::GpuArgs;
+pub use input::read_input;
+pub use job::JobArgs;
+pub use many::{BatchArgs, MANY};
+pub use selection::SelectionArgs;
+pub use slurm::SlurmArgs;

@@ -1,0 +1,9 @@
+//! What people read and type.
+
+mod commands;
+mod completions;
+mod manual;
+mod overview;
+mod shell;
+mod top;
+mod usage;

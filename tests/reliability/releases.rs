@@ -1,0 +1,78 @@
+//! The last release, built from its commit by `scripts/test`, in one pool with this one.
+
+use serde_json::Value;
+
+use crate::harness::{AWAIT_GATE, Lab, Ran, Run};
+
+const RELEASED: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/release/target/debug/gpudibs");
+
+fn released(lab: &Lab, arguments: &str) -> Ran {
+    lab.program(RELEASED).args(shlex::split(arguments).unwrap()).run()
+}
+
+fn submit_released(lab: &Lab, arguments: &str) -> String {
+    released(lab, &format!("submit {arguments}")).ok().stdout.trim().into()
+}
+
+/// What both releases must agree on, for each job.
+fn facts(listing: &Value) -> Vec<Value> {
+    let fields = [
+        "job_id",
+        "status",
+        "host",
+        "gpu_indices",
+        "exit_code",
+        "attempt",
+        "priority",
+        "held",
+        "params",
+        "command",
+    ];
+    listing["jobs"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|job| fields.iter().map(|field| job[field].clone()).collect())
+        .collect()
+}
+
+#[test]
+fn a_pool_that_the_last_release_has_written_opens_whole() {
+    let lab = Lab::with_one_gpu();
+    let jobs =
+        "[[jobs]]\nname = 'filed'\ncommand = ['echo', 'hi']\nhold = true\nenv = { A = 1 }\nhosts = ['a']\n";
+    lab.write("work/jobs.toml", jobs);
+    submit_released(&lab, "--name failed --retries 1 --cmd 'exit 3'");
+    submit_released(&lab, "--name grid --sweep n=1,2 -- echo {n}");
+    released(&lab, "wait --status queued,starting,running");
+    let filed = released(&lab, "batch jobs.toml").ok().stdout;
+    released(&lab, "priority 5 filed").ok();
+
+    let then = facts(&released(&lab, "ls --all --json").ok().json());
+    assert_eq!((then.len(), facts(&lab.json("ls --all"))), (4, then));
+    lab.run("batch jobs.toml").ok().says("submitted 0 jobs");
+    lab.run("release filed").ok();
+    assert_eq!(lab.wait(filed.trim())["status"], "completed");
+    lab.run("logs filed").ok().prints("hi");
+}
+
+#[test]
+fn the_two_releases_respect_each_others_locks_and_read_and_cancel_each_others_jobs() {
+    let lab = Lab::new(&[("a", &[24, 24])]);
+    let old = submit_released(&lab, &format!("--cmd '{AWAIT_GATE}'"));
+    let new = lab.hold("");
+    assert_ne!(lab.show(&old)["gpu_index"], lab.show(&new)["gpu_index"]);
+    released(&lab, "submit --now -- true").exits(75);
+    lab.run("submit --now -- true").exits(75);
+
+    let held = lab.queue("held", "--hold");
+    lab.run(&format!("priority 3 {held}")).ok();
+    let listed = released(&lab, "ls --all --json").ok();
+    assert_eq!((facts(&listed.json()), listed.stderr), (facts(&lab.json("ls --all")), String::new()));
+
+    released(&lab, &format!("release {held}")).ok();
+    released(&lab, &format!("cancel {new}")).ok();
+    assert_eq!(lab.await_ran(1), "held");
+    lab.run(&format!("cancel {old}")).ok();
+    assert_eq!([&old, &new].map(|id| lab.file(id, "status")), ["cancelled\n"; 2]);
+}
