@@ -35,6 +35,8 @@
 //! | jobs, requests and code | [`job`], [`request`], [`select`], `publish`, `snapshot`, … |
 //! | a pool, and who hears of events | [`Context`], [`Observer`], [`failure`] |
 
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 pub mod backend;
 mod backends;
 mod background;

@@ -1,10 +1,13 @@
 //! Putting a job's folder into the pool. A heartbeat lets recovery find the job until it has a ticket or a claim.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::index::Heartbeat;
-use gpudibs_jobs::{Attempt, Batch, BatchWindow, Circumstances, Eligibility, Spec, Ticket, Tickets, Wait};
+use gpudibs_jobs::{
+    Attempt, Batch, BatchWindow, Circumstances, Eligibility, JobId, Spec, Ticket, Tickets, Wait,
+};
 use gpudibs_pool::{OrLog, Pool, Timestamp, random_hex, variables};
 
 use crate::failure::{Failure, Result};
@@ -127,8 +130,9 @@ pub fn first_ticket(pool: &Pool, spec: &Spec, mode: QueueMode) -> Result<(Ticket
 }
 
 /// How many more jobs could join the batch and start at once, under its `max_running`.
-pub fn room_in_batch(pool: &Pool, batch: &Batch, max_running: u32) -> Result<u32> {
+/// The jobs that are `leaving` are about to be withdrawn, and take no room.
+pub fn room_in_batch(pool: &Pool, batch: &Batch, max_running: u32, leaving: &HashSet<&JobId>) -> Result<u32> {
     let mut window = BatchWindow::default();
-    window.advance(batch, &pool.jobs()?, max_running)?;
-    Ok(window.room(max_running))
+    window.advance(batch, &pool.jobs()?, max_running.saturating_add(leaving.len() as u32))?;
+    Ok(window.room(max_running, leaving))
 }

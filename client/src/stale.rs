@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, Launcher, Status, Ticket, Tickets, index, settle};
+use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, Launcher, Status, Tickets, index, settle};
 use gpudibs_pool::{Pool, account};
 
 use crate::context::Context;
@@ -69,7 +69,7 @@ impl StaleAttempts {
                     // The batch's submit died before it had queued this job, so the job is queued now.
                     (false, false) if is_abandoned && spec.batch.is_some() && !dry_run => {
                         publish::add_member(pool, &spec)?;
-                        tickets.issue(id, &Ticket::of(&spec))?;
+                        tickets.issue(id, &attempt.rebuilt_ticket()?)?;
                     }
                     (false, false)
                         if is_abandoned

@@ -1,5 +1,7 @@
 //! Submitting one job.
 
+use std::collections::HashSet;
+
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::{Batch, Eligibility, Spec, Wait};
 use gpudibs_pool::account;
@@ -102,6 +104,7 @@ impl Client {
             return Ok(None);
         };
         let Some(most) = batch.membership(options.max_running).max_running else { return Ok(None) };
-        Ok((publish::room_in_batch(&self.pool, &batch, most)? == 0).then_some(Wait::MaxRunning(most)))
+        Ok((publish::room_in_batch(&self.pool, &batch, most, &HashSet::new())? == 0)
+            .then_some(Wait::MaxRunning(most)))
     }
 }

@@ -315,9 +315,10 @@ impl BatchWindow {
         Ok(())
     }
 
-    /// How many more members `max_running` would admit.
-    pub fn room(&self, max_running: u32) -> u32 {
-        max_running.saturating_sub(self.open.len() as u32)
+    /// How many more members `max_running` would admit, once the jobs that are `leaving` have ended.
+    pub fn room(&self, max_running: u32, leaving: &HashSet<&JobId>) -> u32 {
+        max_running
+            .saturating_sub(self.open.iter().filter(|attempt| !leaving.contains(&attempt.job)).count() as u32)
     }
 
     pub fn admits(&self, job: &JobId, max_running: u32) -> bool {

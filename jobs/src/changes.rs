@@ -19,7 +19,7 @@ pub enum Change {
 #[serde(default)]
 struct Changes {
     priority: Option<i32>,
-    held: bool,
+    held: Option<bool>,
 }
 
 impl Attempt {
@@ -35,7 +35,8 @@ impl Attempt {
 
     /// Builds a ticket to replace one that is missing or damaged.
     pub fn rebuilt_ticket(&self) -> Result<Ticket> {
-        Ok(Ticket { held: self.changes().held, ..Ticket::of(&self.current_spec()?) })
+        let spec = self.current_spec()?;
+        Ok(Ticket { held: self.changes().held.unwrap_or(spec.submitted_on_hold), ..Ticket::of(&spec) })
     }
 
     /// Makes a change to an attempt that waits with this ticket.
@@ -45,7 +46,7 @@ impl Attempt {
             Change::Release => ticket.held = false,
             Change::Priority(priority) => ticket.priority = priority,
         }
-        let changes = Changes { priority: Some(ticket.priority), held: ticket.held };
+        let changes = Changes { priority: Some(ticket.priority), held: Some(ticket.held) };
         self.dir.replace(files::CHANGES, &record::encode(&changes))?;
         Tickets::mine(pool)?.replace(&self.id, ticket)
     }

@@ -1,7 +1,7 @@
 //! Finding the line that says why a job failed, at the end of its output.
 
 use gpudibs_pool::text;
-use regex::bytes::RegexBuilder;
+use regex_lite::Regex;
 
 /// How the CUDA driver, its libraries, ROCm and the frameworks report that GPU memory has run out.
 const OUT_OF_MEMORY: &str = "(CUDA|HIP|GPU|XPU) out of memory|(CUDA|HIP|[Cc]uda|cuda runtime|CUDA driver) [Ee]rror.*out of memory\
@@ -81,8 +81,9 @@ fn causes() -> impl Fn(&str) -> bool {
 
 /// The last lines of a log, the newest first, without colours, blank lines, rules and stack frames.
 fn last_lines(tail: &[u8]) -> Vec<String> {
-    let tail = regex(r"\x1b\[[0-9;?]*[A-Za-z]").replace_all(tail, &b""[..]);
-    let (tail, is_frame) = (String::from_utf8_lossy(&tail), matcher(FRAME));
+    let tail = String::from_utf8_lossy(tail);
+    let tail = regex(r"\x1b\[[0-9;?]*[A-Za-z]").replace_all(&tail, "");
+    let is_frame = matcher(FRAME);
     let lines = tail
         .rsplit(['\n', '\r'])
         .filter(|line| line.contains(char::is_alphanumeric) && !is_frame(line))
@@ -92,11 +93,12 @@ fn last_lines(tail: &[u8]) -> Vec<String> {
 
 fn matcher(pattern: &str) -> impl Fn(&str) -> bool + use<> {
     let regex = regex(pattern);
-    move |line| regex.is_match(line.as_bytes())
+    move |line| regex.is_match(line)
 }
 
-fn regex(pattern: &str) -> regex::bytes::Regex {
-    RegexBuilder::new(pattern).unicode(false).build().expect("the patterns in this file are valid")
+/// The helper needs no other regular expressions, and the lite engine keeps it small.
+fn regex(pattern: &str) -> Regex {
+    Regex::new(pattern).expect("the patterns in this file are valid")
 }
 
 #[cfg(test)]

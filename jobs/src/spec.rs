@@ -40,6 +40,9 @@ pub struct Spec {
     /// The command runs on a terminal, for `gpudibs shell`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub interactive: bool,
+    /// It was submitted with `--hold`. Whether it is on hold by now is in its ticket.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub submitted_on_hold: bool,
     /// Start from the host's own environment, not the submitter's.
     pub clean_env: bool,
     /// The names of the job's variables. Their values are in the private file `env`.
@@ -234,6 +237,7 @@ impl Spec {
             launcher: Launcher::myself(),
             retries_used: 0,
             not_before: None,
+            submitted_on_hold: false,
             ..self.clone()
         }
     }

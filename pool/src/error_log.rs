@@ -78,6 +78,8 @@ fn recent_in(path: &Path) -> Option<RecentErrors> {
 }
 
 fn path_for(pool: &Path) -> Option<PathBuf> {
+    // All spellings of a pool's path lead to one log.
+    let pool = pool.canonicalize().unwrap_or_else(|_| pool.into());
     Some(scratch::open()?.join(&format!("errors-{}.log", digest(pool.as_os_str().as_encoded_bytes()))))
 }
 

@@ -103,5 +103,5 @@ fn doctor_shows_what_has_gone_wrong_in_a_runner() {
     crate::harness::eventually("the error is shown", || {
         lab.run("doctor").ok().stdout.contains("the fan is stuck")
     });
-    lab.run("doctor").prints("runner: cannot probe the GPUs").prints("has the whole log");
+    lab.run("--pool ../pool doctor").prints("runner: cannot probe the GPUs").prints("has the whole log");
 }

@@ -30,6 +30,15 @@ pub struct Ledger {
 }
 
 impl Ledger {
+    /// The jobs that a submit would withdraw.
+    pub fn leaving(&self) -> HashSet<&JobId> {
+        let outdated = self.planned.iter().filter_map(|(standing, _)| match standing {
+            Standing::Outdated(job) => Some(job),
+            _ => None,
+        });
+        outdated.chain(self.dropped.iter().map(Job::id)).collect()
+    }
+
     /// Looks up each planned job's name in the batch. `source` tells this job file from others of the same batch.
     pub fn read(
         context: &Context,

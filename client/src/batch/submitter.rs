@@ -105,7 +105,7 @@ impl<'a> Submitter<'a> {
             batch.membership(self.plan.options.max_running).max_running
         });
         let mut room = match batch.as_ref().zip(max_running) {
-            Some((batch, most)) => publish::room_in_batch(pool, batch, most)?,
+            Some((batch, most)) => publish::room_in_batch(pool, batch, most, &self.ledger.leaving())?,
             None => max_running.unwrap_or(u32::MAX),
         };
         let (mut dependencies, mut jobs, mut skipped) =

@@ -34,10 +34,10 @@ pub const OPTIONS: &[(&str, Setter)] = &[
     ("mem", One(|job, text| set(&mut job.slurm.mem, text))),
     ("nodes", One(|job, text| set(&mut job.slurm.nodes, text))),
     ("total-gpus", One(|job, text| set(&mut job.slurm.total_gpus, text))),
-    ("sbatch-template", One(|job, text| set(&mut job.slurm.sbatch_template, text))),
+    ("sbatch-template", One(|job, text| set(&mut job.slurm.sbatch_template, not_empty(text)?))),
     ("on-batch-end", One(|job, text| set(&mut job.batch.on_batch_end, text))),
     ("conda", One(|job, text| set(&mut job.environment.conda, text))),
-    ("venv", One(|job, text| set(&mut job.environment.venv, text))),
+    ("venv", One(|job, text| set(&mut job.environment.venv, not_empty(text)?))),
     ("conda-activate", One(|job, text| set(&mut job.environment.conda_activate, text))),
     ("setup", One(|job, text| set(&mut job.environment.setup, text))),
     ("artifact", Many(|job, text| push(&mut job.artifact, text))),
@@ -48,7 +48,7 @@ pub const OPTIONS: &[(&str, Setter)] = &[
     ("sbatch-option", Many(|job, text| push(&mut job.slurm.sbatch_option, text))),
     ("sweep", Many(|job, text| push(&mut job.sweep.sweep, text))),
     ("each", Many(|job, text| push(&mut job.sweep.each, text))),
-    ("table", Many(|job, text| push(&mut job.sweep.table, text))),
+    ("table", Many(|job, text| push(&mut job.sweep.table, not_empty(text)?))),
     ("env", Many(|job, text| push(&mut job.environment.env, text))),
     ("snapshot", Flag(|job| job.snapshot = true)),
     ("hold", Flag(|job| job.hold = true)),
@@ -69,15 +69,8 @@ pub const OPTIONS: &[(&str, Setter)] = &[
             list.split(',').try_for_each(|text| push(&mut job.gpus.gpu_ids, number(text, 0..=u32::MAX)?))
         }),
     ),
-    (
-        "batch",
-        One(
-            |job, text| {
-                if text.is_empty() { Err("it is empty".into()) } else { set(&mut job.batch.batch, text) }
-            },
-        ),
-    ),
-    ("venv-activate", One(|job, text| set(&mut job.environment.venv, text))),
+    ("batch", One(|job, text| set(&mut job.batch.batch, not_empty(text)?))),
+    ("venv-activate", One(|job, text| set(&mut job.environment.venv, not_empty(text)?))),
     ("min-free-mem-gb", One(|job, text| set(&mut job.gpus.min_free_mem_mb, parse_gigabytes(text)?))),
     ("share", One(|job, text| set(&mut job.gpus.share_mb, parse_gigabytes(text)?))),
 ];
@@ -98,4 +91,8 @@ fn number<T: FromStr + PartialOrd + Display>(
 ) -> Result<T, InvalidValue> {
     let number = text.parse().ok().filter(|number| range.contains(number));
     number.ok_or_else(|| format!("give a whole number from {} to {}", range.start(), range.end()).into())
+}
+
+fn not_empty(text: &str) -> Result<&str, InvalidValue> {
+    if text.is_empty() { Err("a value is required".into()) } else { Ok(text) }
 }

@@ -85,6 +85,7 @@ impl JobRequest {
             },
             limits: Some(resolver.limits.clone()),
             interactive: self.interactive,
+            submitted_on_hold: self.hold,
             clean_env: self.environment.clean_env,
             env_names,
             submitted_at: created_at,

@@ -2,13 +2,17 @@
 
 mod pool;
 
+use gpudibs_jobs::{Batch, Tickets};
+
 use self::pool::TestPool;
 use crate::backend::DryRun;
 use crate::batch::{BatchPlan, Prospect, Submitter};
 use crate::failure::Result;
 use crate::request::BatchOptions;
+use crate::resolve::Resolver;
 use crate::retry::RetryOptions;
-use crate::{Change, Client, Job, JobRequest, Status};
+use crate::stale::classify_stale;
+use crate::{Change, Client, Job, JobRequest, Status, publish};
 
 fn job() -> JobRequest {
     JobRequest { on_end: Some("".into()), ..JobRequest::shell("true") }
@@ -117,5 +121,53 @@ fn a_manual_retry_keeps_a_changed_priority() -> Result<()> {
         next.map(|job| priority = Some(job.spec.priority))
     })?;
     assert_eq!(priority, Some(7));
+    Ok(())
+}
+
+#[test]
+fn recovery_queues_the_batch_job_of_a_dead_submit_as_it_was_asked_for_and_cancels_a_lone_job() -> Result<()> {
+    let pool = TestPool::with_cards(1)?;
+    let client = &pool.client;
+    let batch = Batch::ensure(&client.pool, &Batch::new_id(), "train", None)?;
+    // Each case: whether the job is in a batch and on hold, and then the hold of its ticket and its state.
+    for (is_in_batch, hold, ticket_is_held, status) in [
+        (true, false, Some(false), Status::Queued),
+        (true, true, Some(true), Status::Queued),
+        (false, false, None, Status::Cancelled),
+    ] {
+        let (mut spec, environment) =
+            JobRequest { hold, ..job() }.resolve(&mut Resolver::new(client), &Vec::new())?;
+        spec.batch = is_in_batch.then(|| batch.membership(None));
+        // No process has this pid with this start time.
+        spec.launcher.process.start_time = Some(0);
+        let (_, attempt) = publish::with_heartbeat(&client.pool, &spec, &environment, None)?;
+
+        classify_stale(client, [spec.id()].into(), false);
+        let ticket = Tickets::mine(&client.pool)?.read(&spec.id())?;
+        assert_eq!((ticket.map(|it| it.held), attempt.state()?.status()), (ticket_is_held, status));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_job_that_a_file_replaces_takes_no_room_in_the_forecast() -> Result<()> {
+    let pool = TestPool::with_cards(1)?;
+    let plan = |more: &str| {
+        let text = format!(
+            "batch = 'one'\nmax_running = 1\n[[jobs]]\nname = 'a'\ncommand = 'true'\non_end = ''\n{more}"
+        );
+        BatchPlan::of_job_file(&text, None, BatchOptions::default())
+    };
+    Submitter::check(&pool.client, plan("hold = true")?)?.submit(usize::MAX, |_| {})?;
+    assert_eq!(prospects(&pool.client, plan("")?)?, [starts_on(0)]);
+
+    for key in ["venv", "venv_activate", "table", "sbatch_template"] {
+        let failure =
+            Submitter::check(&pool.client, plan(&format!("{key} = ''"))?).err().map(|it| it.message);
+        assert_eq!(
+            failure,
+            Some(format!("standard input, line 7: {key}: invalid value '': a value is required"))
+        );
+    }
     Ok(())
 }

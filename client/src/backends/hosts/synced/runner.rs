@@ -256,3 +256,16 @@ impl SyncedRunnerHost {
         true
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_backoff_grows_with_each_failure_up_to_its_limit() {
+        let failures =
+            std::iter::successors(Some(Backoff::after(None)), |last| Some(Backoff::after(Some(*last))));
+        let lengths = Vec::from_iter(failures.take(7).map(|backoff| backoff.length.as_millis()));
+        assert_eq!(lengths, [100, 400, 1600, 6400, 25_600, 30_000, 30_000]);
+    }
+}
