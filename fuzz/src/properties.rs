@@ -1,4 +1,4 @@
-//! What holds for each parser, whatever it is given. The fuzzer and `tests/parsers.rs` share this file.
+//! What holds for each parser, whatever it is given. The fuzzer and `tests/reliability/parsers.rs` share this file.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;

@@ -26,7 +26,7 @@ pub struct Grade {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Offer {
     pub grade: Grade,
-    /// Breaks ties within a grade: the way between its cards, then their [`usage`].
+    /// Breaks ties within a grade: the way between its cards, then their `usage`.
     pub usage: (u64, [u64; 4]),
     /// In index order.
     pub gpus: Vec<Gpu>,

@@ -99,7 +99,7 @@ pub fn format_exactly(duration: Duration) -> String {
         .unwrap_or("0s".into())
 }
 
-/// As [`format`], in whole seconds: for time that has passed.
+/// As [`format()`], in whole seconds: for time that has passed.
 pub fn format_elapsed(duration: Duration) -> String {
     format(Duration::from_secs(duration.as_secs()))
 }

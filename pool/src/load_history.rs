@@ -120,7 +120,7 @@ pub fn record(pool: &Pool, host: &str, probe: &LastProbe) {
     record_in(Day::read(pool, host, probe.probed_at.minute()), pool, host, probe);
 }
 
-/// As [`record`], but only if the history lacks this minute. For processes that probe all the time.
+/// As [`record()`], but only if the history lacks this minute. For processes that probe all the time.
 pub fn record_if_due(pool: &Pool, host: &str, probed_at: Timestamp, view: impl FnOnce() -> Option<HostView>) {
     let day = Day::read(pool, host, probed_at.minute());
     if let Some(view) = (!day.has(probed_at.minute())).then(view).flatten() {
