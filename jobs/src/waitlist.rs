@@ -296,10 +296,10 @@ impl Waitlist {
         blocked.for_each(|entry| check.assume_unfinished(&entry.id.job));
         let failed_dependency =
             |entry: &mut Entry| check.remove_met(&mut entry.ticket.after).map(|end| (entry.id.clone(), end));
-        let being_deleted = self.entries.iter_mut().filter_map(failed_dependency).collect();
+        let to_skip = self.entries.iter_mut().filter_map(failed_dependency).collect();
         // Only the end of one of this user's own jobs changes the folder's time.
         self.conditions_are_stale |= check.awaited_users.iter().any(|user| user.as_ref() != Some(&self.user));
-        being_deleted
+        to_skip
     }
 
     /// The jobs that lack only room, each keyed by its position in `entries`.

@@ -1,4 +1,4 @@
-//! Lock files: reading, taking and releasing them, and removing stale ones.
+//! Lock files: what they hold, and reading them. Taking and releasing them is in `taking.rs`.
 
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};

@@ -110,9 +110,9 @@ impl Screen {
         host.error.clone().or_else(silent)
     }
 
-    pub(super) fn take(&mut self, updates: Update) -> Option<Action> {
+    pub(super) fn take(&mut self, update: Update) -> Option<Action> {
         let mut action = None;
-        match updates {
+        match update {
             Update::HungUp => action = Some(Action::Quit),
             Update::Input(Event::Key(key)) if key.kind == KeyEventKind::Press => action = self.press(key),
             Update::Input(_) => {}

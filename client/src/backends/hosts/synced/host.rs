@@ -74,7 +74,7 @@ impl SyncedHost {
 
     /// Hands tickets to the user's runner for the host. Starts one, unless there is one here or on another machine.
     pub(super) fn hand_over(&self, attempts: &[AttemptId]) -> Result<(), HostError> {
-        let (pool, name) = (&&self.pool, &self.host.name);
+        let (pool, name) = (&self.pool, &self.host.name);
         let helper = self.context.helper_name().map_err(|failure| HostError::from(&failure))?;
         let is_elsewhere = || {
             let runners = runner_status::runners(pool, &account::my_name(), Some(name));
