@@ -9,8 +9,9 @@ use gpudibs_client::refusals;
 use gpudibs_pool::Timestamp;
 
 use crate::commands::{
-    advise, background, batch, book, bookings, cancel, clean_locks, completions, doctor, gpus, harvest, init,
-    logs, ls, prune, reference, reorder, results, retry, shell, show, submit, top, usage, wait,
+    advise, autostart, background, batch, book, bookings, cancel, clean_locks, completions, doctor, gpus,
+    harvest, init, logs, ls, prune, reference, reorder, results, retry, shell, show, submit, top, usage,
+    wait,
 };
 
 /// Runs jobs on a lab's idle GPUs, with nothing but ssh and a shared folder.
@@ -138,6 +139,9 @@ pub enum Command {
     /// Remove stale locks, settle dead jobs and revive runners, on every host
     #[command(after_help = "Examples:\n  gpudibs clean-locks --dry-run\n  gpudibs clean-locks --force gpu03")]
     CleanLocks(clean_locks::Args),
+    /// Have each host take up your queue after a reboot, by a line in your crontab there
+    #[command(after_help = "Examples:\n  gpudibs autostart\n  gpudibs autostart --remove")]
+    Autostart(autostart::Args),
     /// Delete your old jobs and their code, but no result that exists nowhere else
     #[command(after_help = "Example:\n  gpudibs prune --older-than 30d")]
     Prune(prune::Args),

@@ -46,6 +46,7 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Doctor(args) => in_pool(&|session| doctor::run(session, args)),
         Command::Locks => in_pool(&locks::run),
         Command::CleanLocks(args) => in_pool(&|session| clean_locks::run(session, args)),
+        Command::Autostart(args) => in_pool(&|session| autostart::run(session, args)),
         Command::Background(args) => background::run(&pool.unwrap_or_default(), args),
     }
 }

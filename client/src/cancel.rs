@@ -39,6 +39,11 @@ impl Client {
             if unfinished.is_empty() {
                 return Ok(());
             }
+            if waited > MOMENT && !is_slow && self.pool.is_full() {
+                self.note(
+                    "the pool's disk is full, so a job that has been stopped may be unable to record its end",
+                );
+            }
             if waited > grace + SLACK + canceller.slack() {
                 let which = if unfinished.len() == 1 {
                     "the job has".into()
@@ -46,6 +51,12 @@ impl Client {
                     format!("{} jobs have", unfinished.len())
                 };
                 let failure = Failure::failed(format!("the cancel is recorded, but {which} not ended yet"));
+                if self.pool.is_full() {
+                    return Err(Failure::failed(format!(
+                        "the pool's disk is full, or you are over quota, so {which} no end yet"
+                    ))
+                    .hint("make room, as with `gpudibs prune`; the end is then written by itself"));
+                }
                 return Err(canceller.explain_delay(&unfinished, failure));
             }
             if is_slow {

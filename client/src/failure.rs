@@ -20,7 +20,7 @@ pub enum Kind {
     ClosedPipe,
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
     pub kind: Kind,

@@ -26,6 +26,9 @@ pub fn install(pool: &Pool) -> Result<PathBuf> {
     if !folder.has(&name)? {
         folder.publish_once(&name, &program, 0o755)?;
     }
+    if programs::current_helper_name(pool).is_some_and(|current| current != name) {
+        programs::set_current_helper(pool, &name)?;
+    }
     // Without the memo, the next command only reads the program again.
     let _ = memo.map(|memo| memo.scratch.replace_unsynced(&memo.file, name.as_bytes()));
     Ok(folder.join(&name))

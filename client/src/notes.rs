@@ -1,5 +1,6 @@
 //! What there is to say about a job that has not ended: why it waits, or what is amiss with it.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use gpudibs_jobs::index::{self, Heartbeat};
@@ -10,17 +11,23 @@ use gpudibs_pool::{Pool, Timestamp};
 use crate::client::Client;
 use crate::job::{Flag, Job, Note};
 
+/// A supervisor that waits for room to write its job's end gives no sign of life.
+const FULL_DISK: &str = "the pool's disk is full, so its supervisor cannot record how it stands";
+
 impl Client {
     /// Gives each of these jobs that has not ended its [note](Job::note). No host is asked.
     pub fn add_notes(&self, jobs: &mut [Job]) {
         let mut unfinished = Vec::from_iter(jobs.iter_mut().filter(|job| !job.is_finished()));
         let (pool, mut heartbeats) = (&self.pool, BTreeMap::new());
+        let is_full = LazyCell::new(|| pool.is_full());
         for job in unfinished.iter_mut().filter(|job| job.state.run().is_some()) {
             let heartbeats = heartbeats
                 .entry(job.attempt.user())
                 .or_insert_with_key(|user| index::heartbeats(pool, user).unwrap_or_default());
             let (flags, mut remarks): (Vec<_>, Vec<_>) = flags(pool, job).into_iter().unzip();
-            remarks.extend(silence(job, heartbeats));
+            remarks.extend(
+                silence(job, heartbeats).map(|silence| if *is_full { FULL_DISK.into() } else { silence }),
+            );
             remarks.extend(job.outstanding());
             job.note =
                 (!remarks.is_empty()).then(|| Note { why: remarks.join("; "), flags, ..Note::default() });

@@ -1,13 +1,10 @@
 //! Putting a job's folder into the pool. A heartbeat lets recovery find the job until it has a ticket or a claim.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::index::Heartbeat;
-use gpudibs_jobs::{
-    Attempt, Batch, BatchWindow, Circumstances, Eligibility, JobId, Spec, Ticket, Tickets, Wait,
-};
+use gpudibs_jobs::{Attempt, Batch, Circumstances, Eligibility, Spec, Ticket, Tickets};
 use gpudibs_pool::{OrLog, Pool, Timestamp, random_hex, variables};
 
 use crate::failure::{Failure, Result};
@@ -31,27 +28,28 @@ pub fn enqueue_unsent(pool: &Pool, spec: &Spec, environment: &Environment, mode:
     Ok(Job::of(attempt)?)
 }
 
-/// Puts validated jobs of a batch into the queue, without telling any runner.
+/// Puts many validated jobs into the queue, without telling any runner.
 pub struct Enqueuer<'a> {
     pool: &'a Pool,
     /// The previous job's heartbeat. That job has its ticket now, so the next job reuses the heartbeat.
     spare_heartbeat: Option<Heartbeat>,
+    /// The previous job's batch, which knows its next number.
+    batch: Option<Batch>,
 }
 
 impl<'a> Enqueuer<'a> {
     pub fn new(pool: &'a Pool) -> Enqueuer<'a> {
-        Enqueuer { pool, spare_heartbeat: None }
+        Enqueuer { pool, spare_heartbeat: None, batch: None }
     }
 
-    pub fn enqueue(
-        &mut self,
-        batch: &Batch,
-        spec: &Spec,
-        environment: &Environment,
-        ticket: &Ticket,
-    ) -> Result<Job> {
+    pub fn enqueue(&mut self, spec: &Spec, environment: &Environment, ticket: &Ticket) -> Result<Job> {
         let (heartbeat, attempt) = with_heartbeat(self.pool, spec, environment, self.spare_heartbeat.take())?;
-        batch.add_member(&attempt.id)?;
+        if let Some(member) = &spec.batch {
+            let known = self.batch.take().filter(|batch| batch.id == member.id);
+            let batch = known
+                .map_or_else(|| Batch::ensure(self.pool, &member.id, &member.name, member.max_running), Ok)?;
+            self.batch.insert(batch).add_member(&attempt.id)?;
+        }
         Tickets::mine(self.pool)?.issue(&attempt.id, ticket)?;
         self.spare_heartbeat = Some(heartbeat);
         Ok(Job::of(attempt)?)
@@ -73,15 +71,10 @@ pub fn has_ticket_or_claim(pool: &Pool, attempt: &Attempt) -> bool {
         .unwrap_or(false)
 }
 
-/// Gives the attempt its number in its batch. Returns why it must wait, if the batch is throttled.
-pub fn add_member(pool: &Pool, spec: &Spec) -> gpudibs_pool::Result<Option<Wait>> {
-    let Some(member) = &spec.batch else { return Ok(None) };
-    let batch = Batch::ensure(pool, &member.id, &member.name, member.max_running)?;
-    batch.add_member(&spec.id())?;
-    let Some(most) = member.max_running else { return Ok(None) };
-    let mut window = BatchWindow::default();
-    window.advance(&batch, &pool.jobs()?, most)?;
-    Ok((!window.admits(&spec.job_id, most)).then_some(Wait::MaxRunning(most)))
+/// Gives the attempt its number in its batch, if it is in one.
+pub fn add_member(pool: &Pool, spec: &Spec) -> gpudibs_pool::Result<()> {
+    let Some(member) = &spec.batch else { return Ok(()) };
+    Batch::ensure(pool, &member.id, &member.name, member.max_running)?.add_member(&spec.id())
 }
 
 pub fn with_heartbeat(
@@ -121,18 +114,9 @@ fn publish(pool: &Pool, spec: &Spec, environment: &Environment) -> Result<Attemp
 }
 
 /// Builds a job's first ticket, without the dependencies that are met already, and says whether the job may start.
-/// Its batch's limit is not looked at, since that goes by the order in which jobs [join](add_member).
 pub fn first_ticket(pool: &Pool, spec: &Spec, mode: QueueMode) -> Result<(Ticket, Eligibility)> {
     let mut ticket = Ticket { held: mode == QueueMode::Hold, ..Ticket::of(spec) };
-    let circumstances = Circumstances::read(pool, &mut ticket)?;
+    let circumstances = Circumstances::read(pool, &spec.job_id, &mut ticket)?;
     let eligibility = Eligibility::of(&ticket, circumstances, Timestamp::now());
     Ok((ticket, eligibility))
-}
-
-/// How many more jobs could join the batch and start at once, under its `max_running`.
-/// The jobs that are `leaving` are about to be withdrawn, and take no room.
-pub fn room_in_batch(pool: &Pool, batch: &Batch, max_running: u32, leaving: &HashSet<&JobId>) -> Result<u32> {
-    let mut window = BatchWindow::default();
-    window.advance(batch, &pool.jobs()?, max_running.saturating_add(leaving.len() as u32))?;
-    Ok(window.room(max_running, leaving))
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gpudibs_jobs::{AttemptId, index};
 use gpudibs_pool::{Hints, LastFailure, account};
 
-use crate::backend::{CleanOptions, CleanReport, Feature, Overdue};
+use crate::backend::{AutostartReport, CleanOptions, CleanReport, Feature, Overdue};
 use crate::background;
 use crate::client::Client;
 use crate::failure::Result;
@@ -57,6 +57,12 @@ impl Client {
             .into_iter()
             .map(|(heartbeat, _)| heartbeat.attempt);
         self.backend.clean(classify_stale(self, active.collect(), options.dry_run), options)
+    }
+
+    /// Has the hosts in lists such as `gpu[01-04]`, or all hosts, take up the user's queue after a reboot, or no longer.
+    pub fn set_autostart(&self, hosts: &[String], is_on: bool) -> Result<Vec<AutostartReport>> {
+        self.backend.require(Feature::Autostart)?;
+        self.backend.set_autostart(&self.hosts_named(hosts)?, is_on)
     }
 
     /// The work of `gpudibs background`, which only this library starts.

@@ -7,10 +7,10 @@ use gpudibs_jobs::{Spec, files};
 use gpudibs_pool::Dir;
 
 use crate::Status;
+use crate::backend::BatchSubmitter;
 use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::job::Job;
-use crate::publish::QueueMode;
 use crate::request::{self, GpuOptions, SlurmOptions};
 use crate::resolve::{self, Resolver};
 use crate::selection::{Reading, Selected, Selection};
@@ -55,10 +55,17 @@ impl Client {
         if !options.resnapshot && jobs.iter().any(|job| job.spec.snapshot.is_some()) {
             self.note("a retry runs the snapshot that was taken at the submit; for the code as it is now, add --resnapshot");
         }
-        let (mut resolver, mut snapshots) = (Resolver::new(self), Snapshots::new(self));
-        jobs.iter().try_for_each(|job| {
-            on_each(job, retry(&mut resolver, &mut snapshots, options, job, jobs.len() == 1))
-        })
+        self.catch_interrupts();
+        let mut retrier = Retrier {
+            resolver: Resolver::new(self),
+            snapshots: Snapshots::new(self),
+            backend: self.backend.begin_batch(),
+            refused: Vec::new(),
+            options,
+            is_alone: jobs.len() == 1,
+        };
+        let retried = jobs.iter().try_for_each(|job| on_each(job, retrier.retry(job)));
+        retrier.backend.finish().and(retried)
     }
 }
 
@@ -74,67 +81,88 @@ fn require_end(job: &Job) -> Result<()> {
     .hint("to change what it asks for, cancel it, and then retry it with the new options"))
 }
 
-fn retry(
-    resolver: &mut Resolver,
-    snapshots: &mut Snapshots,
-    options: &RetryOptions,
-    job: &Job,
+/// What the retries of one command share.
+struct Retrier<'a> {
+    resolver: Resolver<'a>,
+    snapshots: Snapshots<'a>,
+    backend: Box<dyn BatchSubmitter + 'a>,
+    /// The attempts that the back end has refused, each with why. It reports a fault once for jobs that are alike.
+    refused: Vec<(Spec, Failure)>,
+    options: &'a RetryOptions,
     is_alone: bool,
-) -> Result<Job> {
-    let client = resolver.client;
-    job.require_files()?;
-    require_end(job)?;
-    if job.spec.interactive {
-        return Err(
-            Failure::usage(format!("{} needs a terminal", job.label())).hint("run `gpudibs shell` again")
-        );
+}
+
+impl Retrier<'_> {
+    fn validate(&mut self, spec: &Spec) -> Result<()> {
+        let is_alike = |other: &Spec| {
+            (&other.needs, &other.slurm, &other.workdir.path)
+                == (&spec.needs, &spec.slurm, &spec.workdir.path)
+        };
+        if let Some((_, failure)) = self.refused.iter().find(|(other, _)| is_alike(other)) {
+            return Err(failure.clone());
+        }
+        self.backend.validate(spec).inspect_err(|failure| self.refused.push((spec.clone(), failure.clone())))
     }
-    let folder = client.pool.jobs()?;
-    let mut spec = Spec {
-        needs: options.gpus.applied_to(&job.spec.needs, client)?,
-        time_limit_ms: resolve::time_limit(client, options.time.or(job.spec.time_limit()))?,
-        ..job.attempt.current_spec()?.again(job.attempt.next_id(&folder)?.0.number)
-    };
-    spec.slurm = client.backend.resolve_resources(
-        &options.slurm,
-        job.spec.slurm.as_ref(),
-        &mut spec.needs,
-        options.gpus.has_count(),
-    )?;
-    if job.state.run().is_some() {
-        spec.after.retain(|dependency| folder.has(dependency.job.as_str()).unwrap_or(true));
-    }
-    // The workdir may have been deleted and cloned again since the submit.
-    spec.workdir = spec
-        .workdir
-        .renewed()
-        .map_err(|error| Failure::usage(format!("the workdir is unusable: {error}")))?;
-    let (mut environment, added) = (job.attempt.environment()?, request::variable_names(&options.env));
-    request::add_variables(&mut environment, &options.env)?;
-    spec.env_names
-        .extend(Vec::from_iter(added.iter().filter(|name| !spec.env_names.contains(name)).cloned()));
-    // The retry gets a new push, so that a host without the shared disk also runs the code as it is now.
-    let given = spec.sync.take().into_iter().flat_map(|sync| sync.env_names);
-    spec.sync = resolver.sync(&spec.workdir, given.chain(added).collect())?;
-    // A mistake in the new needs, or hosts that are down, must not turn a failed job into a cancelled one.
-    client.backend.validate(&spec)?;
-    spec.file_mode &= resolver.file_mode(spec.workdir.path.as_path(), spec.umask);
-    if options.resnapshot {
-        spec.git_commit = resolver.commit(spec.workdir.path.as_path());
-        snapshots.take(true, &mut spec, &environment)?;
-        spec.snapshot.iter_mut().for_each(|snapshot| snapshot.is_exclusive = is_alone);
-    }
-    let set_apart = options.resnapshot && set_output_apart(client, job)?;
-    let submitted = client.backend.submit(&spec, &environment, QueueMode::Queue);
-    if set_apart && submitted.is_err() && !folder.has(&spec.id().to_string())? {
-        // No attempt has the new code, so a later retry is to find the output where it was.
-        job.attempt.dir.rename(
-            files::EARLIER_OUTPUT,
-            &folder.existing_child(job.id().as_str())?,
-            files::OUTPUT,
+
+    fn retry(&mut self, job: &Job) -> Result<Job> {
+        let (client, options) = (self.resolver.client, self.options);
+        if client.is_interrupted() {
+            return Err(Failure::interrupted());
+        }
+        job.require_files()?;
+        require_end(job)?;
+        if job.spec.interactive {
+            return Err(
+                Failure::usage(format!("{} needs a terminal", job.label())).hint("run `gpudibs shell` again")
+            );
+        }
+        let folder = client.pool.jobs()?;
+        let mut spec = Spec {
+            needs: options.gpus.applied_to(&job.spec.needs, client)?,
+            time_limit_ms: resolve::time_limit(client, options.time.or(job.spec.time_limit()))?,
+            ..job.attempt.current_spec()?.again(job.attempt.next_id(&folder)?.0.number)
+        };
+        spec.slurm = client.backend.resolve_resources(
+            &options.slurm,
+            job.spec.slurm.as_ref(),
+            &mut spec.needs,
+            options.gpus.has_count(),
         )?;
+        if job.state.run().is_some() {
+            spec.after.retain(|dependency| folder.has(dependency.job.as_str()).unwrap_or(true));
+        }
+        // The workdir may have been deleted and cloned again since the submit.
+        spec.workdir = spec
+            .workdir
+            .renewed()
+            .map_err(|error| Failure::usage(format!("the workdir is unusable: {error}")))?;
+        let (mut environment, added) = (job.attempt.environment()?, request::variable_names(&options.env));
+        request::add_variables(&mut environment, &options.env)?;
+        spec.env_names
+            .extend(Vec::from_iter(added.iter().filter(|name| !spec.env_names.contains(name)).cloned()));
+        // The retry gets a new push, so that a host without the shared disk also runs the code as it is now.
+        let given = spec.sync.take().into_iter().flat_map(|sync| sync.env_names);
+        spec.sync = self.resolver.sync(&spec.workdir, given.chain(added).collect())?;
+        // A mistake in the new needs, or hosts that are down, must not turn a failed job into a cancelled one.
+        self.validate(&spec)?;
+        spec.file_mode &= self.resolver.file_mode(spec.workdir.path.as_path(), spec.umask);
+        if options.resnapshot {
+            spec.git_commit = self.resolver.commit(spec.workdir.path.as_path());
+            self.snapshots.take(true, &mut spec, &environment)?;
+            spec.snapshot.iter_mut().for_each(|snapshot| snapshot.is_exclusive = self.is_alone);
+        }
+        let set_apart = options.resnapshot && set_output_apart(client, job)?;
+        let submitted = self.backend.resubmit(&spec, &environment);
+        if set_apart && submitted.is_err() && !folder.has(&spec.id().to_string())? {
+            // No attempt has the new code, so a later retry is to find the output where it was.
+            job.attempt.dir.rename(
+                files::EARLIER_OUTPUT,
+                &folder.existing_child(job.id().as_str())?,
+                files::OUTPUT,
+            )?;
+        }
+        client.cancel_if_interrupted(submitted?)
     }
-    client.cancel_if_interrupted(submitted?)
 }
 
 /// Moves the job's output aside: new code must not resume from the old code's checkpoint, nor get its metrics.

@@ -23,14 +23,13 @@ pub fn job_or_sweep(context: &Context, word: &str) -> Result<Vec<Job>> {
         return Ok(vec![one_or_pruned(context, word)?]);
     }
     let newest = Search::of(context, &pool.jobs()?, word, &active_ids(context, &me)?)?.newest;
-    let batches = if word == "last" { Vec::new() } else { Batch::all(pool, &me)? };
+    let batch = if word == "last" { None } else { Batch::newest(pool, &me, word)? };
     let is_newer = |batch: &Batch| {
         let is_part = |job: &Job| job.spec.batch.as_ref().is_some_and(|own| own.id == batch.id);
         newest.as_ref().is_none_or(|job| job.spec.submitted_at < batch.about.created_at && !is_part(job))
     };
-    if let Some(batch) = batches.iter().find(|batch| batch.about.name == word).filter(|batch| is_newer(batch))
-    {
-        return members(context, batch, &me);
+    if let Some(batch) = batch.filter(is_newer) {
+        return members(context, &batch, &me);
     }
     if let Some((name, batch)) = newest.as_ref().and_then(|job| job.sweep().zip(job.spec.batch.as_ref()))
         && let Some(batch) = Batch::open(pool, &me, &batch.id)?
@@ -236,16 +235,16 @@ pub fn current(context: &Context, user: Option<&str>, recent: usize) -> Result<V
 
 /// The jobs of the user's newest batch of that name.
 pub fn batch_named(context: &Context, user: &str, name: &str) -> Result<Vec<Job>> {
-    let batches = Batch::all(&context.pool, user)?;
-    let Some(batch) = batches.iter().find(|batch| batch.about.name == name) else {
-        let nearest = text::nearest(name, batches.iter().map(|batch| batch.about.name.as_str()));
+    let Some(batch) = Batch::newest(&context.pool, user, name)? else {
+        let batches = Batch::all(&context.pool, user)?;
+        let nearest = text::nearest(name, batches.iter().map(|(_, about)| about.name.as_str()));
         return Err(Failure::usage(format!("there is no batch `{name}`")).hint(
             nearest.map_or("a sweep or `gpudibs batch` makes one".into(), |nearest| {
                 format!("the nearest is {nearest}")
             }),
         ));
     };
-    members(context, batch, user)
+    members(context, &batch, user)
 }
 
 fn members(context: &Context, batch: &Batch, user: &str) -> Result<Vec<Job>> {

@@ -85,26 +85,22 @@ impl Client {
         Ok((spec, environment))
     }
 
-    fn newest_batch(&self, name: &str) -> Result<Option<Batch>> {
-        Ok(Batch::all(&self.pool, &account::my_name())?.into_iter().find(|batch| batch.about.name == name))
-    }
-
     /// The newest batch of the name that the options give, or a new one.
     fn batch_to_join(&self, options: &BatchOptions) -> Result<Option<Batch>> {
         let Some(name) = &options.batch else { return Ok(None) };
         // A new batch's id comes from its name, so that submits which race to create it get the same batch.
-        let id = self.newest_batch(name)?.map_or_else(|| Batch::id_for_name(name), |batch| batch.id);
+        let id = Batch::newest(&self.pool, &account::my_name(), name)?
+            .map_or_else(|| Batch::id_for_name(name), |batch| batch.id);
         Ok(Some(Batch::ensure(&self.pool, &id, name, options.max_running)?))
     }
 
     /// Why a job that joined its batch now would have to wait.
     fn wait_for_batch(&self, options: &BatchOptions) -> Result<Option<Wait>> {
-        let Some(batch) = options.batch.as_deref().map(|name| self.newest_batch(name)).transpose()?.flatten()
-        else {
+        let newest = |name| Batch::newest(&self.pool, &account::my_name(), name);
+        let Some(batch) = options.batch.as_deref().map_or(Ok(None), newest)? else {
             return Ok(None);
         };
         let Some(most) = batch.membership(options.max_running).max_running else { return Ok(None) };
-        Ok((publish::room_in_batch(&self.pool, &batch, most, &HashSet::new())? == 0)
-            .then_some(Wait::MaxRunning(most)))
+        Ok((batch.room(&self.pool.jobs()?, most, &HashSet::new())? == 0).then_some(Wait::MaxRunning(most)))
     }
 }

@@ -5,18 +5,17 @@
 //! | `batch.json` | its name, and when it was made |
 //! | `members/<n>` | the attempt that joined as number n. A manual retry joins again |
 //! | `names/<name>-<digest>.<n>` | for a job file: the nth job that was submitted under a name |
+//! | `starts/<n>` | under `--max-running`: the jobs that had a [place](crate::Places) at the nth start |
 //! | `tally.json` | how its jobs ended, once all have: a copy, for `ls` |
 //! | `pruned/<job>` | that a member has been deleted. Its [outcome](crate::JobOutcome) says how it ended |
 //! | `seal.json`, `env.<token>` | that no more jobs are being added, and the text to run at the end |
 //! | `on_end.<members>.started`, `.log` | that the text has had its run, and its output |
 //!
-//! Numbers and names are taken by `link`, so submits on several machines agree. `--max-running N` lets
-//! a job start only when fewer than N earlier members are unfinished. A member never becomes
-//! unfinished again, so a stale read only delays.
+//! Numbers and names are taken by `link`, so submits on several machines agree.
 
 use std::collections::{BTreeMap, HashSet};
 
-use gpudibs_pool::{Dir, Pool, Result, Timestamp, account, digest, random_hex, record};
+use gpudibs_pool::{Dir, Entry, Pool, Result, Timestamp, account, digest, random_hex, record};
 use serde::{Deserialize, Serialize};
 
 use crate::environment::{self, Environment};
@@ -24,6 +23,10 @@ use crate::{Attempt, AttemptId, JobId, JobOutcome, JobState, Membership, Status}
 
 const MOST_MEMBERS: u32 = 1 << 30;
 const FOLDER: &str = "batches";
+/// In the user's own folder: a copy of each `batch.json`, so that finding a batch by its name need not open them all.
+const COPIES: &str = "batches.json";
+/// The copies are written anew once this many batches lack one.
+const MOST_UNCOPIED: usize = 8;
 const ABOUT: &str = "batch.json";
 const SEAL: &str = "seal.json";
 /// `names/` is closed to other users, since a job's name has its sweep's values in it, which may be private.
@@ -34,6 +37,12 @@ pub struct About {
     pub name: String,
     pub created_at: Timestamp,
     pub max_running: Option<u32>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Copies {
+    /// By id, each with the inode of its folder, since a batch that was deleted can come back under the same id.
+    batches: BTreeMap<String, (u64, About)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,28 +120,40 @@ impl Batch {
     }
 
     pub fn open(pool: &Pool, user: &str, id: &str) -> Result<Option<Batch>> {
-        // The id may come from another user's ticket.
-        let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-        let Some(dir) = pool
-            .user_folder(user, FOLDER)?
-            .filter(|_| is_plain)
-            .map(|folder| folder.child(id))
-            .transpose()?
-            .flatten()
-        else {
-            return Ok(None);
-        };
+        let Some(dir) = Batch::folder(pool, user, id)? else { return Ok(None) };
         Ok(record::read_final(&dir, ABOUT)?.map(|about| Batch { id: id.into(), about, dir, next: 0.into() }))
     }
 
-    /// A user's batches, the newest first.
-    pub fn all(pool: &Pool, user: &str) -> Result<Vec<Batch>> {
-        let ids =
-            pool.user_folder(user, FOLDER)?.map(|folder| folder.names()).transpose()?.unwrap_or_default();
-        let mut batches: Vec<Batch> =
-            ids.iter().filter_map(|id| Batch::open(pool, user, id).ok().flatten()).collect();
-        batches.sort_by_key(|batch| std::cmp::Reverse(batch.about.created_at));
+    pub(crate) fn folder(pool: &Pool, user: &str, id: &str) -> Result<Option<Dir>> {
+        // The id may come from another user's ticket.
+        let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+        pool.user_folder(user, FOLDER)?.filter(|_| is_plain).map_or(Ok(None), |folder| folder.child(id))
+    }
+
+    /// The ids of a user's batches, the newest first.
+    pub fn all(pool: &Pool, user: &str) -> Result<Vec<(String, About)>> {
+        let Some(folder) = pool.user_folder(user, FOLDER)? else { return Ok(Vec::new()) };
+        let copied = || record::read::<Copies>(&pool.users().ok()?.child(user).ok()??, COPIES).ok()?;
+        let (mut old, mut copies, mut uncopied) = (copied().unwrap_or_default(), Copies::default(), 0);
+        for Entry { name: id, inode } in folder.entries()? {
+            let copy = old.batches.remove(&id).filter(|(known, _)| *known == inode).map(|(_, about)| about);
+            uncopied += usize::from(copy.is_none());
+            let about = copy.or_else(|| record::read_final(&folder.child(&id).ok()??, ABOUT).ok()?);
+            copies.batches.extend(about.map(|about| (id, (inode, about))));
+        }
+        if uncopied > MOST_UNCOPIED && user == account::my_name() {
+            // Without the copies, the next command only opens more batches.
+            let _ = pool.in_my_home(|home| home.replace_unsynced(COPIES, &record::encode(&copies)));
+        }
+        let mut batches = Vec::from_iter(copies.batches.into_iter().map(|(id, (_, about))| (id, about)));
+        batches.sort_by_key(|(_, about)| std::cmp::Reverse(about.created_at));
         Ok(batches)
+    }
+
+    /// The user's newest batch of that name.
+    pub fn newest(pool: &Pool, user: &str, name: &str) -> Result<Option<Batch>> {
+        let found = Batch::all(pool, user)?.into_iter().find(|(_, about)| about.name == name);
+        found.map_or(Ok(None), |(id, _)| Batch::open(pool, user, &id))
     }
 
     /// Gives a published attempt the next number. Joining twice does no harm.
@@ -149,18 +170,23 @@ impl Batch {
         }
     }
 
-    /// How many members it has. Their numbers have no gaps, so a few looks tell.
+    /// How many members it has.
     pub fn size(&self) -> Result<u32> {
-        let (members, mut size, mut step) = (self.members()?, 0, 1);
-        let has_at_least = |size: u32| members.has(&(size - 1).to_string());
-        while step < MOST_MEMBERS && has_at_least(size + step)? {
-            (size, step) = (size + step, step * 2);
+        count_numbered(&self.members()?)
+    }
+
+    /// How many more jobs could join and start at once under `max_running`, once those that are `leaving` have ended.
+    pub fn room(&self, jobs: &Dir, max_running: u32, leaving: &HashSet<&JobId>) -> Result<u32> {
+        let mut unfinished = HashSet::new();
+        for attempt in self.attempts()? {
+            let attempt = attempt?;
+            if unfinished.len() == max_running as usize {
+                break;
+            } else if !leaving.contains(&attempt.job) && !is_over(jobs, &attempt) {
+                unfinished.insert(attempt.job);
+            }
         }
-        while step > 1 {
-            step /= 2;
-            size += if has_at_least(size + step)? { step } else { 0 };
-        }
-        Ok(size)
+        Ok(max_running - unfinished.len() as u32)
     }
 
     /// The members in the order in which they joined, each read only when it is asked for.
@@ -293,37 +319,18 @@ impl Batch {
     }
 }
 
-/// The first unfinished members of a batch. Each search continues where the last one stopped.
-#[derive(Default)]
-pub struct BatchWindow {
-    open: Vec<AttemptId>,
-    next: u32,
-}
-
-impl BatchWindow {
-    /// Finds up to `length` unfinished members.
-    pub fn advance(&mut self, batch: &Batch, jobs: &Dir, length: u32) -> Result<()> {
-        self.open.retain(|attempt| !is_over(jobs, attempt));
-        let members = batch.members()?;
-        while self.open.len() < length as usize {
-            let Some(attempt) = member(&members, self.next)? else { break };
-            self.next += 1;
-            if self.open.iter().all(|other| other.job != attempt.job) && !is_over(jobs, &attempt) {
-                self.open.push(attempt);
-            }
-        }
-        Ok(())
+/// How many files a folder has that are numbered from 0. The numbers have no gaps, so a few looks tell.
+pub(crate) fn count_numbered(folder: &Dir) -> Result<u32> {
+    let (mut size, mut step) = (0, 1);
+    let has_at_least = |size: u32| folder.has(&(size - 1).to_string());
+    while step < MOST_MEMBERS && has_at_least(size + step)? {
+        (size, step) = (size + step, step * 2);
     }
-
-    /// How many more members `max_running` would admit, once the jobs that are `leaving` have ended.
-    pub fn room(&self, max_running: u32, leaving: &HashSet<&JobId>) -> u32 {
-        max_running
-            .saturating_sub(self.open.iter().filter(|attempt| !leaving.contains(&attempt.job)).count() as u32)
+    while step > 1 {
+        step /= 2;
+        size += if has_at_least(size + step)? { step } else { 0 };
     }
-
-    pub fn admits(&self, job: &JobId, max_running: u32) -> bool {
-        self.open.iter().take(max_running as usize).any(|attempt| attempt.job == *job)
-    }
+    Ok(size)
 }
 
 fn member(members: &Dir, number: u32) -> Result<Option<AttemptId>> {

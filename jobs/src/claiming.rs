@@ -3,13 +3,14 @@
 use gpudibs_pool::{Error, OrLog, Pool, Result};
 
 use crate::index::Heartbeat;
-use crate::{Attempt, Claim, Claimant, Tickets};
+use crate::{Attempt, Claim, Claimant, Places, Spec, Tickets};
 
 /// Claims the attempt, or returns why it is not to run. After an error the claim may have succeeded all the same, so
 /// the heartbeat stays, and leads the next command to the attempt.
 pub fn claim_for_run(
     pool: &Pool,
     attempt: &Attempt,
+    spec: &Spec,
     claim: &Claim,
     heartbeat: &Heartbeat,
 ) -> Result<Option<ClaimRefused>> {
@@ -19,9 +20,14 @@ pub fn claim_for_run(
         Ok(ticket) => ticket.is_some_and(|ticket| ticket.held),
         Err(error) => matches!(error, Error::LaterFormat { .. }),
     };
-    // Slurm keeps its own holds.
-    let refusal = if is_on_hold && matches!(&claim.by, Claimant::Run(run) if run.slurm_job_id.is_none()) {
+    // Slurm keeps its own holds and limits.
+    let is_outside_slurm = matches!(&claim.by, Claimant::Run(run) if run.slurm_job_id.is_none());
+    let refusal = if is_on_hold && is_outside_slurm {
         ClaimRefused::OnHold
+    } else if let Some((batch, most)) = spec.throttle().filter(|_| is_outside_slurm)
+        && !Places::take(pool, &batch, most, heartbeat)?
+    {
+        ClaimRefused::MaxRunning(most)
     } else if attempt.try_claim(claim)?.token != claim.token {
         ClaimRefused::AlreadyClaimed
     } else {
@@ -34,6 +40,8 @@ pub fn claim_for_run(
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ClaimRefused {
     OnHold,
+    /// Its batch runs this many jobs already, and may run no more.
+    MaxRunning(u32),
     /// Another supervisor, or a cancel, has claimed the attempt.
     AlreadyClaimed,
 }

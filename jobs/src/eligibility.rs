@@ -2,10 +2,10 @@
 //!
 //! A submit, a dry run, a runner and `ls` all ask [`Eligibility::of`]. Whether a host has room is another question.
 
-use gpudibs_pool::{Pool, Result, Timestamp};
+use gpudibs_pool::{Pool, Result, Timestamp, account};
 
 use crate::fair_share::{GpuLimit, Holdings};
-use crate::{Dependency, DependencyCheck, End, Ticket};
+use crate::{Dependency, DependencyCheck, End, JobId, Places, Ticket};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Eligibility {
@@ -37,18 +37,24 @@ pub enum Wait {
 pub struct Circumstances {
     /// The end that follows from a dependency which has failed.
     pub failed_dependency: Option<End>,
-    /// Its batch's limit is taken up by earlier jobs.
+    /// Its batch's limit is taken up by other jobs.
     pub is_throttled: bool,
     /// The user's limit, if the job's GPUs would pass it.
     pub exceeded_limit: Option<GpuLimit>,
 }
 
 impl Circumstances {
-    /// For one of the caller's jobs. Removes the dependencies that are met from the ticket. The batch is not looked at.
-    pub fn read(pool: &Pool, ticket: &mut Ticket) -> Result<Circumstances> {
+    /// For one of the caller's jobs. Removes the dependencies that are met from the ticket.
+    pub fn read(pool: &Pool, job: &JobId, ticket: &mut Ticket) -> Result<Circumstances> {
+        let is_throttled = match &ticket.throttle {
+            Some((batch, most)) => {
+                !Places::read(pool, &account::my_name(), batch, "")?.jobs().admits(job, *most)
+            }
+            None => false,
+        };
         Ok(Circumstances {
             failed_dependency: DependencyCheck::new(pool, &pool.jobs()?).remove_met(&mut ticket.after),
-            is_throttled: false,
+            is_throttled,
             exceeded_limit: Holdings::over_limit(pool, ticket.needs.gpus)?,
         })
     }

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use gpudibs_pool::{Dir, Pool, Result, Timestamp, hosts};
+use gpudibs_pool::{Dir, Pool, Result, Timestamp, account, hosts};
 
 use crate::{Attempt, AttemptId, Claimant, Run, Tickets, history};
 
@@ -75,16 +75,21 @@ pub fn heartbeats(pool: &Pool, user: &str) -> Result<Vec<(Heartbeat, Timestamp)>
     Ok(dir.names()?.iter().filter_map(entry).collect())
 }
 
-/// The attempts for which a user has heartbeats. Cheaper than [`heartbeats`], since it reads no file's time.
-pub fn attempts(pool: &Pool, user: &str) -> Result<Vec<AttemptId>> {
+/// A user's heartbeats. Cheaper than [`heartbeats`], since it reads no file's time.
+pub fn listed(pool: &Pool, user: &str) -> Result<Vec<Heartbeat>> {
     let names = pool.user_folder(user, ACTIVE)?.map(|dir| dir.names()).transpose()?.unwrap_or_default();
-    Ok(names.iter().filter_map(|name| Some(Heartbeat::parse(name)?.attempt)).collect())
+    Ok(names.iter().filter_map(|name| Heartbeat::parse(name)).collect())
+}
+
+/// The attempts for which a user has heartbeats.
+pub fn attempts(pool: &Pool, user: &str) -> Result<Vec<AttemptId>> {
+    Ok(listed(pool, user)?.into_iter().map(|heartbeat| heartbeat.attempt).collect())
 }
 
 /// The caller's attempts that a supervisor on this host has begun to work on.
 pub fn attempts_on(pool: &Pool, host: &str) -> Result<Vec<AttemptId>> {
-    let heartbeats = pool.my_folder(ACTIVE)?.names()?.into_iter().filter_map(|name| Heartbeat::parse(&name));
-    Ok(heartbeats
+    Ok(listed(pool, &account::my_name())?
+        .into_iter()
         .filter(|heartbeat| heartbeat.host.as_deref() == Some(host))
         .map(|heartbeat| heartbeat.attempt)
         .collect())

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 
 use crate::{
     Attempt, AttemptId, Claimant, End, Evidence, Run, Sent, Spec, State, Status, Stop, Ticket, Tickets,
-    artifacts, files, index, on_end, results,
+    artifacts, files, full_disk, index, on_end, results,
 };
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
@@ -18,17 +18,20 @@ pub fn conclude(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
     if attempt.status_word() != Some(end.status) {
         attempt.set_status(end.status)?;
     }
-    let tickets = Tickets::mine(pool)?;
+    let (tickets, spec) = (Tickets::mine(pool)?, attempt.spec().ok());
     if end.retry {
         retry(pool, attempt, end, &tickets)?;
-    } else if let Ok(spec) = attempt.spec() {
+    } else if let Some(spec) = &spec {
         if spec.has_on_end && !end.withdrawn {
             on_end::after_job(pool, attempt, end);
         }
         spec.batch.iter().for_each(|batch| on_end::after_batch(pool, &batch.id));
     }
+    // A crash must not lose the news, so it goes out while the heartbeat still points to the attempt. Only a job's
+    // place in its batch is not free before the heartbeat has gone.
     tickets.notify_runners()?;
-    index::retire(pool, &tickets, &attempt.id, end.finished_at)
+    index::retire(pool, &tickets, &attempt.id, end.finished_at)?;
+    if spec.is_some_and(|spec| spec.throttle().is_some()) { tickets.notify_runners() } else { Ok(()) }
 }
 
 /// Publishes the next attempt, and gives it its ticket.
@@ -87,9 +90,20 @@ fn outgrown_by(attempt: &Attempt, end: &End) -> Result<Option<u64>> {
 /// Records a cancel, and ends the attempt unless it has started. If it has, returns that run.
 pub fn cancel(pool: &Pool, attempt: &Attempt) -> Result<Option<Run>> {
     attempt.request_cancel()?;
-    match attempt.claimant()? {
-        Some(Claimant::Run(run)) => Ok(Some(run)),
-        _ => end_before_start(pool, attempt, End::cancelled()),
+    if let Some(Claimant::Run(run)) = attempt.claimant()? {
+        return Ok(Some(run));
+    }
+    match end_before_start(pool, attempt, End::cancelled()) {
+        Err(error) if error.is_disk_full() => {
+            match full_disk::end_before_start(pool, attempt, End::cancelled())? {
+                Some(Claimant::Run(run)) => Ok(Some(run)),
+                Some(Claimant::End(end)) if attempt.end()?.is_some() => {
+                    conclude(pool, attempt, &end).map(|()| None)
+                }
+                _ => Err(error),
+            }
+        }
+        outcome => outcome,
     }
 }
 

@@ -224,6 +224,11 @@ impl Spec {
         self.retries_used < self.retries
     }
 
+    /// The id of its batch and how many of that may run at once, if that is limited.
+    pub fn throttle(&self) -> Option<(String, u32)> {
+        self.batch.as_ref().and_then(|batch| Some((batch.id.clone(), batch.max_running?)))
+    }
+
     /// An automatic retry has a backoff in `not_before`. A manual retry does not.
     pub fn is_automatic_retry(&self) -> bool {
         self.attempt > 1 && self.not_before.is_some()

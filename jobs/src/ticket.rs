@@ -42,7 +42,7 @@ impl Ticket {
             time_limit_ms: spec.time_limit_ms,
             after: spec.after.clone(),
             not_before: spec.not_before,
-            throttle: spec.batch.as_ref().and_then(|batch| Some((batch.id.clone(), batch.max_running?))),
+            throttle: spec.throttle(),
             workdir_seen_by: Vec::new(),
         }
     }

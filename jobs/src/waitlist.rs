@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 use gpudibs_policy::Waiting;
 use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, parallel_map};
 
-use crate::{
-    AttemptId, Batch, BatchWindow, Circumstances, DependencyCheck, Eligibility, End, Ticket, Tickets,
-};
+use crate::max_running::Placed;
+use crate::{AttemptId, Circumstances, DependencyCheck, Eligibility, End, Places, Ticket, Tickets};
 
 /// A list with more tickets than this is not read again at every change. Its length decides, and not the time that a
 /// listing took, which on a busy machine would upset the order of a short list.
@@ -30,7 +29,7 @@ pub struct Entry {
     pub backoff_until: Option<Instant>,
     /// How often it could not be started here.
     failures: u32,
-    /// The batch's `--max-running` is used up by earlier jobs that are unfinished.
+    /// The batch's `--max-running` is used up by other jobs.
     pub is_throttled: bool,
     name: String,
     inode: u64,
@@ -62,6 +61,11 @@ impl Entry {
         Circumstances { is_throttled: self.is_throttled, ..Circumstances::default() }
     }
 
+    /// Whether this runner is starting the job.
+    fn is_under_way(&self) -> bool {
+        self.is_starting
+    }
+
     /// Whether this runner would start the job if it had room.
     pub fn is_ready(&self, now: Timestamp) -> bool {
         let is_available = self.backoff_until.is_none() && !self.is_starting && !self.is_claimed;
@@ -88,7 +92,10 @@ pub struct Waitlist {
     changed_at: Option<Timestamp>,
     listed: Option<(Instant, Duration)>,
     damaged_read_at: Instant,
-    windows: HashMap<String, BatchWindow>,
+    /// The host whose runner reads the list, if any.
+    pub host: String,
+    /// For each batch with a limit, by its id.
+    places: HashMap<String, Placed>,
 }
 
 impl Waitlist {
@@ -106,7 +113,8 @@ impl Waitlist {
             changed_at: None,
             listed: None,
             damaged_read_at: Instant::now(),
-            windows: HashMap::new(),
+            host: String::new(),
+            places: HashMap::new(),
         }
     }
 
@@ -240,38 +248,49 @@ impl Waitlist {
         }
         self.edition += 1;
         if self.entries.iter().all(|entry| entry.ticket.after.is_empty() && entry.ticket.throttle.is_none()) {
-            (self.windows, self.conditions_are_stale) = (HashMap::new(), false);
+            (self.places, self.conditions_are_stale) = (HashMap::new(), false);
             return Ok(Vec::new());
         }
         let jobs = pool.jobs()?;
         self.conditions_are_stale = false;
-        self.check_batches(pool, &jobs);
+        self.check_batches(pool);
         Ok(self.check_dependencies(pool, &jobs))
     }
 
-    fn check_batches(&mut self, pool: &Pool, jobs: &Dir) {
-        let mut limits: HashMap<&String, u32> = HashMap::new();
-        for (id, most) in self.entries.iter().filter_map(|entry| entry.ticket.throttle.as_ref()) {
-            limits.entry(id).and_modify(|known| *known = (*known).max(*most)).or_insert(*most);
-        }
-        self.windows.retain(|id, _| limits.contains_key(id));
-        for (id, most) in limits {
-            let advance = |batch| self.windows.entry(id.clone()).or_default().advance(&batch, jobs, most);
-            match Batch::open(pool, &self.user, id).and_then(|batch| batch.map(advance).transpose()) {
-                Ok(Some(())) => {}
-                // With its folder deleted, a batch holds nothing back.
-                Ok(None) => drop(self.windows.remove(id)),
-                Err(_) => {
-                    self.windows.entry(id.clone()).or_default();
-                    self.conditions_are_stale = true;
-                }
+    fn check_batches(&mut self, pool: &Pool) {
+        let batches = HashSet::<&String>::from_iter(
+            self.entries.iter().filter_map(|entry| Some(&entry.ticket.throttle.as_ref()?.0)),
+        );
+        let read =
+            |id: &String| Some((id.clone(), Places::read(pool, &self.user, id, &self.host).ok()?.jobs()));
+        self.places = batches.iter().copied().filter_map(read).collect();
+        self.conditions_are_stale |= self.places.len() < batches.len();
+        self.keep_within_limits(&[]);
+    }
+
+    /// Throttles the jobs that get no place in their batch, once the entries at these positions have been started in
+    /// this order. Returns false if one of those gets none.
+    pub fn keep_within_limits(&mut self, starts: &[usize]) -> bool {
+        let (mut places, mut have_place) = (self.places.clone(), true);
+        let under_way = (0..self.entries.len()).filter(|&key| self.entries[key].is_under_way());
+        for key in under_way.chain(starts.iter().copied()) {
+            let Entry { id, ticket, .. } = &self.entries[key];
+            if let Some((batch, most)) = &ticket.throttle {
+                let is_given = places.get_mut(batch).is_some_and(|places| places.give(&id.job, *most));
+                have_place &= is_given || self.entries[key].is_under_way();
             }
         }
-        for entry in &mut self.entries {
-            let throttle =
-                entry.ticket.throttle.as_ref().and_then(|(id, most)| Some((self.windows.get(id)?, *most)));
-            entry.is_throttled = throttle.is_some_and(|(window, most)| !window.admits(&entry.id.job, most));
+        if starts.is_empty() || !have_place {
+            for Entry { id, ticket, is_throttled, .. } in &mut self.entries {
+                let admits = |(batch, most): &(String, u32)| {
+                    places.get(batch).is_some_and(|places| places.admits(&id.job, *most))
+                };
+                *is_throttled = !ticket.throttle.as_ref().is_none_or(admits);
+            }
         }
+        // The starts may not happen, and the others then have their places back.
+        self.conditions_are_stale |= !have_place;
+        have_place
     }
 
     /// Strikes off the dependencies that are met.

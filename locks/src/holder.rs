@@ -98,6 +98,11 @@ impl ProcessId {
         ProcessId::of(Pid::this().as_raw())
     }
 
+    /// Whether a signal has stopped it. Under `hidepid` that is unknown for another user's process.
+    pub fn is_stopped(&self) -> bool {
+        processes::stat(self.pid).is_some_and(|stat| stat.state == 'T')
+    }
+
     /// Signal 0 succeeds on a zombie, and fails with EPERM on another user's live process.
     pub fn is_gone(&self) -> bool {
         let replaced = |stat: &Stat| self.start_time.is_some_and(|time| time != stat.starttime);

@@ -11,10 +11,10 @@
 //! A host without the shared disk keeps a small pool for each user of each pool that it serves, in
 //! `<remote root>/<account>/<name>/`. These all have `<remote root>/locks/` in common.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use nix::fcntl::OFlag;
@@ -153,6 +153,28 @@ impl Pool {
 
     pub fn owner(&self) -> Result<u32> {
         self.root.owner()
+    }
+
+    /// Whether the caller can write nothing more into the pool.
+    pub fn is_full(&self) -> bool {
+        self.in_my_home(|home| Ok(home.is_full())).unwrap_or_else(|error| error.is_disk_full())
+    }
+
+    /// Whether the path leads to this pool. Its own does not once the pool has been moved.
+    pub fn is_at(&self, path: &Path) -> bool {
+        let identity = |about: Metadata| (about.dev(), about.ino());
+        path.metadata()
+            .ok()
+            .map(identity)
+            .is_some_and(|found| self.root.metadata().ok().map(identity) == Some(found))
+    }
+
+    /// The pool's path, as this machine knows it by now. It does not learn of a move that another machine has made.
+    pub fn present_path(&self) -> PathBuf {
+        (!self.is_at(self.path()))
+            .then(|| self.root.present_path())
+            .flatten()
+            .unwrap_or_else(|| self.path().into())
     }
 
     pub fn is_removed(&self) -> bool {

@@ -5,7 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
+use gpudibs_pool::Pool;
+
 pub const HELPER: &str = "gpudibs-remote";
+const CURRENT_HELPER: &str = "helper";
 const LAUNCHER: &str = "gpudibs";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -33,6 +36,23 @@ pub fn helper() -> io::Result<PathBuf> {
 
 pub fn launcher() -> io::Result<PathBuf> {
     find(Program::Launcher, LAUNCHER)
+}
+
+/// Makes the link `users/<me>/helper` lead to a helper in the user's `bin/`.
+pub fn set_current_helper(pool: &Pool, name: &str) -> gpudibs_pool::Result<()> {
+    pool.in_my_home(|home| home.replace_with_link(CURRENT_HELPER, &format!("bin/{name}")))
+}
+
+/// The name of the helper that the link leads to, if the user has that link.
+pub fn current_helper_name(pool: &Pool) -> Option<String> {
+    let link = pool.in_my_home(|home| Ok(home.join(CURRENT_HELPER))).ok()?;
+    Some(link.read_link().ok()?.file_name()?.to_string_lossy().into())
+}
+
+/// A path that leads to this helper now, and to a later release's once the user has installed that.
+pub fn current_helper(pool: &Pool) -> gpudibs_pool::Result<PathBuf> {
+    set_current_helper(pool, &helper_name())?;
+    pool.in_my_home(|home| Ok(home.join(CURRENT_HELPER)))
 }
 
 /// The helper in one of its [roles](crate::roles).

@@ -4,6 +4,8 @@
 pub const SERVE: &str = "serve";
 pub const SUPERVISE: &str = "supervise";
 pub const RUNNER: &str = "runner";
+/// Run by cron after a reboot.
+pub const AUTOSTART: &str = "autostart";
 pub const ON_END: &str = "on-end";
 /// The supervisor as the one command of a Slurm job.
 pub const SLURM_JOB: &str = "slurm-job";

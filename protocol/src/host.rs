@@ -38,6 +38,10 @@ pub struct CheckWorkdir(pub Workdir);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HandOver(pub Vec<AttemptId>);
 
+/// Installs, or for false removes, the line in the user's crontab that starts their runner after a reboot.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Autostart(pub bool);
+
 /// Has the host act on these attempts' `cancel` files now.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Cancel(pub Vec<AttemptId>);
@@ -54,6 +58,8 @@ pub struct Settle {
 pub struct Settled {
     pub ends: Vec<(AttemptId, End)>,
     pub errors: Vec<String>,
+    /// The user had no runner that was at work, and one has been started.
+    pub has_started_runner: bool,
 }
 
 /// Removes stale locks, and then settles.
@@ -116,6 +122,7 @@ pub struct Diagnosis {
     pub view: Result<HostView, HostFault>,
     pub files: Result<(), HostFault>,
     pub has_bash: bool,
+    pub has_autostart: bool,
     pub logout: Option<LogoutRisk>,
     pub errors: Option<RecentErrors>,
     /// For a host without the shared disk.

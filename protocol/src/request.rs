@@ -37,6 +37,7 @@ requests! {
     CheckWorkdir => (),
     Start => StartOutcome,
     HandOver => (),
+    Autostart => (),
     Cancel => (),
     Settle => Settled,
     CleanLocks => Cleaned,

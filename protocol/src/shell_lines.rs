@@ -21,7 +21,7 @@ pub fn terminate_line(holders: &[Holder]) -> String {
     };
     let line = concat!(
         r#"exec sh -c 'read -r b </proc/sys/kernel/random/boot_id; for j; do p=${j%%:*}; "#,
-        r#"read -r s </proc/$p/stat && set -- ${s##*) } && [ "$j" = "$p:${20}:$b" ] && kill $p; done' sh"#,
+        r#"read -r s </proc/$p/stat && set -- ${s##*) } && [ "$j" = "$p:${20}:$b" ] && kill $p && kill -CONT $p; done' sh"#,
     );
     holders.iter().filter_map(word).fold(line.into(), |line, word| line + &word)
 }

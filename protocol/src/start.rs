@@ -30,6 +30,7 @@ pub enum StartOutcome {
     Changed(Vec<Gpu>),
     NoFreeCore,
     OverLimit(GpuLimit),
+    MaxRunning(u32),
     OnHold,
     Failed(String),
 }
@@ -38,6 +39,7 @@ impl From<ClaimRefused> for StartOutcome {
     fn from(refusal: ClaimRefused) -> StartOutcome {
         match refusal {
             ClaimRefused::OnHold => StartOutcome::OnHold,
+            ClaimRefused::MaxRunning(most) => StartOutcome::MaxRunning(most),
             ClaimRefused::AlreadyClaimed => StartOutcome::Claimed,
         }
     }

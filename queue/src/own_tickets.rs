@@ -53,19 +53,20 @@ impl HostScheduler {
     /// Notes what a start has meant for its job. What it says of the cards is the caller's to note.
     pub fn note_outcome(&mut self, id: &AttemptId, outcome: &StartOutcome) {
         self.mine().find(id).into_iter().for_each(|entry| entry.is_starting = false);
+        self.mark_conditions_stale();
         match outcome {
             StartOutcome::Started { .. } | StartOutcome::Claimed => {
                 self.mine().find(id).into_iter().for_each(|entry| entry.is_claimed = true);
                 self.refused.retain(|(other, _)| other != id);
                 self.suspects.extend(matches!(outcome, StartOutcome::Claimed).then(|| id.clone()));
             }
-            StartOutcome::OnHold => self.back_off(id, None),
+            StartOutcome::OnHold | StartOutcome::MaxRunning(_) => self.back_off(id, None),
             StartOutcome::Failed(why) => {
                 error_log::write(format_args!("cannot start job {}: {why}", id.job.short()));
                 self.back_off(id, Some(format!("could not start it: {why}")));
             }
-            StartOutcome::OverLimit(_) => self.mark_conditions_stale(),
-            StartOutcome::Offered(_)
+            StartOutcome::OverLimit(_)
+            | StartOutcome::Offered(_)
             | StartOutcome::Changed(_)
             | StartOutcome::Locked { .. }
             | StartOutcome::NoFreeCore => {}

@@ -95,7 +95,7 @@ impl<H: RunnerHost> Runner<H> {
             .with_path("start a runner for", self.pool.path())?;
         self.to_read = Wakeup::ALL;
         loop {
-            let mut status = RunnerStatus::blank();
+            let mut status = RunnerStatus::blank(&self.pool);
             let pause = match self.round(&mut status) {
                 Ok(Next::Sleep(pause)) => pause,
                 Ok(Next::Leave) => break,
@@ -244,7 +244,11 @@ impl<H: RunnerHost> Runner<H> {
         }
         self.rules = None;
         self.scheduler.mark_conditions_stale();
-        match Pool::open(self.pool.path()) {
+        let path = self.pool.present_path();
+        if !self.pool.is_at(&path) {
+            return Err(RunnerError::Fatal(format!("the pool is no longer at {}", path.display())));
+        }
+        match Pool::open(&path) {
             Ok(pool) => (self.pool, self.settings_fault) = (Arc::new(pool), None),
             Err(error) if self.pool.is_removed() => return Err(error.into()),
             Err(error) => self.settings_fault = Some(error.to_string()),

@@ -30,9 +30,18 @@ impl RunnerSlot {
         RunnerSlot { host: host.into(), helper: helper.into(), name: format!("{host}+{helper}") }
     }
 
-    /// Ends the caller's [`outdated`] runners for this host. A runner may die at any step, and its jobs go on.
-    fn end_outdated(&self, pool: &Pool) -> Result<()> {
-        for runner in outdated(pool, &self.helper).iter().filter(|runner| runner.host == self.host) {
+    /// Ends those of the caller's runners for this host that are [`outdated`] or stopped, or that have lost the pool
+    /// because it was moved. A runner may die at any step, and its jobs go on.
+    fn end_unfit(&self, pool: &Pool) -> Result<()> {
+        let is_stuck = |runner: &SeenRunner| {
+            let has_lost_pool =
+                |status: &RunnerStatus| status.pool.as_ref().is_some_and(|path| !pool.is_at(path.as_path()));
+            runner.status.as_ref().is_some_and(|status| status.is_halted() || has_lost_pool(status))
+        };
+        let stuck = runners(pool, &account::my_name(), Some(&self.host)).into_iter().filter(is_stuck);
+        for runner in
+            outdated(pool, &self.helper).into_iter().filter(|runner| runner.host == self.host).chain(stuck)
+        {
             if let Some(RunnerStatus { process, .. }) =
                 runner.status.as_ref().filter(|it| it.process.life() == Life::Alive)
             {
@@ -46,7 +55,7 @@ impl RunnerSlot {
 
     /// Puts the ids into the inbox. Returns whether a runner on this machine will find them.
     pub fn deliver(&self, pool: &Pool, attempts: &[AttemptId]) -> Result<bool> {
-        self.end_outdated(pool)?;
+        self.end_unfit(pool)?;
         let _guard = Guard::take(pool)?;
         if !attempts.is_empty() {
             let inbox = self.inbox(pool)?;
@@ -80,7 +89,7 @@ impl RunnerSlot {
             .iter()
             .filter(|runner| is_dead(runner))
             .try_for_each(|runner| runner.forget(pool))?;
-        pool.my_folder(RUNNERS)?.replace_unsynced(&self.name, &record::encode(&RunnerStatus::blank()))?;
+        pool.my_folder(RUNNERS)?.replace_unsynced(&self.name, &record::encode(&RunnerStatus::blank(pool)))?;
         self.register(pool);
         Ok(true)
     }

@@ -5,13 +5,13 @@ use std::sync::LazyLock;
 use gpudibs_jobs::{AttemptId, Launcher, ProcessLimits, index};
 use gpudibs_locks::Life;
 use gpudibs_policy::{Gpu, HostView};
-use gpudibs_pool::{Pool, Result, Timestamp, Transport, account, hosts, record};
+use gpudibs_pool::{OsText, Pool, Result, Timestamp, Transport, account, hosts, record};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const RUNNERS: &str = "runners";
 
 /// Raised by each release whose jobs an earlier release's runner would start wrongly.
-const GENERATION: u32 = 1;
+const GENERATION: u32 = 2;
 
 /// The attempt for which cards are reserved, and the time of the latest start by any user when that began.
 pub type ReservedFor = (AttemptId, i64);
@@ -24,6 +24,9 @@ pub struct RunnerStatus {
     /// The resource limits that the runner can give to the jobs that it starts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     limits: Option<Box<ProcessLimits>>,
+    /// The path by which the runner knows the pool.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) pool: Option<OsText>,
     /// `None` until the host has been probed.
     pub view: Option<HostView>,
     /// What keeps the host from starting anything.
@@ -37,17 +40,26 @@ pub struct RunnerStatus {
 }
 
 impl RunnerStatus {
-    pub fn blank() -> RunnerStatus {
+    pub fn blank(pool: &Pool) -> RunnerStatus {
         static MYSELF: LazyLock<Launcher> = LazyLock::new(Launcher::myself);
         RunnerStatus {
             process: MYSELF.clone(),
             generation: GENERATION,
             limits: Some(ProcessLimits::of_myself().into()),
+            pool: Some(OsText::new(pool.path())),
             view: None,
             fault: None,
             probe_fault: None,
             reserved_for: None,
             refused: Vec::new(),
+        }
+    }
+
+    /// Whether this machine can tell that the runner is dead or stopped.
+    pub(crate) fn is_halted(&self) -> bool {
+        match self.process.life() {
+            Life::Alive => self.process.process.is_stopped(),
+            life => life == Life::Dead,
         }
     }
 
@@ -74,14 +86,12 @@ pub struct SeenRunner {
 
 impl SeenRunner {
     pub fn is_live(&self) -> bool {
-        self.seen_at.age() <= index::STALE
-            && self.status.as_ref().is_some_and(|status| status.process.life() != Life::Dead)
+        self.seen_at.age() <= index::STALE && self.status.as_ref().is_some_and(|status| !status.is_halted())
     }
 
-    /// Whether the heartbeat is stale or the process dead. Unlike `!is_live()`, it is not true of a mere unread status.
+    /// Whether the heartbeat is stale or the process halted. Unlike `!is_live()`, it is not true of a mere unread status.
     pub fn is_quiet(&self) -> bool {
-        self.seen_at.age() > index::STALE
-            || self.status.as_ref().is_some_and(|status| status.process.life() == Life::Dead)
+        self.seen_at.age() > index::STALE || self.status.as_ref().is_some_and(RunnerStatus::is_halted)
     }
 
     /// Removes the file of a runner that is no longer wanted. Should it live, it writes another.

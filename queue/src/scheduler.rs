@@ -153,6 +153,12 @@ impl HostScheduler {
                 .collect::<Vec<_>>()
                 .into_iter()
                 .all(|turn| self.confirm(pool, users[turn.user], turn.key))
+                && users.iter().enumerate().all(|(user, &at)| {
+                    let keys = Vec::from_iter(
+                        plan.starts.iter().filter(|(turn, _)| turn.user == user).map(|(turn, _)| turn.key),
+                    );
+                    keys.is_empty() || self.lists[at].keep_within_limits(&keys)
+                })
             {
                 break plan;
             }

@@ -24,7 +24,7 @@ impl StatusWriter {
     pub fn start(pool: Arc<Pool>, slot: RunnerSlot) -> std::io::Result<StatusWriter> {
         let (statuses, news) = mpsc::channel::<RunnerStatus>();
         let beat = move || {
-            let (mut status, mut due) = (RunnerStatus::blank(), Instant::now() + HEARTBEAT_INTERVAL);
+            let (mut status, mut due) = (RunnerStatus::blank(&pool), Instant::now() + HEARTBEAT_INTERVAL);
             // The gist of what the file says, since when, and its folder.
             let mut shown: Option<(RunnerStatus, Instant, Dir)> = None;
             loop {

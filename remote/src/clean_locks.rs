@@ -7,8 +7,9 @@ use gpudibs_locks::{Found, Guard, Life, LockName, Locks};
 use gpudibs_pool::{Pool, Result, Timestamp, load_history};
 use gpudibs_protocol::{CleanLocks, Cleaned, CleanedLock, Settle, Settled};
 
+use crate::hand_over::hand_over;
 use crate::probe::Prober;
-use crate::{diskless, orphans, runner, survey};
+use crate::{diskless, orphans, survey};
 
 pub fn clean(pool: &Pool, prober: &Prober, request: &CleanLocks) -> Result<Cleaned> {
     let (probed_at, probed) = (Timestamp::now(), prober.probe().ok());
@@ -82,7 +83,10 @@ fn tidy(pool: &Pool, card: &LockName, request: &CleanLocks) -> Result<Option<Cle
 pub fn settle_all(pool: &Pool, host: &str, Settle { attempts, revive }: &Settle) -> Settled {
     let mut settled = for_each(pool, attempts, |attempt| orphans::settle(pool, attempt));
     if *revive || settled.ends.iter().any(|(_, end)| end.retry) {
-        settled.errors.extend(runner::hand_over(pool, host, &[]).err().map(|error| error.to_string()));
+        match hand_over(pool, host, &[]) {
+            Ok(has_started) => settled.has_started_runner = has_started,
+            Err(error) => settled.errors.push(error.to_string()),
+        }
     }
     settled
 }

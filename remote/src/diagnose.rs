@@ -10,13 +10,14 @@ use gpudibs_protocol::synced::Site;
 use gpudibs_protocol::{Diagnosis, HostFault};
 
 use crate::probe::Prober;
-use crate::survey;
+use crate::{autostart, survey};
 
 pub fn diagnose(pool: &Pool, prober: &Prober) -> Diagnosis {
     Diagnosis {
         view: survey::of_gpus(pool, prober),
         files: test_file_system(pool).map_err(HostFault::from),
         has_bash: programs::find_bash().is_some(),
+        has_autostart: autostart::is_on(pool, prober.host),
         logout: logind::any_risk(),
         errors: error_log::recent(pool.path()),
         site: pool.remote_root().map(site_at),

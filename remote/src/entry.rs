@@ -13,7 +13,7 @@ use gpudibs_process::programs::{self, Program};
 use gpudibs_process::roles;
 
 use crate::probe::{self, DriverError};
-use crate::{cuda_check, prepare, runner, serve, supervisor, terminal};
+use crate::{autostart, cuda_check, prepare, runner, serve, supervisor, terminal};
 
 const HELP: &str = "\
 The part of gpudibs that runs on a GPU host. gpudibs puts it into the pool and starts it itself.
@@ -48,6 +48,7 @@ fn run(arguments: &[OsString]) -> Result<i32, Box<dyn Error>> {
         (roles::SERVE, []) => serve::serve()?,
         (roles::SUPERVISE, []) => supervisor::main()?,
         (roles::RUNNER, []) => runner::main()?,
+        (roles::AUTOSTART, [pool, host]) => autostart::main(Path::new(pool), &host.to_string_lossy())?,
         (roles::ON_END, []) => on_end::main()?,
         (roles::SAMPLE, []) => supervisor::sample()?,
         (roles::SLURM_JOB, [pool, tasks @ ..]) => return supervisor::in_slurm::main(Path::new(pool), tasks),

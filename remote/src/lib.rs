@@ -3,6 +3,7 @@
 //! A launcher starts it over ssh, and sends it the requests of [`gpudibs_protocol`]. The same program, started in its
 //! other [roles](gpudibs_process::roles), is the probe, each job's supervisor and each user's runner.
 
+mod autostart;
 mod bookings;
 mod clean_locks;
 mod cuda_check;
@@ -10,6 +11,7 @@ mod descendants;
 mod diagnose;
 mod diskless;
 mod entry;
+mod hand_over;
 mod orphans;
 mod prepare;
 pub mod probe;

@@ -66,7 +66,7 @@ pub fn hasten_cancel(pool: &Pool, attempt: &Attempt) -> Result<()> {
         && let Some(supervisor) = holder.supervisor_here()
     {
         // The supervisor may have just exited. One that lives finds the `cancel` file even without the signal.
-        let _ = kill(supervisor, Signal::SIGTERM);
+        let _ = kill(supervisor, Signal::SIGTERM).and(kill(supervisor, Signal::SIGCONT));
         return Ok(());
     }
     settle(pool, attempt).map(drop)

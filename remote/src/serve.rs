@@ -12,9 +12,10 @@ use gpudibs_pool::{OsText, Pool, Timestamp, WithPath, error_log, fault};
 use gpudibs_process::{frames, logind, roles, sys};
 use gpudibs_protocol::{AnyRequest, Attach, Cancel, Envelope, HostFault, Request, Survey};
 
+use crate::hand_over::hand_over;
 use crate::probe::{Driver, Prober};
 use crate::supervisor::{self, Standby};
-use crate::{bookings, clean_locks, diagnose, orphans, runner, survey, synced, terminal};
+use crate::{autostart, bookings, clean_locks, diagnose, orphans, survey, synced, terminal};
 
 /// How often a probe goes into the load history, for a launcher that keeps asking.
 const RECORD_AGAIN: Duration = Duration::from_secs(30);
@@ -88,7 +89,8 @@ impl Session {
             AnyRequest::Start(it) => {
                 reply(it, |it| Ok(supervisor::start(pool, &for_start, &it, self.standby.take())))
             }
-            AnyRequest::HandOver(it) => reply(it, |it| runner::hand_over(pool, host, &it.0)),
+            AnyRequest::HandOver(it) => reply(it, |it| hand_over(pool, host, &it.0).map(drop)),
+            AnyRequest::Autostart(it) => reply(it, |it| autostart::set(pool, host, it.0)),
             AnyRequest::Cancel(it) => reply(it, |it| cancel(pool, &it)),
             AnyRequest::Settle(it) => reply(it, |it| Ok(clean_locks::settle_all(pool, host, &it))),
             AnyRequest::CleanLocks(it) => reply(it, |it| Ok(clean_locks::clean(pool, &prober, &it)?)),

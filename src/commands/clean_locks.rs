@@ -48,7 +48,7 @@ fn print(report: &CleanReport) -> Result<()> {
     }
     for host in &report.revived {
         output::line(format!(
-            "{host}: {} a runner, since your jobs wait and it had none",
+            "{host}: {} a runner, since your jobs wait and it had none at work",
             if report.dry_run { "would start" } else { "started" }
         ))?;
     }

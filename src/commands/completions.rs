@@ -102,7 +102,7 @@ fn hosts() -> Option<Names> {
 /// Only those that a shell would take as they are.
 fn batches() -> Option<Names> {
     let batches = Batch::all(&pool()?.pool, &account::my_name()).ok()?;
-    let names = BTreeSet::from_iter(batches.into_iter().map(|batch| batch.about.name));
+    let names = BTreeSet::from_iter(batches.into_iter().map(|(_, about)| about.name));
     Some(
         names
             .into_iter()

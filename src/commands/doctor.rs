@@ -51,6 +51,9 @@ pub fn print(findings: &[Finding]) -> Result<()> {
                 cell(details.map(|finding| finding.detail.as_str()).collect::<Vec<_>>().join("; ")),
             ]);
         }
+        for finding in group.iter().filter(|finding| finding.check == "autostart") {
+            table.row([cell(name), cell("note"), cell(&finding.detail)]);
+        }
         for finding in problems {
             let level = if finding.status == Level::Fault {
                 styled(BAD, "fault")

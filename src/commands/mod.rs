@@ -1,6 +1,7 @@
 //! One file for each verb. A command returns its exit code.
 
 pub mod advise;
+pub mod autostart;
 pub mod background;
 pub mod batch;
 pub mod book;

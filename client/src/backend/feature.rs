@@ -20,6 +20,8 @@ pub enum Feature {
     CachedGpus,
     TestJobs,
     CleanOptions,
+    Autostart,
+    EndRest,
     Shell,
 }
 
@@ -43,6 +45,8 @@ impl Feature {
             Feature::CachedGpus => "--cached",
             Feature::TestJobs => "--jobs",
             Feature::CleanOptions => "--dry-run or --force",
+            Feature::Autostart => "autostart",
+            Feature::EndRest => "end-rest",
             Feature::Shell => "shell",
         }
     }

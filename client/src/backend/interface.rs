@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{AttemptId, Batch, Change, Run, SlurmAsk, Spec, Ticket, Wait};
+use gpudibs_jobs::{AttemptId, Change, Run, SlurmAsk, Spec, Ticket, Wait};
 use gpudibs_locks::Booking;
 use gpudibs_policy::{HostView, Needs};
 use gpudibs_pool::{Host, Timestamp};
@@ -13,7 +13,8 @@ use super::feature::Feature;
 use super::findings::Findings;
 use super::gpus::{GpuWatch, HostReport};
 use super::reports::{
-    BookingTime, CleanOptions, CleanReport, DryRun, LockReport, NewBooking, Overdue, Place, Ranking,
+    AutostartReport, BookingTime, CleanOptions, CleanReport, DryRun, LockReport, NewBooking, Overdue, Place,
+    Ranking,
 };
 use crate::background::unknown_task;
 use crate::failure::{Failure, Result};
@@ -102,6 +103,11 @@ pub trait Backend: Send + Sync {
     /// Reconciles now, on every host, and says what was done.
     fn clean(&self, stale: StaleAttempts, options: &CleanOptions) -> Result<CleanReport>;
 
+    /// Has these hosts, or for none all hosts, take up the user's queue after a reboot, or no longer do so.
+    fn set_autostart(&self, _hosts: &[String], _is_on: bool) -> Result<Vec<AutostartReport>> {
+        Err(Feature::Autostart.unsupported())
+    }
+
     /// Runs one of the back end's own background tasks to its end.
     fn run_service(&self, task: &str, _arguments: &[String]) -> Result<()> {
         Err(unknown_task(task))
@@ -168,7 +174,10 @@ pub trait BatchSubmitter {
     }
 
     /// Returns the jobs that have been accepted since the last call.
-    fn submit(&mut self, batch: &Batch, job: BatchJob) -> Result<Vec<Job>>;
+    fn submit(&mut self, job: BatchJob) -> Result<Vec<Job>>;
+
+    /// Submits a job's next attempt, which is never held back.
+    fn resubmit(&mut self, spec: &Spec, environment: &Environment) -> Result<Job>;
 
     /// Sends whatever was held back, and returns the jobs that were accepted as a result.
     fn finish(&mut self) -> Result<Vec<Job>>;

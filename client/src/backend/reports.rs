@@ -148,3 +148,11 @@ pub struct NewBooking {
     /// What is on its cards now, and may go on into the booking.
     pub warnings: Vec<String>,
 }
+
+#[derive(Serialize)]
+pub struct AutostartReport {
+    pub host: String,
+    /// Whether the host has the line in its crontab now. `None` after an error.
+    pub autostart: Option<bool>,
+    pub error: Option<String>,
+}

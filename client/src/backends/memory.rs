@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::{
-    Attempt, AttemptId, Batch, Change, Claim, Claimant, End, GivenGpu, Launcher, Node, Run, Spec, Ticket,
-    Wait, Waitlist, settle,
+    Attempt, AttemptId, Change, Claim, Claimant, End, GivenGpu, Launcher, Node, Run, Spec, Ticket, Wait,
+    Waitlist, settle,
 };
 use gpudibs_locks::Holder;
 use gpudibs_policy::{Gpu, Needs};
@@ -171,7 +171,11 @@ impl BatchSubmitter for MemoryBatch<'_> {
         Ok((gpus <= self.free.len()).then(|| (HOST.into(), self.free.drain(..gpus).collect())))
     }
 
-    fn submit(&mut self, _: &Batch, job: BatchJob) -> Result<Vec<Job>> {
+    fn resubmit(&mut self, spec: &Spec, environment: &Environment) -> Result<Job> {
+        self.backend.submit(spec, environment, QueueMode::Queue)
+    }
+
+    fn submit(&mut self, job: BatchJob) -> Result<Vec<Job>> {
         Ok(vec![self.backend.submit(job.spec, job.environment, job.mode)?])
     }
 

@@ -105,7 +105,7 @@ impl<'a> Submitter<'a> {
             batch.membership(self.plan.options.max_running).max_running
         });
         let mut room = match batch.as_ref().zip(max_running) {
-            Some((batch, most)) => publish::room_in_batch(pool, batch, most, &self.ledger.leaving())?,
+            Some((batch, most)) => batch.room(&folder, most, &self.ledger.leaving())?,
             None => max_running.unwrap_or(u32::MAX),
         };
         let (mut dependencies, mut jobs, mut skipped) =
@@ -250,10 +250,10 @@ impl<'a> Submitter<'a> {
         self.snapshots.take(planned_job.request.snapshot, &mut spec, &environment)?;
         if !is_mine {
             let ticket = Ticket { held: planned_job.request.hold, ..Ticket::of(&spec) };
-            return Enqueuer::new(pool).enqueue(batch, &spec, &environment, &ticket).map(|_| Vec::new());
+            return Enqueuer::new(pool).enqueue(&spec, &environment, &ticket).map(|_| Vec::new());
         }
         let (mode, follows_another) = (planned_job.request.queue_mode(), !planned_job.after.is_empty());
-        self.backend.submit(batch, BatchJob { spec: &spec, environment: &environment, mode, follows_another })
+        self.backend.submit(BatchJob { spec: &spec, environment: &environment, mode, follows_another })
     }
 
     /// Those of a job's dependencies within the plan that have been submitted.

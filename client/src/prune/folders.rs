@@ -66,18 +66,7 @@ pub fn remove(pool: &Pool, folder: &Dir, job: &Job, attempts: &[Attempt]) -> Res
     };
     let outcome = if is_in_use()? { None } else { JobOutcome::of(attempts)? };
     let Some(outcome) = outcome else { return Ok(false) };
-    outcome.write(pool)?;
-    // The batch must record the prune, or the job file would submit the job again.
-    if let Some(batch) = job
-        .spec
-        .batch
-        .as_ref()
-        .map(|batch| Batch::open(pool, &account::my_name(), &batch.id))
-        .transpose()?
-        .flatten()
-    {
-        batch.note_pruned(job.id())?;
-    }
+    record_outcome(pool, job, &outcome)?;
     let being_deleted = format!("{BEING_DELETED}{}", random_hex());
     folder.rename(job.id().as_str(), folder, &being_deleted)?;
     if is_in_use()? {
@@ -87,6 +76,29 @@ pub fn remove(pool: &Pool, folder: &Dir, job: &Job, attempts: &[Attempt]) -> Res
     let later = attempts.iter().skip(1).map(|attempt| attempt.id.to_string());
     later.chain([being_deleted]).try_for_each(|name| folders::remove_tree(&folder.join(&name)))?;
     Ok(true)
+}
+
+fn record_outcome(pool: &Pool, job: &Job, outcome: &JobOutcome) -> gpudibs_pool::Result<()> {
+    outcome.write(pool)?;
+    // The batch must record the prune, or the job file would submit the job again.
+    let batch = job
+        .spec
+        .batch
+        .as_ref()
+        .map_or(Ok(None), |batch| Batch::open(pool, &account::my_name(), &batch.id))?;
+    batch.map_or(Ok(()), |batch| batch.note_pruned(job.id()))
+}
+
+/// A job's outcome is recorded before its folder goes. On a full disk, this makes room for that: it deletes the files
+/// of a job that is about to go, but for those that say what the job was and how it ended.
+pub fn make_room(job: &Job) -> Result<()> {
+    let mut names = vec![files::STDOUT, files::STDERR, files::LOG_ORDER, files::SCRIPT, files::CHOICE];
+    // This is all that a job has to spare if it never ran. Its claim says how it ended.
+    names.extend(job.state.run().is_none().then_some(files::STATUS));
+    for attempt in job.attempts()? {
+        names.iter().try_for_each(|name| attempt.dir.remove(name))?;
+    }
+    Ok(())
 }
 
 /// Removes what a submit or a prune left when it died half-way.

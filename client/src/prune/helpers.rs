@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use gpudibs_jobs::{Attempt, Waitlist, files, index};
 use gpudibs_pool::account;
+use gpudibs_process::programs;
 use gpudibs_queue::runner_status;
 
 use crate::context::Context;
@@ -28,6 +29,7 @@ pub fn unused(context: &Context, spared: &BTreeSet<String>) -> Result<Vec<String
         return Ok(Vec::new());
     }
     let mut used = spared.clone();
+    used.extend(programs::current_helper_name(pool));
     used.extend(runner_status::runners(pool, &me, None).into_iter().map(|runner| runner.helper));
     used.extend(context.helper()?.file_name().map(|name| name.to_string_lossy().into()));
     for (heartbeat, _) in index::heartbeats(pool, &me)? {

@@ -60,7 +60,16 @@ fn prune(client: &Client, options: &PruneOptions) -> Result<PruneReport> {
             may_be_removed.push(job);
         }
     }
+    if !options.dry_run && pool.is_full() {
+        may_be_removed
+            .iter()
+            .filter(|job| job.spec.snapshot.is_none())
+            .try_for_each(|job| folders::make_room(job))?;
+    }
     let removable = trees::whose_snapshots_may_go(pool, may_be_removed, &mut rule, &mut report)?;
+    if !options.dry_run && pool.is_full() {
+        jobs.iter().filter(|job| removable.contains(job.id())).try_for_each(folders::make_room)?;
+    }
     for job in &jobs {
         let attempts = job.attempts()?;
         let specs: Vec<_> = attempts.iter().map(Attempt::spec).collect::<Result<_, _>>()?;

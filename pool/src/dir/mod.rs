@@ -7,7 +7,7 @@ mod read;
 mod write;
 
 use std::fs::{File, Metadata, Permissions};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -21,6 +21,7 @@ use crate::timestamp::file_time;
 use crate::{Result, Timestamp, WithPath, fault};
 
 pub(crate) use read::read_capped;
+pub use write::Draft;
 
 /// Everyone who can enter the pool may read the file.
 pub(crate) const PUBLIC: u32 = 0o644;
@@ -73,6 +74,11 @@ impl Dir {
         &self.path
     }
 
+    /// Its path by the kernel's record, which follows a rename that this machine knows of.
+    pub(crate) fn present_path(&self) -> Option<PathBuf> {
+        present_path(self.file.as_ref()?)
+    }
+
     pub fn join(&self, name: &str) -> PathBuf {
         self.path.join(name)
     }
@@ -101,6 +107,10 @@ impl Dir {
     /// Another handle on the same open folder.
     pub fn to_file(&self) -> Result<File> {
         self.at(|fd| unistd::dup(fd)).map(File::from).with_path("open", &self.path)
+    }
+
+    pub fn duplicate(&self) -> Result<Dir> {
+        Ok(Dir { file: Some(self.to_file()?), path: self.path.clone(), kind: self.kind })
     }
 
     pub fn metadata(&self) -> Result<Metadata> {
@@ -265,6 +275,10 @@ impl Dir {
             None => call(fcntl::open(&self.path, FOLDER | OFlag::O_NOFOLLOW, Mode::empty())?.as_fd()),
         }
     }
+}
+
+fn present_path(file: &File) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
 }
 
 fn found<T>(result: nix::Result<T>) -> nix::Result<Option<T>> {

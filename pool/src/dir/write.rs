@@ -13,6 +13,29 @@ use nix::unistd::{self, UnlinkatFlags};
 use super::{CAREFUL, Dir, PUBLIC, found};
 use crate::{Result, Timestamp, WithPath, fault, random_hex};
 
+/// A file that is written, and has yet to get its name. Dropping it removes it.
+pub struct Draft {
+    dir: Dir,
+    temporary: Option<String>,
+    name: &'static str,
+}
+
+impl Draft {
+    /// Gives the file its name, in place of any other. That takes no room on the disk.
+    pub fn publish(mut self) -> Result<()> {
+        self.temporary.iter().try_for_each(|temporary| self.dir.rename(temporary, &self.dir, self.name))?;
+        self.temporary = None;
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        // A temporary file that is left behind is hidden from listings.
+        let _ = self.temporary.as_ref().map(|temporary| self.dir.remove(temporary));
+    }
+}
+
 impl Dir {
     /// Opens a log, which only one machine ever writes.
     pub fn append(&self, name: &str, mode: u32) -> Result<File> {
@@ -35,15 +58,10 @@ impl Dir {
     /// reading the file tells who won.
     pub fn publish_once(&self, name: &str, bytes: &[u8], mode: u32) -> Result<bool> {
         self.via_temporary(name, bytes, mode, true, |temporary| {
-            let linked =
-                self.step("link", name, |fd| unistd::linkat(fd, temporary, fd, name, AtFlags::empty()));
+            let linked = self.link_raw(temporary, name);
             // The link decides the outcome. A temporary file that is left behind is hidden from listings.
             let _ = self.remove(temporary);
-            linked.map(|()| true).or_else(|errno| {
-                self.refresh();
-                // What was in the way may be gone again by now.
-                if errno == Errno::EEXIST || self.has(name).unwrap_or(false) { Ok(false) } else { Err(errno) }
-            })
+            linked
         })
     }
 
@@ -65,6 +83,42 @@ impl Dir {
     /// As [`Dir::replace_unsynced`], for a script, or a file that not everyone may read.
     pub fn replace_with_mode(&self, name: &str, bytes: &[u8], mode: u32) -> Result<()> {
         self.via_temporary(name, bytes, mode, false, |temporary| self.rename_raw(temporary, self, name))
+    }
+
+    /// Replaces a file with a symbolic link, in one step.
+    pub fn replace_with_link(&self, name: &str, target: &str) -> Result<()> {
+        let temporary = format!(".new-{}", random_hex());
+        self.at(|fd| unistd::symlinkat(target, fd, temporary.as_str()))
+            .with_path("write", self.join(name))?;
+        self.rename(&temporary, self, name)
+    }
+
+    /// The first half of [`Dir::replace_with_mode`].
+    pub fn draft(&self, name: &'static str, bytes: &[u8], mode: u32) -> Result<Draft> {
+        let dir = self.duplicate()?;
+        let temporary = self.via_temporary(name, bytes, mode, false, |temporary| Ok(temporary.to_owned()))?;
+        Ok(Draft { dir, temporary: Some(temporary), name })
+    }
+
+    /// Writes over a short file where it lies, which a full disk allows. A reader may see it half written.
+    pub fn overwrite(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let write = |file: File| {
+            file.write_all_at(bytes, 0)
+                .and_then(|()| file.set_len(bytes.len() as u64))
+                .and_then(|()| file.sync_data())
+        };
+        self.open_for_writing(name, CAREFUL, PUBLIC).and_then(write).with_path("write", self.join(name))
+    }
+
+    /// Gives a file a second name, unless that is taken. Only reading it back tells which file has the name.
+    pub fn link(&self, name: &str, new_name: &str) -> Result<()> {
+        self.link_raw(name, new_name).map(drop).with_path("write", self.join(new_name))
+    }
+
+    /// Whether a small file finds no room here, because the disk is full or the user is over quota.
+    pub fn is_full(&self) -> bool {
+        self.via_temporary("", b"?", PUBLIC, true, |temporary| Ok(self.remove(temporary)))
+            .is_err_and(|error| error.is_disk_full())
     }
 
     /// Sets a file's time to the file server's now, and makes it, empty, if it is missing.
@@ -113,6 +167,17 @@ impl Dir {
             Err(Errno::EINVAL) => Ok(()),
             synced => synced.with_path("write", &self.path),
         }
+    }
+
+    /// Returns whether the link is known to have been made.
+    fn link_raw(&self, name: &str, new_name: &str) -> nix::Result<bool> {
+        let linked =
+            self.step("link", new_name, |fd| unistd::linkat(fd, name, fd, new_name, AtFlags::empty()));
+        linked.map(|()| true).or_else(|errno| {
+            self.refresh();
+            // What was in the way may be gone again by now.
+            if errno == Errno::EEXIST || self.has(new_name).unwrap_or(false) { Ok(false) } else { Err(errno) }
+        })
     }
 
     fn rename_raw(&self, name: &str, into: &Dir, new_name: &str) -> nix::Result<()> {

@@ -72,15 +72,23 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
         }
     };
     let claimed = placed.and_then(|(run, devices)| {
+        let ((master, for_master), (spare, for_spare)) = (reserve_port()?, reserve_port()?);
+        reserved.extend([for_master, for_spare]);
+        let prepared = this.prepare(&run, &devices, Ports { master, spare }, &environment);
+        if let Err(error) = &prepared
+            && error.downcast_ref().is_some_and(Error::is_disk_full)
+        {
+            return Err(NotStarted(StartOutcome::Failed(error.to_string())));
+        }
         let (signals, claim) =
             (watch::listen()?, Claim { token: heartbeat.token.clone(), by: Claimant::Run(run.clone()) });
         if run.unshared.is_some() {
             offer::offer_and_wait(&pool, &attempt, &claim, &signals)?;
         }
-        claim_for_run(&pool, &attempt, &claim, &heartbeat)?
-            .map_or(Ok((signals, run, devices)), |why| Err(NotStarted(why.into())))
+        claim_for_run(&pool, &attempt, &spec, &claim, &heartbeat)?
+            .map_or(Ok((signals, run, prepared)), |why| Err(NotStarted(why.into())))
     });
-    let (signals, run, devices) = match claimed {
+    let (signals, run, prepared) = match claimed {
         Ok(claimed) => claimed,
         Err(refusal) => {
             drop(reserved);
@@ -103,12 +111,11 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
 
     // The attempt is ours now, so whatever goes wrong must end it.
     let prepared = if attempt.is_cancel_requested() {
+        drop(prepared);
         Err(End::cancelled())
     } else {
-        let mut prepare = || -> Result<_, Box<dyn std::error::Error>> {
-            let ((master, for_master), (spare, for_spare)) = (reserve_port()?, reserve_port()?);
-            reserved.extend([for_master, for_spare]);
-            let variables = this.prepare(&run, &devices, Ports { master, spare }, &environment)?;
+        let prepare = || -> Result<_, Box<dyn std::error::Error>> {
+            let variables = prepared?.publish()?;
             let watchdog = run
                 .slurm_job_id
                 .is_none()

@@ -4,7 +4,7 @@ use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::placeholders::{self, Medium};
 use gpudibs_jobs::{Attempt, GivenGpu, Node, Run, Spec, Status, Unshared, files, privacy};
 use gpudibs_locks::Holder;
-use gpudibs_pool::{OsText, Pool, variables};
+use gpudibs_pool::{Draft, OsText, Pool, variables};
 use gpudibs_process::programs;
 use gpudibs_protocol::StartOutcome;
 
@@ -30,6 +30,18 @@ pub struct Launch<'a> {
     pub holder: Holder,
 }
 
+/// What the job needs in its folder, written but not yet in place, and the variables for its leader.
+pub struct Prepared {
+    files: Vec<Draft>,
+    variables: leader::Variables,
+}
+
+impl Prepared {
+    pub fn publish(self) -> gpudibs_pool::Result<leader::Variables> {
+        self.files.into_iter().try_for_each(Draft::publish).map(|()| self.variables)
+    }
+}
+
 impl Launch<'_> {
     pub fn run(&self, gpus: Vec<GivenGpu>) -> Run {
         let mut run =
@@ -40,13 +52,14 @@ impl Launch<'_> {
         run
     }
 
+    /// Called before the claim, so that on a full disk the job goes on waiting.
     pub fn prepare(
         &self,
         run: &Run,
         devices: &Devices,
         ports: Ports,
         environment: &Environment,
-    ) -> Result<leader::Variables, Box<dyn std::error::Error>> {
+    ) -> Result<Prepared, Box<dyn std::error::Error>> {
         let helper = programs::helper()?;
         // The pool's conda may lie on the shared disk. A host without that disk uses it only if it exists there.
         let conda =
@@ -76,23 +89,25 @@ impl Launch<'_> {
             devices,
             ports,
         };
-        self.attempt.dir.replace_with_mode(
-            files::SCRIPT,
-            &script.render(),
-            privacy::executable(spec.file_mode),
-        )?;
-        if script.has_start_up() {
-            self.attempt.set_status(Status::Starting)?;
-        } else {
-            self.attempt.set_running(run.holder.group.pid)?;
+        let dir = &self.attempt.dir;
+        let mut files =
+            vec![dir.draft(files::SCRIPT, &script.render(), privacy::executable(spec.file_mode))?];
+        let status = if script.has_start_up() { Status::Starting } else { Status::Running };
+        if status == Status::Running {
+            files.push(dir.draft(
+                files::PID,
+                format!("{}\n", run.holder.group.pid).as_bytes(),
+                privacy::EVERYONE,
+            )?);
         }
+        files.push(dir.draft(files::STATUS, format!("{status}\n").as_bytes(), privacy::EVERYONE)?);
         let mut variables = leader::Variables::new();
         for (name, value) in environment.iter().filter(|(name, _)| *name != variables::ON_END) {
             let filled = placeholders::fill(value, &point, Medium::Text)?;
             variables.extend((filled != *value).then(|| (name.to_string_lossy().into(), OsText(filled))));
         }
         variables.extend(script.variables().map(|(name, value)| (name.into(), OsText(value))));
-        Ok(variables)
+        Ok(Prepared { files, variables })
     }
 
     fn make_output_folder(&self) -> gpudibs_pool::Result<()> {

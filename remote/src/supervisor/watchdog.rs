@@ -3,6 +3,9 @@
 //! The watchdog is a bash that waits on a pipe from the supervisor. When that closes, it copies the job's output
 //! until the job has let go of it, and has the helper keep the time limit. It is in the job's process group, so the
 //! attempt is not over before its logs are whole. It also holds the job's ports and its machine-wide locks.
+//!
+//! Until then it sends the supervisor CONT every two seconds. A stopped supervisor would keep no time limit, copy no
+//! output and release no card.
 
 use std::io::{self, PipeWriter};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -24,7 +27,8 @@ use super::output::Output;
 use crate::orphans;
 
 /// The paths come in variables, so that a `pkill -f gpudibs` does not end it with the supervisor.
-const SCRIPT: &str = r#"trap '' HUP INT QUIT TERM USR1 USR2; unset TMOUT; read -r _
+const SCRIPT: &str = r#"trap '' HUP INT QUIT TERM USR1 USR2; unset TMOUT
+while read -r -t 2 _; [ $? -gt 128 ]; do kill -CONT $PPID; done
 [ -z "$helper" ] || "$helper" watchdog "$pool" "$attempt" &
 { cat <&$1; cat <&$2; } >>"$stdout" & { cat <&$3; cat <&$4; } >>"$stderr"; wait"#;
 

@@ -7,7 +7,8 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Batch, Spec, Ticket, Workdir};
+use gpudibs_jobs::environment::Environment;
+use gpudibs_jobs::{Spec, Ticket, Workdir};
 use gpudibs_policy::Needs;
 use gpudibs_pool::{Hints, Host};
 
@@ -71,6 +72,31 @@ impl<'a> HostsBatch<'a> {
         Ok(drivers.wait_for(pending).is_ok())
     }
 
+    fn launch_or_enqueue(&mut self, job: BatchJob) -> Result<Job> {
+        let BatchJob { spec, environment, mode, follows_another } = job;
+        self.drivers = None;
+        let may_launch = mode == QueueMode::Queue && !follows_another && self.launches < MOST_LAUNCHES;
+        match self.classes.iter_mut().find(|class| class.needs == spec.needs) {
+            Some(class) if may_launch && !class.has_queued => {
+                self.launches += 1;
+                let job = launch::launch(self.context, spec, environment, mode)?;
+                class.has_queued = job.is_queued();
+                Ok(job)
+            }
+            class => {
+                let seen_by = class.and_then(|class| class.workdirs.get(&spec.workdir.path.0)).cloned();
+                let ticket = Ticket {
+                    held: mode == QueueMode::Hold,
+                    workdir_seen_by: seen_by.unwrap_or_default(),
+                    ..Ticket::of(spec)
+                };
+                let job = self.enqueuer.enqueue(spec, environment, &ticket)?;
+                self.note_ticket(ticket);
+                Ok(job)
+            }
+        }
+    }
+
     fn note_ticket(&mut self, ticket: Ticket) {
         let is_alike =
             |known: &Ticket| known.needs == ticket.needs && known.after.is_empty() == ticket.after.is_empty();
@@ -121,29 +147,12 @@ impl BatchSubmitter for HostsBatch<'_> {
         Ok(self.forecast.insert(forecast).place(spec))
     }
 
-    fn submit(&mut self, batch: &Batch, job: BatchJob) -> Result<Vec<Job>> {
-        let BatchJob { spec, environment, mode, follows_another } = job;
-        self.drivers = None;
-        let may_launch = mode == QueueMode::Queue && !follows_another && self.launches < MOST_LAUNCHES;
-        match self.classes.iter_mut().find(|class| class.needs == spec.needs) {
-            Some(class) if may_launch && !class.has_queued => {
-                self.launches += 1;
-                let job = launch::launch(self.context, spec, environment, mode)?;
-                class.has_queued = job.is_queued();
-                Ok(vec![job])
-            }
-            class => {
-                let seen_by = class.and_then(|class| class.workdirs.get(&spec.workdir.path.0)).cloned();
-                let ticket = Ticket {
-                    held: mode == QueueMode::Hold,
-                    workdir_seen_by: seen_by.unwrap_or_default(),
-                    ..Ticket::of(spec)
-                };
-                let job = self.enqueuer.enqueue(batch, spec, environment, &ticket)?;
-                self.note_ticket(ticket);
-                Ok(vec![job])
-            }
-        }
+    fn submit(&mut self, job: BatchJob) -> Result<Vec<Job>> {
+        self.launch_or_enqueue(job).map(|job| vec![job])
+    }
+
+    fn resubmit(&mut self, spec: &Spec, environment: &Environment) -> Result<Job> {
+        self.launch_or_enqueue(BatchJob { spec, environment, mode: QueueMode::Queue, follows_another: false })
     }
 
     fn finish(&mut self) -> Result<Vec<Job>> {

@@ -29,8 +29,11 @@ pub fn clean(context: &Context, mine: StaleAttempts, options: &CleanOptions) -> 
 
     let tickets = Waitlist::read(pool, &account::my_name());
     tickets.damaged.values().for_each(|(_, error)| context.warn(error.to_string()));
+    let (hints, waiting) = (Hints::load(pool), || tickets.entries.iter().map(|entry| &entry.ticket));
+    // Only its host can tell at once that a runner is dead or stopped, so each host that needs one is asked.
+    let needs_runner = runners::wanted(pool, &hints, waiting());
     let without_runner = if options.dry_run {
-        runners::missing(pool, &Hints::load(pool), tickets.entries.iter().map(|entry| &entry.ticket))
+        runners::missing(pool, &hints, waiting())
     } else {
         runners::hosts_without_runner(pool)?
     };
@@ -45,7 +48,7 @@ pub fn clean(context: &Context, mine: StaleAttempts, options: &CleanOptions) -> 
     let attempts_on = |host: &str| mine.by_host.get(host).cloned().unwrap_or_default();
     let request = |host: &String| CleanLocks {
         names: locks_of(host),
-        settle: Settle { attempts: attempts_on(host), revive: without_runner.contains(host) },
+        settle: Settle { attempts: attempts_on(host), revive: needs_runner.contains(host) },
         force: forced.contains(host),
         dry_run: options.dry_run,
     };
@@ -59,9 +62,9 @@ pub fn clean(context: &Context, mine: StaleAttempts, options: &CleanOptions) -> 
         match answer {
             Ok(Cleaned { locks, settled }) => {
                 answered = true;
-                report
-                    .revived
-                    .extend(without_runner.get(&host.name).filter(|_| settled.errors.is_empty()).cloned());
+                if settled.has_started_runner || (options.dry_run && without_runner.contains(&host.name)) {
+                    report.revived.push(host.name.clone());
+                }
                 locks.into_iter().for_each(|lock| report.add_lock(&host.name, lock));
                 report.add_settled(settled.ends);
                 report.errors.extend(

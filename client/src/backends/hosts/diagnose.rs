@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use gpudibs_policy::HostView;
+use gpudibs_policy::{HostView, count};
 use gpudibs_pool::{Hints, Host, LastFailure, Pool, Timestamp, Transport};
 use gpudibs_process::logind::LogoutRisk;
 use gpudibs_protocol::Diagnosis;
 use gpudibs_protocol::synced::Site;
 
-use super::drivers::ask_all_timed;
+use super::drivers::{Answer, ask_all_timed};
 use super::ssh::HostError;
 use super::synced;
 use crate::backend::{Findings, Level};
@@ -32,6 +32,19 @@ pub fn diagnose(context: &Context, findings: &mut Findings) -> Result<()> {
         context.hosts()?.iter().cloned().partition(|host| host.enabled);
     let answers = ask_all_timed(context, enabled, |drivers, host| drivers.of(host).diagnose())?;
     let (mut hints, mut cards) = (Hints::load(pool), SeenCards::new());
+    let lacks_autostart = |(host, answer, _): &(Host, Answer<Diagnosis>, _)| {
+        host.shared && answer.as_ref().is_ok_and(|it| !it.has_autostart)
+    };
+    let lacking = answers.iter().filter(|answer| lacks_autostart(answer)).count();
+    if lacking > 0 {
+        findings.ok(
+            "autostart",
+            format!(
+                "`gpudibs autostart` would have {} take up your queue after a reboot",
+                count(lacking, "host")
+            ),
+        );
+    }
     for (host, answer, heard_at) in answers {
         findings.host = Some(host.name.clone());
         match answer {

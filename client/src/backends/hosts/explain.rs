@@ -9,7 +9,7 @@ use gpudibs_jobs::{
 };
 use gpudibs_policy::{Contender, Criteria, Needs, line, shortage};
 use gpudibs_pool::duration::format_elapsed;
-use gpudibs_pool::{Error, Hints, Pool, Timestamp, account};
+use gpudibs_pool::{Error, Hints, Pool, Timestamp, account, hosts};
 use gpudibs_queue::runner_status::{self, SeenRunner};
 
 use crate::clock;
@@ -69,6 +69,18 @@ impl<'a> Queue<'a> {
                 .filter(|(heartbeat, _)| heartbeat.host.is_some());
             let running: Vec<AttemptId> = running.map(|(heartbeat, _)| heartbeat.attempt).collect();
             list.entries.retain(|entry| !running.contains(&entry.id));
+            // A job that no host may take has no place in line.
+            let mut last: Option<(Needs, bool)> = None;
+            for entry in &mut list.entries {
+                let needs = &entry.ticket.needs;
+                let known = last.take().filter(|(known, _)| known == needs);
+                if last
+                    .insert(known.unwrap_or_else(|| (needs.clone(), lack_of_hosts(pool, needs).is_some())))
+                    .1
+                {
+                    entry.back_off();
+                }
+            }
             if list.user == account::my_name() {
                 list.damaged.values().for_each(|(_, error)| context.warn(error.to_string()));
             }
@@ -135,7 +147,10 @@ impl<'a> Queue<'a> {
         let (circumstances, now) =
             (Circumstances { exceeded_limit, ..entry.circumstances() }, Timestamp::now());
         Some(match Eligibility::of(&entry.ticket, circumstances, now) {
-            Eligibility::Ready => return None,
+            Eligibility::Ready => {
+                let lack = entry.backoff_until.and_then(|_| lack_of_hosts(self.pool, &entry.ticket.needs))?;
+                format!("{lack}; to move it: gpudibs cancel {short}; gpudibs retry {short} --host HOST")
+            }
             Eligibility::Never(end) => format!("is about to be skipped: {}", end.reason.unwrap_or_default()),
             Eligibility::Waits(Wait::OnHold) => format!("on hold, until `gpudibs release {short}`"),
             Eligibility::Waits(Wait::Dependencies { first: Dependency { job, must_complete }, others }) => {
@@ -207,6 +222,21 @@ impl<'a> Queue<'a> {
             .map(|host| (host.name.clone(), lack(host)))
             .collect()
     }
+}
+
+/// Why the pool has no host that a job with these needs may use, if it has none.
+fn lack_of_hosts(pool: &Pool, needs: &Needs) -> Option<String> {
+    if pool.settings.hosts.iter().any(|host| host.takes(needs)) {
+        return None;
+    }
+    Some(match &needs.hosts[..] {
+        [] => "every host that it may use has left the pool".into(),
+        [host] => format!("its host {host} has left the pool"),
+        named => format!(
+            "its hosts {} have left the pool",
+            hosts::fold(named.iter().map(String::as_str)).join(",")
+        ),
+    })
 }
 
 fn ordinal(number: usize) -> String {

@@ -1,6 +1,7 @@
 //! The back end for a lab's own hosts: gpudibs chooses the cards, locks them, and keeps the queue.
 
 mod attach;
+mod autostart;
 mod batch;
 mod booking;
 mod cancel;
@@ -33,8 +34,8 @@ use gpudibs_protocol::synced::{PruneCode, PrunedCode};
 
 use self::drivers::Drivers;
 use crate::backend::{
-    Backend, BatchSubmitter, BookingTime, Canceller, CleanOptions, CleanReport, DryRun, Feature, Findings,
-    GpuWatch, HostReport, LockReport, NewBooking, Overdue, Ranking, Terminal,
+    AutostartReport, Backend, BatchSubmitter, BookingTime, Canceller, CleanOptions, CleanReport, DryRun,
+    Feature, Findings, GpuWatch, HostReport, LockReport, NewBooking, Overdue, Ranking, Terminal,
 };
 use crate::background::unknown_task;
 use crate::context::Context;
@@ -123,6 +124,10 @@ impl Backend for HostsBackend {
 
     fn clean(&self, stale: StaleAttempts, options: &CleanOptions) -> Result<CleanReport> {
         clean::clean(&self.context, stale, options)
+    }
+
+    fn set_autostart(&self, hosts: &[String], is_on: bool) -> Result<Vec<AutostartReport>> {
+        autostart::set(&self.context, hosts, is_on)
     }
 
     fn run_service(&self, task: &str, arguments: &[String]) -> Result<()> {

@@ -19,7 +19,11 @@ pub const RUNNERS_CHECKED: &str = "runners-checked";
 
 /// The hosts that could serve one of these tickets, that may run a job they wait for, or from which a job is to be
 /// brought back.
-fn wanted<'a>(pool: &Pool, hints: &Hints, tickets: impl IntoIterator<Item = &'a Ticket>) -> BTreeSet<String> {
+pub fn wanted<'a>(
+    pool: &Pool,
+    hints: &Hints,
+    tickets: impl IntoIterator<Item = &'a Ticket>,
+) -> BTreeSet<String> {
     let (mut kinds, mut has_dependencies): (Vec<&Needs>, _) = (Vec::new(), false);
     for ticket in tickets.into_iter().filter(|ticket| !ticket.held) {
         has_dependencies |= !ticket.after.is_empty();

@@ -40,6 +40,8 @@ pub fn require(feature: Feature) -> Result<()> {
         Share | MaxUtil | AllowProc => "Slurm hands out whole, unused cards",
         Sync => "its nodes have the shared disk",
         Now => "every job goes through Slurm's queue",
+        Autostart => "Slurm keeps the queue through a reboot",
+        EndRest => "Slurm takes bad nodes out of use itself",
         CachedGpus => "no host is probed",
         CleanOptions => "there are no locks, and only jobs that Slurm is done with are settled",
     };

@@ -1,7 +1,7 @@
 //! Submitting one job or many to Slurm.
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Batch, SlurmAsk, Spec, Ticket};
+use gpudibs_jobs::{SlurmAsk, Spec, Ticket};
 use gpudibs_policy::Needs;
 use gpudibs_slurm::CallError;
 
@@ -84,9 +84,13 @@ impl BatchSubmitter for SlurmBatch<'_> {
         dry_run(self.context, spec).map(drop)
     }
 
-    fn submit(&mut self, batch: &Batch, job: BatchJob) -> Result<Vec<Job>> {
+    fn resubmit(&mut self, spec: &Spec, environment: &Environment) -> Result<Job> {
+        launch(self.context, spec, environment, QueueMode::Queue)
+    }
+
+    fn submit(&mut self, job: BatchJob) -> Result<Vec<Job>> {
         let ticket = Ticket { held: job.mode == QueueMode::Hold, ..Ticket::of(job.spec) };
-        self.submitter.push(self.enqueuer.enqueue(batch, job.spec, job.environment, &ticket)?)
+        self.submitter.push(self.enqueuer.enqueue(job.spec, job.environment, &ticket)?)
     }
 
     fn finish(&mut self) -> Result<Vec<Job>> {

@@ -70,9 +70,7 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, mode: Q
     // Dial first, so that the job's folder is written while the first host is being reached.
     chooser.set_out();
     let (heartbeat, attempt) = publish::with_heartbeat(pool, spec, environment, None)?;
-    if let Some(wait) = publish::add_member(pool, spec)? {
-        chooser.must_wait(describe_wait(&wait));
-    }
+    publish::add_member(pool, spec)?;
 
     let mut why_queued = None;
     let placed = match failed_dependency {

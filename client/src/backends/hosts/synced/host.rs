@@ -73,17 +73,19 @@ impl SyncedHost {
     }
 
     /// Hands tickets to the user's runner for the host. Starts one, unless there is one here or on another machine.
-    pub(super) fn hand_over(&self, attempts: &[AttemptId]) -> Result<(), HostError> {
+    /// Returns whether it has started one.
+    pub(super) fn hand_over(&self, attempts: &[AttemptId]) -> Result<bool, HostError> {
         let (pool, name) = (&self.pool, &self.host.name);
         let helper = self.context.helper_name().map_err(|failure| HostError::from(&failure))?;
         let is_elsewhere = || {
             let runners = runner_status::runners(pool, &account::my_name(), Some(name));
             runners.iter().any(|runner| runner.helper == helper && runner.is_live())
         };
-        if !RunnerSlot::new(name, &helper).deliver(pool, attempts)? && !is_elsewhere() {
+        let is_missing = !RunnerSlot::new(name, &helper).deliver(pool, attempts)? && !is_elsewhere();
+        if is_missing {
             background::start_service(&self.context, RUNNER_TASK, std::slice::from_ref(name))
                 .with_path("start a runner for", pool.path())?;
         }
-        Ok(())
+        Ok(is_missing)
     }
 }

@@ -39,14 +39,14 @@ impl SyncedHost {
                 self.push(&spec)?;
             }
         }
-        self.hand_over(attempts)
+        self.hand_over(attempts).map(drop)
     }
 
     pub fn cancel(&mut self, attempts: &[AttemptId]) -> Result<(), HostError> {
         let mut remote_runs = Vec::from_iter(attempts.iter().filter_map(|id| self.remote_run(id).ok()?));
         remote_runs.iter_mut().for_each(RemoteRun::cancel);
         self.watch(&mut remote_runs)?;
-        self.hand_over(attempts)
+        self.hand_over(attempts).map(drop)
     }
 
     pub fn clean_locks(&mut self, request: CleanLocks) -> Result<Cleaned, HostError> {
@@ -70,7 +70,7 @@ impl SyncedHost {
         }
         let (updates, _) = self.watch(&mut remote_runs)?;
         if revive || updates.iter().any(|update| !matches!(update, RunUpdate::Over(_))) {
-            self.hand_over(&[])?;
+            settled.has_started_runner = self.hand_over(&[])?;
         }
         for (remote_run, update) in remote_runs.iter().zip(updates) {
             let id = &remote_run.attempt.id;

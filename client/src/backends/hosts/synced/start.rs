@@ -52,7 +52,7 @@ impl SyncedHost {
         let heartbeat =
             Heartbeat { attempt: id.clone(), host: Some(run.host().to_owned()), token: token.clone() };
         let claim = Claim { token: token.clone(), by: Claimant::Run(run.clone()) };
-        match claim_for_run(pool, &attempt, &claim, &heartbeat) {
+        match claim_for_run(pool, &attempt, &spec, &claim, &heartbeat) {
             Ok(None) => {}
             Ok(Some(refusal)) => {
                 self.ask(Forget { attempt: id.clone(), token }).or_log("withdraw an offer");

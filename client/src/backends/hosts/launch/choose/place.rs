@@ -42,10 +42,6 @@ impl Chooser<'_> {
         (failure.kind == Kind::NoGpuNow).then(|| why.clone())
     }
 
-    pub fn must_wait(&mut self, why: String) {
-        self.goal = Goal::Wait(why);
-    }
-
     /// For a job that must wait: asks until a host could run it, or none can.
     pub fn hear_enough(&mut self) -> Failure {
         loop {

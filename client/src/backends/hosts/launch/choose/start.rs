@@ -63,6 +63,7 @@ impl Chooser<'_> {
             }
             StartOutcome::Offered(_) => self.take_error(at, HostError::Nonsense),
             StartOutcome::OverLimit(limit) => self.goal = Goal::Wait(describe_wait(&Wait::GpuLimit(limit))),
+            StartOutcome::MaxRunning(most) => self.goal = Goal::Wait(describe_wait(&Wait::MaxRunning(most))),
             StartOutcome::OnHold => self.goal = Goal::Wait(describe_wait(&Wait::OnHold)),
             StartOutcome::NoFreeCore => self.candidates[at].stage = Stage::Answered(HostView::default()),
             StartOutcome::Changed(_) if self.candidates[at].setbacks < MOST_SETBACKS => {
