@@ -9,9 +9,9 @@ use gpudibs_client::refusals;
 use gpudibs_pool::Timestamp;
 
 use crate::commands::{
-    advise, autostart, background, batch, book, bookings, cancel, clean_locks, completions, doctor, gpus,
-    harvest, init, logs, ls, prune, reference, reorder, results, retry, shell, show, submit, top, usage,
-    wait,
+    advise, autostart, background, batch, book, bookings, cancel, clean_locks, completions, doctor, end_rest,
+    gpus, harvest, init, logs, ls, prune, reference, reorder, results, retry, shell, show, submit, top,
+    usage, wait,
 };
 
 /// Runs jobs on a lab's idle GPUs, with nothing but ssh and a shared folder.
@@ -139,6 +139,9 @@ pub enum Command {
     /// Remove stale locks, settle dead jobs and revive runners, on every host
     #[command(after_help = "Examples:\n  gpudibs clean-locks --dry-run\n  gpudibs clean-locks --force gpu03")]
     CleanLocks(clean_locks::Args),
+    /// Use cards again that rest because your jobs have failed on them
+    #[command(after_help = "Example:\n  gpudibs end-rest gpu03")]
+    EndRest(end_rest::Args),
     /// Have each host take up your queue after a reboot, by a line in your crontab there
     #[command(after_help = "Examples:\n  gpudibs autostart\n  gpudibs autostart --remove")]
     Autostart(autostart::Args),

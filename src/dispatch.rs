@@ -47,6 +47,7 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Locks => in_pool(&locks::run),
         Command::CleanLocks(args) => in_pool(&|session| clean_locks::run(session, args)),
         Command::Autostart(args) => in_pool(&|session| autostart::run(session, args)),
+        Command::EndRest(args) => in_pool(&|session| end_rest::run(session, args)),
         Command::Background(args) => background::run(&pool.unwrap_or_default(), args),
     }
 }

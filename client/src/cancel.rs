@@ -37,6 +37,7 @@ impl Client {
             let waited = began.get_or_insert_with(Instant::now).elapsed();
             let unfinished = Vec::from_iter(jobs.iter().filter(|job| !job.is_finished()));
             if unfinished.is_empty() {
+                canceller.finish();
                 return Ok(());
             }
             if waited > MOMENT && !is_slow && self.pool.is_full() {

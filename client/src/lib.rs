@@ -70,6 +70,7 @@ pub mod recovery;
 pub mod refusals;
 pub mod request;
 mod resolve;
+pub mod rests;
 pub mod results;
 pub mod retry;
 mod script_paths;

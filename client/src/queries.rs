@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gpudibs_jobs::rests::CardRecords;
 use gpudibs_locks::{Booking, Locks};
 use gpudibs_policy::Needs;
 use gpudibs_pool::{account, duration};
@@ -11,6 +12,7 @@ use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::request::GpuOptions;
 use crate::resolve;
+use crate::rests::RestReport;
 
 impl Client {
     /// The cards of the hosts in lists such as `gpu[01-04]`, or of all hosts. If `is_cached`, no host is asked.
@@ -24,6 +26,14 @@ impl Client {
 
     pub fn watch_gpus(&self, hosts: &[String], interval: Duration) -> Result<GpuWatch> {
         self.backend.watch_gpus(Needs { hosts: self.hosts_named(hosts)?, ..Needs::default() }, interval)
+    }
+
+    /// Forgets the user's failures on the cards of these hosts, or of all hosts. Returns the rests that this has ended.
+    pub fn end_rests(&self, hosts: &[String]) -> Result<Vec<RestReport>> {
+        self.backend.require(Feature::EndRest)?;
+        let (hosts, mut records) = (self.hosts_named(hosts)?, CardRecords::all(&self.pool));
+        records.0.retain(|_, record| hosts.is_empty() || hosts.contains(&record.host));
+        records.forget(&self.pool).map(|()| RestReport::all(&records)).map_err(Failure::from)
     }
 
     pub fn locks(&self) -> Result<Vec<LockReport>> {

@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use gpudibs_jobs::{Spec, files};
+use gpudibs_jobs::{Spec, dependency_list, files, settle};
+use gpudibs_policy::Needs;
 use gpudibs_pool::Dir;
 
 use crate::Status;
@@ -95,8 +96,9 @@ struct Retrier<'a> {
 impl Retrier<'_> {
     fn validate(&mut self, spec: &Spec) -> Result<()> {
         let is_alike = |other: &Spec| {
-            (&other.needs, &other.slurm, &other.workdir.path)
-                == (&spec.needs, &spec.slurm, &spec.workdir.path)
+            other.needs.fits_like(&spec.needs)
+                && other.slurm == spec.slurm
+                && other.workdir.path == spec.workdir.path
         };
         if let Some((_, failure)) = self.refused.iter().find(|(other, _)| is_alike(other)) {
             return Err(failure.clone());
@@ -122,12 +124,14 @@ impl Retrier<'_> {
             time_limit_ms: resolve::time_limit(client, options.time.or(job.spec.time_limit()))?,
             ..job.attempt.current_spec()?.again(job.attempt.next_id(&folder)?.0.number)
         };
+        spec.needs.failed_on = settle::cards_to_avoid(&job.attempt, &Needs::default())?;
         spec.slurm = client.backend.resolve_resources(
             &options.slurm,
             job.spec.slurm.as_ref(),
             &mut spec.needs,
             options.gpus.has_count(),
         )?;
+        (spec.after, spec.after_list) = (spec.dependencies(&folder)?, None);
         if job.state.run().is_some() {
             spec.after.retain(|dependency| folder.has(dependency.job.as_str()).unwrap_or(true));
         }
@@ -161,7 +165,9 @@ impl Retrier<'_> {
                 files::OUTPUT,
             )?;
         }
-        client.cancel_if_interrupted(submitted?)
+        let job = submitted?;
+        dependency_list::note_retry(&client.pool)?;
+        client.cancel_if_interrupted(job)
     }
 }
 

@@ -79,9 +79,13 @@ impl Attempt {
         let (jobs, id) = (pool.jobs()?, spec.id());
         let draft = format!(".new-{}", random_hex());
         let written = jobs.make_child(&draft, 0o755).and_then(|dir| {
-            dir.create(files::SPEC, &record::encode(spec), spec.file_mode)?;
+            dir.create(files::SPEC, &record::encode_versioned(spec), spec.file_mode)?;
             if spec.is_private() {
-                dir.create(files::PUBLIC_SPEC, &record::encode(&spec.redacted()), privacy::EVERYONE)?;
+                dir.create(
+                    files::PUBLIC_SPEC,
+                    &record::encode_versioned(&spec.redacted()),
+                    privacy::EVERYONE,
+                )?;
             }
             dir.create(files::ENVIRONMENT, &environment::encode(environment), 0o600)?;
             dir.create(files::STATUS, b"queued\n", 0o644)?;
@@ -178,9 +182,9 @@ impl Attempt {
 
     /// Reads the spec. For another user's private job, returns only what [`Spec::redacted`] leaves.
     pub fn spec(&self) -> Result<Spec> {
-        let spec = match record::read_final(&self.dir, files::SPEC) {
+        let spec = match record::read_final_versioned(&self.dir, files::SPEC) {
             Err(closed) if closed.io_kind() == Some(ErrorKind::PermissionDenied) => {
-                Some(record::read_final(&self.dir, files::PUBLIC_SPEC)?.ok_or(closed)?)
+                Some(record::read_final_versioned(&self.dir, files::PUBLIC_SPEC)?.ok_or(closed)?)
             }
             read => read?,
         };

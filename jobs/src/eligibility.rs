@@ -4,6 +4,7 @@
 
 use gpudibs_pool::{Pool, Result, Timestamp, account};
 
+use crate::dependency_list::ListReader;
 use crate::fair_share::{GpuLimit, Holdings};
 use crate::{Dependency, DependencyCheck, End, JobId, Places, Ticket};
 
@@ -25,6 +26,8 @@ pub enum Wait {
         first: Dependency,
         others: usize,
     },
+    /// Not all of a list of this many dependencies are met.
+    DependencyList(usize),
     /// From `--at`, or the backoff of an automatic retry.
     NotBefore(Timestamp),
     /// Its batch already runs as many jobs as it may.
@@ -52,8 +55,13 @@ impl Circumstances {
             }
             None => false,
         };
+        let failed_dependency = DependencyCheck::new(pool, &pool.jobs()?).remove_met(&mut ticket.after);
+        let state = ticket
+            .after_list
+            .as_ref()
+            .map(|list| ListReader::default().state(pool, &account::my_name(), list));
         Ok(Circumstances {
-            failed_dependency: DependencyCheck::new(pool, &pool.jobs()?).remove_met(&mut ticket.after),
+            failed_dependency: failed_dependency.or(state.and_then(|state| state.apply_to(ticket))),
             is_throttled,
             exceeded_limit: Holdings::over_limit(pool, ticket.needs.gpus)?,
         })
@@ -69,6 +77,8 @@ impl Eligibility {
             Wait::OnHold
         } else if let [first, others @ ..] = &ticket.after[..] {
             Wait::Dependencies { first: first.clone(), others: others.len() }
+        } else if let Some(list) = &ticket.after_list {
+            Wait::DependencyList(list.length)
         } else if let Some(time) = ticket.not_before.filter(|&time| time > now) {
             Wait::NotBefore(time)
         } else if let Some((_, most)) = ticket.throttle.as_ref().filter(|_| circumstances.is_throttled) {

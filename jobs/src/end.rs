@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use gpudibs_policy::InvalidValue;
+use gpudibs_policy::{Blame, InvalidValue};
 use gpudibs_pool::{Timestamp, duration};
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
@@ -101,12 +101,15 @@ pub struct End {
     /// Its submit failed, and never printed its id.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub withdrawn: bool,
-    /// The attempt provably never ran, so its retry does not count against the job's retries.
+    /// The attempt provably never ran, or its driver would not start. Its retry does not count against the job's retries.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub false_start: bool,
     /// The reason here is cut short, and the whole of it is in a private file.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_private_reason: bool,
+    /// For a failure whose error says what has caused it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blame: Option<Blame>,
 }
 
 /// Why a job did not end by itself.
@@ -148,6 +151,7 @@ impl End {
             withdrawn: false,
             false_start: false,
             has_private_reason: false,
+            blame: None,
         }
     }
 
@@ -219,6 +223,7 @@ impl End {
             withdrawn: false,
             false_start: false,
             has_private_reason: false,
+            blame: (status == Status::Failed).then(|| failure_reason::blame(&evidence.stderr_tail)).flatten(),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Finding the line that says why a job failed, at the end of its output.
 
+use gpudibs_policy::Blame;
 use gpudibs_pool::text;
 use regex_lite::Regex;
 
@@ -12,6 +13,18 @@ const OUT_OF_MEMORY: &str = "(CUDA|HIP|GPU|XPU) out of memory|(CUDA|HIP|[Cc]uda|
     |No available memory for the cache blocks|KV cache.*larger than the available|larger than the maximum number of tokens that can be stored in KV cache\
     |Free memory on device.*is less than desired|out_of_memory: CUDA|std::bad_alloc.*(cuda|CUDA|out_of_memory)|\\[CUDA\\]: out of memory";
 
+/// Faults of the card itself.
+const DEVICE_ERROR: &str = "uncorrectable (ECC|NVLink) error|ECC_UNCORRECTABLE|ECCUncorrectable|NVLINK_UNCORRECTABLE|fallen off the bus|GPU is lost\
+    |GPU requires reset|Unable to determine the device handle";
+/// The driver would not start. "initialization error" is left out, since CUDA says that after a fork.
+const DRIVER_ERROR: &str = "CUDA(-capable device\\(s\\) is/are|-capable devices are) busy or unavailable|no CUDA-capable device is detected\
+    |No CUDA GPUs are available|CUDA driver initialization failed|CUDA unknown error|Found no NVIDIA driver|system not yet initialized\
+    |unsupported display driver / cuda driver combination|forward compatibility was attempted|Driver/library version mismatch\
+    |CUDA driver version is insufficient|NVIDIA driver on your system is too old|cuInit.*(fail|error|ERROR)|fail.*cuInit\
+    |CUDA_ERROR_(NO_DEVICE|DEVICE_UNAVAILABLE|SYSTEM_NOT_READY|SYSTEM_DRIVER_MISMATCH)|cudaError(NoDevice|DevicesUnavailable|SystemNotReady)";
+/// Errors on the device that the program has caused.
+const PROGRAM_ERROR: &str = "device-side assert triggered|illegal (memory access|instruction)|misaligned address\
+    |CUDA_ERROR_(ASSERT|ILLEGAL_\\w+|MISALIGNED_ADDRESS)|cudaError(Assert|Illegal\\w+|MisalignedAddress)";
 /// Marks a message about memory after which the program goes on.
 const SURVIVED: &str = "this is not a failure";
 
@@ -34,6 +47,8 @@ const DIRECT_CAUSE: &str = "was the direct cause of the following exception";
 
 /// How far from the end an error can still be the cause, in lines that are no frames.
 const LINES: usize = 150;
+/// How many lines of advice may follow the exception of which a job has died.
+const LINES_AFTER_CAUSE: usize = 10;
 
 /// The line that tells of running out of GPU memory, unless the job got over it and died of something else.
 pub fn out_of_memory(stderr: &[u8], stdout: &[u8]) -> Option<String> {
@@ -72,6 +87,27 @@ pub fn error(tail: &[u8]) -> Option<String> {
         line = lines.iter().find(|line| is_cause(line)).or_else(own).unwrap_or(line);
     }
     Some(text::clipped(line, 300))
+}
+
+/// What the error of which a job has died says of the cause. Earlier lines do not count: libraries warn of a driver
+/// that does not start, and go on without it.
+pub fn blame(tail: &[u8]) -> Option<Blame> {
+    let lines = last_lines(tail);
+    let is_cause = causes();
+    let last_words = Vec::from_iter(
+        error(tail)
+            .into_iter()
+            .chain(lines.iter().take(LINES_AFTER_CAUSE).find(|line| is_cause(line)).cloned()),
+    );
+    let kinds =
+        [(PROGRAM_ERROR, Blame::Program), (DEVICE_ERROR, Blame::Device), (DRIVER_ERROR, Blame::Driver)];
+    kinds
+        .into_iter()
+        .find(|(pattern, _)| {
+            let says = matcher(pattern);
+            last_words.iter().any(|line| says(line))
+        })
+        .map(|(_, blame)| blame)
 }
 
 fn causes() -> impl Fn(&str) -> bool {
@@ -160,5 +196,25 @@ mod tests {
         assert_eq!(error(format!("{cause}\n{TORCHRUN}").as_bytes()).as_deref(), Some(cause));
         assert_eq!(error(format!("{cause}\nwandb: Find logs at: x\n").as_bytes()).as_deref(), Some(cause));
         assert_eq!(error(b"10%\r20%\r\x1b[31mboom\x1b[0m\n").as_deref(), Some("boom"));
+    }
+
+    #[test]
+    fn only_the_error_of_which_a_job_has_died_blames_its_card() {
+        let advice = "CUDA kernel errors might be asynchronously reported at some other API call.\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.";
+        for (error, expected) in [
+            ("RuntimeError: CUDA error: uncorrectable ECC error encountered", Some(Blame::Device)),
+            (
+                "[rank1]: RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable",
+                Some(Blame::Driver),
+            ),
+            ("RuntimeError: No CUDA GPUs are available", Some(Blame::Driver)),
+            ("torch.AcceleratorError: CUDA error: device-side assert triggered", Some(Blame::Program)),
+            ("RuntimeError: CUDA error: an illegal memory access was encountered", Some(Blame::Program)),
+            ("RuntimeError: CUDA error: initialization error", None),
+            ("E failed call to cuInit: CUDA_ERROR_NO_DEVICE\nKeyError: 'lr'", None),
+        ] {
+            assert_eq!(blame(format!("{error}\n{advice}\n").as_bytes()), expected, "{error}");
+        }
+        assert_eq!(blame(b"train: cuInit failed with 999\n"), Some(Blame::Driver));
     }
 }

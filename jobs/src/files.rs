@@ -9,6 +9,8 @@ pub const END: &str = "end.json";
 /// Why a private job failed, which may quote its output.
 pub const REASON: &str = "reason.txt";
 pub const CHANGES: &str = "changes.json";
+/// The host on which a waiting attempt reserves cards.
+pub const RESERVED: &str = "reserved.json";
 pub const CANCEL: &str = "cancel";
 pub const STATUS: &str = "status";
 pub const PID: &str = "pid";
@@ -67,6 +69,7 @@ const RECORDS: &[&str] = &[
     END,
     REASON,
     CHANGES,
+    RESERVED,
     CANCEL,
     STATUS,
     PID,

@@ -4,17 +4,19 @@
 //! It is made before the step that could leave the attempt stranded, touched while its process lives, and removed once
 //! the attempt is handed over or concluded. So a stale heartbeat points to an attempt that may need settling.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use gpudibs_pool::{Dir, Pool, Result, Timestamp, account, hosts};
+use gpudibs_pool::{Dir, KeptOpen, Pool, Result, Timestamp, account, hosts};
 
-use crate::{Attempt, AttemptId, Claimant, Run, Tickets, history};
+use crate::{Attempt, AttemptId, Claim, Claimant, Run, Tickets, history};
 
 /// How often a heartbeat is touched.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(3);
 /// A heartbeat this old makes the next command ask its host about the attempt.
 pub const STALE: Duration = Duration::from_secs(10);
 
+const FLAGGED: u32 = 0o744;
 pub const ACTIVE: &str = "active";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -56,6 +58,24 @@ impl Heartbeat {
         // If the rename fails, `touch` makes the file. An old heartbeat that is left behind goes in `retire`.
         let _ = folder.rename(&old.file_name(), &folder, &self.file_name());
         folder.touch(&self.file_name())
+    }
+
+    /// Creates or touches the heartbeat's file, and keeps it open for [`Heartbeat::beat`].
+    pub fn keep_open(&self, pool: &Pool) -> Result<Option<KeptOpen>> {
+        self.show(pool)?.keep_open(&self.file_name())
+    }
+
+    /// Touches the file, and returns whether it has been [flagged](Heartbeat::flag). `None` if it is gone.
+    pub fn beat(file: &KeptOpen) -> Option<bool> {
+        file.touch().map(|about| about.mode() & 0o777 == FLAGGED)
+    }
+
+    /// Tells the supervisor of the attempt, if it has one, to look into the attempt's folder. The flag is the mode of its
+    /// heartbeat, which it learns with each beat at no further call.
+    pub fn flag(pool: &Pool, attempt: &Attempt) -> Result<()> {
+        let Some(Claim { token, by: Claimant::Run(run) }) = attempt.claim()? else { return Ok(()) };
+        let heartbeat = Heartbeat { attempt: attempt.id.clone(), host: Some(run.host().into()), token };
+        pool.my_folder(ACTIVE)?.set_mode_of(&heartbeat.file_name(), FLAGGED)
     }
 
     /// Touches the heartbeat's file in one call. Returns false if the file is gone.

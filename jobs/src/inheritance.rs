@@ -28,7 +28,7 @@ pub enum Destination<'a> {
 
 /// Whether there can be anything to gather.
 pub fn is_possible(spec: &Spec) -> bool {
-    let has_predecessors = !spec.after.is_empty() || spec.attempt > 1;
+    let has_predecessors = spec.has_dependencies() || spec.attempt > 1;
     spec.inheritance.is_some()
         || (spec.output.is_none() && has_predecessors && (spec.snapshot.is_some() || spec.sync.is_some()))
 }
@@ -101,7 +101,7 @@ fn code_root(spec: &Spec) -> Option<&Path> {
 fn predecessors(jobs: &Dir, spec: &Spec) -> Result<Vec<(Attempt, Run)>> {
     let own = Attempt::all_of(jobs, &spec.job_id)?;
     // An automatic retry has no dependencies of its own.
-    let after = own.first().map(Attempt::spec).transpose()?.map(|first| first.after).unwrap_or_default();
+    let after = own.first().map_or(Ok(Vec::new()), |first| first.spec()?.dependencies(jobs))?;
     let mut found = Vec::new();
     for attempts in after.iter().map(|it| Attempt::all_of(jobs, &it.job)).chain([Ok(own)]) {
         let attempts = attempts?;

@@ -64,7 +64,7 @@ impl JobOutcome {
         let earlier = earlier.collect::<Result<_>>()?;
         let params = if spec.is_private() { Vec::new() } else { spec.params.clone() };
         let sweep = spec.sweep.clone().or_else(|| (!spec.params.is_empty()).then(|| spec.job_name.clone()));
-        let brief = Spec { params, sweep, after: Vec::new(), ..spec.redacted() };
+        let brief = Spec { params, sweep, after: Vec::new(), after_list: None, ..spec.redacted() };
         Ok(PastAttempt::of(last, &spec)?.map(|last| JobOutcome { spec: brief, earlier, last }))
     }
 

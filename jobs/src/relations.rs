@@ -18,3 +18,17 @@ pub struct Membership {
     pub name: String,
     pub max_running: Option<u32>,
 }
+
+/// A reference to a [list](crate::dependency_list) of many dependencies.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DependencyList {
+    pub id: String,
+    pub length: usize,
+}
+
+impl DependencyList {
+    /// The id may come from another user's ticket.
+    pub(crate) fn has_plain_id(&self) -> bool {
+        !self.id.is_empty() && self.id.bytes().all(|byte| byte.is_ascii_hexdigit())
+    }
+}

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use gpudibs_policy::Needs;
+use gpudibs_policy::{Blame, Needs};
 use gpudibs_pool::{OrLog, Pool, Result, Timestamp};
 use nix::sys::signal::Signal;
 
+use crate::index::{self, Heartbeat};
 use crate::{
     Attempt, AttemptId, Claimant, End, Evidence, Run, Sent, Spec, State, Status, Stop, Ticket, Tickets,
-    artifacts, files, full_disk, index, on_end, results,
+    artifacts, dependency_list, files, full_disk, on_end, results,
 };
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
@@ -22,6 +23,9 @@ pub fn conclude(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
     if end.retry {
         retry(pool, attempt, end, &tickets)?;
     } else if let Some(spec) = &spec {
+        if end.status != Status::Completed {
+            dependency_list::note_failure(pool, attempt).or_log("note a failure for its dependants");
+        }
         if spec.has_on_end && !end.withdrawn {
             on_end::after_job(pool, attempt, end);
         }
@@ -45,12 +49,15 @@ fn retry(pool: &Pool, attempt: &Attempt, end: &End, tickets: &Tickets) -> Result
             let backoff = (delay * (1 << spec.retries_used.min(16))).min(LONGEST_BACKOFF.max(delay));
             let spec = Spec {
                 retries_used: spec.retries_used + u32::from(!end.false_start),
+                driver_failures: spec.driver_failures + u32::from(end.blame == Some(Blame::Driver)),
                 not_before: Some(end.finished_at + backoff),
                 // The previous release of gpudibs records a change of priority only in the ticket.
                 priority: old.as_ref().map_or(spec.priority, |ticket| ticket.priority),
                 after: Vec::new(),
+                after_list: None,
                 needs: Needs {
                     outgrown_mb: outgrown_by(attempt, end)?.max(spec.needs.outgrown_mb),
+                    failed_on: cards_to_avoid(attempt, &spec.needs)?,
                     ..spec.needs.clone()
                 },
                 ..spec.again(id.number)
@@ -73,10 +80,31 @@ fn retry(pool: &Pool, attempt: &Attempt, end: &End, tickets: &Tickets) -> Result
                 std::fs::hard_link(attempt.dir.join(files::BATCH_SCRIPT), next.dir.join(files::BATCH_SCRIPT));
             next.set_sent(&Sent { slurm_job_id, send_again: true, ..sent })?;
         }
+        if old.is_none() {
+            // The job had no ticket, so its user may have no runners.
+            Tickets::doubt_runners(pool)?;
+        }
         let workdir_seen_by = old.map(|ticket| ticket.workdir_seen_by).unwrap_or_default();
         tickets.issue(&next.id, &Ticket { workdir_seen_by, ..Ticket::of(&next.spec()?) })?;
     }
     Ok(())
+}
+
+/// The cards on which this attempt and the last few before it have failed. Running out of memory or time is not a
+/// card's doing.
+pub fn cards_to_avoid(attempt: &Attempt, needs: &Needs) -> Result<Vec<String>> {
+    const MOST: usize = 32;
+    let mut uuids = needs.failed_on.clone();
+    if let Some(Claimant::Run(run)) = attempt.claimant()?
+        && run.slurm_job_id.is_none()
+        && attempt.end()?.is_some_and(|end| {
+            matches!(end.status, Status::Failed | Status::Lost) && end.blame != Some(Blame::Program)
+        })
+    {
+        uuids.retain(|uuid| run.gpus().iter().all(|gpu| gpu.uuid != *uuid));
+        uuids.extend(run.gpus().iter().map(|gpu| gpu.uuid.clone()));
+    }
+    Ok(uuids.split_off(uuids.len().saturating_sub(MOST)))
 }
 
 /// The size of the smallest of the attempt's cards, if it has run out of memory.
@@ -90,6 +118,14 @@ fn outgrown_by(attempt: &Attempt, end: &End) -> Result<Option<u64>> {
 /// Records a cancel, and ends the attempt unless it has started. If it has, returns that run.
 pub fn cancel(pool: &Pool, attempt: &Attempt) -> Result<Option<Run>> {
     attempt.request_cancel()?;
+    let run = end_unless_started(pool, attempt)?;
+    if run.is_some() {
+        Heartbeat::flag(pool, attempt).or_log("tell a supervisor of a cancel");
+    }
+    Ok(run)
+}
+
+fn end_unless_started(pool: &Pool, attempt: &Attempt) -> Result<Option<Run>> {
     if let Some(Claimant::Run(run)) = attempt.claimant()? {
         return Ok(Some(run));
     }

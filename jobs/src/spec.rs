@@ -9,7 +9,9 @@ use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Pool, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, Dependency, JobId, Membership, ProcessLimits, Workdir, files, privacy};
+use crate::{
+    AttemptId, Dependency, DependencyList, JobId, Membership, ProcessLimits, Workdir, files, privacy,
+};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Spec {
@@ -53,9 +55,15 @@ pub struct Spec {
     pub file_mode: u32,
     pub priority: i32,
     pub after: Vec<Dependency>,
+    /// Further dependencies. [`Spec::dependencies`] has all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after_list: Option<DependencyList>,
     pub retries: u32,
     /// How many automatic retries have led to this attempt.
     pub retries_used: u32,
+    /// How many attempts since the last manual one have ended because the driver would not start.
+    #[serde(default)]
+    pub driver_failures: u32,
     /// The earliest start, from `--at` or the backoff of an automatic retry.
     pub not_before: Option<Timestamp>,
     /// Whether the job has `--on-end` text, which is kept in the private file `env`.
@@ -241,6 +249,7 @@ impl Spec {
             created_at: Timestamp::now(),
             launcher: Launcher::myself(),
             retries_used: 0,
+            driver_failures: 0,
             not_before: None,
             submitted_on_hold: false,
             ..self.clone()

@@ -10,10 +10,14 @@ use gpudibs_policy::Needs;
 use gpudibs_pool::{Dir, Pool, Result, Timestamp, record};
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, Dependency, Spec};
+use crate::{AttemptId, Dependency, DependencyList, Spec};
 
 const FOLDER: &str = "tickets";
 const CHANGED: &str = ".changed";
+/// In the user's own folder: touched by [`Tickets::wake_runners`].
+pub const WAKE: &str = "wake";
+/// In the user's own folder: touched whenever a command has compared the runners with the tickets.
+const RUNNERS_CHECKED: &str = "runners-checked";
 
 /// All that anyone needs in order to place the attempt in the queue.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,6 +29,8 @@ pub struct Ticket {
     pub time_limit_ms: Option<u64>,
     /// The dependencies that were not met yet.
     pub after: Vec<Dependency>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after_list: Option<DependencyList>,
     pub not_before: Option<Timestamp>,
     /// The id of its batch, and how many of that may run at once, if that is limited.
     pub throttle: Option<(String, u32)>,
@@ -41,10 +47,15 @@ impl Ticket {
             needs: spec.needs.clone(),
             time_limit_ms: spec.time_limit_ms,
             after: spec.after.clone(),
+            after_list: spec.after_list.clone(),
             not_before: spec.not_before,
             throttle: spec.throttle(),
             workdir_seen_by: Vec::new(),
         }
+    }
+
+    pub fn has_dependencies(&self) -> bool {
+        !self.after.is_empty() || self.after_list.is_some()
     }
 
     pub fn time_limit(&self) -> Option<Duration> {
@@ -71,6 +82,19 @@ impl Tickets {
         Ok(pool.user_folder(user, FOLDER)?.map(|dir| Tickets { dir }))
     }
 
+    pub fn note_runners_checked(pool: &Pool) -> Result<()> {
+        pool.in_my_home(|home| home.touch(RUNNERS_CHECKED))
+    }
+
+    pub fn runners_checked_at(pool: &Pool) -> Option<Timestamp> {
+        pool.in_my_home(|home| home.touched_at(RUNNERS_CHECKED)).ok()?
+    }
+
+    /// Has the caller's next command check that no runner is missing.
+    pub fn doubt_runners(pool: &Pool) -> Result<()> {
+        pool.in_my_home(|home| home.remove(RUNNERS_CHECKED))
+    }
+
     pub fn ids(&self) -> Result<Vec<AttemptId>> {
         Ok(self.dir.names()?.iter().filter_map(|name| AttemptId::parse(name)).collect())
     }
@@ -80,19 +104,21 @@ impl Tickets {
     }
 
     pub fn read(&self, id: &AttemptId) -> Result<Option<Ticket>> {
-        record::read(&self.dir, &id.to_string())
+        record::read_versioned(&self.dir, &id.to_string())
     }
 
     /// Writes a ticket unless the attempt has one. Once this returns, it outlives a power cut.
     pub fn issue(&self, id: &AttemptId, ticket: &Ticket) -> Result<()> {
-        self.dir.publish_once(&id.to_string(), &record::encode(ticket), 0o644)?;
-        self.dir.sync()
+        self.dir.publish_once(&id.to_string(), &record::encode_versioned(ticket), 0o644)?;
+        self.dir.sync()?;
+        self.wake_runners_for(ticket)
     }
 
     pub fn replace(&self, id: &AttemptId, ticket: &Ticket) -> Result<()> {
-        self.dir.replace(&id.to_string(), &record::encode(ticket))?;
+        self.dir.replace(&id.to_string(), &record::encode_versioned(ticket))?;
         self.dir.touch(CHANGED)?;
-        self.dir.sync()
+        self.dir.sync()?;
+        self.wake_runners_for(ticket)
     }
 
     /// When a ticket was last replaced, which a listing does not show.
@@ -103,6 +129,15 @@ impl Tickets {
     /// Tells the user's runners, which watch this folder's time, that a job has ended.
     pub fn notify_runners(&self) -> Result<()> {
         self.dir.touch_if_there(".").map(drop)
+    }
+
+    /// Has even the runners of full hosts, which read no tickets otherwise, read them within a minute.
+    pub fn wake_runners(&self) -> Result<()> {
+        self.dir.touch(&format!("../{WAKE}"))
+    }
+
+    fn wake_runners_for(&self, ticket: &Ticket) -> Result<()> {
+        if ticket.needs.may_fit_a_full_host() { self.wake_runners() } else { Ok(()) }
     }
 
     pub fn remove(&self, id: &AttemptId) -> Result<()> {

@@ -4,16 +4,22 @@ use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use gpudibs_policy::Waiting;
-use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, parallel_map};
+use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, error_log, parallel_map};
 
+use crate::dependency_list::{ListReader, ListState};
 use crate::max_running::Placed;
-use crate::{AttemptId, Circumstances, DependencyCheck, Eligibility, End, Places, Ticket, Tickets};
+use crate::ticket_copies::TicketCopies;
+use crate::{
+    Attempt, AttemptId, Circumstances, DependencyCheck, Eligibility, End, Places, Ticket, Tickets, settle,
+};
 
 /// A list with more tickets than this is not read again at every change. Its length decides, and not the time that a
 /// listing took, which on a busy machine would upset the order of a short list.
 const SHORT: usize = 64;
 /// How many tickets are read before they are added, which bounds the memory that it takes.
 const AT_A_TIME: usize = 1024;
+/// With more unread tickets than this, their [copies](TicketCopies) are tried first.
+const FEW: usize = 16;
 /// Two changes this close together may leave a folder with the same time.
 const TICK: Duration = Duration::from_secs(1);
 /// How soon an unreadable ticket is read again, since the fault may have been temporary.
@@ -27,6 +33,8 @@ pub struct Entry {
     pub is_claimed: bool,
     /// The attempt could not be started here, and is not tried again until this time.
     pub backoff_until: Option<Instant>,
+    /// When it was last left to a better host.
+    pub left_at: Option<Instant>,
     /// How often it could not be started here.
     failures: u32,
     /// The batch's `--max-running` is used up by other jobs.
@@ -44,6 +52,7 @@ impl Entry {
             is_starting: false,
             is_claimed: false,
             backoff_until: None,
+            left_at: None,
             failures: 0,
             is_throttled: false,
             inode,
@@ -53,7 +62,7 @@ impl Entry {
     /// A fault may well pass, so the first pause is short. It doubles up to a minute.
     pub fn back_off(&mut self) {
         self.backoff_until = Some(Instant::now() + Duration::from_millis(500 << self.failures.min(7)));
-        self.failures += 1;
+        (self.failures, self.left_at) = (self.failures + 1, None);
     }
 
     /// The user's limit on GPUs is left to the scheduler, which counts the starts that it plans.
@@ -61,9 +70,9 @@ impl Entry {
         Circumstances { is_throttled: self.is_throttled, ..Circumstances::default() }
     }
 
-    /// Whether this runner is starting the job.
+    /// Whether this runner is starting the job, or has just left it to a better host.
     fn is_under_way(&self) -> bool {
-        self.is_starting
+        self.is_starting || (self.backoff_until.is_some() && self.left_at.is_some())
     }
 
     /// Whether this runner would start the job if it had room.
@@ -93,9 +102,10 @@ pub struct Waitlist {
     listed: Option<(Instant, Duration)>,
     damaged_read_at: Instant,
     /// The host whose runner reads the list, if any.
-    pub host: String,
+    host: String,
     /// For each batch with a limit, by its id.
     places: HashMap<String, Placed>,
+    lists: ListReader,
 }
 
 impl Waitlist {
@@ -115,13 +125,25 @@ impl Waitlist {
             damaged_read_at: Instant::now(),
             host: String::new(),
             places: HashMap::new(),
+            lists: ListReader::default(),
         }
+    }
+
+    /// For a runner on this host.
+    pub fn on(host: &str, user: &str) -> Waitlist {
+        Waitlist { host: host.into(), ..Waitlist::new(user) }
     }
 
     pub fn read(pool: &Pool, user: &str) -> Waitlist {
         let mut list = Waitlist::new(user);
         list.refresh(pool);
         list
+    }
+
+    /// Lets the jobs take part again whose pause is over.
+    pub fn end_backoffs(&mut self) {
+        let now = Instant::now();
+        self.entries.iter_mut().for_each(|entry| _ = entry.backoff_until.take_if(|until| *until <= now));
     }
 
     pub fn wants_several_gpus(&self) -> bool {
@@ -154,7 +176,7 @@ impl Waitlist {
         (self.is_behind, self.conditions_are_stale) =
             (self.is_behind || is_stale, self.conditions_are_stale || is_stale);
         if self.is_behind && (self.is_short() || tickets.changed_at() != self.changed_at) {
-            self.list(&tickets);
+            self.list(pool, &tickets);
         }
     }
 
@@ -174,7 +196,7 @@ impl Waitlist {
 
     /// Catches up with the folder, whatever its time. Returns whether a ticket is new or has changed.
     pub fn refresh(&mut self, pool: &Pool) -> bool {
-        Tickets::of(pool, &self.user).ok().flatten().is_some_and(|tickets| self.list(&tickets))
+        Tickets::of(pool, &self.user).ok().flatten().is_some_and(|tickets| self.list(pool, &tickets))
     }
 
     /// Marks the folder's time as unconfirmed, so that [`Waitlist::catch_up`] does not rely on it.
@@ -182,7 +204,7 @@ impl Waitlist {
         self.unconfirmed_since.get_or_insert_with(Instant::now);
     }
 
-    fn list(&mut self, tickets: &Tickets) -> bool {
+    fn list(&mut self, pool: &Pool, tickets: &Tickets) -> bool {
         let began = Instant::now();
         // If it fails, the next try comes after a pause.
         self.listed = Some((began, Duration::from_millis(20)));
@@ -210,16 +232,37 @@ impl Waitlist {
         self.listed = Some((Instant::now(), began.elapsed()));
 
         let before = self.entries.len();
-        let unread = Vec::from_iter(listed);
-        for some in unread.chunks(AT_A_TIME) {
-            let read = parallel_map(some, |(name, _)| read(tickets, name));
-            some.iter().zip(read).for_each(|((name, inode), read)| self.add(name, *inode, read));
-        }
+        self.read_all(pool, tickets, listed);
         let has_news = self.entries.len() > before;
         if has_news {
             self.sort();
         }
         has_news
+    }
+
+    /// `unread` has the inode of each ticket, by its name.
+    fn read_all(&mut self, pool: &Pool, tickets: &Tickets, mut unread: HashMap<String, u64>) {
+        let mut copies = (unread.len() > FEW).then(|| TicketCopies::read(pool, &self.user, self.changed_at));
+        unread.retain(|name, &mut inode| {
+            let copy =
+                copies.as_ref().and_then(|copies| Some((copies.get(name, inode)?, AttemptId::parse(name)?)));
+            copy.map(|(ticket, id)| self.entries.push(Entry::new(id, ticket, inode))).is_none()
+        });
+        let mut unread = Vec::from_iter(unread);
+        unread.sort();
+        for some in unread.chunks(AT_A_TIME) {
+            for ((name, inode), read) in some.iter().zip(parallel_map(some, |(name, _)| read(tickets, name)))
+            {
+                if let (Some(copies), Ok((_, Some(ticket)))) = (&mut copies, &read) {
+                    copies.add(name, *inode, ticket);
+                }
+                self.add(name, *inode, read);
+            }
+        }
+        if let Some(copies) = copies.filter(|_| unread.len() > FEW) {
+            let names = HashSet::<&str>::from_iter(self.entries.iter().map(|entry| entry.name.as_str()));
+            copies.save(pool, &self.user, |name| names.contains(name));
+        }
     }
 
     /// Reads one ticket by its name, whatever a listing says.
@@ -247,14 +290,67 @@ impl Waitlist {
             return Ok(Vec::new());
         }
         self.edition += 1;
-        if self.entries.iter().all(|entry| entry.ticket.after.is_empty() && entry.ticket.throttle.is_none()) {
-            (self.places, self.conditions_are_stale) = (HashMap::new(), false);
+        if self
+            .entries
+            .iter()
+            .all(|entry| !entry.ticket.has_dependencies() && entry.ticket.throttle.is_none())
+        {
+            (self.places, self.lists, self.conditions_are_stale) = Default::default();
             return Ok(Vec::new());
         }
         let jobs = pool.jobs()?;
         self.conditions_are_stale = false;
         self.check_batches(pool);
-        Ok(self.check_dependencies(pool, &jobs))
+        let mut to_skip = self.check_dependencies(pool, &jobs);
+        to_skip.extend(self.check_lists(pool));
+        Ok(to_skip)
+    }
+
+    /// Ends the caller's jobs whose dependencies can no longer be met. Returns whether there were any.
+    pub fn skip_jobs_with_failed_dependencies(&mut self, pool: &Pool) -> Result<bool> {
+        let mut skipped = HashSet::new();
+        for (id, end) in self.check_conditions(pool)? {
+            match Attempt::open_mine(pool, &id)
+                .and_then(|attempt| settle::end_before_start(pool, &attempt, end))
+            {
+                Ok(None) => drop(skipped.insert(id)),
+                Ok(Some(_)) => {}
+                Err(error) => {
+                    error_log::write(format_args!("cannot skip job {}: {error}", id.job.short()));
+                    self.conditions_are_stale = true;
+                }
+            }
+        }
+        self.entries.retain(|entry| !skipped.contains(&entry.id));
+        self.conditions_are_stale |= !skipped.is_empty();
+        Ok(!skipped.is_empty())
+    }
+
+    /// Whether a ticket that has just been read may start, by a fresh look at its dependencies, which it strikes off.
+    pub fn is_ready_now(&mut self, pool: &Pool, jobs: &Dir, ticket: &mut Ticket) -> bool {
+        let failed_dependency = DependencyCheck::new(pool, jobs).remove_met(&mut ticket.after);
+        let state = ticket.after_list.as_ref().map(|list| self.lists.state(pool, &self.user, list));
+        let failed_dependency = failed_dependency.or(state.and_then(|state| state.apply_to(ticket)));
+        Eligibility::of(
+            ticket,
+            Circumstances { failed_dependency, ..Circumstances::default() },
+            Timestamp::now(),
+        ) == Eligibility::Ready
+    }
+
+    /// Looks at each list of dependencies once, however many jobs wait for it.
+    fn check_lists(&mut self, pool: &Pool) -> Vec<(AttemptId, End)> {
+        let (mut states, mut to_skip) = (HashMap::<String, ListState>::new(), Vec::new());
+        for Entry { id, ticket, .. } in &mut self.entries {
+            let Some(list) = &ticket.after_list else { continue };
+            if !states.contains_key(&list.id) {
+                states.insert(list.id.clone(), self.lists.state(pool, &self.user, list));
+            }
+            let state = &states[&list.id];
+            to_skip.extend(state.apply_to(ticket).map(|end| (id.clone(), end)));
+        }
+        self.lists.keep_only(|id| states.contains_key(id));
+        to_skip
     }
 
     fn check_batches(&mut self, pool: &Pool) {

@@ -57,6 +57,9 @@ impl CardLocks {
             ..Card::default()
         };
         for found in self.locks().filter(|found| found.life() != Life::Dead) {
+            if let Found::Lock(lock) = found {
+                card.taken_at = card.taken_at.into_iter().chain([lock.locked_at.micros()]).min();
+            }
             match found {
                 Found::Lock(lock) if lock.share_mb.is_some() => card.sharers.push(sharer(lock, &card.gpu)),
                 _ => card.hold = Some(found.to_hold()),

@@ -6,6 +6,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use gpudibs_policy::{Hold, HostView};
 use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, record};
 use serde::{Deserialize, Serialize};
 
@@ -103,6 +104,23 @@ impl Locks {
             glance.is_booked |= file.ends_with(BOOKINGS);
         }
         Ok(cards)
+    }
+
+    /// Puts on a host's cards, as the hints remember them, what a [glance](Locks::glance) shows of their locks.
+    pub fn mark(&self, glance: &HashMap<LockName, Glance>, view: &mut HostView) {
+        for card in &mut view.cards {
+            let Some((name, seen)) =
+                LockName::gpu(&card.gpu.uuid).and_then(|name| glance.get_key_value(&name))
+            else {
+                continue;
+            };
+            card.hold = seen.is_locked.then(|| Hold::Unreadable { why: "by a job".into() });
+            (card.sharers.len()..seen.sharers).for_each(|_| card.give_to("", "", Some(0), None));
+            if seen.is_booked && !seen.is_locked {
+                let bookings = self.bookings(name).unwrap_or_default();
+                card.bookings = bookings.iter().map(|(booking, _)| booking.to_booked()).collect();
+            }
+        }
     }
 
     pub(crate) fn hints(&self) -> Option<&Dir> {

@@ -80,12 +80,20 @@ pub fn reserve_port() -> io::Result<(u16, UnixDatagram)> {
     Err(io::Error::other(format!("no port from {} to {} is free", PORTS.start, PORTS.end - 1)))
 }
 
+/// Sends an empty message to whoever has bound the name, without waiting. Returns whether it was sent.
+pub fn send_to(name: &str) -> bool {
+    let send = |socket: UnixDatagram| {
+        socket.set_nonblocking(true).and_then(|()| socket.send_to_addr(b"", &address(name)?))
+    };
+    UnixDatagram::unbound().and_then(send).is_ok()
+}
+
 fn address(name: &str) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("gpudibs/{name}"))
 }
 
 /// `None` if the name is taken.
-pub(crate) fn bind(name: &str) -> io::Result<Option<UnixDatagram>> {
+pub fn bind(name: &str) -> io::Result<Option<UnixDatagram>> {
     match UnixDatagram::bind_addr(&address(name)?) {
         Err(error) if error.kind() == ErrorKind::AddrInUse => Ok(None),
         bound => bound.map(Some),

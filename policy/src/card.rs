@@ -30,6 +30,14 @@ pub struct Card {
     pub bookings: Vec<Booked>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub advice: Option<Advice>,
+    /// When its job, or the earliest of its sharers, took it, in microseconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub taken_at: Option<i64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rests: Vec<Rest>,
+    /// The last of the viewer's jobs on it has just failed early.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_suspect: bool,
     /// On its own host: it has a lock whose holder that host cannot judge.
     #[serde(skip)]
     pub is_locked_in_doubt: bool,
@@ -65,6 +73,7 @@ pub enum Obstacle {
     ExclusiveMode,
     Fault(String),
     Held(Hold),
+    Resting { ends_in_s: u64 },
     Booked { user: String, begins_in_s: u64, ends_in_s: u64 },
     Shared { jobs: usize },
     NoRoom { left_mb: u64, needed_mb: u64 },
@@ -74,6 +83,14 @@ pub enum Obstacle {
     MemoryInUse { mb: u64 },
     LowMemory { free_mb: u64, needed_mb: u64 },
     Load { utilization: u64, most: u64 },
+}
+
+/// A card gets no job of one user's for a while, since that user's jobs have failed on it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rest {
+    pub user: String,
+    /// In microseconds.
+    pub until: i64,
 }
 
 /// One card's part in a booking that has neither ended nor lapsed.

@@ -42,6 +42,9 @@ impl fmt::Display for Obstacle {
                 write!(f, "running {user}'s job {}", short_id(job_id))
             }
             Self::Held(Hold::Unreadable { why }) => write!(f, "locked: {why}"),
+            Self::Resting { ends_in_s } => {
+                write!(f, "resting for another {}, after failed jobs", roughly(*ends_in_s))
+            }
             Self::UnknownMemory => write!(f, "memory use unknown"),
             Self::Wedged { utilization } => {
                 write!(f, "wedged, at {utilization} % with no memory in use")

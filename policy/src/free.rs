@@ -1,7 +1,9 @@
 //! Whether a card is free for a job, and if not, what is in the way.
 
 use crate::needs::NEVER_FREE_MB;
-use crate::{Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, Obstacle, Occupant, Sample, Sharer};
+use crate::{
+    Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, Needs, Obstacle, Occupant, Rules, Sample, Sharer,
+};
 
 impl Card {
     /// The first thing that keeps the job off this card, the most lasting first.
@@ -9,6 +11,7 @@ impl Card {
         self.mismatch(criteria)
             .or_else(|| self.gpu.fault.clone().map(Obstacle::Fault))
             .or_else(|| self.hold.clone().map(Obstacle::Held))
+            .or_else(|| self.rest_in_the_way(criteria))
             .or_else(|| self.booking_in_the_way(criteria))
             .or_else(|| self.sharers.first().and_then(|_| self.crowding(criteria)))
             .or_else(|| self.outside_use(criteria))
@@ -67,6 +70,12 @@ impl Card {
         };
         let ceiling_mb = gpu.memory_free_mb.filter(at_rest).unwrap_or(ceiling_mb);
         (ceiling_mb < needed_mb).then_some(Obstacle::TooSmall { ceiling_mb, needed_mb })
+    }
+
+    fn rest_in_the_way(&self, criteria: Criteria) -> Option<Obstacle> {
+        let asker = criteria.asker?;
+        let rest = self.rests.iter().find(|rest| rest.user == asker.user && rest.until > asker.now)?;
+        Some(Obstacle::Resting { ends_in_s: rest.until.abs_diff(asker.now) / 1_000_000 + 1 })
     }
 
     /// No one reading proves a card idle, so every reading must agree.
@@ -128,6 +137,15 @@ impl HostView {
     /// Whether it is a card in MIG mode, whose slices stand for it.
     pub fn has_slices_of(&self, gpu: &Gpu) -> bool {
         gpu.mig && self.cards.iter().any(|card| card.gpu.index == gpu.index && card.gpu.slice.is_some())
+    }
+
+    /// Whether some user's job could have a card or a share of one now, without options that let it in beside others.
+    pub fn has_card_to_give(&self, rules: &Rules) -> bool {
+        let smallest =
+            [None, Some(1)].map(|share_mb| Needs { share_mb, min_free_mem_mb: Some(0), ..Needs::default() });
+        smallest
+            .iter()
+            .any(|needs| self.cards.iter().any(|card| card.obstacle(Criteria::new(needs, rules)).is_none()))
     }
 
     /// Whether the job would fit if everyone else left and every fault were mended.

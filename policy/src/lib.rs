@@ -8,11 +8,13 @@ mod card;
 mod explain;
 mod free;
 mod gpu;
+mod health;
 mod invalid_value;
 mod load;
 mod needs;
 mod order;
 mod rank;
+mod reserving;
 #[cfg(test)]
 mod samples;
 mod sharing;
@@ -20,13 +22,15 @@ mod words;
 
 pub use advice::Advice;
 pub use booking::{Opening, earliest_opening};
-pub use card::{Booked, Card, Hold, HostView, Obstacle, Sharer};
+pub use card::{Booked, Card, Hold, HostView, Obstacle, Rest, Sharer};
 pub use explain::shortage;
 pub use gpu::{Gpu, GpuProcess, MachineLoad, ProbeReport};
+pub use health::{Blame, FAILURES_IN_A_ROW, Symptoms, rest_after};
 pub use invalid_value::InvalidValue;
 pub use load::{IDLE_BELOW, Occupant, Sample};
 pub use needs::{Asker, Criteria, Needs, Rules, SharingRules, Strategy, megabytes_in};
-pub use order::{Contender, HostState, Plan, Reservation, Turn, Waiting, line, plan, reserving_host};
+pub use order::{Contender, HostState, Plan, Reservation, Turn, Waiting, line, plan};
 pub use rank::{Grade, Offer, best_host, best_offer, best_possible_grade, card_rank};
 
+pub use reserving::{fits_in, is_worth_moving};
 pub use words::{count, gigabytes};

@@ -67,6 +67,9 @@ pub struct Needs {
     /// The size of a card on which an earlier attempt ran out of memory. It takes none smaller, and prefers a larger.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outgrown_mb: Option<u64>,
+    /// The UUIDs of the cards on which earlier attempts have failed. It prefers any other, and then another host.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub failed_on: Vec<String>,
     /// The entries of the submitter's `CUDA_VISIBLE_DEVICES`, each an index or the start of a UUID. The job takes no
     /// other card.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -90,6 +93,7 @@ impl Default for Needs {
             strategy: None,
             share_mb: None,
             outgrown_mb: None,
+            failed_on: Vec::new(),
             visible: Vec::new(),
             sync: false,
         }
@@ -97,6 +101,16 @@ impl Default for Needs {
 }
 
 impl Needs {
+    /// Whether the job could start on a host that has no [card to give](crate::HostView::has_card_to_give).
+    pub fn may_fit_a_full_host(&self) -> bool {
+        self.gpus == 0 || self.allow_proc || self.max_util.is_some()
+    }
+
+    /// Whether the same cards suit both, whichever each prefers.
+    pub fn fits_like(&self, other: &Needs) -> bool {
+        *self == Needs { failed_on: self.failed_on.clone(), ..other.clone() }
+    }
+
     pub fn allows_host(&self, host: &str) -> bool {
         let among = |names: &[String]| names.iter().any(|name| name == host);
         (self.hosts.is_empty() || among(&self.hosts)) && !among(&self.exclude_hosts)

@@ -14,6 +14,7 @@
 use std::time::Duration;
 
 use crate::booking::after;
+use crate::reserving::{ends_of_jobs, missing};
 use crate::{Asker, Card, Criteria, Gpu, Hold, HostView, Needs, Obstacle, Rules, best_offer};
 
 /// A job that could start now, if there were room.
@@ -33,8 +34,8 @@ pub struct Contender<'a> {
     /// How many GPUs the user holds in the whole pool.
     pub holds: u32,
     pub last_start: i64,
-    /// By priority, then by age.
-    pub jobs: Vec<Waiting<'a>>,
+    /// By priority, then by age. `None` until they have been read: the order of users does not depend on them.
+    pub jobs: Option<Vec<Waiting<'a>>>,
 }
 
 /// One job of one contender.
@@ -69,6 +70,8 @@ pub struct Plan {
     pub starts: Vec<(Turn, Vec<Gpu>)>,
     pub reservation: Option<Reservation>,
     pub drain: Option<Turn>,
+    /// The plan has come to this contender, whose jobs have not been read. It is void, and must be made again with them.
+    pub unread: Option<usize>,
 }
 
 /// Plans what one host starts next. `keeps_here` says whether this is the one host on which a job may reserve cards.
@@ -87,7 +90,7 @@ pub fn plan<'a>(
     if let Some(reservation) = state.reservation {
         let job = contenders
             .get(reservation.turn.user)
-            .and_then(|user| user.jobs.iter().find(|job| job.key == reservation.turn.key));
+            .and_then(|user| user.jobs.iter().flatten().find(|job| job.key == reservation.turn.key));
         let stands = |job: &&Waiting<'a>| {
             !walk.exceeds(reservation.turn, job, state)
                 && host.missing(criteria_of(reservation.turn, job)).is_some()
@@ -103,7 +106,10 @@ pub fn plan<'a>(
     // Sweeps queue thousands of jobs that need the same.
     let mut refused: Option<(usize, &Waiting)> = None;
 
-    while let Some((turn, job)) = walk.next() {
+    // Unread jobs matter while there is a card to give, or a reservation to make on a full host.
+    while let Some((turn, job)) =
+        walk.next(|| host.open.has_card_to_give(state.rules) || (may_reserve && plan.starts.is_empty()))
+    {
         let is_keeper = host.keeper.as_ref().is_some_and(|keeper| keeper.reservation.turn == turn);
         let is_like_refused = refused.is_some_and(|(user, other)| {
             (user, other.needs, other.time_limit) == (turn.user, job.needs, job.time_limit)
@@ -154,15 +160,15 @@ pub fn plan<'a>(
             break;
         }
     }
-    plan.reservation = host.keeper.map(|keeper| keeper.reservation);
+    (plan.reservation, plan.unread) = (host.keeper.map(|keeper| keeper.reservation), walk.unread);
 
     let mut walk = Walk::new(contenders, |needs| needs.gpus == 0 && needs.allows_host(state.host));
     for _ in 0..state.view.free_cores {
-        let Some((turn, job)) = walk.next() else { break };
+        let Some((turn, job)) = walk.next(|| true) else { break };
         walk.start(turn, job);
         plan.starts.push((turn, Vec::new()));
     }
-    plan
+    Plan { unread: plan.unread.or(walk.unread), ..plan }
 }
 
 /// The order in which the jobs would start, if each could and none ended. Jobs without a GPU wait for
@@ -170,42 +176,11 @@ pub fn plan<'a>(
 pub fn line(contenders: &[Contender], with_gpus: bool) -> Vec<Turn> {
     let mut walk = Walk::new(contenders, |needs| (needs.gpus > 0) == with_gpus);
     std::iter::from_fn(|| {
-        let (turn, job) = walk.next()?;
+        let (turn, job) = walk.next(|| false)?;
         walk.start(turn, job);
         Some(turn)
     })
     .collect()
-}
-
-/// The host on which a job reserves cards: the one where it has a reservation already, or else the one that lacks
-/// fewest cards. Each host comes with whether it has a reservation for this job.
-pub fn reserving_host<'a>(
-    hosts: impl IntoIterator<Item = (&'a str, &'a HostView, bool)>,
-    criteria: Criteria,
-) -> Option<&'a str> {
-    let allowed = hosts.into_iter().filter(|(name, ..)| criteria.needs.allows_host(name));
-    let ranked = allowed.filter_map(|(name, view, keeps)| Some((!keeps, missing(view, criteria)?, name)));
-    ranked.min().map(|(.., name)| name)
-}
-
-/// How many more cards the job needs here, if only gpudibs jobs are in its way.
-fn missing(view: &HostView, criteria: Criteria) -> Option<usize> {
-    let wanted = criteria.needs.gpus as usize;
-    let free = view.cards.iter().filter(|card| card.obstacle(criteria).is_none()).count();
-    (free + ends_of_jobs(view, criteria).len() >= wanted).then(|| wanted.saturating_sub(free))
-}
-
-/// For each card that only a job keeps from being free, when that job's time is up.
-fn ends_of_jobs(view: &HostView, criteria: Criteria) -> Vec<i64> {
-    let end = |card: &Card| match card.obstacle(criteria) {
-        _ if card.booking_in_the_way(criteria).is_some() => None,
-        Some(Obstacle::Held(Hold::Job { ends_by, .. })) => Some(ends_by.unwrap_or(i64::MAX)),
-        Some(Obstacle::Shared { .. } | Obstacle::NoRoom { .. }) => {
-            card.sharers.iter().map(|sharer| sharer.ends_by.unwrap_or(i64::MAX)).max()
-        }
-        _ => None,
-    };
-    view.cards.iter().filter_map(end).collect()
 }
 
 struct Keeper<'a> {
@@ -263,7 +238,7 @@ impl<'a> Host<'a> {
 
         let is_ahead = !keeper.is_reached
             && (turn.user == keeper.reservation.turn.user || last_start <= keeper.reservation.since);
-        let mut ends = ends_of_jobs(&self.open, kept);
+        let mut ends = Vec::from_iter(ends_of_jobs(&self.open, kept).map(|(_, end)| end));
         ends.sort();
         let fits_at = self
             .missing(kept)
@@ -302,6 +277,8 @@ struct Walk<'c, 'a, F> {
     takes_part: F,
     /// A time that is later than every start so far.
     clock: i64,
+    /// The contender at which the walk has stopped, since their jobs have not been read.
+    unread: Option<usize>,
 }
 
 impl<'c, 'a, F: Fn(&Needs) -> bool> Walk<'c, 'a, F> {
@@ -311,18 +288,28 @@ impl<'c, 'a, F: Fn(&Needs) -> bool> Walk<'c, 'a, F> {
             .map(|user| Standing { holds: user.holds, last_start: user.last_start, passed: 0 })
             .collect();
         let clock = contenders.iter().map(|user| user.last_start).max().unwrap_or(0);
-        Walk { contenders, standing, takes_part, clock }
+        Walk { contenders, standing, takes_part, clock, unread: None }
     }
 
-    fn next(&mut self) -> Option<(Turn, &'c Waiting<'a>)> {
+    /// At a contender whose jobs have not been read, it stops if `unread_jobs_matter`, and otherwise passes them over.
+    fn next(&mut self, unread_jobs_matter: impl Fn() -> bool) -> Option<(Turn, &'c Waiting<'a>)> {
         loop {
-            let has_jobs_left = |&user: &usize| self.standing[user].passed < self.contenders[user].jobs.len();
+            let has_jobs_left = |&user: &usize| {
+                self.standing[user].passed < self.contenders[user].jobs.as_ref().map_or(1, Vec::len)
+            };
             let rank = |&user: &usize| {
                 (self.standing[user].holds, self.standing[user].last_start, self.contenders[user].user)
             };
             let user = (0..self.contenders.len()).filter(has_jobs_left).min_by_key(rank)?;
-            let job = &self.contenders[user].jobs[self.standing[user].passed];
             self.standing[user].passed += 1;
+            let job = match &self.contenders[user].jobs {
+                Some(jobs) => &jobs[self.standing[user].passed - 1],
+                None if unread_jobs_matter() => {
+                    self.unread = Some(user);
+                    return None;
+                }
+                None => continue,
+            };
             if (self.takes_part)(job.needs) {
                 return Some((Turn { user, key: job.key }, job));
             }

@@ -12,11 +12,16 @@ pub struct Grade {
     place: u32,
     /// A card that the user has booked, and then one that is shared already, goes before an ordinary one.
     tie: (Reverse<bool>, Reverse<bool>),
+    /// An earlier attempt has failed on the card.
+    has_failed: bool,
     /// Where the strategy puts the host.
     host: u64,
     /// The tier, or under `fit` the size, of the worst card.
     size: u64,
+    /// An earlier attempt has failed on the host.
+    host_has_failed: bool,
     mixes_models: bool,
+    is_suspect: bool,
     not_idle: bool,
     /// How much the cards have been used outside gpudibs lately, from 0 to 2.
     unrest: u8,
@@ -41,13 +46,17 @@ pub fn best_offer(view: &HostView, criteria: Criteria) -> Option<Offer> {
     }
     let free: Vec<&Card> = view.cards.iter().filter(|card| card.obstacle(criteria).is_none()).collect();
     let host = standing(free.len().checked_sub(wanted)?, criteria);
-    let class = |card: &Card| Grade { not_idle: false, unrest: 0, ..grade(card, criteria) };
+    let class =
+        |card: &Card| Grade { is_suspect: false, not_idle: false, unrest: 0, ..grade(card, criteria) };
     let cards = best_set(free, wanted, class, |card| (grade(card, criteria), usage(card, criteria)))?;
     let grades = || cards.iter().map(|card| grade(card, criteria));
     let grade = Grade {
         host,
+        has_failed: grades().any(|grade| grade.has_failed),
+        host_has_failed: view.cards.iter().any(|card| has_failed(card, criteria)),
         size: grades().map(|grade| grade.size).max()?,
         mixes_models: mixes_models(&cards),
+        is_suspect: grades().any(|grade| grade.is_suspect),
         not_idle: grades().any(|grade| grade.not_idle),
         unrest: grades().map(|grade| grade.unrest).max()?,
         ..grades().max()?
@@ -114,11 +123,17 @@ fn grade(card: &Card, criteria: Criteria) -> Grade {
     Grade {
         place: card.place,
         tie: (Reverse(is_booked), Reverse(is_shared)),
+        has_failed: has_failed(card, criteria),
         size: size(card, criteria),
+        is_suspect: card.is_suspect,
         not_idle: !is_shared && !card.is_idle(),
         unrest: card.advice.map_or(0, |advice| u8::from(advice.score < 99) + u8::from(advice.score < 85)),
         ..Grade::default()
     }
+}
+
+fn has_failed(card: &Card, criteria: Criteria) -> bool {
+    criteria.needs.failed_on.contains(&card.gpu.uuid)
 }
 
 /// The strategy's rank for a host that would have `spare` free cards left; less is better.

@@ -56,7 +56,12 @@ fn contenders(users: &[User]) -> Vec<Contender<'_>> {
                 needs,
                 time_limit: *time_limit,
             });
-            Contender { user: name, holds: user.holds, last_start: user.last_start, jobs: jobs.collect() }
+            Contender {
+                user: name,
+                holds: user.holds,
+                last_start: user.last_start,
+                jobs: Some(jobs.collect()),
+            }
         })
         .collect()
 }
@@ -164,16 +169,24 @@ fn a_user_who_is_ahead_passes_a_keep_once() {
 }
 
 #[test]
-fn a_job_keeps_cards_on_one_host_only_and_stays_with_it() {
+fn a_job_fits_when_enough_jobs_have_reached_their_limits_or_run_as_long_again() {
     let (needs, rules) = (Needs { gpus: 3, ..Needs::default() }, Rules::default());
-    let views = [host("..x"), host(".jj"), host("..j")];
-    let choice = |keeping| {
-        reserving_host(
-            ["a", "b", "c"].into_iter().zip(&views).map(|(name, view)| (name, view, name == keeping)),
-            Criteria::new(&needs, &rules),
-        )
+    let minutes = |picture| {
+        let mut view = host(picture);
+        view.cards.iter_mut().for_each(|card| card.taken_at = Some(-45 * MINUTE));
+        fits_in(&view, Criteria::new(&needs, &rules), 0).map(|wait| wait.as_secs() / 60)
     };
-    assert_eq!((choice(""), choice("b"), choice("a")), (Some("c"), Some("b"), Some("c")));
+    assert_eq!(["...9", ".912", "..9j", "..xx"].map(minutes), [Some(0), Some(20), Some(45), None]);
+}
+
+#[test]
+fn each_move_of_a_reservation_takes_a_larger_gain() {
+    let hours = |count: u64| Duration::from_secs(count * 3600);
+    assert_eq!([0, 1, 2].map(|moves| is_worth_moving(hours(4), hours(10), moves)), [true, true, false]);
+    assert!(
+        !is_worth_moving(hours(9), hours(10), 0)
+            && !is_worth_moving(Duration::ZERO, Duration::from_secs(2), 0)
+    );
 }
 
 #[test]
@@ -222,6 +235,16 @@ proptest! {
         let waits = |turn: &Turn| plan.starts.iter().all(|(started, _)| started != turn);
         let fits = line(&contenders(&users), true).iter().any(|turn| waits(turn) && users[turn.user].jobs[turn.key].0.gpus as usize <= left);
         prop_assert!(!fits || plan.reservation.is_some());
+    }
+
+    #[test]
+    fn reading_jobs_only_when_the_plan_asks_for_them_gives_the_same_starts(view in any_host(), users in any_users()) {
+        let all = contenders(&users);
+        let mut some = Vec::from_iter(all.iter().map(|contender| Contender { jobs: None, ..contender.clone() }));
+        while let Some(user) = plan_of(&view, &some, None, None).unread {
+            some[user] = all[user].clone();
+        }
+        prop_assert_eq!(plan_of(&view, &some, None, None).starts, plan_of(&view, &all, None, None).starts);
     }
 
     #[test]

@@ -151,6 +151,10 @@ impl Pool {
         self.root.path()
     }
 
+    pub fn metadata(&self) -> Result<Metadata> {
+        self.root.metadata()
+    }
+
     pub fn owner(&self) -> Result<u32> {
         self.root.owner()
     }

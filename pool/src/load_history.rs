@@ -66,7 +66,7 @@ impl Day {
         self.cards.values().any(|letters| sample(letters, minute).is_some())
     }
 
-    pub fn add(mut self, pool: &Pool, host: &str, minute: i64, view: &HostView) -> Result<()> {
+    pub fn add(&mut self, minute: i64, view: &HostView) {
         let at = minute.rem_euclid(MINUTES_A_DAY) as usize;
         for (card, sample) in view.cards.iter().filter_map(|card| Some((card, Sample::of(card)?))) {
             let letters = self.cards.entry(card.gpu.uuid.clone()).or_default();
@@ -74,10 +74,13 @@ impl Day {
             letters.extend(std::iter::repeat_n(char::from(Sample::UNKNOWN), gap));
             letters.replace_range(at..=at, &char::from(sample.letter()).to_string());
         }
+    }
+
+    pub fn write(&self, pool: &Pool, host: &str) -> Result<()> {
         let (hints, mode) = pool.hints_with_mode()?;
         hints
             .ensure_child(&format!("{host}.load"), mode)?
-            .replace_unsynced(&file_name(self.day), &record::encode(&self))
+            .replace_unsynced(&file_name(self.day), &record::encode(self))
     }
 }
 
@@ -115,25 +118,19 @@ fn file_name(day: i64) -> String {
     format!("{}.json", day.rem_euclid(DAYS_KEPT))
 }
 
-/// Keeps a probe as the host's last, and in its load history if that lacks this minute. Failing to is no error.
-pub fn record(pool: &Pool, host: &str, probe: &LastProbe) {
-    record_in(Day::read(pool, host, probe.probed_at.minute()), pool, host, probe);
-}
-
-/// As [`record()`], but only if the history lacks this minute. For processes that probe all the time.
-pub fn record_if_due(pool: &Pool, host: &str, probed_at: Timestamp, view: impl FnOnce() -> Option<HostView>) {
-    let day = Day::read(pool, host, probed_at.minute());
-    if let Some(view) = (!day.has(probed_at.minute())).then(view).flatten() {
-        record_in(day, pool, host, &LastProbe { probed_at, view });
+/// Keeps the last of these probes as the host's last, and each in its load history if that lacks the probe's minute.
+/// Failing to is no error.
+pub fn record(pool: &Pool, host: &str, probes: &[LastProbe]) {
+    let day_of = |probe: &LastProbe| probe.probed_at.minute().div_euclid(MINUTES_A_DAY);
+    for probes in probes.chunk_by(|a, b| day_of(a) == day_of(b)) {
+        let mut day = Day::read(pool, host, probes[0].probed_at.minute());
+        let new = Vec::from_iter(probes.iter().filter(|probe| !day.has(probe.probed_at.minute())));
+        new.iter().for_each(|probe| day.add(probe.probed_at.minute(), &probe.view));
+        // The history is only for reports and ranking, which allow for a missing minute.
+        let _ = (!new.is_empty()).then(|| day.write(pool, host));
     }
-}
-
-fn record_in(day: Day, pool: &Pool, host: &str, probe: &LastProbe) {
-    let minute = probe.probed_at.minute();
-    // The history is only for reports and ranking, which allow for a missing minute.
-    let _ = (!day.has(minute)).then(|| day.add(pool, host, minute, &probe.view));
     // The last probe is only a hint, and the next one replaces it.
-    let _ = probe.write(pool, host);
+    let _ = probes.last().map(|probe| probe.write(pool, host));
 }
 
 /// Sets each card's advice from its load history.
@@ -160,7 +157,11 @@ mod tests {
         };
         for minute in (1..=100).flat_map(|day| [day * MINUTES_A_DAY - 1, day * MINUTES_A_DAY + 1]) {
             assert!(!Day::read(&pool, "a", minute).has(minute));
-            Day::read(&pool, "a", minute).add(&pool, "a", minute, &view).unwrap();
+            {
+                let mut day = Day::read(&pool, "a", minute);
+                day.add(minute, &view);
+                day.write(&pool, "a").unwrap()
+            };
         }
         let midnight = 100 * MINUTES_A_DAY;
         assert_eq!(known(midnight - 2..midnight + 3), [false, true, false, true, false]);

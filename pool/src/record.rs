@@ -10,29 +10,56 @@ pub const FORMAT_VERSION: u64 = 1;
 /// Room for the longest command line that Linux runs, or for hints on thousands of hosts.
 const CAP: u64 = 16 << 20;
 
+/// A record that has a later version when it holds something that an earlier release would get wrong.
+pub trait Versioned {
+    fn version(&self) -> u64;
+}
+
 pub fn encode<T: Serialize>(body: &T) -> Vec<u8> {
+    encode_as(FORMAT_VERSION, body)
+}
+
+pub fn encode_versioned<T: Serialize + Versioned>(body: &T) -> Vec<u8> {
+    encode_as(body.version(), body)
+}
+
+fn encode_as<T: Serialize>(version: u64, body: &T) -> Vec<u8> {
     #[derive(Serialize)]
-    struct Versioned<'a, T> {
+    struct WithVersion<'a, T> {
         version: u64,
         #[serde(flatten)]
         body: &'a T,
     }
-    let mut bytes = serde_json::to_vec_pretty(&Versioned { version: FORMAT_VERSION, body })
+    let mut bytes = serde_json::to_vec_pretty(&WithVersion { version, body })
         .expect("records are structs with text keys");
     bytes.push(b'\n');
     bytes
 }
 
 pub fn read<T: DeserializeOwned>(dir: &Dir, name: &str) -> Result<Option<T>> {
-    decode(dir.read(name, CAP)?, dir, name)
+    decode(dir.read(name, CAP)?, dir, name, |_| FORMAT_VERSION)
 }
 
 /// For a record that is never replaced, and removed only with its folder.
 pub fn read_final<T: DeserializeOwned>(dir: &Dir, name: &str) -> Result<Option<T>> {
-    decode(dir.read_final(name, CAP)?, dir, name)
+    decode(dir.read_final(name, CAP)?, dir, name, |_| FORMAT_VERSION)
 }
 
-fn decode<T: DeserializeOwned>(bytes: Option<Vec<u8>>, dir: &Dir, name: &str) -> Result<Option<T>> {
+pub fn read_versioned<T: DeserializeOwned + Versioned>(dir: &Dir, name: &str) -> Result<Option<T>> {
+    decode(dir.read(name, CAP)?, dir, name, T::version)
+}
+
+pub fn read_final_versioned<T: DeserializeOwned + Versioned>(dir: &Dir, name: &str) -> Result<Option<T>> {
+    decode(dir.read_final(name, CAP)?, dir, name, T::version)
+}
+
+/// A record is from a later release if nothing that this release understands of it accounts for its version.
+fn decode<T: DeserializeOwned>(
+    bytes: Option<Vec<u8>>,
+    dir: &Dir,
+    name: &str,
+    version_of: fn(&T) -> u64,
+) -> Result<Option<T>> {
     #[derive(Deserialize)]
     struct Head {
         version: u64,
@@ -46,10 +73,11 @@ fn decode<T: DeserializeOwned>(bytes: Option<Vec<u8>>, dir: &Dir, name: &str) ->
     } else {
         serde_json::from_slice::<Head>(&bytes).map_err(damaged)?.version
     };
-    if version > FORMAT_VERSION {
+    let body = serde_json::from_slice(&bytes);
+    if version > body.as_ref().map_or(FORMAT_VERSION, version_of) {
         return Err(Error::LaterFormat { path: dir.join(name), version });
     }
-    serde_json::from_slice(&bytes).map(Some).map_err(damaged)
+    body.map(Some).map_err(damaged)
 }
 
 /// The fields of a record that mean the same in every version, whichever it has.

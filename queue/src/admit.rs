@@ -1,16 +1,18 @@
 //! A job that has just been submitted, and the queue that was there before it.
 
+use gpudibs_jobs::rests::CardRecords;
 use gpudibs_jobs::{AttemptId, Ticket};
 use gpudibs_policy::{Card, Criteria, Hold, HostView, best_offer};
 use gpudibs_pool::{Hints, Pool, Result, account};
 
-use crate::runner_status::{self, SeenRunner};
+use crate::runner_registry;
 use crate::scheduler::{HostScheduler, SchedulerInput};
 
 /// A fresh submit obeys the order too: of the host's free cards, it is shown only those that the
-/// queue would give it.
+/// queue would give it, and sees which of them rest for its user.
 pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket: Ticket) -> Result<()> {
     let (rules, needs, me) = (Hints::rules_on(pool, view), ticket.needs.clone(), account::my_name());
+    CardRecords::of(pool, view).mark(view);
     let asker = gpudibs_pool::asker(&me, ticket.time_limit());
     let criteria = Criteria::new(&needs, &rules).by(asker);
     if best_offer(view, criteria).is_none() {
@@ -19,23 +21,25 @@ pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket
     let mut scheduler = HostScheduler::new(host);
     scheduler.mine().refresh(pool);
     scheduler.mine().check_conditions(pool)?;
-    if scheduler.mine().entries.is_empty() && scheduler.look_at_others(pool)?.0.len() == 1 {
-        return Ok(());
+    if scheduler.mine.entries.is_empty() {
+        scheduler.neighbours.look(pool, host, None)?;
+        if scheduler.neighbours.present.is_empty() {
+            return Ok(());
+        }
     }
-    scheduler.reserved_for = runner_status::runners(pool, &me, Some(host))
-        .into_iter()
-        .filter(SeenRunner::is_live)
-        .find_map(|runner| runner.status?.reserved_for);
+    scheduler.reserved_for =
+        runner_registry::status_on(pool, host, &me).and_then(|status| status.reserved_for);
     scheduler.newcomer = Some(id.clone());
     scheduler.mine().add_provisional(id.clone(), ticket);
-    let decision = scheduler.decide(pool, SchedulerInput { view, rules: &rules, claimed: &[] })?;
+    let decision = scheduler.decide(
+        pool,
+        SchedulerInput { view, rules: &rules, claimed: &[], is_lead: false, is_called: true },
+    )?;
 
-    let given = decision
-        .starts
-        .iter()
-        .find(|(key, _)| scheduler.lists[0].entries[*key].id == id)
-        .map(|(_, gpus)| gpus);
-    let first_of_mine = scheduler.lists[0]
+    let given =
+        decision.starts.iter().find(|(key, _)| scheduler.mine.entries[*key].id == id).map(|(_, gpus)| gpus);
+    let first_of_mine = scheduler
+        .mine
         .entries
         .iter()
         .find(|entry| entry.id != id)

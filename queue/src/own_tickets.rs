@@ -1,8 +1,8 @@
 //! How a runner keeps the list of its own user's tickets up to date, on either kind of host.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, AttemptId, Entry, Ticket, Tickets, settle};
+use gpudibs_jobs::{AttemptId, Entry, Ticket, Tickets, settle};
 use gpudibs_pool::{OrLog, Pool, Result, Timestamp, error_log};
 use gpudibs_protocol::StartOutcome;
 
@@ -11,7 +11,7 @@ use crate::runner_slot::RunnerSlot;
 
 impl HostScheduler {
     pub fn tickets(&self) -> impl Iterator<Item = &Ticket> {
-        self.lists[0].entries.iter().map(|entry| &entry.ticket)
+        self.mine.entries.iter().map(|entry| &entry.ticket)
     }
 
     /// Reads the tickets that were handed over. Returns whether there were any.
@@ -27,27 +27,6 @@ impl HostScheduler {
             }
         }
         Ok(!names.is_empty())
-    }
-
-    /// Ends the jobs whose dependencies can no longer be met. Returns whether there were any.
-    pub fn skip_jobs_with_failed_dependencies(&mut self, pool: &Pool) -> Result<bool> {
-        let mut skipped = false;
-        for (id, end) in self.mine().check_conditions(pool)? {
-            match Attempt::open_mine(pool, &id)
-                .and_then(|attempt| settle::end_before_start(pool, &attempt, end))
-            {
-                Ok(None) => {
-                    self.mine().entries.retain(|entry| entry.id != id);
-                    skipped = true;
-                }
-                Ok(Some(_)) => {}
-                Err(error) => {
-                    error_log::write(format_args!("cannot skip job {}: {error}", id.job.short()));
-                    self.mark_conditions_stale();
-                }
-            }
-        }
-        Ok(skipped)
     }
 
     /// Notes what a start has meant for its job. What it says of the cards is the caller's to note.
@@ -82,10 +61,19 @@ impl HostScheduler {
         self.refused.truncate(20);
     }
 
-    /// Shortens `pause` so that it ends when a job's start time comes, or when the tickets are due to be listed.
+    /// Shortens `pause` so that it ends when a job's start time comes or its backoff ends, or when the tickets are due to be listed.
     pub fn at_most(&self, pause: Duration) -> Duration {
         let now = Timestamp::now();
         let start_times = self.tickets().filter_map(|ticket| ticket.not_before).filter(|&time| time > now);
-        start_times.map(|time| time.since(now)).chain(self.lists[0].next_listing()).fold(pause, Duration::min)
+        let backoffs = self
+            .mine
+            .entries
+            .iter()
+            .filter_map(|entry| entry.backoff_until?.checked_duration_since(Instant::now()));
+        start_times
+            .map(|time| time.since(now))
+            .chain(backoffs)
+            .chain(self.mine.next_listing())
+            .fold(pause, Duration::min)
     }
 }

@@ -1,31 +1,35 @@
 //! The runner: starts one user's waiting jobs on one host, and leaves when none could run there.
 //!
-//! Thousands of runners may poll one file server. So a round works from memory, and while nothing changes its only call
-//! is for the time of the tickets' folder.
+//! Thousands of runners may share one file server, so a round works from memory. While the host has a card to give, the
+//! runner polls the time of the tickets' folder. Otherwise it is **asleep**, and polls one file once a minute.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::Ticket;
-use gpudibs_policy::{Criteria, Gpu, Rules};
-use gpudibs_pool::{Hints, Pool, WithPath, error_log};
+use gpudibs_jobs::rests::CardRecords;
+use gpudibs_jobs::{Ticket, Tickets};
+use gpudibs_policy::{Criteria, Gpu, Rules, best_offer};
+use gpudibs_pool::{Hints, Host, OrLog, Pool, WithPath, account, error_log};
 use gpudibs_protocol::Start;
 
 use crate::runner_status::RunnerStatus;
 use crate::scheduler::{Decision, SchedulerInput};
 use crate::status_writer::StatusWriter;
-use crate::{HostLook, HostScheduler, RunnerError, RunnerHost, RunnerSlot, Wakeup};
+use crate::wake_marker::WakeMarker;
+use crate::{HostLook, HostScheduler, RunnerError, RunnerHost, RunnerSlot, TicketNews, Wakeup};
 
 /// How often the runner looks at what other machines have written.
 const POLL: Duration = Duration::from_millis(1200);
 /// The same, while it is another user's turn.
-const POLL_WHILE_YIELDING: Duration = Duration::from_millis(100);
-/// How old the settings may be: when a job is to start, while they forbid any start, and otherwise.
+const POLL_WHILE_YIELDING: Duration = Duration::from_millis(500);
+/// How old the settings may be: when a job is to start, while they forbid any start, otherwise, and while asleep.
 const SETTINGS_AT_START: Duration = Duration::from_secs(2);
 const SETTINGS_IN_THE_WAY: Duration = Duration::from_secs(10);
 const SETTINGS_AT_REST: Duration = Duration::from_secs(60);
-/// How often the runner reads everything anew, in case it has missed a change.
+const SETTINGS_ASLEEP: Duration = Duration::from_secs(600);
+/// How often the runner reads everything anew, in case it has missed a change: beside a free card, and asleep.
 const REVIEW: Duration = Duration::from_secs(300);
+const REVIEW_ASLEEP: Duration = Duration::from_secs(3600);
 
 type Result<T> = std::result::Result<T, RunnerError>;
 
@@ -38,9 +42,15 @@ pub struct Runner<H> {
     look: HostLook,
     /// The pool's rules for choosing, once the cards are known.
     rules: Option<Rules>,
+    /// How the user's jobs have fared on this host's cards.
+    card_records: CardRecords,
+    is_asleep: bool,
+    wake_marker: WakeMarker,
     to_read: Wakeup,
     polled_at: Instant,
     settings_read_at: Instant,
+    /// They may have changed since.
+    doubts_settings: bool,
     reviewed_at: Instant,
     /// What is wrong with the settings as they are now.
     settings_fault: Option<String>,
@@ -66,6 +76,9 @@ impl<H: RunnerHost> Runner<H> {
         let now = Instant::now();
         Runner {
             scheduler: HostScheduler::new(slot.host()),
+            wake_marker: WakeMarker::open(&pool),
+            card_records: CardRecords::default(),
+            is_asleep: false,
             pool,
             slot,
             host,
@@ -74,6 +87,7 @@ impl<H: RunnerHost> Runner<H> {
             to_read: Wakeup::ALL,
             polled_at: now,
             settings_read_at: now,
+            doubts_settings: false,
             reviewed_at: now,
             settings_fault: None,
             has_suited: false,
@@ -115,12 +129,10 @@ impl<H: RunnerHost> Runner<H> {
                     POLL
                 }
             };
-            if !writer.tell(status) {
+            if !writer.tell(status, self.scheduler.neighbours.has_old_runner) {
                 return Ok(Stopped::ForGood);
             }
-            let news = self.host.wait(&mut self.scheduler, pause);
-            self.to_read.inbox |= news.inbox;
-            self.to_read.tickets |= news.tickets;
+            self.to_read.add(self.host.wait(&mut self.scheduler, pause));
         }
         writer.stop();
         Ok(Stopped::NoWork)
@@ -134,68 +146,136 @@ impl<H: RunnerHost> Runner<H> {
         }
         self.host.wind_up();
         self.scheduler.mine().refresh(&self.pool);
+        if self.scheduler.tickets().all(|ticket| ticket.held)
+            && !self.is_asleep
+            && self.pool.settings.hosts.len() > 1
+        {
+            Tickets::of(&self.pool, &account::my_name())?
+                .map(|tickets| tickets.wake_runners().or_log("wake the runners"));
+        }
         Ok(self.has_work() && self.slot.take(&self.pool)?)
     }
 
     /// Starts what can be started, and fills in the status.
     fn round(&mut self, status: &mut RunnerStatus) -> Result<Next> {
         let pool = self.pool.clone();
-        let has_mail = self.read_tickets()?;
-        let mut has_news = self.scheduler.skip_jobs_with_failed_dependencies(&pool)?;
-        self.look = self.host.look(&mut self.scheduler, has_mail)?;
+        let is_called = std::mem::take(&mut self.to_read.is_called);
+        let is_urgent =
+            std::mem::take(&mut self.to_read.is_urgent) | is_called | self.wake_marker.has_changed(&pool);
+        let has_mail =
+            std::mem::take(&mut self.to_read.inbox) && self.scheduler.empty_inbox(&pool, &self.slot)?;
+        let must_read = is_urgent || has_mail;
+        self.to_read.tickets |= is_urgent;
+        self.doubts_settings |= is_urgent;
+        let (is_in_play, mut has_news) = self.read_and_look(must_read, has_mail)?;
 
         let (rules, listed) = (self.rules(), pool.settings.host(self.slot.host()));
         let settings_allow = listed.enabled && self.settings_fault.is_none() && self.host.can_serve(&listed);
         let mut decision = Decision::default();
-        if settings_allow && !self.look.is_backing_off {
-            let input = SchedulerInput { view: &self.look.view, rules: &rules, claimed: &self.look.claimed };
+        if is_in_play && settings_allow && !self.look.is_backing_off {
+            let HostLook { view, claimed, is_lead, .. } = &self.look;
+            let input = SchedulerInput { view, rules: &rules, claimed, is_lead: *is_lead, is_called };
             decision = self.scheduler.decide(&pool, input)?;
+            decision.calls.iter().for_each(|user| self.host.call(user));
         }
-        let oldest_settings = match (decision.starts.is_empty(), settings_allow) {
-            (false, _) => SETTINGS_AT_START,
-            (true, false) => SETTINGS_IN_THE_WAY,
-            (true, true) => SETTINGS_AT_REST,
+        let is_idle = decision.starts.is_empty() && !decision.yields;
+        let oldest_settings = match () {
+            () if !decision.starts.is_empty() || self.doubts_settings => SETTINGS_AT_START,
+            () if self.is_asleep && settings_allow => SETTINGS_ASLEEP,
+            () if settings_allow => SETTINGS_AT_REST,
+            () => SETTINGS_IN_THE_WAY,
         };
         if self.settings_read_at.elapsed() > oldest_settings && self.reread_settings()? {
-            has_news = true;
+            (has_news, self.to_read.is_urgent) = (true, true);
         } else {
             decision.starts.into_iter().for_each(|(key, gpus)| self.start(key, gpus, &rules));
         }
         // A long list is read after the starts, so that a free card does not wait for it.
-        has_news |= self.scheduler.mine().list_if_due(&pool);
-        if self.reviewed_at.elapsed() > REVIEW {
+        if (is_in_play || !self.is_asleep) && self.scheduler.mine().list_if_due(&pool) {
+            (has_news, self.to_read.is_urgent) = (true, true);
+        }
+        if is_idle && self.reviewed_at.elapsed() > if self.is_asleep { REVIEW_ASLEEP } else { REVIEW } {
             self.review();
         }
         let longest_pause = self.host.maintain(&mut self.scheduler, &self.look.view);
         if !self.has_work() || (self.scheduler.mine().is_missing && pool.is_removed()) {
             return Ok(Next::Leave);
         }
+        self.fill_in(status, &listed);
+        let poll =
+            if decision.yields { POLL_WHILE_YIELDING } else { POLL.saturating_sub(self.polled_at.elapsed()) };
+        Ok(Next::Sleep(match () {
+            () if has_news => Duration::ZERO,
+            () if self.is_asleep => POLL.min(longest_pause),
+            () => self.scheduler.at_most(poll).min(longest_pause),
+        }))
+    }
 
+    /// Reads the tickets unless the runner is asleep, and looks at the host. Returns whether there is anything to
+    /// decide, and whether another round is due at once.
+    fn read_and_look(&mut self, must_read: bool, has_mail: bool) -> Result<(bool, bool)> {
+        let (edition, has_read) = (self.scheduler.mine.edition, must_read || !self.is_asleep);
+        let mut has_news = has_read && self.read_tickets(must_read)?;
+        let news = match () {
+            () if has_mail => TicketNews::Mail,
+            () if must_read || self.scheduler.mine.edition != edition => TicketNews::Changed,
+            () => TicketNews::Nothing,
+        };
+        let Some(mut look) = self.host.look(&mut self.scheduler, news)? else { return Ok((false, has_news)) };
+        self.card_records.mark(&mut look.view);
+        let (has_changed, has_met_cards) =
+            (look.view != self.look.view, look.knows_cards && !self.look.knows_cards);
+        self.look = look;
+        self.is_asleep = self.look.is_left_to_lead || !self.has_room();
+        if !self.is_asleep && (has_changed || must_read) {
+            self.card_records = CardRecords::of(&self.pool, &self.look.view);
+            self.card_records.mark(&mut self.look.view);
+        }
+        if !self.is_asleep && has_read && self.scheduler.mine.conditions_are_stale {
+            has_news |= self.read_tickets(false)?;
+        } else if !self.is_asleep && !has_read {
+            let wants_cores =
+                |scheduler: &HostScheduler| scheduler.tickets().any(|ticket| ticket.needs.gpus == 0);
+            // The host has been looked at for the jobs that were known.
+            has_news = self.read_tickets(true)? || wants_cores(&self.scheduler);
+        }
+        Ok((must_read || has_met_cards || !self.is_asleep, has_news))
+    }
+
+    /// Whether the host has a card to give, or room for one of the known jobs that need none.
+    fn has_room(&mut self) -> bool {
+        let (rules, view) = (self.rules(), &self.look.view);
+        let mut unusual =
+            self.scheduler.tickets().filter(|ticket| !ticket.held && ticket.needs.may_fit_a_full_host());
+        view.has_card_to_give(&rules)
+            || unusual.any(|ticket| best_offer(view, Criteria::new(&ticket.needs, &rules)).is_some())
+    }
+
+    fn fill_in(&self, status: &mut RunnerStatus, listed: &Host) {
         let needs_gpus = self.scheduler.tickets().any(|ticket| ticket.needs.gpus > 0);
         status.fault =
             self.settings_fault.clone().or_else(|| (!listed.enabled).then(|| listed.disabled_reason()));
         status.probe_fault = self.look.probe_fault.clone();
         status.view = (self.look.knows_cards || !needs_gpus).then(|| self.look.view.clone());
         status.reserved_for = self.scheduler.reserved_for.clone();
+        status.drains_for = self.scheduler.drains_for.clone();
         status.refused = self.scheduler.refused.clone();
-        let poll =
-            if decision.yields { POLL_WHILE_YIELDING } else { POLL.saturating_sub(self.polled_at.elapsed()) };
-        Ok(Next::Sleep(if has_news {
-            Duration::ZERO
-        } else {
-            self.scheduler.at_most(poll).min(longest_pause)
-        }))
     }
 
-    /// Returns whether a job has been handed over.
-    fn read_tickets(&mut self) -> Result<bool> {
-        let has_mail = self.to_read.inbox && self.scheduler.empty_inbox(&self.pool, &self.slot)?;
-        if self.to_read.tickets || self.polled_at.elapsed() >= POLL {
-            self.scheduler.mine().catch_up(&self.pool, self.to_read.tickets);
+    /// Returns whether it has skipped a job, whose dependants may be next. `is_due` has the folder polled ahead of its time.
+    fn read_tickets(&mut self, is_due: bool) -> Result<bool> {
+        let (mine, has_changed) = (self.scheduler.mine(), std::mem::take(&mut self.to_read.tickets));
+        if has_changed || is_due || self.polled_at.elapsed() >= POLL {
+            mine.catch_up(&self.pool, has_changed);
+            // After a long sleep, most of the jobs in memory may have started elsewhere.
+            if self.polled_at.elapsed() > 2 * POLL {
+                mine.list_if_due(&self.pool);
+            }
             self.polled_at = Instant::now();
         }
-        self.to_read = Wakeup::default();
-        Ok(has_mail)
+        let has_skipped = mine.skip_jobs_with_failed_dependencies(&self.pool)?;
+        self.to_read.is_urgent |= has_skipped;
+        Ok(has_skipped)
     }
 
     fn rules(&mut self) -> Rules {
@@ -218,7 +298,7 @@ impl<H: RunnerHost> Runner<H> {
         let waiting = || self.scheduler.tickets().filter(|ticket| !ticket.held);
         let suits = waiting()
             .any(|ticket| host.takes(&ticket.needs) && (self.has_suited || (is_listed && could_fit(ticket))));
-        let may_be_awaited = || waiting().any(|ticket| !ticket.after.is_empty()) && self.host.runs_a_job();
+        let may_be_awaited = || waiting().any(|ticket| ticket.has_dependencies()) && self.host.runs_a_job();
         let has_work = self.host.is_busy() || (self.host.can_serve(&host) && (suits || may_be_awaited()));
         self.has_suited |= suits && self.look.knows_cards;
         has_work
@@ -238,7 +318,7 @@ impl<H: RunnerHost> Runner<H> {
 
     /// Returns whether the settings have changed.
     fn reread_settings(&mut self) -> Result<bool> {
-        self.settings_read_at = Instant::now();
+        (self.settings_read_at, self.doubts_settings) = (Instant::now(), false);
         if self.settings_fault.is_none() && !self.pool.has_other_settings() {
             return Ok(false);
         }

@@ -24,8 +24,15 @@ pub trait RunnerHost {
 
     fn use_settings(&mut self, pool: Arc<Pool>) -> Result<(), RunnerError>;
 
-    /// `has_mail` tells that a command has just handed the runner a job.
-    fn look(&mut self, scheduler: &mut HostScheduler, has_mail: bool) -> Result<HostLook, RunnerError>;
+    /// `None` while a change on the host is left to the lead runner.
+    fn look(
+        &mut self,
+        scheduler: &mut HostScheduler,
+        news: TicketNews,
+    ) -> Result<Option<HostLook>, RunnerError>;
+
+    /// Tells another user's runner that it is their turn.
+    fn call(&self, _user: &str) {}
 
     /// The outcome goes to [`HostScheduler::note_outcome`], now or in a later call.
     fn start(&mut self, scheduler: &mut HostScheduler, start: Start, ticket: &Ticket);
@@ -49,6 +56,15 @@ pub trait RunnerHost {
     fn wind_up(&mut self);
 }
 
+/// What has happened to the user's tickets since the last look at the host.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TicketNews {
+    Nothing,
+    Changed,
+    /// A command has just handed the runner a job.
+    Mail,
+}
+
 /// The state of the host, as the runner sees it in one round.
 #[derive(Clone, Default)]
 pub struct HostLook {
@@ -61,17 +77,32 @@ pub struct HostLook {
     pub claimed: Vec<String>,
     /// A start has just failed for a reason of the host's, so no other is to be tried yet.
     pub is_backing_off: bool,
+    pub is_lead: bool,
+    /// The only free cards have just been released, and the lead runner is to say whose turn it is.
+    pub is_left_to_lead: bool,
 }
 
 /// What the runner is to read after a sleep.
 #[derive(Clone, Copy, Default)]
 pub struct Wakeup {
     pub inbox: bool,
+    /// The tickets have changed. The runner of a full host reads them only once a card is free.
     pub tickets: bool,
+    /// The tickets and the settings are to be read even on a full host.
+    pub is_urgent: bool,
+    /// The runner has been [called](crate::HostSockets::call).
+    pub is_called: bool,
 }
 
 impl Wakeup {
-    pub const ALL: Wakeup = Wakeup { inbox: true, tickets: true };
+    pub const ALL: Wakeup = Wakeup { inbox: true, tickets: true, is_urgent: true, is_called: false };
+
+    pub fn add(&mut self, more: Wakeup) {
+        self.inbox |= more.inbox;
+        self.tickets |= more.tickets;
+        self.is_urgent |= more.is_urgent;
+        self.is_called |= more.is_called;
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

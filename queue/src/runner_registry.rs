@@ -2,12 +2,12 @@
 //!
 //! It is a hint that spares a look at every user's folder. Whoever finds it missing makes it anew.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 
-use gpudibs_pool::{Dir, OrLog, Pool, Result, account};
+use gpudibs_pool::{Dir, OrLog, Pool, Result, account, hosts};
 
-use crate::runner_status::{RunnerStatus, SeenRunner, runners};
+use crate::runner_status::{RunnerStatus, SeenRunner, live_status, runners};
 
 pub fn join(pool: &Pool, host: &str, helper: &str) {
     if !pool.hints().and_then(|hints| hints.has(&registry_name(host))).unwrap_or(false) {
@@ -22,47 +22,56 @@ pub fn leave(pool: &Pool, host: &str, helper: &str) {
     let _ = registry(pool, host).and_then(|registry| registry.remove(&my_entry(helper)));
 }
 
-/// The statuses of the other users' live runners on a host, by user. Runners that report a fault are left out.
-pub fn neighbours(pool: &Pool, host: &str) -> Result<BTreeMap<String, Vec<RunnerStatus>>> {
+/// The statuses of the live runners on a host, by user: of all other users, or of one. Runners that report a fault are
+/// left out.
+pub fn neighbours(
+    pool: &Pool,
+    host: &str,
+    only: Option<&str>,
+) -> Result<BTreeMap<String, Vec<RunnerStatus>>> {
     let (me, mut neighbours) = (account::my_name(), BTreeMap::<String, Vec<RunnerStatus>>::new());
-    for user in users_on(pool, host)?.into_iter().filter(|user| *user != me) {
-        let statuses = live_runners(pool, &user, host).filter_map(|runner| runner.status);
-        for status in statuses.filter(|status| status.fault.is_none()) {
-            neighbours.entry(user.clone()).or_default().push(status);
+    for (user, helper) in entries(pool, host).map_or_else(|| rebuild(pool, host), Ok)? {
+        let status = (user != me && only.is_none_or(|only| only == user))
+            .then(|| live_status(pool, &user, host, &helper));
+        if let Some(status) = status.flatten().filter(|status| status.fault.is_none()) {
+            neighbours.entry(user).or_default().push(status);
         }
     }
     Ok(neighbours)
 }
 
-fn users_on(pool: &Pool, host: &str) -> Result<BTreeSet<String>> {
-    let listed = || -> Result<Option<Vec<String>>> {
-        let (hints, mode) = pool.hints_with_mode()?;
-        let is_open = |registry: &Dir| registry.metadata().is_ok_and(|about| about.mode() & 0o2777 == mode);
-        hints.child(&registry_name(host))?.filter(is_open).map(|registry| registry.names()).transpose()
-    };
-    match listed() {
-        Ok(Some(names)) => {
-            Ok(names.iter().filter_map(|name| Some(name.rsplit_once('+')?.0.into())).collect())
-        }
-        _ => rebuild(pool, host),
-    }
+/// The status of a user's live runner on a host. This spares listing their runners on all hosts.
+pub fn status_on(pool: &Pool, host: &str, user: &str) -> Option<RunnerStatus> {
+    hosts::check_name(host).ok()?;
+    let mut theirs = entries(pool, host)?.into_iter().filter(|(other, _)| other == user);
+    theirs.find_map(|(_, helper)| live_status(pool, user, host, &helper))
 }
 
-fn rebuild(pool: &Pool, host: &str) -> Result<BTreeSet<String>> {
+/// Each runner's user and helper. `None` if the registry is missing, or has been spoilt.
+fn entries(pool: &Pool, host: &str) -> Option<Vec<(String, String)>> {
+    let (hints, mode) = pool.hints_with_mode().ok()?;
+    let is_open = |registry: &Dir| registry.metadata().is_ok_and(|about| about.mode() & 0o2777 == mode);
+    let names = hints.child(&registry_name(host)).ok()?.filter(is_open)?.names().ok()?;
+    Some(
+        names
+            .iter()
+            .filter_map(|name| name.rsplit_once('+'))
+            .map(|(user, helper)| (user.into(), helper.into()))
+            .collect(),
+    )
+}
+
+fn rebuild(pool: &Pool, host: &str) -> Result<Vec<(String, String)>> {
     // The registry is made before the scan, so that a runner which starts meanwhile is not missed.
-    let (registry, mut users) = (registry(pool, host).ok(), BTreeSet::new());
+    let (registry, mut entries) = (registry(pool, host).ok(), Vec::new());
     for user in pool.users()?.names()? {
-        for runner in live_runners(pool, &user, host) {
+        for runner in runners(pool, &user, Some(host)).into_iter().filter(SeenRunner::is_live) {
             // The caller has its answer without the registry.
             let _ = registry.as_ref().map(|registry| registry.touch(&format!("{user}+{}", runner.helper)));
-            users.insert(user.clone());
+            entries.push((user.clone(), runner.helper));
         }
     }
-    Ok(users)
-}
-
-fn live_runners(pool: &Pool, user: &str, host: &str) -> impl Iterator<Item = SeenRunner> + use<> {
-    runners(pool, user, Some(host)).into_iter().filter(SeenRunner::is_live)
+    Ok(entries)
 }
 
 fn registry_name(host: &str) -> String {

@@ -8,12 +8,12 @@ use std::io;
 
 use gpudibs_jobs::AttemptId;
 use gpudibs_locks::{Guard, Life};
-use gpudibs_pool::{Dir, Pool, Result, account, record};
+use gpudibs_pool::{Dir, KeptOpen, Pool, Result, account, record};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::runner_registry;
 use crate::runner_status::{RUNNERS, RunnerStatus, SeenRunner, outdated, runners};
+use crate::{HostSockets, runner_registry};
 
 const INBOX: &str = "inbox";
 
@@ -61,6 +61,8 @@ impl RunnerSlot {
             let inbox = self.inbox(pool)?;
             attempts.iter().try_for_each(|id| inbox.touch(&id.to_string()))?;
         }
+        // Even without an id, the runner is to read its tickets.
+        HostSockets::of(pool, &self.host)?.call(&account::my_name());
         Ok(self.occupant(pool)?.is_some())
     }
 
@@ -94,18 +96,17 @@ impl RunnerSlot {
         Ok(true)
     }
 
-    /// Writes the runner's status, and returns its folder. `None` if another runner has taken the slot.
-    pub fn show(&self, pool: &Pool, status: &RunnerStatus) -> Result<Option<Dir>> {
+    /// Writes the runner's status. Returns false if another runner has taken the slot.
+    pub fn show(&self, pool: &Pool, status: &RunnerStatus) -> Result<bool> {
         if self.occupant(pool)?.is_some_and(|shown| shown.process != status.process) {
-            return Ok(None);
+            return Ok(false);
         }
-        let dir = pool.my_folder(RUNNERS)?;
-        dir.replace_unsynced(&self.name, &record::encode(status)).map(|()| Some(dir))
+        pool.my_folder(RUNNERS)?.replace_unsynced(&self.name, &record::encode(status)).map(|()| true)
     }
 
-    /// Renews the heartbeat by touching the status file. Returns false if that fails, as when the file is gone.
-    pub fn touch(&self, folder: &Dir) -> bool {
-        folder.touch_if_there(&self.name).unwrap_or(false)
+    /// The file of the status, whose time is the runner's heartbeat.
+    pub(crate) fn open_status(&self, pool: &Pool) -> Result<Option<KeptOpen>> {
+        pool.my_folder(RUNNERS)?.keep_open(&self.name)
     }
 
     /// Gives up the slot. Returns false, and keeps it, if the inbox still holds an id.

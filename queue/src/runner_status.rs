@@ -1,8 +1,9 @@
 //! `users/<user>/runners/<host>+<helper>`: a runner's heartbeat, and what it sees on its host.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
-use gpudibs_jobs::{AttemptId, Launcher, ProcessLimits, index};
+use gpudibs_jobs::{AttemptId, Launcher, ProcessLimits};
 use gpudibs_locks::Life;
 use gpudibs_policy::{Gpu, HostView};
 use gpudibs_pool::{OsText, Pool, Result, Timestamp, Transport, account, hosts, record};
@@ -12,6 +13,11 @@ pub(crate) const RUNNERS: &str = "runners";
 
 /// Raised by each release whose jobs an earlier release's runner would start wrongly.
 const GENERATION: u32 = 2;
+
+/// How often a runner's heartbeat is touched. On its own host, others know by its pid that it lives.
+pub(crate) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(30);
+/// A runner whose heartbeat is this old makes the next command ask its host.
+const STALE: Duration = Duration::from_secs(40);
 
 /// The attempt for which cards are reserved, and the time of the latest start by any user when that began.
 pub type ReservedFor = (AttemptId, i64);
@@ -35,6 +41,9 @@ pub struct RunnerStatus {
     pub probe_fault: Option<String>,
     #[serde(rename = "keeps")]
     pub reserved_for: Option<ReservedFor>,
+    /// The attempt for which shared cards are left to empty.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drains_for: Option<AttemptId>,
     /// Some attempts that did not start here, with why.
     pub refused: Vec<(AttemptId, String)>,
 }
@@ -51,8 +60,17 @@ impl RunnerStatus {
             fault: None,
             probe_fault: None,
             reserved_for: None,
+            drains_for: None,
             refused: Vec::new(),
         }
+    }
+
+    pub(crate) fn is_old(&self) -> bool {
+        self.generation < GENERATION
+    }
+
+    pub(crate) fn holds_cards_for(&self, id: &AttemptId) -> bool {
+        self.reserved_for.iter().map(|(id, _)| id).chain(&self.drains_for).any(|held_for| held_for == id)
     }
 
     /// Whether this machine can tell that the runner is dead or stopped.
@@ -68,7 +86,7 @@ impl RunnerStatus {
         let mut gist = self.clone();
         for card in gist.view.iter_mut().flat_map(|view| &mut view.cards) {
             card.sharers.iter_mut().for_each(|sharer| sharer.pids.clear());
-            card.advice = None;
+            (card.advice, card.is_suspect) = (None, false);
             let process_count = Some(u64::from(!card.is_idle()));
             (card.gpu, card.just_released) = (Gpu { process_count, ..card.gpu.emptied() }, false);
         }
@@ -86,18 +104,25 @@ pub struct SeenRunner {
 
 impl SeenRunner {
     pub fn is_live(&self) -> bool {
-        self.seen_at.age() <= index::STALE && self.status.as_ref().is_some_and(|status| !status.is_halted())
+        self.seen_at.age() <= STALE && self.status.as_ref().is_some_and(|status| !status.is_halted())
     }
 
     /// Whether the heartbeat is stale or the process halted. Unlike `!is_live()`, it is not true of a mere unread status.
     pub fn is_quiet(&self) -> bool {
-        self.seen_at.age() > index::STALE || self.status.as_ref().is_some_and(RunnerStatus::is_halted)
+        self.seen_at.age() > STALE || self.status.as_ref().is_some_and(RunnerStatus::is_halted)
     }
 
     /// Removes the file of a runner that is no longer wanted. Should it live, it writes another.
     pub fn forget(&self, pool: &Pool) -> Result<()> {
         pool.my_folder(RUNNERS)?.remove(&format!("{}+{}", self.host, self.helper))
     }
+}
+
+/// The status of one runner, if it lives. Only for a runner on another machine does that take a look at its heartbeat.
+pub(crate) fn live_status(pool: &Pool, user: &str, host: &str, helper: &str) -> Option<RunnerStatus> {
+    let (dir, name) = (pool.user_folder(user, RUNNERS).ok()??, format!("{host}+{helper}"));
+    let status = record::read::<RunnerStatus>(&dir, &name).ok()?.filter(|status| !status.is_halted())?;
+    (status.process.machine.is_here() || dir.touched_at(&name).ok()??.age() <= STALE).then_some(status)
 }
 
 /// A user's runners, live or not: on one host, or on all.
@@ -122,7 +147,7 @@ pub fn my_runners_by_time(pool: &Pool) -> Vec<SeenRunner> {
 /// those that have inherited narrower limits than its own from another command.
 pub fn outdated(pool: &Pool, own_helper: &str) -> Vec<SeenRunner> {
     let mut others = look(pool, &account::my_name(), |_, helper| helper != own_helper, |_| true);
-    others.retain(|runner| runner.status.as_ref().is_some_and(|status| status.generation < GENERATION));
+    others.retain(|runner| runner.status.as_ref().is_some_and(RunnerStatus::is_old));
     let is_local = |host: &str, helper: &str| {
         helper == own_helper && pool.settings.host(host).transport == Transport::Local
     };

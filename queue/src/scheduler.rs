@@ -3,46 +3,56 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{
-    Attempt, AttemptId, Circumstances, DependencyCheck, Eligibility, Holdings, Ticket, Tickets, Waitlist,
-    last_start,
-};
+use gpudibs_jobs::{AttemptId, Holdings, Waitlist, last_start};
 use gpudibs_policy::{
-    Contender, Criteria, Gpu, HostState, HostView, Plan, Reservation, Rules, Turn, plan, reserving_host,
+    Card, Contender, Criteria, Gpu, HostState, HostView, Plan, Reservation, Rules, Turn, Waiting, best_offer,
+    plan,
 };
-use gpudibs_pool::{Pool, Result, Timestamp, account};
+use gpudibs_pool::{OrLog, Pool, Result, Timestamp, account};
 
-use crate::runner_registry;
-use crate::runner_status::{self, ReservedFor, RunnerStatus, SeenRunner};
+use crate::better_hosts::BetterHosts;
+use crate::confirmation::Confirmation;
+use crate::neighbours::Neighbours;
+use crate::reservations::{self, Reserved, Where};
+use crate::runner_status::{ReservedFor, RunnerStatus};
 
-/// How long another user's runner gets to take its turn. It may have to wake a card first.
-const TURN: Duration = Duration::from_secs(5);
-/// How long a user who let a turn lapse is passed over, unless they start something.
-const PASSED_OVER: Duration = Duration::from_secs(60);
-/// How long a job that its own runner has refused is left out of another's plan.
-const ASIDE: Duration = Duration::from_secs(10);
 /// How many plans may fail on a job that is not really waiting, before the runner goes on with other work.
 const MOST_TRIES: usize = 50;
+/// How long a job is left to a host with better cards, whose runner may be dead or have yet to start.
+const LEFT_TO_BETTER_HOST: Duration = Duration::from_secs(3);
+/// For this long after that, the job is not left to another host again.
+const NOT_LEFT_AGAIN: Duration = Duration::from_secs(10);
+/// How long a decision stands that depends on other users, whose changes this runner does not see.
+const DEPENDS_ON_OTHERS: Duration = Duration::from_secs(30);
 
 pub struct HostScheduler {
     host: String,
     /// The job that is being submitted. It is not checked against its folder, which in a dry run does not exist.
-    pub newcomer: Option<AttemptId>,
-    /// Each user's waiting jobs. The caller's own list comes first.
-    pub lists: Vec<Waitlist>,
-    /// For each other user whose turn it is: since when, and their last start at that time.
-    turns: HashMap<String, (Instant, i64)>,
-    /// What each user's runners on all hosts showed lately.
-    runners: HashMap<String, (Instant, Vec<SeenRunner>)>,
+    pub(crate) newcomer: Option<AttemptId>,
+    /// The caller's waiting jobs. In a plan the caller is contender 0, and the neighbours follow.
+    pub(crate) mine: Waitlist,
+    pub(crate) neighbours: Neighbours,
+    better_hosts: BetterHosts,
     pub reserved_for: Option<ReservedFor>,
+    pub(crate) drains_for: Option<AttemptId>,
+    /// The other user whose reservation was in the last plan, with their runners.
+    keeper: Option<(String, Vec<RunnerStatus>)>,
+    /// The reservations that are to move here, as found while planning.
+    moves: HashMap<AttemptId, Reserved>,
     /// Own attempts that cannot start here, with why.
-    pub refused: Vec<(AttemptId, String)>,
+    pub(crate) refused: Vec<(AttemptId, String)>,
     /// Own tickets that may have outlived their purpose.
     pub suspects: Vec<AttemptId>,
     reviews: usize,
-    /// The host's view, and the edition and count of ready jobs of the caller's list, when nothing could start and no
-    /// other user was the cause. While these stay the same, so does the decision.
-    at_rest: Option<(HostView, u64, usize)>,
+    last_view: HostView,
+    at_rest: Option<AtRest>,
+}
+
+/// Nothing could start for the caller. That stands while the host's view and these stay the same.
+struct AtRest {
+    edition: u64,
+    ready_jobs: usize,
+    until: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -51,6 +61,8 @@ pub struct Decision {
     pub starts: Vec<(usize, Vec<Gpu>)>,
     /// Another look is due soon, as when another user has a turn that they may let lapse.
     pub yields: bool,
+    /// The users whose runners are to be told that it is their turn.
+    pub calls: Vec<String>,
     /// The first job that is given cards or keeps them, with its user.
     pub first: Option<(String, AttemptId)>,
 }
@@ -62,6 +74,10 @@ pub struct SchedulerInput<'a> {
     pub rules: &'a Rules,
     /// The UUIDs of cards that the caller is about to lock.
     pub claimed: &'a [String],
+    /// The other runners leave it to this one to find whose turn it is when the host changes.
+    pub is_lead: bool,
+    /// This runner has been told that it is its turn, and must pass that on if it is not.
+    pub is_called: bool,
 }
 
 impl HostScheduler {
@@ -69,293 +85,332 @@ impl HostScheduler {
         HostScheduler {
             host: host.into(),
             newcomer: None,
-            lists: vec![Waitlist::new(&account::my_name())],
-            turns: HashMap::new(),
-            runners: HashMap::new(),
+            mine: Waitlist::on(host, &account::my_name()),
+            neighbours: Neighbours::default(),
+            better_hosts: BetterHosts::default(),
             reserved_for: None,
+            drains_for: None,
+            keeper: None,
+            moves: HashMap::new(),
             refused: Vec::new(),
             suspects: Vec::new(),
             reviews: 0,
+            last_view: HostView::default(),
             at_rest: None,
         }
     }
 
     pub fn mine(&mut self) -> &mut Waitlist {
-        &mut self.lists[0]
+        &mut self.mine
     }
 
     pub fn mark_conditions_stale(&mut self) {
-        self.lists.iter_mut().for_each(|list| list.conditions_are_stale = true);
+        self.mine.conditions_are_stale = true;
     }
 
     /// Marks the caller's list as stale, and picks one more ticket to be checked against its job.
     pub fn review(&mut self) {
         self.reviews += 1;
-        self.lists[0].mark_stale();
-        let entries = &self.lists[0].entries;
+        self.mine.mark_stale();
+        let entries = &self.mine.entries;
         self.suspects.extend(entries.get(self.reviews % entries.len().max(1)).map(|entry| entry.id.clone()));
     }
 
     pub fn decide(&mut self, pool: &Pool, input: SchedulerInput) -> Result<Decision> {
-        let (now, mine) = (Instant::now(), &self.lists[0].entries);
-        self.refused.retain(|(id, _)| mine.iter().any(|entry| entry.id == *id));
-        let entries = self.lists.iter_mut().flat_map(|list| &mut list.entries);
-        entries.for_each(|entry| entry.backoff_until = entry.backoff_until.filter(|&until| until > now));
-        let (time, mine) = (Timestamp::now(), &self.lists[0]);
-        let facts = (
-            input.view.clone(),
-            mine.edition,
-            mine.entries.iter().filter(|entry| entry.is_ready(time)).count(),
-        );
+        self.refused.retain(|(id, _)| self.mine.entries.iter().any(|entry| entry.id == *id));
+        self.mine.end_backoffs();
+        let (now, has_changed) = (Timestamp::now(), self.last_view != *input.view);
+        let ready_jobs = self.mine.entries.iter().filter(|entry| entry.is_ready(now)).count();
+        let is_at_rest = self.at_rest.as_ref().is_some_and(|rest| {
+            (rest.edition, rest.ready_jobs) == (self.mine.edition, ready_jobs)
+                && rest.until.is_none_or(|until| Instant::now() < until)
+                && self.keeper.iter().flat_map(|(_, runners)| runners).all(|runner| !runner.is_halted())
+        });
         let is_full = input.view.cards.iter().all(|card| card.hold.is_some()) && input.view.free_cores == 0;
-        let may_reserve = || self.reserved_for.is_some() || mine.wants_several_gpus();
-        if self.at_rest.as_ref() == Some(&facts) || (is_full && !may_reserve()) {
-            return Ok(self.nothing_to_start());
+        let may_reserve = || self.reserved_for.is_some() || self.mine.wants_several_gpus();
+        let is_settled = (is_at_rest && !has_changed && !input.is_called) || (is_full && !may_reserve());
+        self.last_view.clone_from(input.view);
+        if is_settled {
+            self.at_rest.take_if(|_| has_changed);
+            self.neighbours.note_turns(&[]);
+            return Ok(Decision::default());
         }
         self.at_rest = None;
+        // Cards that have come free, or that this runner may no longer need, are for it to pass on.
+        let passes_on = !is_full
+            && (input.is_called
+                || (input.is_lead && has_changed)
+                || self.reserved_for.is_some()
+                || self.drains_for.is_some());
         let mut holdings = pool.settings.limits.gpus_per_user.map(|_| Holdings::look(pool)).transpose()?;
+        let (decision, depends_on_others) =
+            match self.why_nothing_starts(pool, input, &mut holdings, passes_on)? {
+                Some(cause) => (Decision::default(), cause == Cause::Reservation),
+                None => (self.plan_for_all(pool, input, &mut holdings)?, !self.neighbours.present.is_empty()),
+            };
+        if decision.starts.is_empty()
+            && !decision.yields
+            && !(depends_on_others && self.neighbours.has_old_runner)
+        {
+            let until = depends_on_others.then(|| Instant::now() + DEPENDS_ON_OTHERS);
+            self.at_rest = Some(AtRest { edition: self.mine.edition, ready_jobs, until });
+        }
+        Ok(decision)
+    }
 
-        // Other users' jobs can only take cards away. If the caller gets none alone, their lists need not be read.
-        let alone = self.plan(pool, input, &[0], &mut holdings, self.reserved_for.clone());
-        if alone.starts.is_empty() && alone.reservation.is_none() && alone.drain.is_none() {
-            (self.reserved_for, self.at_rest) = (None, Some(facts));
-            return Ok(self.nothing_to_start());
+    /// Other users' jobs can only take cards away. So if the caller gets none alone, or none beside the one user who
+    /// keeps cards, the others need not be looked at.
+    fn why_nothing_starts(
+        &mut self,
+        pool: &Pool,
+        input: SchedulerInput,
+        holdings: &mut Option<Holdings>,
+        passes_on: bool,
+    ) -> Result<Option<Cause>> {
+        if passes_on {
+            return Ok(None);
         }
-        let has_idle_card =
-            input.view.cards.iter().any(|card| card.hold.is_none() && (card.is_idle() || card.is_taken()));
-        let rest = (alone.starts.is_empty() && !has_idle_card).then_some(facts);
-        let (users, their_reservations) = self.look_at_others(pool)?;
-        if users.len() > 1 && holdings.is_none() {
-            holdings = Some(Holdings::look(pool)?);
+        let has_part = |plan: &Plan| turns_of(plan).any(|turn| turn.user == 0);
+        let mut cause = (!has_part(&self.plan(pool, input, holdings, 0)?)).then_some(Cause::NoRoom);
+        if let Some((keeper, _)) = self.keeper.clone().filter(|_| cause.is_none()) {
+            self.neighbours.look(pool, &self.host, Some(&keeper))?;
+            let plan = self.plan(pool, input, holdings, usize::MAX)?;
+            cause = (!has_part(&plan) && plan.starts.is_empty()).then_some(Cause::Reservation);
         }
-        // If there are two reservations on one host, every runner takes the older.
-        let reservation = self
-            .reserved_for
-            .clone()
-            .into_iter()
-            .chain(their_reservations)
-            .min_by_key(|(id, since)| (*since, id.clone()));
-        let (mut tries, mut alone) = (0..MOST_TRIES, Some(alone).filter(|_| users.len() == 1));
-        let plan = loop {
-            if tries.next().is_none() {
-                return Ok(Decision { yields: true, ..Decision::default() });
-            }
-            let plan = alone
-                .take()
-                .unwrap_or_else(|| self.plan(pool, input, &users, &mut holdings, reservation.clone()));
-            let turns = plan
-                .starts
-                .iter()
-                .map(|(turn, _)| *turn)
-                .chain(plan.reservation.map(|reservation| reservation.turn))
-                .chain(plan.drain);
-            if turns
-                .collect::<Vec<_>>()
-                .into_iter()
-                .all(|turn| self.confirm(pool, users[turn.user], turn.key))
-                && users.iter().enumerate().all(|(user, &at)| {
-                    let keys = Vec::from_iter(
-                        plan.starts.iter().filter(|(turn, _)| turn.user == user).map(|(turn, _)| turn.key),
-                    );
-                    keys.is_empty() || self.lists[at].keep_within_limits(&keys)
-                })
+        match cause {
+            Some(Cause::NoRoom) => self.keeper = None,
+            Some(Cause::Reservation) => {}
+            None => return Ok(None),
+        }
+        self.neighbours.note_turns(&[]);
+        (self.reserved_for, self.drains_for) = (None, None);
+        Ok(cause)
+    }
+
+    fn plan_for_all(
+        &mut self,
+        pool: &Pool,
+        input: SchedulerInput,
+        holdings: &mut Option<Holdings>,
+    ) -> Result<Decision> {
+        self.neighbours.look(pool, &self.host, None)?;
+        self.better_hosts.begin_plan();
+        for _ in 0..MOST_TRIES {
+            let plan = self.plan(pool, input, holdings, usize::MAX)?;
+            if turns_of(&plan).all(|turn| self.confirm(pool, turn))
+                && self.keep_within_limits(&plan)
+                && !self.leave_to_better_hosts(pool, input, &plan)?
             {
-                break plan;
+                return Ok(self.adopt(pool, plan));
             }
-        };
-
-        self.at_rest = rest.filter(|_| plan.starts.is_empty());
-        let id_of = |turn: Turn| self.lists[users[turn.user]].entries[turn.key].id.clone();
-        let user_of = |turn: Turn| self.lists[users[turn.user]].user.clone();
-        self.reserved_for = plan
-            .reservation
-            .filter(|reservation| reservation.turn.user == 0)
-            .map(|reservation| (id_of(reservation.turn), reservation.since));
-        let first = plan
-            .starts
-            .first()
-            .map(|(turn, _)| *turn)
-            .or(plan.reservation.map(|reservation| reservation.turn))
-            .or(plan.drain)
-            .map(|turn| (user_of(turn), id_of(turn)));
-        let (mine, theirs): (Vec<_>, Vec<_>) = plan.starts.into_iter().partition(|(turn, _)| turn.user == 0);
-        let theirs: Vec<String> = theirs.into_iter().map(|(turn, _)| user_of(turn)).collect();
-        self.turns.retain(|user, (since, _)| theirs.contains(user) || since.elapsed() > TURN);
-        for user in &theirs {
-            self.turns.entry(user.clone()).or_insert_with(|| (now, last_start(pool, user)));
         }
-        Ok(Decision {
-            starts: mine.into_iter().map(|(turn, gpus)| (turn.key, gpus)).collect(),
-            yields: !theirs.is_empty(),
-            first,
-        })
+        Ok(Decision { yields: true, ..Decision::default() })
     }
 
-    /// The decision that nobody has a turn. Users who let their turn lapse are still passed over.
-    fn nothing_to_start(&mut self) -> Decision {
-        self.turns.retain(|_, (since, _)| since.elapsed() > TURN);
-        Decision::default()
-    }
-
-    /// `users` are the positions of the lists that take part.
+    /// Plans with the caller and the first `most` neighbours, whose tickets are read as the plan comes to them.
     fn plan(
         &mut self,
         pool: &Pool,
         input: SchedulerInput,
-        users: &[usize],
         holdings: &mut Option<Holdings>,
-        reservation: Option<ReservedFor>,
-    ) -> Plan {
-        let (now, lists, host) = (Timestamp::now(), &self.lists, self.host.as_str());
-        if let Some(holdings) = holdings {
-            input.claimed.iter().for_each(|uuid| holdings.add_mine(uuid));
+        most: usize,
+    ) -> Result<Plan> {
+        let others = most.min(self.neighbours.present.len());
+        if others > 0 && holdings.is_none() {
+            *holdings = Some(Holdings::look(pool)?);
         }
+        holdings
+            .iter_mut()
+            .for_each(|holdings| input.claimed.iter().for_each(|uuid| holdings.add_mine(uuid)));
+        let mut view = input.view.clone();
+        self.neighbours.add_rests(&mut view);
         // The times of the last starts are needed only to order users, and to date a reservation.
-        let needs_starts = users.len() > 1 || lists[0].wants_several_gpus();
-        let here = pool.settings.host(host);
-        let contender = |&at: &usize| Contender {
-            user: &lists[at].user,
-            holds: holdings.as_ref().map_or(0, |holdings| holdings.of(&lists[at].user)),
-            last_start: if needs_starts { last_start(pool, &lists[at].user) } else { 0 },
-            jobs: lists[at].ready(now).into_iter().filter(|job| here.takes(job.needs)).collect(),
-        };
-        let contenders: Vec<Contender> = users.iter().map(contender).collect();
-        let reservation = reservation.and_then(|(id, since)| {
-            let key_in = |at: usize| lists[at].entries.iter().position(|entry| entry.id == id);
-            users
-                .iter()
-                .enumerate()
-                .find_map(|(user, &at)| Some(Reservation { turn: Turn { user, key: key_in(at)? }, since }))
-        });
-        let settings = &pool.settings;
-        let state = HostState {
-            host,
-            view: input.view,
-            rules: input.rules,
-            now: now.micros(),
-            grace: settings.jobs.kill_grace,
-            gpus_per_user: settings.limits.gpus_per_user,
-            reservation,
-        };
-        plan(state, &contenders, |turn, criteria: Criteria| {
-            let list = &lists[users[turn.user]];
-            let look = || (Instant::now(), runner_status::runners(pool, &list.user, None));
-            let seen = self.runners.entry(list.user.clone()).or_insert_with(look);
-            if seen.0.elapsed() > Duration::from_secs(1) {
-                *seen = look();
-            }
-            let elsewhere =
-                seen.1.iter().filter(|runner| runner.host != host && runner.is_live()).filter_map(|runner| {
-                    settings.host(&runner.host).takes(criteria.needs).then_some(())?;
-                    let refuses = |status: &RunnerStatus| {
-                        status.refused.iter().any(|(id, _)| *id == list.entries[turn.key].id)
-                    };
-                    let status =
-                        runner.status.as_ref().filter(|status| status.fault.is_none() && !refuses(status))?;
-                    Some((
-                        runner.host.as_str(),
-                        status.view.as_ref()?,
-                        status.reserved_for.as_ref().is_some_and(|(id, _)| *id == list.entries[turn.key].id),
-                    ))
+        let my_last_start =
+            if others > 0 || self.mine.wants_several_gpus() { last_start(pool, &self.mine.user) } else { 0 };
+        // If there are two reservations on one host, every runner takes the older.
+        let theirs = self.neighbours.reservations().filter(|_| others > 0);
+        let reservations = self.reserved_for.iter().map(|own| (self.mine.user.as_str(), own)).chain(theirs);
+        let oldest = reservations
+            .min_by_key(|(_, (id, since))| (since, id))
+            .map(|(user, it)| (user.to_owned(), it.clone()));
+        let keeper =
+            oldest.as_ref().and_then(|(user, _)| (0..=others).find(|&at| self.list(at).user == *user));
+        let mut unread = keeper.filter(|&at| at > 0 && !self.neighbours.present[at - 1].is_read);
+        loop {
+            unread.map_or(Ok(()), |at| self.neighbours.present[at - 1].read(pool))?;
+            let reservation = keeper.zip(oldest.as_ref()).and_then(|(user, (_, (id, since)))| {
+                let key = self.list(user).entries.iter().position(|entry| entry.id == *id)?;
+                Some(Reservation { turn: Turn { user, key }, since: *since })
+            });
+            let (now, settings, here) = (Timestamp::now(), &pool.settings, pool.settings.host(&self.host));
+            let ready = |at: usize| {
+                Vec::from_iter(self.list(at).ready(now).into_iter().filter(|job| here.takes(job.needs)))
+            };
+            let contender = |at: usize| {
+                let (user, neighbour) =
+                    (&self.list(at).user, at.checked_sub(1).map(|at| &self.neighbours.present[at]));
+                Contender {
+                    user,
+                    holds: holdings.as_ref().map_or(0, |holdings| holdings.of(user)),
+                    last_start: neighbour.map_or(my_last_start, |it| it.last_start),
+                    jobs: neighbour.map_or_else(
+                        || Some(retries_last(ready(at), &view)),
+                        |it| it.is_read.then(|| ready(at)),
+                    ),
+                }
+            };
+            let state = HostState {
+                host: &self.host,
+                view: &view,
+                rules: input.rules,
+                now: now.micros(),
+                grace: settings.jobs.kill_grace,
+                gpus_per_user: settings.limits.gpus_per_user,
+                reservation,
+            };
+            let mut moves = HashMap::new();
+            let plan =
+                plan(state, &Vec::from_iter((0..=others).map(contender)), |turn, criteria: Criteria| {
+                    let id = self.id_of(turn);
+                    match reservations::decide(pool, &self.host, &view, id, criteria) {
+                        Where::Elsewhere => return false,
+                        Where::Here => {}
+                        Where::MovesHere(reserved) => drop(moves.insert(id.clone(), reserved)),
+                    }
+                    true
                 });
-            let here = (host, input.view, reservation.is_some_and(|reservation| reservation.turn == turn));
-            reserving_host(elsewhere.chain([here]), criteria) == Some(host)
-        })
+            (self.moves, unread) = (moves, plan.unread);
+            if unread.is_none() {
+                return Ok(plan);
+            }
+        }
     }
 
-    /// Brings up to date the lists of the users who have a live runner here. Returns the positions of the lists that
-    /// take part, the caller's first, and the reservations that their runners show.
-    pub fn look_at_others(&mut self, pool: &Pool) -> Result<(Vec<usize>, Vec<ReservedFor>)> {
-        let (me, present) = (account::my_name(), runner_registry::neighbours(pool, &self.host)?);
-        self.lists.retain(|list| list.user == me || present.contains_key(&list.user));
-        self.turns.retain(|user, (since, started)| {
-            since.elapsed() < PASSED_OVER && last_start(pool, user) == *started
-        });
+    /// Returns false if the plan starts more of a batch than its limit allows. The next plan does not.
+    fn keep_within_limits(&mut self, plan: &Plan) -> bool {
+        let mut keys = HashMap::<usize, Vec<usize>>::new();
+        plan.starts.iter().for_each(|(turn, _)| keys.entry(turn.user).or_default().push(turn.key));
+        keys.into_iter().all(|(user, keys)| self.list_mut(user).keep_within_limits(&keys))
+    }
 
-        let (mut users, mut reserved_for) = (vec![0], Vec::new());
-        for (user, statuses) in present
-            .iter()
-            .filter(|(user, _)| self.turns.get(*user).is_none_or(|(since, _)| since.elapsed() <= TURN))
-        {
-            let at = self.lists.iter().position(|list| list.user == *user).unwrap_or_else(|| {
-                self.lists.push(Waitlist::new(user));
-                self.lists.len() - 1
-            });
-            let list = &mut self.lists[at];
-            list.catch_up(pool, true);
-            list.list_if_due(pool);
-            list.check_conditions(pool)?;
-            for (id, _) in statuses.iter().flat_map(|status| &status.refused) {
-                list.find(id)
-                    .into_iter()
-                    .for_each(|entry| entry.backoff_until = Some(Instant::now() + ASIDE));
+    /// Leaves the first of the caller's starts to a host with better cards, if any has them. Returns whether it has.
+    fn leave_to_better_hosts(&mut self, pool: &Pool, input: SchedulerInput, plan: &Plan) -> Result<bool> {
+        // A launcher compares the hosts itself.
+        let starts = plan.starts.iter().filter(|(turn, _)| turn.user == 0 && self.newcomer.is_none());
+        let mut open = input.view.clone();
+        for (turn, gpus) in starts {
+            let (user, entry) = (account::my_name(), &mut self.mine.entries[turn.key]);
+            let criteria = Criteria::new(&entry.ticket.needs, input.rules)
+                .by(gpudibs_pool::asker(&user, entry.ticket.time_limit()));
+            if entry.left_at.is_none_or(|at| at.elapsed() > NOT_LEFT_AGAIN)
+                && let Some(offer) = best_offer(&open, criteria)
+                && self.better_hosts.take(pool, &self.host, &entry.id, criteria, offer.grade)?
+            {
+                (entry.left_at, entry.backoff_until) =
+                    (Some(Instant::now()), Some(Instant::now() + LEFT_TO_BETTER_HOST));
+                // The job has its place in its batch all the same.
+                self.mine.keep_within_limits(&[]);
+                return Ok(true);
             }
-            reserved_for.extend(statuses.iter().filter_map(|status| status.reserved_for.clone()));
-            users.push(at);
+            let given = open.cards.iter_mut().filter(|card| gpus.contains(&card.gpu));
+            given.for_each(|card| card.give_to("", &user, entry.ticket.needs.share_mb, None));
         }
-        Ok((users, reserved_for))
+        Ok(false)
+    }
+
+    /// Takes up the caller's part of the plan, and notes the others'.
+    fn adopt(&mut self, pool: &Pool, plan: Plan) -> Decision {
+        let own = |turn: Turn| (turn.user == 0).then(|| self.id_of(turn).clone());
+        let reserved_for = plan.reservation.and_then(|it| Some((own(it.turn)?, it.since)));
+        (self.reserved_for, self.drains_for) = (reserved_for, plan.drain.and_then(own));
+        for id in self
+            .reserved_for
+            .iter()
+            .map(|(id, _)| id)
+            .chain(&self.drains_for)
+            .filter(|_| self.newcomer.is_none())
+        {
+            self.moves.get(id).map(|reserved| reserved.write(pool, id).or_log("record a reservation"));
+        }
+        let keeper =
+            plan.reservation.and_then(|it| self.neighbours.present.get(it.turn.user.checked_sub(1)?));
+        self.keeper = keeper.map(|keeper| (keeper.list.user.clone(), keeper.statuses().to_vec()));
+        let first =
+            turns_of(&plan).next().map(|turn| (self.list(turn.user).user.clone(), self.id_of(turn).clone()));
+        let is_news = |turn: &Turn| {
+            let runners = self.neighbours.present[turn.user - 1].statuses();
+            plan.starts.iter().any(|(start, _)| start == turn)
+                || !runners.iter().any(|it| it.holds_cards_for(self.id_of(*turn)))
+        };
+        let to_call = Vec::from_iter(turns_of(&plan).filter(|turn| turn.user > 0).filter(is_news));
+        let calls = to_call.iter().filter_map(|turn| self.neighbours.note_call(turn.user - 1)).collect();
+        let (mine, theirs): (Vec<_>, Vec<_>) = plan.starts.into_iter().partition(|(turn, _)| turn.user == 0);
+        self.neighbours.note_turns(&Vec::from_iter(theirs.iter().map(|(turn, _)| turn.user - 1)));
+        let starts = mine.into_iter().map(|(turn, gpus)| (turn.key, gpus)).collect();
+        Decision { starts, yields: !theirs.is_empty(), calls, first }
     }
 
     /// Looks at the job itself before cards are set aside for it. If it is not really waiting, or
     /// cannot run here, it is left out of the next plan.
-    fn confirm(&mut self, pool: &Pool, list: usize, key: usize) -> bool {
-        let (user, entry) = (&self.lists[list].user, &self.lists[list].entries[key]);
-        if self.newcomer.as_ref() == Some(&entry.id) {
+    fn confirm(&mut self, pool: &Pool, turn: Turn) -> bool {
+        let (id, is_mine) = (self.id_of(turn).clone(), turn.user == 0);
+        if self.newcomer.as_ref() == Some(&id) {
             return true;
         }
-        let checks_workdir = list == 0 && !entry.ticket.workdir_seen_by.contains(&self.host);
-        let (id, confirmation) = (entry.id.clone(), Confirmation::of(pool, user, &entry.id, checks_workdir));
-        let entry = &mut self.lists[list].entries[key];
+        let checks_workdir =
+            is_mine && !self.mine.entries[turn.key].ticket.workdir_seen_by.contains(&self.host);
+        let list = self.list_mut(turn.user);
+        let confirmation = Confirmation::of(pool, list, turn.key, checks_workdir);
+        let entry = &mut list.entries[turn.key];
         match confirmation.unwrap_or_else(|error| Confirmation::Unfit(error.to_string())) {
             Confirmation::Ready => return true,
-            Confirmation::NotYet(ticket) => {
-                entry.ticket = *ticket;
-                self.lists[list].conditions_are_stale = true;
-            }
-            Confirmation::Unfit(why) if list == 0 => self.back_off(&id, Some(why)),
+            Confirmation::NotYet => list.conditions_are_stale = true,
+            Confirmation::Unfit(why) if is_mine => self.back_off(&id, Some(why)),
             Confirmation::Unfit(_) => entry.back_off(),
             Confirmation::Missing => {
                 entry.back_off();
-                self.suspects.extend((list == 0).then_some(id));
+                self.suspects.extend(is_mine.then_some(id));
             }
-            Confirmation::Claimed => {
+            Confirmation::Claimed { has_ticket } => {
                 entry.is_claimed = true;
-                self.suspects.extend((list == 0).then_some(id));
+                list.conditions_are_stale = true;
+                self.suspects.extend((is_mine && has_ticket).then_some(id));
             }
         }
         false
     }
-}
 
-/// What a fresh look says of an attempt that its list has as ready.
-enum Confirmation {
-    Ready,
-    /// It has been put on hold, or a job that it depends on has been retried.
-    NotYet(Box<Ticket>),
-    Unfit(String),
-    Claimed,
-    Missing,
-}
-
-impl Confirmation {
-    fn of(pool: &Pool, user: &str, id: &AttemptId, checks_workdir: bool) -> Result<Confirmation> {
-        let jobs = pool.jobs()?;
-        let Some(attempt) = Attempt::open(&jobs, id)?.filter(|attempt| attempt.user() == user) else {
-            return Ok(Confirmation::Missing);
-        };
-        if let Some(mut ticket) =
-            Tickets::of(pool, user)?.map(|tickets| tickets.read(id)).transpose()?.flatten()
-        {
-            let failed_dependency = DependencyCheck::new(pool, &jobs).remove_met(&mut ticket.after);
-            let circumstances = Circumstances { failed_dependency, ..Circumstances::default() };
-            if Eligibility::of(&ticket, circumstances, Timestamp::now()) != Eligibility::Ready {
-                return Ok(Confirmation::NotYet(ticket.into()));
-            }
-        }
-        if attempt.has_claim()? {
-            return Ok(Confirmation::Claimed);
-        }
-        let seen = if checks_workdir { attempt.spec()?.workdir.check_here() } else { Ok(()) };
-        Ok(seen.map_or_else(|error| Confirmation::Unfit(error.to_string()), |()| Confirmation::Ready))
+    fn list(&self, contender: usize) -> &Waitlist {
+        contender.checked_sub(1).map_or(&self.mine, |at| &self.neighbours.present[at].list)
     }
+
+    fn list_mut(&mut self, contender: usize) -> &mut Waitlist {
+        contender.checked_sub(1).map_or(&mut self.mine, |at| &mut self.neighbours.present[at].list)
+    }
+
+    fn id_of(&self, turn: Turn) -> &AttemptId {
+        &self.list(turn.user).entries[turn.key].id
+    }
+}
+
+/// Why the caller starts nothing, whoever else waits.
+#[derive(Clone, Copy, PartialEq)]
+enum Cause {
+    NoRoom,
+    /// Another user's reservation.
+    Reservation,
+}
+
+/// The jobs that are given cards or keep them.
+fn turns_of(plan: &Plan) -> impl Iterator<Item = Turn> {
+    plan.starts.iter().map(|(turn, _)| *turn).chain(plan.reservation.map(|it| it.turn)).chain(plan.drain)
+}
+
+/// While the only free cards are under suspicion, a retry that has failed on them lets the user's other jobs try them.
+fn retries_last<'a>(mut jobs: Vec<Waiting<'a>>, view: &HostView) -> Vec<Waiting<'a>> {
+    let free: Vec<&Card> = view.cards.iter().filter(|card| card.hold.is_none() && card.is_idle()).collect();
+    if !free.is_empty() && free.iter().all(|card| card.is_suspect) {
+        jobs.sort_by_key(|job| free.iter().all(|card| job.needs.failed_on.contains(&card.gpu.uuid)));
+    }
+    jobs
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use gpudibs_jobs::{Attempt, AttemptId, End};
 use gpudibs_locks::{Found, Guard, Life, LockName, Locks};
-use gpudibs_pool::{Pool, Result, Timestamp, load_history};
+use gpudibs_pool::load_history::{self, LastProbe};
+use gpudibs_pool::{Pool, Result, Timestamp};
 use gpudibs_protocol::{CleanLocks, Cleaned, CleanedLock, Settle, Settled};
 
 use crate::hand_over::hand_over;
@@ -14,9 +15,11 @@ use crate::{diskless, orphans, survey};
 pub fn clean(pool: &Pool, prober: &Prober, request: &CleanLocks) -> Result<Cleaned> {
     let (probed_at, probed) = (Timestamp::now(), prober.probe().ok());
     if let Some(report) = probed.as_ref().filter(|_| !request.dry_run) {
-        load_history::record_if_due(pool, prober.host, probed_at, || {
-            survey::join(pool, prober.host, report, probed_at).ok()
-        });
+        load_history::record(
+            pool,
+            prober.host,
+            &[LastProbe { probed_at, view: survey::join(pool, prober.host, report, probed_at)? }],
+        );
     }
     let report_of_host = probed.unwrap_or_default();
     diskless::remove_locks_of_earlier_boot(pool, &report_of_host, |_| !request.dry_run)?;

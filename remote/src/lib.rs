@@ -12,6 +12,7 @@ mod diagnose;
 mod diskless;
 mod entry;
 mod hand_over;
+mod load_recorder;
 mod orphans;
 mod prepare;
 pub mod probe;

@@ -55,7 +55,7 @@ pub fn serve() -> io::Result<()> {
         }
     }
     if let Some((Ok(pool), (host, probe))) = opened.zip(session.unrecorded) {
-        load_history::record(&pool, &host, &probe);
+        load_history::record(&pool, &host, &[probe]);
     }
     Ok(())
 }
@@ -141,7 +141,7 @@ impl Session {
             self.unrecorded = Some((host.into(), seen()));
         } else if probe && self.recorded_at.is_none_or(|at| at.elapsed() > RECORD_AGAIN) {
             self.recorded_at = Some(Instant::now());
-            load_history::record(pool, host, &seen());
+            load_history::record(pool, host, &[seen()]);
         }
         if let Some((id, ticket)) = newcomer.map(|boxed| *boxed) {
             if view.cards.iter().any(|card| card.hold.is_none()) {

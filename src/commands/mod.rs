@@ -10,6 +10,7 @@ pub mod cancel;
 pub mod clean_locks;
 pub mod completions;
 pub mod doctor;
+pub mod end_rest;
 pub mod gpus;
 pub mod harvest;
 pub mod init;

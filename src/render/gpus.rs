@@ -12,7 +12,7 @@ pub fn style_of_gpu(state: GpuState) -> Style {
         GpuState::Booked => NOTE,
         GpuState::Idle | GpuState::AboveShare => ODD,
         GpuState::Outside => CAUTION,
-        GpuState::Fault => BAD,
+        GpuState::Fault | GpuState::Resting => BAD,
         GpuState::Off => FAINT,
     }
 }
@@ -24,7 +24,12 @@ pub fn mark_of(state: GpuState) -> Option<(char, &'static str)> {
         GpuState::Outside => Some(('!', "in use outside gpudibs")),
         GpuState::Shared => Some(('&', "shared")),
         GpuState::AboveShare => Some(('+', "shared, with a job above its share")),
-        GpuState::Free | GpuState::Job | GpuState::Booked | GpuState::Fault | GpuState::Off => None,
+        GpuState::Free
+        | GpuState::Job
+        | GpuState::Booked
+        | GpuState::Fault
+        | GpuState::Resting
+        | GpuState::Off => None,
     }
 }
 
@@ -34,6 +39,7 @@ pub fn word_for(report: &GpuReport) -> Option<String> {
         GpuState::Free => Some(format!("free {:>3}", short_size(report.gpu.memory_free_mb))),
         GpuState::Booked => Some("booked".into()),
         GpuState::Fault => Some("FAULT".into()),
+        GpuState::Resting => Some("resting".into()),
         GpuState::Off => Some("off".into()),
         _ => None,
     }

@@ -106,6 +106,16 @@ pub fn summary(hosts: &[HostReport], width: usize) -> Table {
         let line = format!("{}, GPU {}: {}", host.host, gpu.label(), reason.as_deref().unwrap_or_default());
         table.row([styled(BAD, text::clipped(&line, width))]);
     }
+    for rest in gpus().filter_map(|(_, gpu)| gpu.rest.as_ref()) {
+        let line = format!(
+            "{}, GPU {}: {}; `{}` ends that",
+            rest.host,
+            rest.gpu_index,
+            rest.describe(),
+            rest.command_to_end()
+        );
+        wrap(line.split(' ').map(String::from), width).iter().for_each(|line| table.row([styled(BAD, line)]));
+    }
     const GROUPS: [&str; 5] = ["wholly free", "half or more free", "some free", "full", "not available"];
     let group = |host: &HostReport| {
         let cards = host.gpus.iter().filter(|gpu| gpu.state != GpuState::Off).count();

@@ -18,7 +18,9 @@ fn give_history(lab: &Lab, host: &str, cards: u32, bursty: &[u32]) {
             Card { gpu, ..Card::default() }
         };
         let view = HostView { cards: (0..cards).map(card).collect(), ..HostView::default() };
-        Day::read(&pool, host, minute).add(&pool, host, minute, &view).unwrap();
+        let mut day = Day::read(&pool, host, minute);
+        day.add(minute, &view);
+        day.write(&pool, host).unwrap();
     }
 }
 

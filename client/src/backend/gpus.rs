@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpudibs_jobs::rests::CardRecords;
 use gpudibs_jobs::{Attempt, JobId};
 use gpudibs_policy::{
     Asker, Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, MachineLoad, Needs, Obstacle, Rules, gigabytes,
@@ -10,6 +11,8 @@ use gpudibs_policy::{
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Host, Pool, Timestamp, account};
 use serde::Serialize;
+
+use crate::rests::RestReport;
 
 #[derive(Clone, Serialize)]
 pub struct HostReport {
@@ -42,6 +45,8 @@ pub struct GpuReport {
     pub room_mb: Option<u64>,
     /// The booking that is on, or else the next.
     pub booking: Option<BookingReport>,
+    /// It gets none of the caller's jobs for now.
+    pub rest: Option<RestReport>,
 }
 
 #[derive(Clone, Serialize)]
@@ -73,6 +78,8 @@ pub enum GpuState {
     Booked,
     Outside,
     Fault,
+    /// Unused, since the caller's jobs have failed on it.
+    Resting,
     /// Disabled, excluded, or too small.
     Off,
 }
@@ -84,6 +91,7 @@ impl GpuState {
             None if host.enabled => GpuState::Free,
             Some(Held(_)) => GpuState::Job,
             Some(Shared { .. } | NoRoom { .. }) => GpuState::Shared,
+            Some(Resting { .. }) => GpuState::Resting,
             Some(Booked { .. }) => GpuState::Booked,
             Some(Fault(_) | Wedged { .. } | UnknownMemory) => GpuState::Fault,
             Some(Processes { .. } | MemoryInUse { .. } | Load { .. } | LowMemory { .. }) => GpuState::Outside,
@@ -99,13 +107,17 @@ impl HostReport {
         seen: Result<(HostView, Timestamp), impl ToString>,
         rules: &Rules,
     ) -> HostReport {
+        let mut seen = seen;
+        let records = seen.as_ref().map(|(view, _)| CardRecords::of(pool, view)).unwrap_or_default();
+        seen.iter_mut().for_each(|(view, _)| records.mark(view));
+        let rests = RestReport::all(&records);
         let cards =
             seen.iter().flat_map(|(view, _)| view.cards.iter().filter(|card| !view.has_slices_of(&card.gpu)));
         HostReport {
             host: host.name.clone(),
             enabled: host.enabled,
             note: host.note.clone(),
-            gpus: cards.map(|card| GpuReport::new(pool, host, card, rules)).collect(),
+            gpus: cards.map(|card| GpuReport::new(pool, host, card, rules).with_rest(&rests)).collect(),
             probed_at: seen.as_ref().ok().map(|(_, at)| *at),
             machine: seen.as_ref().ok().and_then(|(view, _)| view.machine),
             error: seen.err().map(|error| error.to_string()),
@@ -135,7 +147,7 @@ impl HostReport {
 
 impl GpuReport {
     pub fn bare(gpu: Gpu, state: GpuState, reason: Option<String>) -> GpuReport {
-        let (job_id, user, users, sharers, room_mb, booking) = Default::default();
+        let (job_id, user, users, sharers, room_mb, booking, rest) = Default::default();
         GpuReport {
             gpu,
             free: state == GpuState::Free,
@@ -147,6 +159,7 @@ impl GpuReport {
             sharers,
             room_mb,
             booking,
+            rest,
         }
     }
 
@@ -198,6 +211,16 @@ impl GpuReport {
         report.users.dedup();
         report.add_what_is_amiss(pool, card);
         report
+    }
+
+    fn with_rest(self, rests: &[RestReport]) -> GpuReport {
+        let rest = rests.iter().find(|rest| rest.gpu_uuid == self.gpu.uuid).cloned();
+        let reason = rest
+            .as_ref()
+            .filter(|_| self.state == GpuState::Resting)
+            .map(RestReport::describe)
+            .or(self.reason);
+        GpuReport { rest, reason, ..self }
     }
 
     fn add_what_is_amiss(&mut self, pool: &Pool, card: &Card) {

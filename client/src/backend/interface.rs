@@ -204,6 +204,9 @@ pub trait Canceller {
         std::thread::sleep(longest);
     }
 
+    /// Called once all the jobs have ended.
+    fn finish(&mut self) {}
+
     /// How long a stop may take beside the jobs' grace period.
     fn slack(&self) -> Duration;
 

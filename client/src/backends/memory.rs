@@ -4,9 +4,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use gpudibs_jobs::environment::Environment;
+use gpudibs_jobs::index::Heartbeat;
 use gpudibs_jobs::{
     Attempt, AttemptId, Change, Claim, Claimant, End, GivenGpu, Launcher, Node, Run, Spec, Ticket, Wait,
-    Waitlist, settle,
+    Waitlist, claim_for_run, settle,
 };
 use gpudibs_locks::Holder;
 use gpudibs_policy::{Gpu, Needs};
@@ -51,9 +52,7 @@ impl MemoryBackend {
     fn schedule(&self) -> Result<()> {
         let pool = &self.context.pool;
         let mut list = Waitlist::read(pool, &account::my_name());
-        for (id, end) in list.check_conditions(pool)? {
-            settle::end_before_start(pool, &Attempt::open_mine(pool, &id)?, end)?;
-        }
+        list.skip_jobs_with_failed_dependencies(pool)?;
         for entry in list.entries.iter().filter(|entry| entry.is_ready(Timestamp::now())) {
             let (attempt, free) = (Attempt::open_mine(pool, &entry.id)?, self.free_cards());
             if let Some(indices) = free
@@ -68,7 +67,12 @@ impl MemoryBackend {
                     Holder { machine, supervisor: process, group: process },
                     HOST.into(),
                 );
-                attempt.try_claim(&Claim { token: random_hex(), by: Claimant::Run(run) })?;
+                let heartbeat =
+                    Heartbeat { attempt: entry.id.clone(), host: Some(HOST.into()), token: random_hex() };
+                let claim = Claim { token: heartbeat.token.clone(), by: Claimant::Run(run) };
+                if claim_for_run(pool, &attempt, &attempt.spec()?, &claim, &heartbeat)?.is_some() {
+                    continue;
+                }
                 indices.iter().for_each(|&index| self.cards()[index as usize] = Some(entry.id.clone()));
             }
         }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use gpudibs_jobs::{Attempt, Batch, Claimant, End, JobId, Named, Status, Tickets, settle};
+use gpudibs_pool::Dir;
 
 use super::planned::PlannedJob;
 use crate::client::Client;
@@ -151,7 +152,12 @@ fn awaits_others(
     ledger: &[(Standing, u32)],
     dropped: &[Job],
 ) -> Result<bool> {
-    let awaited: HashSet<JobId> = job.spec()?.after.into_iter().map(|dependency| dependency.job).collect();
+    let awaited: HashSet<JobId> = job
+        .spec()?
+        .dependencies(&Dir::open(job.parent())?)?
+        .into_iter()
+        .map(|dependency| dependency.job)
+        .collect();
     for (at, _) in planned_job.after.iter() {
         let is_awaited = match (&ledger[*at].0, &planned[*at].identity) {
             (Standing::Outdated(_), _) => false,

@@ -67,6 +67,7 @@ pub fn describe_wait(wait: &Wait) -> String {
         Wait::Dependencies { first, .. } => {
             format!("it depends on {} {}", first.job.name(), first.job.short())
         }
+        Wait::DependencyList(length) => format!("it depends on {length} jobs, of which some have yet to end"),
         Wait::NotBefore(time) => format!("it starts no earlier than {}", clock::moment(*time)),
         Wait::MaxRunning(most) => format!("its batch runs at most {most} at once"),
         Wait::GpuLimit(limit) => limit.to_string(),

@@ -18,8 +18,12 @@ const BEING_DELETED: &str = ".old-";
 /// The jobs that anyone's waiting jobs depend on. One's own count until they have ended, since a job is given what
 /// its dependencies have left as it starts.
 pub fn awaited(pool: &Pool, mine: &[Job]) -> Result<BTreeSet<JobId>> {
-    let specs = mine.iter().filter(|job| !job.is_finished()).flat_map(|job| &job.spec.after);
-    let mut awaited: BTreeSet<JobId> = specs.map(|dependency| dependency.job.clone()).collect();
+    let (jobs, mut awaited, mut lists) = (pool.jobs()?, BTreeSet::new(), BTreeSet::new());
+    for spec in mine.iter().filter(|job| !job.is_finished()).map(|job| &job.spec) {
+        let is_new = spec.after_list.as_ref().is_some_and(|list| lists.insert(&list.id));
+        let after = if is_new { spec.dependencies(&jobs)? } else { spec.after.clone() };
+        awaited.extend(after.into_iter().map(|dependency| dependency.job));
+    }
     for user in pool.users()?.names()? {
         let Waitlist { entries, damaged, .. } = Waitlist::read(pool, &user);
         awaited.extend(

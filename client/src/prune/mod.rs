@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use gpudibs_jobs::frozen::{self, OnlyCopy, Pruning};
 use gpudibs_jobs::results::{self, ResultFile, Results};
-use gpudibs_jobs::{Attempt, Batch, JobId, history};
+use gpudibs_jobs::{Attempt, Batch, JobId, dependency_list, history};
 use gpudibs_pool::{OsText, Pool, account};
 
 use self::trees::Trees;
@@ -49,7 +49,7 @@ fn prune(client: &Client, options: &PruneOptions) -> Result<PruneReport> {
     let mut rule =
         Pruning { with_results: options.with_results, dry_run: options.dry_run, saved: BTreeSet::new() };
     let (mut live, mut freed) = (Trees::default(), Trees::default());
-    let mut may_be_removed = Vec::new();
+    let (mut may_be_removed, mut lists) = (Vec::new(), BTreeSet::new());
     for job in &jobs {
         let is_old = job.state.end().is_some_and(|end| end.finished_at.age() >= options.older_than);
         if is_old && awaited.contains(job.id()) {
@@ -76,11 +76,13 @@ fn prune(client: &Client, options: &PruneOptions) -> Result<PruneReport> {
         let goes = removable.contains(job.id())
             && (options.dry_run || folders::remove(pool, &folder, job, &attempts)?);
         report.removed.extend(goes.then(|| job.id().clone()));
+        lists.extend(specs.iter().filter(|_| !goes).filter_map(|spec| Some(spec.after_list.clone()?.id)));
         specs.iter().for_each(|spec| if goes { freed.add(spec) } else { live.add(spec) });
     }
     if !options.dry_run {
         history::forget(pool, &report.removed)?;
         folders::remove_leftovers(&folder)?;
+        dependency_list::prune(pool, &report.removed, |id| lists.contains(id) || spared.contains(id))?;
         forget_batch_variables(pool, &jobs, &report.removed)?;
     }
     let unused = Vec::from_iter(

@@ -51,6 +51,7 @@ impl GpuOptions {
         };
         let all = &client.pool.settings.hosts;
         Ok(Needs {
+            failed_on: Vec::new(),
             sync: self.sync || old.sync || (!all.is_empty() && all.iter().all(|host| !host.shared)),
             gpus,
             hosts: hosts(&self.host, &old.hosts)?,

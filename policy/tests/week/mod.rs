@@ -71,6 +71,8 @@ struct Lab<'a> {
     /// For each host, the job on each card.
     cards: [[Option<usize>; 4]; 4],
     keeps: [Option<Reservation>; 4],
+    /// How often each job's reservation has moved.
+    moves: Vec<u32>,
 }
 
 impl Lab<'_> {
@@ -100,6 +102,7 @@ impl Lab<'_> {
         let mut view = crate::host("....");
         for (card, job) in view.cards.iter_mut().zip(self.cards[host]) {
             let ends_by = |job: usize| Some(self.started[job]? + self.jobs[job].limit?.as_micros() as i64);
+            card.taken_at = job.and_then(|job| self.started[job]);
             card.hold = job.map(|job| Hold::Job {
                 job_id: String::new(),
                 user: String::new(),
@@ -135,16 +138,18 @@ impl Lab<'_> {
                 .filter_map(|(_, at)| *at)
                 .max()
                 .unwrap_or(0),
-            jobs: waiting
-                .iter()
-                .filter(|&&key| jobs[key].user == user)
-                .map(|&key| Waiting {
-                    waited: Duration::ZERO,
-                    key,
-                    needs: &jobs[key].needs,
-                    time_limit: jobs[key].limit,
-                })
-                .collect(),
+            jobs: Some(
+                waiting
+                    .iter()
+                    .filter(|&&key| jobs[key].user == user)
+                    .map(|&key| Waiting {
+                        waited: Duration::ZERO,
+                        key,
+                        needs: &jobs[key].needs,
+                        time_limit: jobs[key].limit,
+                    })
+                    .collect(),
+            ),
         };
         let contenders: Vec<_> = USERS.into_iter().enumerate().map(contender).collect();
         let views = [0, 1, 2, 3].map(|host| self.view(host));
@@ -157,12 +162,18 @@ impl Lab<'_> {
             gpus_per_user: None,
             reservation: self.keeps[host],
         };
+        let keeper_of =
+            |turn| (0..4).find(|&at| at != host && self.keeps[at].is_some_and(|it| it.turn == turn));
         let plan = plan(state, &contenders, |turn, criteria: Criteria| {
-            let hosts = (0..4).map(|at| {
-                (HOSTS[at], &views[at], self.keeps[at].is_some_and(|reservation| reservation.turn == turn))
-            });
-            reserving_host(hosts, criteria) == Some(HOSTS[host])
+            let fits = |at: usize| fits_in(&views[at], criteria, self.now);
+            let there = keeper_of(turn).and_then(fits);
+            fits(host).is_some_and(|here| {
+                there.is_none_or(|there| is_worth_moving(here, there, self.moves[turn.key]))
+            })
         });
+        if let Some((turn, at)) = plan.reservation.and_then(|it| Some((it.turn, keeper_of(it.turn)?))) {
+            (self.keeps[at], self.moves[turn.key]) = (None, self.moves[turn.key] + 1);
+        }
         self.keeps[host] = plan.reservation;
         plan.starts.into_iter().for_each(|(turn, _)| self.start(turn.key, host));
     }
@@ -182,6 +193,7 @@ fn simulate(jobs: &[Job], order: Order) -> Figures {
         jobs,
         now: 0,
         started: vec![None; jobs.len()],
+        moves: vec![0; jobs.len()],
         cards: Default::default(),
         keeps: Default::default(),
     };

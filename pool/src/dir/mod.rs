@@ -3,6 +3,7 @@
 //! Other users and other machines write to a pool, so nothing here follows a link, blocks on a
 //! FIFO, reads without a cap, depends on the umask, or believes an error from `link`.
 
+mod kept_open;
 mod read;
 mod write;
 
@@ -20,6 +21,7 @@ use nix::unistd;
 use crate::timestamp::file_time;
 use crate::{Result, Timestamp, WithPath, fault};
 
+pub use kept_open::KeptOpen;
 pub(crate) use read::read_capped;
 pub use write::Draft;
 

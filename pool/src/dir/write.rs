@@ -2,11 +2,12 @@
 
 use std::fs::{File, Permissions};
 use std::io::{self, Write};
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 
 use nix::errno::Errno;
 use nix::fcntl::{self, AtFlags, OFlag};
-use nix::sys::stat::{self, UtimensatFlags};
+use nix::sys::stat::{self, FchmodatFlags, Mode, UtimensatFlags};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{self, UnlinkatFlags};
 
@@ -141,6 +142,14 @@ impl Dir {
             Err(Errno::ENOENT | Errno::ESTALE) => Ok(false),
             touched => touched.map(|()| true).with_path("write", self.join(name)),
         }
+    }
+
+    /// Sets the mode of one of the caller's files. One that is gone is no error.
+    pub fn set_mode_of(&self, name: &str, mode: u32) -> Result<()> {
+        let change = |fd: BorrowedFd| {
+            stat::fchmodat(fd, name, Mode::from_bits_truncate(mode), FchmodatFlags::FollowSymlink)
+        };
+        found(self.at(change)).map(drop).with_path("set the mode of", self.join(name))
     }
 
     /// Sets a file's time by this machine's clock, for this machine to read back.

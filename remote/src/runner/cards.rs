@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use gpudibs_locks::{CardLocks, Found, Holder, Life, LockName, Locks};
+use gpudibs_locks::{CardLocks, Found, Life, Lock, LockName, Locks};
 use gpudibs_policy::{Advice, Card, Gpu, HostView};
 use gpudibs_pool::{Pool, Result, Timestamp, account};
 
@@ -49,12 +49,16 @@ impl Cards {
         self.reading.is_some()
     }
 
-    /// Drops a lock from the cache. Returns whether it was cached.
-    pub fn forget_lock(&mut self, name: &LockName) -> bool {
-        let was_read = self.slots.remove(name).is_some();
+    /// Whether it is one of this host's cards. Several hosts of a pool can be one machine.
+    pub fn has_card(&self, name: &LockName) -> bool {
+        self.reading.iter().flat_map(|(gpus, _)| gpus).any(|gpu| name.gpu_uuid() == Some(&gpu.uuid))
+    }
+
+    /// Drops a lock from the cache.
+    pub fn forget_lock(&mut self, name: &LockName) {
+        self.slots.remove(name);
         // Whether a booking lapses depends on all its cards.
         self.slots.retain(|_, slot| slot.bookings.is_empty());
-        was_read
     }
 
     pub fn forget_locks(&mut self) {
@@ -84,11 +88,11 @@ impl Cards {
         Ok(view)
     }
 
-    /// The holders of this user's locks, dead or alive, as of the last view.
-    pub fn my_holders(&self) -> impl Iterator<Item = &Holder> {
+    /// This user's locks, dead or alive, as of the last view.
+    pub fn my_locks(&self) -> impl Iterator<Item = &Lock> {
         let me = account::my_name();
         self.slots.values().flat_map(CardLocks::locks).filter_map(move |found| match found {
-            Found::Lock(lock) if lock.user == me => Some(&lock.holder),
+            Found::Lock(lock) if lock.user == me => Some(&**lock),
             _ => None,
         })
     }

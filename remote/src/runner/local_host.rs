@@ -9,11 +9,15 @@ use gpudibs_jobs::{AttemptId, Ticket, index};
 use gpudibs_policy::{Card, HostView, ProbeReport};
 use gpudibs_pool::{OrLog, Pool, Timestamp, account, load_history};
 use gpudibs_protocol::{Start, StartOutcome};
-use gpudibs_queue::{HostLook, HostScheduler, RunnerError, RunnerHost, RunnerSlot, Wakeup};
+use gpudibs_queue::{
+    HostLook, HostScheduler, HostSockets, RunnerError, RunnerHost, RunnerSlot, TicketNews, Wakeup,
+};
 
 use super::cards::Cards;
-use super::maintenance::{self, Maintenance};
-use super::watcher::{Change, Watcher};
+use super::lead::Lead;
+use super::maintenance::{self, Maintenance, Supervisors};
+use super::watcher::{self, Change, Watcher};
+use crate::load_recorder::LoadRecorder;
 use crate::probe::{Driver, ProbeError, Prober};
 use crate::supervisor::{self, Standby};
 use crate::survey;
@@ -29,7 +33,7 @@ enum Event {
     Probed { outcome: Result<ProbeReport, ProbeError>, began: Timestamp },
     Tried { attempt: AttemptId, outcome: StartOutcome, began: Timestamp },
     Standby(Option<Standby>),
-    MaintenanceDone { running_jobs: usize },
+    MaintenanceDone(Supervisors),
 }
 
 /// A start that is under way.
@@ -53,8 +57,11 @@ pub struct LocalHost {
     watcher: Option<Watcher>,
     started_at: Instant,
     backoff_until: Instant,
-    /// The last minute that has been recorded in the load history.
-    recorded_minute: i64,
+    lead: Lead,
+    recorder: LoadRecorder,
+    /// Whether the last look has found a card to give.
+    has_card_to_give: bool,
+    locks_have_changed: bool,
     advised_at: Option<Instant>,
 }
 
@@ -63,6 +70,8 @@ impl RunnerHost for LocalHost {
         let sender = self.sender.clone();
         // Sending fails only once the runner has gone.
         let notify = move |change| drop(sender.send(Event::Changed(change)));
+        self.lead.is_listening =
+            self.lead.is_listening || watcher::listen_for_calls(&self.lead.sockets, notify.clone());
         self.watcher = Watcher::new(&self.pool, &slot.inbox(&self.pool)?, notify)?;
         self.cards.forget_locks();
         Ok(())
@@ -71,12 +80,32 @@ impl RunnerHost for LocalHost {
     fn use_settings(&mut self, pool: Arc<Pool>) -> Result<(), RunnerError> {
         // The standby supervisors have read the old settings.
         self.standbys.clear();
+        self.cards.forget_locks();
         self.pool = pool;
         Ok(())
     }
 
-    fn look(&mut self, scheduler: &mut HostScheduler, _has_mail: bool) -> Result<HostLook, RunnerError> {
+    fn look(
+        &mut self,
+        scheduler: &mut HostScheduler,
+        news: TicketNews,
+    ) -> Result<Option<HostLook>, RunnerError> {
         let counts_cores = scheduler.tickets().any(|ticket| ticket.needs.gpus == 0);
+        let probes = self.cards.is_known() && needs_gpus(scheduler);
+        self.lead.set_able(probes);
+        // The lead counts no cores for others, and a reservation is for its own runner to show.
+        let follows = self.lead.is_followed()
+            && probes
+            && news == TicketNews::Nothing
+            && !counts_cores
+            && scheduler.reserved_for.is_none();
+        if !self.lead.takes_look(follows) {
+            return Ok(None);
+        }
+        if std::mem::take(&mut self.locks_have_changed) {
+            // A job has ended, perhaps, and its end was written before its lock went.
+            scheduler.mark_conditions_stale();
+        }
         let mut view = self.cards.view(&self.pool, &self.name, counts_cores)?;
         for (id, Starting { uuids, share_mb, ends_by }) in &self.starting {
             let has_it = |card: &Card| card.sharers.iter().any(|sharer| sharer.job_id == id.job.as_str());
@@ -86,13 +115,28 @@ impl RunnerHost for LocalHost {
             // `is_starting` is set in each round, since the ticket may have been read anew.
             scheduler.mine().find(id).into_iter().for_each(|entry| entry.is_starting = true);
         }
-        Ok(HostLook {
+        let rules = &self.pool.settings.select;
+        let has_other_card = || {
+            HostView {
+                cards: view.cards.iter().filter(|card| !card.just_released).cloned().collect(),
+                ..HostView::default()
+            }
+            .has_card_to_give(rules)
+        };
+        self.has_card_to_give = view.has_card_to_give(rules);
+        Ok(Some(HostLook {
+            is_lead: self.lead.is_mine(),
+            is_left_to_lead: follows && self.has_card_to_give && !has_other_card(),
             view,
             knows_cards: self.cards.is_known(),
             probe_fault: self.cards.fault.clone(),
             claimed: self.starting.values().flat_map(|start| start.uuids.clone()).collect(),
             is_backing_off: Instant::now() < self.backoff_until,
-        })
+        }))
+    }
+
+    fn call(&self, user: &str) {
+        self.lead.sockets.call(user);
     }
 
     fn start(&mut self, scheduler: &mut HostScheduler, start: Start, ticket: &Ticket) {
@@ -121,14 +165,17 @@ impl RunnerHost for LocalHost {
             self.standbys.clear();
         }
         self.driver.close_if_unused_for(LINGER);
-        self.maintenance.watch(self.cards.my_holders());
+        self.maintenance.watch(self.cards.my_locks());
         self.maintenance.audit_soon(scheduler.suspects.drain(..));
         if let Some(work) = self.maintenance.take_due() {
-            self.maintenance.is_under_way = self
-                .in_thread(|pool, prober| Event::MaintenanceDone { running_jobs: work(pool, prober.host) });
+            self.maintenance.is_under_way =
+                self.in_thread(|pool, prober| Event::MaintenanceDone(work(pool, prober.host)));
         }
-        let needs_gpus = scheduler.tickets().any(|ticket| !ticket.held && ticket.needs.gpus > 0);
-        match self.cards.next_probe(view).filter(|_| needs_gpus) {
+        let next_probe = self.cards.next_probe(view).filter(|_| needs_gpus(scheduler));
+        if next_probe.is_none() && !self.cards.is_probing {
+            self.recorder.pause();
+        }
+        match next_probe {
             Some(Duration::ZERO) => {
                 self.cards.is_probing = self.in_thread(|_, prober| Event::Probed {
                     began: Timestamp::now(),
@@ -150,7 +197,7 @@ impl RunnerHost for LocalHost {
     }
 
     fn runs_a_job(&self) -> bool {
-        self.cards.my_holders().next().is_some()
+        self.cards.my_locks().next().is_some()
             || !index::attempts_on(&self.pool, &self.name).unwrap_or_default().is_empty()
     }
 
@@ -166,15 +213,22 @@ impl RunnerHost for LocalHost {
 
     fn wind_up(&mut self) {
         // The job whose crash made room for the last one may not have been settled yet.
-        maintenance::settle_dead(&self.pool, &self.name);
+        maintenance::settle_dead(&self.pool, &self.name, &HashSet::new());
+        self.lead.set_able(false);
         self.cards.forget_locks();
     }
 }
 
+fn needs_gpus(scheduler: &HostScheduler) -> bool {
+    scheduler.tickets().any(|ticket| !ticket.held && ticket.needs.gpus > 0)
+}
+
 impl LocalHost {
-    pub fn new(pool: Arc<Pool>, name: String) -> LocalHost {
+    pub fn new(pool: Arc<Pool>, name: String) -> gpudibs_pool::Result<LocalHost> {
         let (sender, events) = mpsc::channel();
-        LocalHost {
+        Ok(LocalHost {
+            lead: Lead::new(HostSockets::of(&pool, &name)?),
+            recorder: LoadRecorder::new(pool.clone(), &name),
             pool,
             name,
             cards: Cards::new(),
@@ -187,33 +241,37 @@ impl LocalHost {
             watcher: None,
             started_at: Instant::now(),
             backoff_until: Instant::now(),
-            // Whoever started the runner has just probed.
-            recorded_minute: Timestamp::now().minute(),
+            has_card_to_give: true,
+            locks_have_changed: false,
             advised_at: None,
-        }
+        })
     }
 
     fn handle(&mut self, event: Event, scheduler: &mut HostScheduler, wakeup: &mut Wakeup) {
         match event {
             Event::Changed(Change::Lock(name)) => {
-                if !self.cards.forget_lock(&name) {
+                if self.cards.has_card(&name) {
+                    self.lead.note_change();
+                } else if name.gpu_uuid().is_none() || !self.cards.is_known() {
                     self.maintenance.settle_later();
+                } else {
+                    return;
                 }
-                scheduler.mark_conditions_stale();
+                self.cards.forget_lock(&name);
+                self.locks_have_changed = true;
+            }
+            Event::Changed(Change::Urgent) => wakeup.is_urgent = true,
+            Event::Changed(Change::Called) => {
+                self.lead.note_call();
+                wakeup.is_called = true;
             }
             Event::Changed(Change::Inbox) => wakeup.inbox = true,
             Event::Changed(Change::Tickets) => wakeup.tickets = true,
             Event::Changed(Change::Anything) => {
                 self.cards.forget_locks();
-                *wakeup = Wakeup::ALL;
+                wakeup.add(Wakeup::ALL);
             }
-            Event::MaintenanceDone { running_jobs } => {
-                self.maintenance.is_under_way = false;
-                let watched: HashSet<_> = self.cards.my_holders().map(|holder| holder.supervisor).collect();
-                if running_jobs > watched.len() {
-                    self.maintenance.settle_later();
-                }
-            }
+            Event::MaintenanceDone(running) => self.maintenance.finish(running),
             Event::Standby(standby) => self.standbys.extend(standby),
             Event::Probed { outcome, began } => self.take_probe(outcome, began),
             Event::Tried { attempt, outcome, began } => {
@@ -225,17 +283,19 @@ impl LocalHost {
     }
 
     fn take_probe(&mut self, outcome: Result<ProbeReport, ProbeError>, began: Timestamp) {
-        if self.advised_at.is_none_or(|at| at.elapsed() > ADVICE) {
+        if (self.has_card_to_give || !self.cards.is_known())
+            && self.advised_at.is_none_or(|at| at.elapsed() > ADVICE)
+        {
             self.cards.advice = load_history::advice(&self.pool, &self.name);
             self.advised_at = Some(Instant::now());
         }
         let machine = outcome.as_ref().or_log("probe the GPUs").map(|report| report.machine);
         self.cards.end_probe(outcome.map(|report| report.gpus), began);
-        if let Some(machine) = machine.filter(|_| self.recorded_minute != began.minute()) {
-            self.recorded_minute = began.minute();
-            let view = self.cards.view(&self.pool, &self.name, false).ok();
-            let view = || Some(HostView { machine: machine.or_else(survey::machine_load), ..view? });
-            load_history::record_if_due(&self.pool, &self.name, began, view);
+        if let Some(machine) = machine {
+            self.recorder.add(began, || {
+                let view = self.cards.view(&self.pool, &self.name, false).ok()?;
+                Some(HostView { machine: machine.or_else(survey::machine_load), ..view })
+            });
         }
     }
 

@@ -1,21 +1,24 @@
 //! A runner's maintenance: settling jobs whose supervisor has died, and removing tickets that are no longer needed.
 //! Each is done when there is a reason to, and otherwise seldom.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, AttemptId, index, settle};
-use gpudibs_locks::{Holder, Life, ProcessId};
-use gpudibs_pool::{OrLog, Pool};
+use gpudibs_jobs::{Attempt, AttemptId, Claim, Claimant, index, settle};
+use gpudibs_locks::{Life, Lock, ProcessId};
+use gpudibs_pool::{OrLog, Pool, Result, account};
 
 use crate::orphans;
 
 const UNWATCHED: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_secs(1);
 
+/// Supervisors, each with its token.
+pub type Supervisors = HashMap<ProcessId, String>;
+
 pub struct Maintenance {
     /// The supervisors that have had a lock here, and have not been seen to go.
-    supervisors: HashSet<ProcessId>,
+    supervisors: Supervisors,
     /// The supervisors of dead holders that have been seen already, so that a stale lock prompts only one check.
     dead: HashSet<ProcessId>,
     settles_at: Option<Instant>,
@@ -27,7 +30,7 @@ pub struct Maintenance {
 impl Maintenance {
     pub fn new() -> Maintenance {
         Maintenance {
-            supervisors: HashSet::new(),
+            supervisors: HashMap::new(),
             dead: HashSet::new(),
             settles_at: Some(Instant::now()),
             audits: Vec::new(),
@@ -36,9 +39,18 @@ impl Maintenance {
         }
     }
 
-    pub fn watch<'a>(&mut self, holders: impl Iterator<Item = &'a Holder>) {
-        let is_news = |holder: &&Holder| holder.life() != Life::Dead || self.dead.insert(holder.supervisor);
-        self.supervisors.extend(holders.filter(is_news).map(|holder| holder.supervisor));
+    pub fn watch<'a>(&mut self, locks: impl Iterator<Item = &'a Lock>) {
+        for Lock { holder, token, .. } in locks {
+            if holder.life() != Life::Dead || self.dead.insert(holder.supervisor) {
+                self.supervisors.insert(holder.supervisor, token.clone());
+            }
+        }
+    }
+
+    /// Watches the supervisors of the jobs that have been found running.
+    pub fn finish(&mut self, running: Supervisors) {
+        self.is_under_way = false;
+        self.supervisors.extend(running);
     }
 
     pub fn settle_soon(&mut self) {
@@ -55,30 +67,39 @@ impl Maintenance {
     }
 
     /// The work that is due, for a thread: ending a job that has lost its supervisor takes a grace period.
-    /// It returns how many jobs it has found running.
-    pub fn take_due(&mut self) -> Option<impl FnOnce(&Pool, &str) -> usize + use<>> {
+    /// It returns the supervisors of the jobs that it has found running.
+    pub fn take_due(&mut self) -> Option<impl FnOnce(&Pool, &str) -> Supervisors + use<>> {
         if self.is_under_way || Instant::now() < self.due_at {
             return None;
         }
         self.due_at = Instant::now() + PAUSE;
-        let has_lost_one = self.supervisors.extract_if(ProcessId::is_gone).count() > 0;
+        let has_lost_one = self.supervisors.extract_if(|supervisor, _| supervisor.is_gone()).count() > 0;
         let settles = self.settles_at.take_if(|at| *at <= Instant::now()).is_some() || has_lost_one;
+        let watched = HashSet::from_iter(self.supervisors.values().cloned());
         let audits = std::mem::take(&mut self.audits);
         (settles || !audits.is_empty()).then_some(move |pool: &Pool, host: &str| {
             for id in &audits {
                 settle::audit_ticket(pool, id).or_log("check a ticket");
             }
-            if settles { settle_dead(pool, host) } else { 0 }
+            if settles { settle_dead(pool, host, &watched) } else { Supervisors::new() }
         })
     }
 }
 
-/// Settles the user's dead attempts on the host. Returns how many attempts are left there.
-pub fn settle_dead(pool: &Pool, host: &str) -> usize {
-    let settle = |id| Attempt::open_mine(pool, id).and_then(|attempt| orphans::settle(pool, &attempt));
-    index::attempts_on(pool, host)
-        .unwrap_or_default()
-        .iter()
-        .filter(|id| settle(id).or_log("settle a job").flatten().is_none())
-        .count()
+/// Settles the user's dead attempts on the host, and returns the supervisors of the others. `watched` are the tokens of
+/// supervisors that are known to live, whose attempts need no look.
+pub fn settle_dead(pool: &Pool, host: &str, watched: &HashSet<String>) -> Supervisors {
+    let settle = |id: &AttemptId| -> Result<_> {
+        let attempt = Attempt::open_mine(pool, id)?;
+        Ok(match orphans::settle(pool, &attempt)?.map_or_else(|| attempt.claim(), |_| Ok(None))? {
+            Some(Claim { token, by: Claimant::Run(run) }) if run.holder.machine.is_here() => {
+                Some((run.holder.supervisor, token))
+            }
+            _ => None,
+        })
+    };
+    let heartbeats = index::listed(pool, &account::my_name()).unwrap_or_default().into_iter();
+    let unwatched = heartbeats
+        .filter(|heartbeat| heartbeat.host.as_deref() == Some(host) && !watched.contains(&heartbeat.token));
+    unwatched.filter_map(|heartbeat| settle(&heartbeat.attempt).or_log("settle a job")?).collect()
 }

@@ -1,6 +1,7 @@
 //! The runner of a host with the shared disk, which lives on that host.
 
 mod cards;
+mod lead;
 mod local_host;
 mod maintenance;
 mod watcher;
@@ -28,7 +29,8 @@ pub fn main() -> io::Result<()> {
         .map_err(HostFault::from);
     detach::answer(&taken.as_ref().map(|(has_slot, _)| has_slot));
     if let Ok((true, pool)) = taken {
-        Runner::new(pool.clone(), slot, LocalHost::new(pool, host)).run().or_log("go on");
+        let host = LocalHost::new(pool.clone(), host).map_err(Into::into);
+        host.and_then(|host| Runner::new(pool, slot, host).run()).or_log("go on");
     }
     Ok(())
 }

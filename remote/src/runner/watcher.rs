@@ -1,4 +1,4 @@
-//! The thread that wakes a runner when this machine changes a lock, the inbox or a ticket.
+//! The thread that wakes a runner when this machine changes a lock, the inbox, a ticket or the settings.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,9 +6,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
-use gpudibs_jobs::Tickets;
+use gpudibs_jobs::{Tickets, WAKE};
 use gpudibs_locks::LockName;
 use gpudibs_pool::{Dir, Pool, Result};
+use gpudibs_queue::HostSockets;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 
 /// What this machine has done in the pool. What other machines do is found by polling.
@@ -16,6 +17,10 @@ pub enum Change {
     Lock(LockName),
     Inbox,
     Tickets,
+    /// The settings have changed, or all runners are to read their tickets.
+    Urgent,
+    /// Another process has [called](gpudibs_queue::HostSockets::call) the runner.
+    Called,
     /// Events were lost.
     Anything,
 }
@@ -23,7 +28,7 @@ pub enum Change {
 /// Watches until it is dropped.
 pub struct Watcher {
     inotify: Arc<Inotify>,
-    watches: [WatchDescriptor; 3],
+    watches: [WatchDescriptor; 5],
     is_off: Arc<AtomicBool>,
 }
 
@@ -31,14 +36,17 @@ impl Watcher {
     /// `None` where inotify cannot be had, and the runner must then poll everything.
     pub fn new(pool: &Pool, inbox: &Dir, ring: impl Fn(Change) + Send + 'static) -> Result<Option<Watcher>> {
         let (locks, tickets) = (pool.locks()?, Tickets::mine(pool)?.dir);
+        let home = pool.in_my_home(|home| Ok(home.path().to_owned()))?;
         let start = || {
             let inotify = Arc::new(Inotify::init(InitFlags::IN_CLOEXEC).ok()?);
             let watch = |folder: &Path, flags| inotify.add_watch(folder, flags).ok();
             let names = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVE;
-            let watches @ [locks, inbox, _] = [
+            let watches @ [locks, inbox, tickets, ..] = [
                 watch(locks.path(), names | AddWatchFlags::IN_DELETE)?,
                 watch(inbox.path(), AddWatchFlags::IN_CREATE)?,
                 watch(tickets.path(), names | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_ATTRIB)?,
+                watch(&home, AddWatchFlags::IN_ATTRIB)?,
+                watch(pool.path(), names | AddWatchFlags::IN_CLOSE_WRITE)?,
             ];
             let meaning = move |event: InotifyEvent| match event.name.and_then(|name| name.into_string().ok())
             {
@@ -48,7 +56,11 @@ impl Watcher {
                 Some(name) if event.wd == locks => LockName::subject_of(&name).map(Change::Lock),
                 Some(_) if event.wd == inbox => Some(Change::Inbox),
                 _ if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) => Some(Change::Anything),
-                _ => Some(Change::Tickets),
+                _ if event.wd == tickets => Some(Change::Tickets),
+                Some(name) if [WAKE, "pool.toml", "hosts.txt"].contains(&name.as_str()) => {
+                    Some(Change::Urgent)
+                }
+                _ => None,
             };
             let is_off = Arc::new(AtomicBool::new(false));
             let (listener, leaves) = (inotify.clone(), is_off.clone());
@@ -61,6 +73,17 @@ impl Watcher {
         };
         Ok(start())
     }
+}
+
+/// Starts the thread that hears calls, which lasts as long as the process. Returns false if there is none.
+pub fn listen_for_calls(sockets: &HostSockets, ring: impl Fn(Change) + Send + 'static) -> bool {
+    let Some(socket) = sockets.listen() else { return false };
+    let listen = move || {
+        while socket.recv(&mut [0]).is_ok() {
+            ring(Change::Called);
+        }
+    };
+    thread::Builder::new().spawn(listen).is_ok()
 }
 
 impl Drop for Watcher {

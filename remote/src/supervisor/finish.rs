@@ -3,21 +3,19 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, End, Evidence, Stop, settle};
+use gpudibs_jobs::{Attempt, End, Evidence, Status, Stop, rests, settle};
 use gpudibs_locks::Held;
-use gpudibs_pool::{Pool, Timestamp};
+use gpudibs_pool::{OrLog, Pool, Timestamp, account};
+use gpudibs_queue::HostSockets;
 
 use super::running_job::RunningJob;
 use super::watch::Exit;
+use crate::hand_over::hand_over;
 
 pub fn finish(job: RunningJob, exit: Exit) {
     let finished_at = Timestamp::now();
     // A full disk may show only here, and other machines must have all output before the end.
-    let unsynced = job
-        .output
-        .logs()
-        .filter(|log| log.metadata().is_ok_and(|about| about.len() > 0))
-        .find_map(|log| log.sync_data().err());
+    let unsynced = job.output.used_logs().find_map(|log| log.sync_data().err());
     let unsaved = exit.unsaved.or(unsynced);
     // Slurm signals every process at once, so the job may be gone before this one has heard.
     let by_slurm =
@@ -37,8 +35,22 @@ pub fn finish(job: RunningJob, exit: Exit) {
         .into_iter()
         .chain(not_taken.map(|error| format!("its artifacts were not taken: {error}")));
     end.reason = end.reason.into_iter().chain(notes).reduce(|reason, note| format!("{reason}; {note}"));
+    // Slurm minds its own nodes. For a host without the shared disk, the machine that fetches the end does this.
+    let minds_cards = job.run.slurm_job_id.is_none() && job.run.unshared.is_none();
+    if minds_cards {
+        end = end.with_free_rerun(&job.attempt, &job.spec, &job.run);
+        rests::note_end(&job.pool, &job.spec, &job.run, &end).or_log("note how a job did on its cards");
+    }
     drop(job.reserved);
     record(&job.pool, &job.attempt, &end, job.held);
+    if minds_cards && end.false_start {
+        hand_over(&job.pool, job.run.host(), &[]).or_log("start a runner");
+    } else if minds_cards && end.status != Status::Completed {
+        // The job's dependants may have to be skipped, even while the host stays full.
+        HostSockets::of(&job.pool, job.run.host())
+            .map(|sockets| sockets.call(&account::my_name()))
+            .or_log("call a runner");
+    }
 }
 
 /// Writes the end and releases the GPUs. On a full disk they are released anyway, and the write is retried.

@@ -10,17 +10,20 @@ use std::time::{Duration, Instant};
 use gpudibs_jobs::{Attempt, AttemptId, CardUse, Stop, Usage};
 use gpudibs_locks::Holder;
 use gpudibs_policy::{Gpu, ProbeReport};
-use gpudibs_pool::{OrLog, Pool, ProbeSettings, Timestamp, load_history};
+use gpudibs_pool::{OrLog, Pool, ProbeSettings, Timestamp};
 use gpudibs_process::detach::{self, Detached};
 use gpudibs_process::{roles, sys};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::running_job::RunningJob;
+use crate::load_recorder::LoadRecorder;
 use crate::{probe, survey};
 
 /// The pauses double from this up to `probe.interval`, so that a short job has figures too.
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
+
+const SAMPLES_A_WRITE: u32 = 10;
 
 /// The handle of the thread that samples. A probe may hang, so that thread is never joined.
 pub struct Meter {
@@ -32,6 +35,9 @@ pub struct Meter {
 struct State {
     is_over: bool,
     stop: Option<Stop>,
+    /// What `usage.json` says, and the usage as of the last sample if that is later.
+    written: Option<Usage>,
+    unwritten: Option<Usage>,
 }
 
 struct Sampler {
@@ -40,7 +46,7 @@ struct Sampler {
     host: String,
     holder: Holder,
     uuids: Vec<String>,
-    shares: bool,
+    share_mb: Option<u64>,
     /// Whether samples go into the host's load history. Not in Slurm, where no locks tell who has the other cards.
     keeps_history: bool,
     idle_timeout: Option<Duration>,
@@ -58,7 +64,7 @@ impl Meter {
             host: job.run.host().to_owned(),
             holder: job.run.holder.clone(),
             keeps_history: job.run.slurm_job_id.is_none(),
-            shares: job.spec.needs.share_mb.is_some(),
+            share_mb: job.spec.needs.share_mb,
             uuids: job.run.gpus().iter().map(|gpu| gpu.uuid.clone()).collect(),
             idle_timeout: job.spec.idle_timeout_ms.map(Duration::from_millis),
             state: state.clone(),
@@ -67,10 +73,11 @@ impl Meter {
         Some(Meter { state, _running: running })
     }
 
-    /// Ends the sampling, so that no more usage is written. Returns why the meter stopped the job, if it did.
-    pub fn finish(self) -> Option<Stop> {
+    /// Ends the sampling, and writes the usage a last time. Returns why the meter stopped the job, if it did.
+    pub fn finish(self, attempt: &Attempt) -> Option<Stop> {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         state.is_over = true;
+        state.unwritten.take().map(|usage| attempt.set_usage(&usage).or_log("record a job's usage"));
         state.stop
     }
 }
@@ -80,7 +87,7 @@ impl Sampler {
         let longest =
             self.pool.settings.probe.interval.min(self.idle_timeout.map_or(Duration::MAX, |limit| limit / 4));
         let (mut usage, mut pause, mut last) = (Usage::default(), FIRST_PAUSE.min(longest), Instant::now());
-        let mut recorded = None;
+        let mut recorder = self.keeps_history.then(|| LoadRecorder::new(self.pool.clone(), &self.host));
         while ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
             let (probed_at, report) = (Timestamp::now(), self.probe());
             // After a stall, one sample must not count for the whole time since the last.
@@ -92,12 +99,10 @@ impl Sampler {
             let is_stray =
                 |gpu: &&Gpu| gpu.processes.iter().any(|process| self.holder.has_process(process.pid));
             usage.strays = others.into_iter().filter(is_stray).map(|gpu| gpu.index).collect();
-            self.act_on(&usage);
-            if let Some(report) = report.filter(|_| {
-                self.keeps_history && recorded.replace(probed_at.minute()) != Some(probed_at.minute())
-            }) {
-                let view = || survey::join(&self.pool, &self.host, &report, probed_at).ok();
-                load_history::record_if_due(&self.pool, &self.host, probed_at, view);
+            // Early samples are all written, so that a young job has figures.
+            self.act_on(&usage, if pause < longest { Duration::ZERO } else { longest * SAMPLES_A_WRITE });
+            if let Some((recorder, report)) = recorder.as_mut().zip(report) {
+                recorder.add(probed_at, || survey::join(&self.pool, &self.host, &report, probed_at).ok());
             }
             pause = (pause * 2).min(longest);
         }
@@ -105,14 +110,15 @@ impl Sampler {
 
     fn use_of(&self, gpu: &Gpu) -> CardUse {
         let own = gpu.processes.iter().filter(|process| self.holder.has_process(process.pid));
-        let memory_mb = match self.shares {
+        let memory_mb = match self.share_mb.is_some() {
             true => own.filter_map(|process| process.memory_used_mb).reduce(u64::saturating_add),
             false => gpu.compute_memory_mb(),
         };
         CardUse { index: gpu.index, memory_mb, utilization: gpu.utilization_gpu }
     }
 
-    fn act_on(&self, usage: &Usage) {
+    /// The usage is written if the file is older than `oldest`, or something is newly amiss.
+    fn act_on(&self, usage: &Usage, oldest: Duration) {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         if state.is_over {
             return;
@@ -124,10 +130,25 @@ impl Sampler {
             // This wakes the main thread to stop the job. A signal to one's own process cannot fail.
             let _ = kill(Pid::this(), Signal::SIGTERM);
         }
-        // The job must go on even if its usage cannot be written. The next sample writes all of it again.
-        Attempt::open_mine(&self.pool, &self.attempt)
-            .and_then(|attempt| attempt.set_usage(usage))
-            .or_log("record a job's usage");
+        let amiss = |usage: &Usage| {
+            (
+                usage.strays.clone(),
+                usage.idle_cards(self.pool.settings.jobs.idle_after).count(),
+                usage.memory_now_mb > self.share_mb.or(Some(u64::MAX)),
+            )
+        };
+        let is_due = state
+            .written
+            .as_ref()
+            .is_none_or(|old| usage.sampled_at.since(old.sampled_at) >= oldest || amiss(old) != amiss(usage));
+        state.unwritten = (!is_due).then(|| usage.clone());
+        if is_due {
+            state.written = Some(usage.clone());
+            // The job must go on even if its usage cannot be written. A later sample writes all of it again.
+            Attempt::open_mine(&self.pool, &self.attempt)
+                .and_then(|attempt| attempt.set_usage(usage))
+                .or_log("record a job's usage");
+        }
     }
 
     /// Probes in a detached process, since the supervisor treats each of its own children as part of the job.

@@ -6,6 +6,8 @@
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, Stream, files};
@@ -30,6 +32,9 @@ struct Channel {
     from_job: PipeReader,
     staged: (PipeReader, PipeWriter),
     log: File,
+    /// Whether the log has been written to: ever, and since [`Output::logs_with_news`] was last called.
+    is_used: AtomicBool,
+    has_news: AtomicBool,
 }
 
 /// What the thread that copies keeps track of.
@@ -54,14 +59,24 @@ impl Output {
             // `splice` refuses a file that is open for appending.
             fcntl(&log, FcntlArg::F_SETFL(OFlag::empty()))?;
             epoll.add(&from_job, next_write(at))?;
-            Ok((Channel { from_job, staged: io::pipe()?, log }, writer))
+            Ok((
+                Channel { from_job, staged: io::pipe()?, log, is_used: false.into(), has_news: false.into() },
+                writer,
+            ))
         };
         let ((stdout, to_stdout), (stderr, to_stderr)) = (open(0)?, open(1)?);
         Ok((Output { channels: [stdout, stderr], epoll, file_mode }, [to_stdout, to_stderr]))
     }
 
-    pub fn logs(&self) -> impl Iterator<Item = &File> {
-        self.channels.iter().map(|channel| &channel.log)
+    pub fn used_logs(&self) -> impl Iterator<Item = &File> {
+        self.channels.iter().filter(|channel| channel.is_used.load(Relaxed)).map(|channel| &channel.log)
+    }
+
+    pub fn logs_with_news(&self) -> impl Iterator<Item = &File> {
+        self.channels
+            .iter()
+            .filter(|channel| channel.has_news.swap(false, Relaxed))
+            .map(|channel| &channel.log)
     }
 
     /// For each stream, the pipes that hold what is not in its log yet, the older bytes first.
@@ -129,6 +144,7 @@ impl Output {
             Ok(()) => progress.lengths[at] += length as u64,
             Err(error) => progress.unsaved = Some(error),
         }
+        [&channel.is_used, &channel.has_news].iter().for_each(|flag| flag.store(true, Relaxed));
         Ok(())
     }
 }

@@ -10,7 +10,8 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Stop, Tickets, files, index};
+use gpudibs_jobs::index::{self, Heartbeat};
+use gpudibs_jobs::{Stop, Tickets, files};
 use gpudibs_pool::OrLog;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -27,6 +28,8 @@ use crate::stop::Waves;
 
 const MOMENT: Duration = Duration::from_millis(50);
 const TICK: Duration = Duration::from_millis(500);
+/// How often the attempt's folder is looked into without a flag, which an earlier release's `cancel` does not set.
+const UNFLAGGED: Duration = Duration::from_secs(120);
 /// Slurm's KILL follows its own TERM after 30 s by default, and the end must be written by then.
 const GRACE_AFTER_SLURM: Duration = Duration::from_secs(25);
 
@@ -73,7 +76,7 @@ pub fn watch(job: &RunningJob) -> Exit {
             meter = Meter::start(job);
         });
         drop(running);
-        let asked_for = meter.and_then(Meter::finish);
+        let asked_for = meter.and_then(|meter| meter.finish(&job.attempt));
         let copied = copier.and_then(|(copier, running)| {
             drop(running);
             copier.join().unwrap_or_else(|_| Err(io::Error::other("its copying has failed")))
@@ -215,7 +218,8 @@ impl Children<'_> {
 }
 
 fn watch_files(job: &RunningJob, stopping: Receiver<()>, is_cancelled: &AtomicBool) {
-    let (mut shown, mut heartbeats, is_in_slurm) = (Instant::now(), None, job.run.slurm_job_id.is_some());
+    let (mut shown, mut looked, mut heartbeat) = (Instant::now(), Instant::now(), None);
+    let is_in_slurm = job.run.slurm_job_id.is_some();
     loop {
         match stopping.recv_timeout(TICK) {
             Err(RecvTimeoutError::Disconnected) => return,
@@ -224,22 +228,27 @@ fn watch_files(job: &RunningJob, stopping: Receiver<()>, is_cancelled: &AtomicBo
             _ => {}
         }
         // On NFS, asking for a file's size sends its new output to the server.
-        job.output.logs().for_each(|log| drop(log.metadata()));
-        let is_due = shown.elapsed() >= index::HEARTBEAT_INTERVAL;
-        // An end that this supervisor did not write means that the job was given up as lost.
-        let is_to_stop =
-            || job.attempt.is_cancel_requested() || job.attempt.dir.has(files::END).unwrap_or(false);
+        job.output.logs_with_news().for_each(|log| drop(log.metadata()));
         // On a Slurm node, no ssh comes to tell of a cancel.
-        if (is_due || is_in_slurm) && !is_cancelled.load(Ordering::Relaxed) && is_to_stop() {
-            is_cancelled.store(true, Ordering::Relaxed);
-            // This wakes the main thread to stop the job. A signal to one's own process cannot fail.
-            let _ = kill(Pid::this(), Signal::SIGTERM);
-        }
+        let mut is_to_look = is_in_slurm || looked.elapsed() > UNFLAGGED;
+        let is_due = shown.elapsed() >= index::HEARTBEAT_INTERVAL;
         if is_due {
-            heartbeats = heartbeats
-                .filter(|folder| job.heartbeat.renew(folder))
-                .or_else(|| job.heartbeat.show(&job.pool).ok());
+            let is_flagged = heartbeat.as_ref().and_then(Heartbeat::beat);
+            heartbeat.take_if(|_| is_flagged.is_none());
+            is_to_look |= is_flagged != Some(false) || job.attempt.dir.is_local();
             shown = Instant::now();
+        }
+        if is_to_look && !is_cancelled.load(Ordering::Relaxed) {
+            looked = Instant::now();
+            // An end that this supervisor did not write means that the job was given up as lost.
+            if job.attempt.is_cancel_requested() || job.attempt.dir.has(files::END).unwrap_or(false) {
+                is_cancelled.store(true, Ordering::Relaxed);
+                // This wakes the main thread to stop the job. A signal to one's own process cannot fail.
+                let _ = kill(Pid::this(), Signal::SIGTERM);
+            }
+        }
+        if is_due && heartbeat.is_none() {
+            heartbeat = job.heartbeat.keep_open(&job.pool).ok().flatten();
         }
     }
 }

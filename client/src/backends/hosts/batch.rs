@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
+use gpudibs_jobs::dependency_list::ListWriter;
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::{Spec, Ticket, Workdir};
 use gpudibs_policy::Needs;
@@ -44,6 +45,7 @@ pub struct HostsBatch<'a> {
     forecast: Option<Forecast>,
     launches: usize,
     enqueuer: Enqueuer<'a>,
+    lists: ListWriter,
     /// One ticket of each kind that no runner has been told of.
     untold: Vec<Ticket>,
     runners_checked_at: Option<Instant>,
@@ -59,6 +61,7 @@ impl<'a> HostsBatch<'a> {
             forecast,
             launches,
             enqueuer: Enqueuer::new(&context.pool),
+            lists: ListWriter::default(),
             untold,
             runners_checked_at,
         }
@@ -74,9 +77,11 @@ impl<'a> HostsBatch<'a> {
 
     fn launch_or_enqueue(&mut self, job: BatchJob) -> Result<Job> {
         let BatchJob { spec, environment, mode, follows_another } = job;
+        let shortened = self.lists.shorten(&self.context.pool, spec)?;
+        let spec = shortened.as_ref().unwrap_or(spec);
         self.drivers = None;
         let may_launch = mode == QueueMode::Queue && !follows_another && self.launches < MOST_LAUNCHES;
-        match self.classes.iter_mut().find(|class| class.needs == spec.needs) {
+        match self.classes.iter_mut().find(|class| class.needs.fits_like(&spec.needs)) {
             Some(class) if may_launch && !class.has_queued => {
                 self.launches += 1;
                 let job = launch::launch(self.context, spec, environment, mode)?;
@@ -98,8 +103,9 @@ impl<'a> HostsBatch<'a> {
     }
 
     fn note_ticket(&mut self, ticket: Ticket) {
-        let is_alike =
-            |known: &Ticket| known.needs == ticket.needs && known.after.is_empty() == ticket.after.is_empty();
+        let is_alike = |known: &Ticket| {
+            known.needs.fits_like(&ticket.needs) && known.has_dependencies() == ticket.has_dependencies()
+        };
         if !ticket.held && !self.untold.iter().any(is_alike) {
             self.untold.push(ticket);
             self.runners_checked_at = None;
@@ -115,15 +121,16 @@ impl<'a> HostsBatch<'a> {
 
 impl BatchSubmitter for HostsBatch<'_> {
     fn validate(&mut self, spec: &Spec) -> Result<()> {
-        let at = self.classes.iter().position(|class| class.needs == spec.needs).unwrap_or_else(|| {
-            self.classes.push(Class {
-                needs: spec.needs.clone(),
-                workdirs: HashMap::new(),
-                able_host: None,
-                has_queued: false,
+        let at =
+            self.classes.iter().position(|class| class.needs.fits_like(&spec.needs)).unwrap_or_else(|| {
+                self.classes.push(Class {
+                    needs: spec.needs.clone(),
+                    workdirs: HashMap::new(),
+                    able_host: None,
+                    has_queued: false,
+                });
+                self.classes.len() - 1
             });
-            self.classes.len() - 1
-        });
         let workdir = spec.workdir.path.0.clone();
         if self.classes[at].workdirs.contains_key(&workdir) {
             return Ok(());

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{AttemptId, Run};
-use gpudibs_pool::Pool;
+use gpudibs_jobs::{AttemptId, Run, Tickets};
+use gpudibs_pool::OrLog;
 use gpudibs_protocol::{Settled, shell_lines};
 
 use super::drivers::{Drivers, take_answers};
@@ -13,13 +13,13 @@ use crate::backend::Canceller;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::Job;
-use crate::reasons;
+use crate::{background, reasons};
 
 /// How often the jobs' ends are fetched from their hosts while a cancel waits.
 const FETCH_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct HostCanceller<'a> {
-    pool: &'a Pool,
+    context: &'a Context,
     drivers: Drivers,
     cancels: Vec<(String, Pending<()>)>,
     fetches: Vec<(String, Pending<Settled>)>,
@@ -32,7 +32,7 @@ impl<'a> HostCanceller<'a> {
     pub fn new(context: &'a Context) -> Result<HostCanceller<'a>> {
         let (cancels, fetches, errors) = Default::default();
         Ok(HostCanceller {
-            pool: &context.pool,
+            context,
             drivers: Drivers::new(context)?,
             cancels,
             fetches,
@@ -45,7 +45,7 @@ impl<'a> HostCanceller<'a> {
 impl Canceller for HostCanceller<'_> {
     fn notify(&mut self, _jobs: &[Job], running: Vec<(AttemptId, Run)>, _waited: Duration) {
         for (host, attempts) in by_host(running.iter().map(|(id, run)| (run, id.clone()))) {
-            let pending = self.drivers.of(&self.pool.settings.host(&host)).cancel(attempts);
+            let pending = self.drivers.of(&self.context.pool.settings.host(&host)).cancel(attempts);
             self.cancels.push((host, pending));
         }
     }
@@ -57,7 +57,7 @@ impl Canceller for HostCanceller<'_> {
         for (host, holders) in by_host(runs.map(|run| (run, run.holder.clone()))) {
             self.drivers
                 .connections
-                .tell_shell(&self.pool.settings.host(&host), &shell_lines::terminate_line(&holders));
+                .tell_shell(&self.context.pool.settings.host(&host), &shell_lines::terminate_line(&holders));
         }
     }
 
@@ -68,7 +68,8 @@ impl Canceller for HostCanceller<'_> {
             for (host, attempts) in
                 by_host(unfinished.iter().filter_map(|job| Some((job.state.run()?, job.attempt.id.clone()))))
             {
-                let pending = self.drivers.of(&self.pool.settings.host(&host)).fetch_results(attempts);
+                let pending =
+                    self.drivers.of(&self.context.pool.settings.host(&host)).fetch_results(attempts);
                 self.fetches.push((host, pending));
             }
         }
@@ -77,6 +78,15 @@ impl Canceller for HostCanceller<'_> {
             take_answers(&mut self.fetches).into_iter().map(|(host, answer)| (host, answer.map(drop)));
         let answers = take_answers(&mut self.cancels).into_iter().chain(fetches);
         self.errors.extend(answers.filter_map(|(host, answer)| Some((host, answer.err()?.to_string()))));
+    }
+
+    /// The runners of full hosts learn that they may leave, and the dependants of the cancelled jobs are skipped.
+    fn finish(&mut self) {
+        let Ok(tickets) = Tickets::mine(&self.context.pool) else { return };
+        tickets.wake_runners().or_log("wake the runners");
+        if tickets.ids().is_ok_and(|ids| !ids.is_empty()) {
+            background::reconcile(self.context, &[], &[]);
+        }
     }
 
     fn slack(&self) -> Duration {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use gpudibs_jobs::index::Heartbeat;
 use gpudibs_jobs::{Attempt, AttemptId, End, Waitlist, settle};
 use gpudibs_locks::{LockName, Locks};
 use gpudibs_pool::{Hints, account, hosts};
@@ -117,7 +118,9 @@ fn give_up(
         let end = if dry_run {
             end.clone()
         } else {
-            settle::declare(&context.pool, &Attempt::open_mine(&context.pool, &id)?, &end)?
+            let attempt = Attempt::open_mine(&context.pool, &id)?;
+            Heartbeat::flag(&context.pool, &attempt)?;
+            settle::declare(&context.pool, &attempt, &end)?
         };
         Ok((id, end))
     };

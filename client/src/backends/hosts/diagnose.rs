@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use gpudibs_jobs::rests::CardRecords;
 use gpudibs_policy::{HostView, count};
 use gpudibs_pool::{Hints, Host, LastFailure, Pool, Timestamp, Transport};
 use gpudibs_process::logind::LogoutRisk;
@@ -14,6 +15,7 @@ use super::synced;
 use crate::backend::{Findings, Level};
 use crate::context::Context;
 use crate::failure::Result;
+use crate::rests::RestReport;
 
 /// For each card's UUID, the host that showed it first.
 type SeenCards = HashMap<String, String>;
@@ -31,6 +33,7 @@ pub fn diagnose(context: &Context, findings: &mut Findings) -> Result<()> {
     let (enabled, disabled): (Vec<Host>, Vec<Host>) =
         context.hosts()?.iter().cloned().partition(|host| host.enabled);
     let answers = ask_all_timed(context, enabled, |drivers, host| drivers.of(host).diagnose())?;
+    let rests = RestReport::all(&CardRecords::all(pool));
     let (mut hints, mut cards) = (Hints::load(pool), SeenCards::new());
     let lacks_autostart = |(host, answer, _): &(Host, Answer<Diagnosis>, _)| {
         host.shared && answer.as_ref().is_ok_and(|it| !it.has_autostart)
@@ -55,6 +58,18 @@ pub fn diagnose(context: &Context, findings: &mut Findings) -> Result<()> {
                 }
                 diagnosis.site.iter().for_each(|site| findings.of_site(pool, &host, site));
                 findings.of_host(&host, diagnosis, heard_at, &mut cards);
+                for rest in rests.iter().filter(|rest| rest.host == host.name) {
+                    let fix = format!(
+                        "`gpudibs logs` shows why they failed; once that is mended: {}",
+                        rest.command_to_end()
+                    );
+                    findings.problem(
+                        Level::Warning,
+                        "rest",
+                        format!("GPU {} is {}", rest.gpu_index, rest.describe()),
+                        fix,
+                    );
+                }
             }
             Err(error) => {
                 hints.note_failure(&host.name, error.last_failure());

@@ -91,7 +91,7 @@ impl<'a> Queue<'a> {
                 user: &list.user,
                 holds: holdings.of(&list.user),
                 last_start: last_start(pool, &list.user),
-                jobs: list.ready(now),
+                jobs: Some(list.ready(now)),
             })
             .collect();
         let places =

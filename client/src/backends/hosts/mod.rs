@@ -24,8 +24,9 @@ mod synced;
 
 use std::time::Duration;
 
+use gpudibs_jobs::dependency_list::ListWriter;
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Change, Spec, Ticket, Wait};
+use gpudibs_jobs::{Change, Spec, Ticket, Tickets, Wait};
 use gpudibs_locks::Booking;
 use gpudibs_policy::{HostView, Needs, count};
 use gpudibs_pool::{Host, Timestamp};
@@ -84,7 +85,8 @@ impl Backend for HostsBackend {
     }
 
     fn submit(&self, spec: &Spec, environment: &Environment, mode: QueueMode) -> Result<Job> {
-        launch::launch(&self.context, spec, environment, mode)
+        let shortened = ListWriter::default().shorten(&self.context.pool, spec)?;
+        launch::launch(&self.context, shortened.as_ref().unwrap_or(spec), environment, mode)
     }
 
     fn begin_batch(&self) -> Box<dyn BatchSubmitter + '_> {
@@ -106,6 +108,9 @@ impl Backend for HostsBackend {
         let (tickets, ids): (Vec<_>, Vec<_>) = changed.unzip();
         if change == Change::Release && !tickets.is_empty() {
             runners::tell(&self.context, &tickets, ids)?;
+        } else if change == Change::Hold {
+            // Runners leave once all jobs are on hold.
+            Tickets::mine(&self.context.pool)?.wake_runners()?;
         }
         Ok(())
     }

@@ -9,7 +9,6 @@ use gpudibs_locks::Life;
 use gpudibs_pool::account;
 use gpudibs_queue::runner_status::{self, SeenRunner};
 
-use super::runners::RUNNERS_CHECKED;
 use crate::backend::Overdue;
 use crate::context::Context;
 use crate::job::Job;
@@ -55,8 +54,8 @@ pub fn overdue(context: &Context, jobs: &[Job]) -> Vec<Overdue> {
         runner_status::my_runners_by_time(pool).into_iter().partition(SeenRunner::is_quiet);
     due.extend(quiet.into_iter().map(|runner| Overdue { host: Some(runner.host), ..Overdue::default() }));
     // A host that was down at the submit has no runner that could go quiet, so check for missing runners too.
-    let checked_at = || pool.in_my_home(|home| home.touched_at(RUNNERS_CHECKED)).ok()?;
-    if (live.is_empty() || checked_at().is_none_or(|time| time.age() > RECHECK_RUNNERS))
+
+    if (live.is_empty() || Tickets::runners_checked_at(pool).is_none_or(|time| time.age() > RECHECK_RUNNERS))
         && !ticketed.is_empty()
     {
         due.push(Overdue::default());

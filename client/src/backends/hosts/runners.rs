@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use gpudibs_jobs::{AttemptId, Ticket, Waitlist, index};
+use gpudibs_jobs::{AttemptId, Ticket, Tickets, Waitlist, index};
 use gpudibs_policy::{Criteria, Needs};
 use gpudibs_pool::{Hints, Host, OrLog, Pool, Transport, account};
 use gpudibs_process::logind;
@@ -14,9 +14,6 @@ use crate::background;
 use crate::context::Context;
 use crate::failure::Result;
 
-/// Touched, in the user's folder, whenever the runners are compared with the tickets.
-pub const RUNNERS_CHECKED: &str = "runners-checked";
-
 /// The hosts that could serve one of these tickets, that may run a job they wait for, or from which a job is to be
 /// brought back.
 pub fn wanted<'a>(
@@ -26,8 +23,8 @@ pub fn wanted<'a>(
 ) -> BTreeSet<String> {
     let (mut kinds, mut has_dependencies): (Vec<&Needs>, _) = (Vec::new(), false);
     for ticket in tickets.into_iter().filter(|ticket| !ticket.held) {
-        has_dependencies |= !ticket.after.is_empty();
-        if !kinds.contains(&&ticket.needs) {
+        has_dependencies |= ticket.has_dependencies();
+        if !kinds.iter().any(|kind| kind.fits_like(&ticket.needs)) {
             kinds.push(&ticket.needs);
         }
     }
@@ -102,8 +99,10 @@ pub fn tell(context: &Context, tickets: &[Ticket], ids: Vec<AttemptId>) -> Resul
 /// The hosts that need a runner started. Forgets the quiet runners that nothing needs.
 pub fn hosts_without_runner(pool: &Pool) -> Result<BTreeSet<String>> {
     let me = account::my_name();
-    pool.in_my_home(|home| home.touch(RUNNERS_CHECKED)).or_log("note that the runners were checked");
-    let list = Waitlist::read(pool, &me);
+    Tickets::note_runners_checked(pool).or_log("note that the runners were checked");
+    let mut list = Waitlist::read(pool, &me);
+    // The runners of full hosts read no tickets, and so skip no job.
+    while list.skip_jobs_with_failed_dependencies(pool)? {}
     let missing = missing(pool, &Hints::load(pool), list.entries.iter().map(|entry| &entry.ticket));
     let quiet =
         runner_status::my_runners_by_time(pool).into_iter().filter(runner_status::SeenRunner::is_quiet);

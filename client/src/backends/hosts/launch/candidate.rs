@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use gpudibs_locks::{Glance, LockName, Locks};
-use gpudibs_policy::{Criteria, Grade, Hold, HostView, Offer, best_offer, best_possible_grade, shortage};
+use gpudibs_policy::{Criteria, Grade, HostView, Offer, best_offer, best_possible_grade, shortage};
 use gpudibs_pool::{Hints, Host, LastFailure};
 
 use crate::backends::hosts::ssh::HostError;
@@ -34,19 +34,7 @@ pub enum Stage {
 impl Candidate {
     pub fn new(host: &Host, hints: &Hints, locks: &Locks, glance: &HashMap<LockName, Glance>) -> Candidate {
         let mut hinted = hints.view(host);
-        for card in hinted.iter_mut().flat_map(|view| &mut view.cards) {
-            let Some((name, seen)) =
-                LockName::gpu(&card.gpu.uuid).and_then(|name| glance.get_key_value(&name))
-            else {
-                continue;
-            };
-            card.hold = seen.is_locked.then(|| Hold::Unreadable { why: "by a job".into() });
-            (0..seen.sharers).for_each(|_| card.give_to("", "", Some(0), None));
-            if seen.is_booked && !seen.is_locked {
-                let bookings = locks.bookings(name).unwrap_or_default();
-                card.bookings = bookings.iter().map(|(booking, _)| booking.to_booked()).collect();
-            }
-        }
+        hinted.iter_mut().for_each(|view| locks.mark(glance, view));
         Candidate {
             hinted,
             last_failure: hints.last_failure(&host.name).map(|(last_failure, _)| last_failure),

@@ -1,5 +1,6 @@
 //! Where a list of jobs would start, if nothing changed meanwhile.
 
+use gpudibs_jobs::rests::CardRecords;
 use gpudibs_jobs::{Holdings, Spec};
 use gpudibs_policy::{Criteria, HostView, Offer, Rules, best_host};
 use gpudibs_pool::Host;
@@ -19,8 +20,10 @@ pub struct Forecast {
 impl Forecast {
     pub fn new(context: &Context) -> Result<Forecast> {
         let hosts = context.hosts()?;
-        let (views, hints) =
+        let (mut views, hints) =
             survey_hosts(context, hosts.iter().filter(|host| host.enabled).cloned().collect())?;
+        let records = CardRecords::all(&context.pool);
+        views.iter_mut().flat_map(|(_, view)| view).for_each(|view| records.mark(view));
         let holds = Holdings::look(&context.pool)?.of(&gpudibs_pool::account::my_name());
         Ok(Forecast {
             hosts: views.into_iter().filter_map(|(host, view)| Some((host, view.ok()?))).collect(),

@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use gpudibs_jobs::artifacts::Taken;
-use gpudibs_jobs::{Attempt, Claimant, End, Spec, Status, files, privacy, results, settle};
+use gpudibs_jobs::{Attempt, Claimant, End, Spec, Status, files, privacy, rests, results, settle};
 use gpudibs_pool::folders::stays_inside;
 use gpudibs_pool::{Dir, OrLog, OsText, WithPath, record, text};
 use gpudibs_protocol::synced::{Forget, ListResults, Results};
@@ -34,14 +34,21 @@ impl SyncedHost {
         let is_cancelled = remote_run.watched.is_cancelled || attempt.is_cancel_requested();
         let end = match run_end {
             RunEnd::Ended(end) if end.status.is_final() => {
+                let spec = attempt.spec()?;
                 let end = End {
                     reason: end.reason.as_deref().map(|reason| text::clipped(&text::printable(reason), 1000)),
-                    retry: end.status.is_failure() && !is_cancelled && attempt.spec()?.may_retry(),
+                    retry: end.status.is_failure() && !is_cancelled && spec.may_retry(),
                     withdrawn: false,
                     false_start: false,
                     has_private_reason: false,
                     ..end.clone()
                 };
+                let end =
+                    if is_cancelled { end } else { end.with_free_rerun(attempt, &spec, &remote_run.run) };
+                if attempt.outstanding().is_none() {
+                    rests::note_end(&self.pool, &spec, &remote_run.run, &end)
+                        .or_log("note how a job did on its cards");
+                }
                 if let Err(error) = self.fetch(attempt, &end) {
                     note_outstanding(attempt, &error.to_string())?;
                     // Trying again would not help, and must not keep the job from ending.

@@ -18,7 +18,7 @@ impl SyncedHost {
         spec: &Spec,
         pushed: &Pushed,
     ) -> Result<Option<Box<Inheritance>>, HostError> {
-        if spec.attempt == 1 && spec.after.is_empty() {
+        if spec.attempt == 1 && !spec.has_dependencies() {
             return Ok(None);
         }
         let jobs = self.pool.jobs()?;

@@ -58,6 +58,7 @@ pub fn pack(
             clean_env: true,
             env_names: environment.keys().map(|name| name.to_string_lossy().into()).collect(),
             after: Vec::new(),
+            after_list: None,
             retries: 0,
             has_on_end: false,
             batch: None,

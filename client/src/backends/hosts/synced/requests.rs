@@ -25,7 +25,7 @@ impl SyncedHost {
         let (probed_at, request) = (Timestamp::now(), Survey { probe, expects_start, ..Survey::default() });
         let mut view = self.ask(request)?;
         if probe {
-            load_history::record(&self.pool, &self.host.name, &LastProbe { probed_at, view: view.clone() });
+            load_history::record(&self.pool, &self.host.name, &[LastProbe { probed_at, view: view.clone() }]);
             load_history::add_advice(&self.pool, &self.host.name, &mut view);
         }
         Ok(view)

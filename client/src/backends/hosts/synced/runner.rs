@@ -12,7 +12,9 @@ use gpudibs_jobs::{AttemptId, Ticket, index, settle};
 use gpudibs_policy::HostView;
 use gpudibs_pool::{Host, OrLog, Pool, Timestamp};
 use gpudibs_protocol::{Start, StartOutcome};
-use gpudibs_queue::{HostLook, HostScheduler, Runner, RunnerError, RunnerHost, RunnerSlot, Wakeup};
+use gpudibs_queue::{
+    HostLook, HostScheduler, Runner, RunnerError, RunnerHost, RunnerSlot, TicketNews, Wakeup,
+};
 
 use super::host::SyncedHost;
 use super::watch::{RemoteRun, RunEnd, RunUpdate};
@@ -101,22 +103,26 @@ impl RunnerHost for SyncedRunnerHost {
         Ok(())
     }
 
-    fn look(&mut self, scheduler: &mut HostScheduler, has_mail: bool) -> Result<HostLook, RunnerError> {
-        let has_update = self.reap_collectors() || has_mail;
+    fn look(
+        &mut self,
+        scheduler: &mut HostScheduler,
+        news: TicketNews,
+    ) -> Result<Option<HostLook>, RunnerError> {
+        let has_update = self.reap_collectors() || news == TicketNews::Mail;
         self.pause = if has_update { SHORTEST_PAUSE } else { (self.pause * 3 / 2).min(LONGEST_PAUSE) };
         if has_update || self.listed_at.is_none_or(|at| at.elapsed() > index::HEARTBEAT_INTERVAL) {
             scheduler.mark_conditions_stale();
             self.list_remote_runs()?;
         }
         if self.synced.host.shared {
-            return Ok(HostLook::default());
+            return Ok(Some(HostLook::default()));
         }
         // A hand-over or a finished collector cuts the backoff short, since the host may be reachable again.
         if let Some((error, _)) = self.outage.as_ref().filter(|(_, backoff)| backoff.is_on() && !has_update) {
             return Err(RunnerError::Host(error.to_string()));
         }
         let last_backoff = self.outage.take().map(|(_, backoff)| backoff);
-        self.ask_host(scheduler).map_err(|error| match error {
+        self.ask_host(scheduler).map(Some).map_err(|error| match error {
             // The ssh key may have gone when its user logged out. Their next command starts a new runner.
             HostError::LoginRefused(_) => RunnerError::Fatal(error.to_string()),
             error => {

@@ -1,0 +1,37 @@
+//! What a fresh look says of an attempt that its list has as ready.
+
+use gpudibs_jobs::{Attempt, Tickets, Waitlist};
+use gpudibs_pool::{Pool, Result};
+
+pub enum Confirmation {
+    Ready,
+    /// It has been put on hold, or a job that it depends on has been retried. Its entry now says so.
+    NotYet,
+    Unfit(String),
+    Claimed {
+        has_ticket: bool,
+    },
+    Missing,
+}
+
+impl Confirmation {
+    /// `key` is the attempt's position in the list.
+    pub fn of(pool: &Pool, list: &mut Waitlist, key: usize, checks_workdir: bool) -> Result<Confirmation> {
+        let (jobs, id) = (pool.jobs()?, list.entries[key].id.clone());
+        let Some(attempt) = Attempt::open(&jobs, &id)?.filter(|attempt| attempt.user() == list.user) else {
+            return Ok(Confirmation::Missing);
+        };
+        let ticket = Tickets::of(pool, &list.user)?.map_or(Ok(None), |tickets| tickets.read(&id))?;
+        if attempt.has_claim()? {
+            return Ok(Confirmation::Claimed { has_ticket: ticket.is_some() });
+        }
+        if let Some(mut ticket) = ticket
+            && !list.is_ready_now(pool, &jobs, &mut ticket)
+        {
+            list.entries[key].ticket = ticket;
+            return Ok(Confirmation::NotYet);
+        }
+        let seen = if checks_workdir { attempt.spec()?.workdir.check_here() } else { Ok(()) };
+        Ok(seen.map_or_else(|error| Confirmation::Unfit(error.to_string()), |()| Confirmation::Ready))
+    }
+}

@@ -1,0 +1,26 @@
+//! `gpudibs end-rest`
+
+use gpudibs_client::failure::Result;
+
+use crate::output;
+use crate::session::Session;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only the cards of these hosts
+    #[arg(value_name = "HOST")]
+    hosts: Vec<String>,
+}
+
+pub fn run(session: &Session, args: &Args) -> Result<u8> {
+    let ended = session.end_rests(&args.hosts)?;
+    if session.json {
+        return output::json(&serde_json::json!({ "rests": ended })).map(|()| 0);
+    } else if ended.is_empty() {
+        output::say("no card rests for you");
+    }
+    for rest in &ended {
+        output::line(format!("{}, GPU {}: takes your jobs again", rest.host, rest.gpu_index))?;
+    }
+    Ok(0)
+}
