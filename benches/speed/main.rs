@@ -4,6 +4,7 @@
 
 mod chart;
 mod cluster;
+mod growth;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/harness/mod.rs"]
 mod harness;
@@ -22,12 +23,13 @@ use measure::Table;
 
 type Part = (&'static str, fn() -> Vec<Table>);
 
-const PARTS: [Part; 13] = [
+const PARTS: [Part; 14] = [
     ("launch", launch::near),
     ("far", launch::far),
     ("rivals", launch::rivals),
     ("handoff", queue::handoff),
     ("throughput", queue::throughput),
+    ("growth", growth::all),
     ("ls", reports::waiting),
     ("history", reports::history),
     ("gpus", reports::gpus),

@@ -2,6 +2,7 @@
 
 use std::io::{ErrorKind, Read, Seek, SeekFrom};
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, account, random_hex, record};
@@ -71,6 +72,7 @@ pub struct Attempt {
     pub id: AttemptId,
     pub dir: Dir,
     owner: u32,
+    draft_exit_code: OnceLock<i32>,
 }
 
 impl Attempt {
@@ -107,7 +109,7 @@ impl Attempt {
         let Some(dir) = jobs.child(&id.to_string())? else {
             return Ok(None);
         };
-        Ok(Some(Attempt { id: id.clone(), owner: dir.owner()?, dir }))
+        Ok(Some(Attempt { id: id.clone(), owner: dir.owner()?, dir, draft_exit_code: OnceLock::new() }))
     }
 
     /// Opens one of the caller's attempts by the path of its folder.
@@ -122,7 +124,7 @@ impl Attempt {
 
     /// A placeholder for an attempt whose folder has been deleted.
     pub fn pruned(jobs: &Dir, id: AttemptId, owner: u32) -> Attempt {
-        Attempt { dir: jobs.deleted_child(&id.to_string()), id, owner }
+        Attempt { dir: jobs.deleted_child(&id.to_string()), id, owner, draft_exit_code: OnceLock::new() }
     }
 
     /// All of the job's attempts, oldest first.
@@ -138,7 +140,7 @@ impl Attempt {
 
     /// Opens an attempt in order to act on it, which only its own user may.
     pub fn open_mine(pool: &Pool, id: &AttemptId) -> Result<Attempt> {
-        let jobs = pool.jobs()?;
+        let jobs = pool.cached_jobs()?;
         let attempt = Attempt::open(&jobs, id)?.ok_or_else(|| no_such(&jobs, &id.to_string()))?;
         Ok(Attempt { dir: attempt.dir.mine_alone()?, ..attempt })
     }
@@ -270,8 +272,11 @@ impl Attempt {
 
     /// Tries to claim the attempt, and returns the winning claim. The caller has won only if that has its token.
     pub fn try_claim(&self, claim: &Claim) -> Result<Claim> {
-        self.dir.publish_once(files::CLAIM, &record::encode(claim), 0o644)?;
-        let stands = self.claim()?.ok_or_else(|| no_such(&self.dir, files::CLAIM))?;
+        let is_linked = self.dir.publish_once(files::CLAIM, &record::encode(claim), 0o644)?;
+        let stands = match claim.by {
+            Claimant::Run(_) if is_linked => claim.clone(),
+            _ => self.claim()?.ok_or_else(|| no_such(&self.dir, files::CLAIM))?,
+        };
         // A claim that a power cut undid would let the attempt run twice.
         self.dir.sync()?;
         Ok(stands)
@@ -362,12 +367,19 @@ impl Attempt {
     /// What `launch.sh` recorded, whether or not it has been published.
     pub fn exit_code(&self) -> Option<i32> {
         // The draft is renamed to `exit_code`, so reading the draft first cannot miss both.
-        self.number(files::DRAFT_EXIT_CODE).or_else(|| self.number(files::EXIT_CODE))
+        self.draft_exit_code().or_else(|| self.number(files::EXIT_CODE))
+    }
+
+    /// It is written once, so it need not be read twice.
+    fn draft_exit_code(&self) -> Option<i32> {
+        self.draft_exit_code.get().copied().or_else(|| {
+            self.number(files::DRAFT_EXIT_CODE).map(|code| *self.draft_exit_code.get_or_init(|| code))
+        })
     }
 
     /// Makes sure that `exit_code` exists. It need not be synced, since `end.json` is and has the code too.
     fn publish_exit_code(&self, code: i32) -> Result<()> {
-        if self.number(files::DRAFT_EXIT_CODE) == Some(code) {
+        if self.draft_exit_code() == Some(code) {
             return self.dir.rename(files::DRAFT_EXIT_CODE, &self.dir, files::EXIT_CODE);
         }
         if self.number(files::EXIT_CODE).is_some() {

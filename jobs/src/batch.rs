@@ -127,7 +127,19 @@ impl Batch {
     pub(crate) fn folder(pool: &Pool, user: &str, id: &str) -> Result<Option<Dir>> {
         // The id may come from another user's ticket.
         let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-        pool.user_folder(user, FOLDER)?.filter(|_| is_plain).map_or(Ok(None), |folder| folder.child(id))
+        let all = pool
+            .cached_home(user)?
+            .filter(|_| is_plain)
+            .map_or(Ok(None), |home| home.cached_child(FOLDER))?;
+        all.map_or(Ok(None), |all| all.child(id))
+    }
+
+    /// One of the caller's batches, if it has a text to run at its end.
+    pub(crate) fn if_sealed(pool: &Pool, id: &str) -> Result<Option<Batch>> {
+        match Batch::folder(pool, &account::my_name(), id)? {
+            Some(folder) if folder.has(SEAL)? => Batch::open(pool, &account::my_name(), id),
+            _ => Ok(None),
+        }
     }
 
     /// The ids of a user's batches, the newest first.

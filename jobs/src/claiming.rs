@@ -14,7 +14,7 @@ pub fn claim_for_run(
     claim: &Claim,
     heartbeat: &Heartbeat,
 ) -> Result<Option<ClaimRefused>> {
-    heartbeat.show(pool)?;
+    heartbeat.create(pool)?;
     // `hold` writes the ticket and then looks for a heartbeat, so it sees this heartbeat or this sees the hold.
     let is_on_hold = match Tickets::mine(pool)?.read(&attempt.id) {
         Ok(ticket) => ticket.is_some_and(|ticket| ticket.held),

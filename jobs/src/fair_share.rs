@@ -90,7 +90,7 @@ fn is_given_up(pool: &Pool, found: &Found) -> bool {
 
 /// When the user last had a job start, in microseconds by the file server's clock. Zero if there was none.
 pub fn last_start(pool: &Pool, user: &str) -> i64 {
-    let touched = || pool.users().ok()?.child(user).ok()??.touched_at(LAST_START).ok()?;
+    let touched = || pool.cached_home(user).ok()??.touched_at(LAST_START).ok()?;
     touched().map_or(0, |time| time.micros())
 }
 

@@ -29,7 +29,7 @@ pub(crate) fn enter(
     ended_at: Timestamp,
     spare: Option<(&Dir, &str)>,
 ) -> Result<()> {
-    let (recent, name) = (pool.my_folder(RECENT)?, format!("{:017}+{job}", ended_at.micros()));
+    let (recent, name) = (pool.my_cached_folder(RECENT)?, format!("{:017}+{job}", ended_at.micros()));
     if spare.is_none_or(|(folder, file)| folder.rename(file, &recent, &name).is_err()) {
         recent.touch(&name)?;
         spare.map_or(Ok(()), |(folder, file)| folder.remove(file))?;
@@ -37,7 +37,7 @@ pub(crate) fn enter(
     // One job in 64 tidies up. If it fails to, another will.
     if job.short() < "04" {
         // Entries that could not be moved to `older/` stay in `recent/`, where they are still found.
-        let _ = age(pool, &recent);
+        let _ = pool.my_folder(RECENT).and_then(|recent| age(pool, &recent));
     }
     Ok(())
 }

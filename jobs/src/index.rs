@@ -52,6 +52,11 @@ impl Heartbeat {
         folder.touch(&self.file_name()).map(|()| folder)
     }
 
+    /// Creates the file of a heartbeat whose token is new.
+    pub(crate) fn create(&self, pool: &Pool) -> Result<()> {
+        pool.my_cached_folder(ACTIVE)?.create_empty(&self.file_name())
+    }
+
     /// Creates the heartbeat by renaming one that is no longer needed, which spares making a file.
     pub fn replace(&self, pool: &Pool, old: &Heartbeat) -> Result<()> {
         let folder = pool.my_folder(ACTIVE)?;
@@ -84,7 +89,7 @@ impl Heartbeat {
     }
 
     pub fn withdraw(&self, pool: &Pool) -> Result<()> {
-        pool.my_folder(ACTIVE)?.remove(&self.file_name())
+        pool.my_cached_folder(ACTIVE)?.remove(&self.file_name())
     }
 }
 
@@ -97,7 +102,7 @@ pub fn heartbeats(pool: &Pool, user: &str) -> Result<Vec<(Heartbeat, Timestamp)>
 
 /// A user's heartbeats. Cheaper than [`heartbeats`], since it reads no file's time.
 pub fn listed(pool: &Pool, user: &str) -> Result<Vec<Heartbeat>> {
-    let names = pool.user_folder(user, ACTIVE)?.map(|dir| dir.names()).transpose()?.unwrap_or_default();
+    let names = pool.user_folder(user, ACTIVE)?.map(|dir| dir.first_names()).transpose()?.unwrap_or_default();
     Ok(names.iter().filter_map(|name| Heartbeat::parse(name)).collect())
 }
 
@@ -147,7 +152,7 @@ pub fn unshared_runs(pool: &Pool) -> Result<Vec<(Attempt, Run)>> {
 pub fn retire(pool: &Pool, tickets: &Tickets, attempt: &AttemptId, ended_at: Timestamp) -> Result<()> {
     let (active, prefix) = (pool.my_folder(ACTIVE)?, format!("{attempt}+"));
     let mut heartbeats: Vec<String> =
-        active.names()?.into_iter().filter(|name| name.starts_with(&prefix)).collect();
+        active.first_names()?.into_iter().filter(|name| name.starts_with(&prefix)).collect();
     let Some(last) = heartbeats.pop() else {
         history::enter(pool, &attempt.job, ended_at, None)?;
         return tickets.remove(attempt);

@@ -32,11 +32,8 @@ pub fn after_job(pool: &Pool, attempt: &Attempt, end: &End) {
 /// Runs a batch's `--on-batch-end` text if all its jobs have ended. Each job writes its end before it looks at the
 /// others, so of two that end together, at least one sees both ends.
 pub fn after_batch(pool: &Pool, id: &str) {
-    let is_due = |batch: Batch| Ok(batch.seal()?.is_some() && batch.has_ended(&pool.jobs()?)?);
-    if Batch::open(pool, &account::my_name(), id)
-        .and_then(|batch| batch.map_or(Ok(false), is_due))
-        .unwrap_or(false)
-    {
+    let is_due = |batch: Batch| batch.has_ended(&pool.jobs()?);
+    if Batch::if_sealed(pool, id).and_then(|batch| batch.map_or(Ok(false), is_due)).unwrap_or(false) {
         start(pool, Occasion::Batch(id.into()));
     }
 }

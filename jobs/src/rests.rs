@@ -75,7 +75,7 @@ impl CardRecords {
             let until = record.filter(|record| record.is_resting()).and_then(|record| record.rests_until);
             card.rests =
                 Vec::from_iter(until.map(|until| Rest { user: account::my_name(), until: until.micros() }));
-            card.is_suspect = record.is_some_and(|record| record.failed_at.age() < EARLY);
+            card.is_suspect = record.is_some_and(|record| record.rests > 0 || record.failed_at.age() < EARLY);
         }
     }
 
@@ -103,12 +103,10 @@ impl End {
 pub fn note_end(pool: &Pool, spec: &Spec, run: &Run, end: &End) -> Result<()> {
     let is_early = end.finished_at.since(run.started_at) < EARLY;
     for gpu in run.gpus().iter().filter(|gpu| LockName::gpu(&gpu.uuid).is_some()) {
-        // A job that has failed on another card too says little of this one.
-        let has_failed_elsewhere = spec.needs.failed_on.iter().any(|uuid| *uuid != gpu.uuid);
         match (end.status, end.blame) {
             (Status::Failed, Some(Blame::Device)) => note_failure(pool, spec, run, gpu, end)?,
             (Status::Failed, Some(Blame::Driver)) if is_early => note_failure(pool, spec, run, gpu, end)?,
-            (Status::Failed, None) if is_early && spec.batch.is_some() && !has_failed_elsewhere => {
+            (Status::Failed, None) if is_early && spec.batch.is_some() => {
                 note_failure(pool, spec, run, gpu, end)?
             }
             (status, _) if status == Status::Completed || !is_early => {
@@ -126,7 +124,9 @@ fn note_failure(pool: &Pool, spec: &Spec, run: &Run, gpu: &GivenGpu, end: &End) 
     let old = read(&folder, &gpu.uuid);
     let mut row =
         old.as_ref().filter(|old| old.group == group).map(|old| old.row.clone()).unwrap_or_default();
-    row.push(run.started_at);
+    // A job that has failed on another card too says little of this one.
+    let counts = end.blame.is_some() || spec.needs.failed_on.iter().all(|uuid| *uuid == gpu.uuid);
+    row.extend(counts.then_some(run.started_at));
     let mut attempts = old.as_ref().map(|old| old.attempts.clone()).unwrap_or_default();
     attempts.push(spec.id());
     let mut record = CardRecord {

@@ -19,10 +19,15 @@ pub fn conclude(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
     if attempt.status_word() != Some(end.status) {
         attempt.set_status(end.status)?;
     }
-    let (tickets, spec) = (Tickets::mine(pool)?, attempt.spec().ok());
+    conclude_after_status(pool, attempt, attempt.spec().ok().as_ref(), end)
+}
+
+/// The steps of [`conclude`] that follow the final status. `spec` is `None` if it cannot be read.
+pub fn conclude_after_status(pool: &Pool, attempt: &Attempt, spec: Option<&Spec>, end: &End) -> Result<()> {
+    let tickets = Tickets::mine(pool)?;
     if end.retry {
         retry(pool, attempt, end, &tickets)?;
-    } else if let Some(spec) = &spec {
+    } else if let Some(spec) = spec {
         if end.status != Status::Completed {
             dependency_list::note_failure(pool, attempt).or_log("note a failure for its dependants");
         }

@@ -78,6 +78,11 @@ impl Tickets {
         Ok(Tickets { dir: pool.my_folder(FOLDER)? })
     }
 
+    /// Only for removing a ticket that has been read, and for notifying the runners.
+    pub fn mine_as_cached(pool: &Pool) -> Result<Tickets> {
+        Ok(Tickets { dir: pool.my_cached_folder(FOLDER)? })
+    }
+
     pub fn of(pool: &Pool, user: &str) -> Result<Option<Tickets>> {
         Ok(pool.user_folder(user, FOLDER)?.map(|dir| Tickets { dir }))
     }

@@ -39,6 +39,8 @@ pub struct Entry {
     failures: u32,
     /// The batch's `--max-running` is used up by other jobs.
     pub is_throttled: bool,
+    /// Its ticket has dependencies, which may have been struck off here.
+    pub has_dependencies: bool,
     name: String,
     inode: u64,
 }
@@ -47,6 +49,7 @@ impl Entry {
     fn new(id: AttemptId, ticket: Ticket, inode: u64) -> Entry {
         Entry {
             name: id.to_string(),
+            has_dependencies: ticket.has_dependencies(),
             id,
             ticket,
             is_starting: false,
@@ -208,7 +211,7 @@ impl Waitlist {
         let began = Instant::now();
         // If it fails, the next try comes after a pause.
         self.listed = Some((began, Duration::from_millis(20)));
-        let Ok(listing) = tickets.dir.entries() else { return false };
+        let Ok(listing) = tickets.dir.first_entries() else { return false };
         let mut listed: HashMap<String, u64> =
             listing.into_iter().map(|entry| (entry.name, entry.inode)).collect();
         let changed_at = tickets.changed_at();

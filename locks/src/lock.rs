@@ -84,11 +84,16 @@ pub struct Glance {
 
 impl Locks {
     pub fn open(pool: &Pool) -> Result<Locks> {
-        Ok(Locks {
-            dir: pool.locks()?,
-            lapse_after: pool.settings.bookings.lapse_after,
-            hints: OnceCell::new(),
-        })
+        Ok(Locks::in_folder(pool.locks()?, pool))
+    }
+
+    /// Only for reading this host's own locks by their names, which its cache always has right.
+    pub fn open_own(pool: &Pool) -> Result<Locks> {
+        Ok(Locks::in_folder(pool.cached_locks()?, pool))
+    }
+
+    fn in_folder(dir: Dir, pool: &Pool) -> Locks {
+        Locks { dir, lapse_after: pool.settings.bookings.lapse_after, hints: OnceCell::new() }
     }
 
     /// Lists `locks/`, with an entry for each card that has any file. A listing may be stale, so this is only a hint.

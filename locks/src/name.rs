@@ -46,6 +46,11 @@ impl LockName {
         }
     }
 
+    /// The card, if the file in `locks/` is the lock of a job that has it to itself.
+    pub fn whole_card(file: &str) -> Option<LockName> {
+        LockName::gpu(file.strip_suffix(".lock")?)
+    }
+
     pub fn gpu_uuid(&self) -> Option<&str> {
         self.0.ends_with(".lock").then(|| self.stem())
     }

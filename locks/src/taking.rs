@@ -18,6 +18,7 @@ pub enum Taken {
 pub struct Held {
     names: Vec<LockName>,
     token: String,
+    first: Option<Box<Lock>>,
 }
 
 impl Guard {
@@ -33,6 +34,7 @@ impl Guard {
         let held = Held {
             names: wanted.iter().map(|(name, _)| name.clone()).collect(),
             token: wanted.first().map(|(_, lock)| lock.token.clone()).unwrap_or_default(),
+            first: wanted.first().map(|(_, lock)| lock.clone().into()),
         };
         for (name, lock) in wanted {
             let failure = match record::publish_once(&self.locks.dir, &name.0, lock) {
@@ -90,6 +92,11 @@ impl Guard {
 }
 
 impl Held {
+    /// The first of the locks, if they are on cards that are not shared.
+    pub fn on_whole_card(&self) -> Option<Box<Lock>> {
+        self.first.clone().filter(|lock| lock.gpu_uuid.is_some() && lock.share_mb.is_none())
+    }
+
     /// Releases the cards after a job, whose load may linger in their readings.
     pub fn release(self, pool: &Pool) -> Result<()> {
         Guard::take(pool)?.release(&self, true)

@@ -35,7 +35,7 @@ pub struct Card {
     pub taken_at: Option<i64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rests: Vec<Rest>,
-    /// The last of the viewer's jobs on it has just failed early.
+    /// The last of the viewer's jobs on it has failed early: just now, or so that the card has rested.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_suspect: bool,
     /// On its own host: it has a lock whose holder that host cannot judge.

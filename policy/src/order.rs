@@ -135,6 +135,10 @@ pub fn plan<'a>(
             if is_keeper {
                 (host.keeper, may_reserve) = (None, true);
             }
+            // A reservation can wait until a card comes free.
+            if !host.has_unheld_card() {
+                break;
+            }
             continue;
         }
         refused = Some((turn.user, job));

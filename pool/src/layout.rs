@@ -64,7 +64,7 @@ impl Pool {
 
         let mut remote_root = None;
         for (name, mode) in TOP_FOLDERS {
-            let folder = match root.child(name)? {
+            let folder = match root.cached_child(name)? {
                 Some(folder) => folder,
                 None if name == "locks" && root.has(UNSHARED)? => {
                     let common = remote_root.insert(Dir::open(path.ancestors().nth(2).unwrap_or(path))?);
@@ -199,13 +199,45 @@ impl Pool {
         self.remote_root.as_ref().unwrap_or(&self.root).existing_child("locks")
     }
 
+    /// A top folder [as it is cached](Dir::cached_child).
+    fn cached(root: &Dir, name: &str) -> Result<Dir> {
+        root.cached_child(name)?.map_or_else(|| root.existing_child(name), Ok)
+    }
+
+    /// `jobs/`, only for opening an attempt by its name.
+    pub fn cached_jobs(&self) -> Result<Dir> {
+        Pool::cached(&self.root, "jobs")
+    }
+
+    /// `locks/`, only for reading the locks of this host's own cards.
+    pub fn cached_locks(&self) -> Result<Dir> {
+        Pool::cached(self.remote_root.as_ref().unwrap_or(&self.root), "locks")
+    }
+
+    /// `hosts/`, only for writing into it and for opening its subfolders.
+    pub fn cached_hints(&self) -> Result<Dir> {
+        Pool::cached(&self.root, "hosts")
+    }
+
+    /// `users/<user>`, [as it is cached](Dir::cached_child), if it exists and is that user's.
+    pub fn cached_home(&self, user: &str) -> Result<Option<Dir>> {
+        let Some(home) = Pool::cached(&self.root, "users")?.cached_child(user)? else { return Ok(None) };
+        Ok((account::name_of(home.owner()?) == user).then_some(home))
+    }
+
+    /// As [`Pool::my_folder`], but [as it is cached](Dir::cached_child).
+    pub fn my_cached_folder(&self, name: &str) -> Result<Dir> {
+        self.in_my_home(|home| home.cached_child(name)?.map(Dir::mine_alone).transpose())?
+            .map_or_else(|| self.my_folder(name), Ok)
+    }
+
     pub fn hints(&self) -> Result<Dir> {
         self.root.existing_child("hosts")
     }
 
-    /// Opens `hosts/`, and returns the mode that a folder in it needs to be open to the same users.
+    /// Opens [`Pool::cached_hints`], and returns the mode that a folder in it needs to be open to the same users.
     pub fn hints_with_mode(&self) -> Result<(Dir, u32)> {
-        let hints = self.hints()?;
+        let hints = self.cached_hints()?;
         let mode = hints.metadata()?.mode() & 0o2777;
         Ok((hints, mode))
     }
@@ -220,7 +252,8 @@ impl Pool {
         if let Some(Ok(outcome)) = self.home.get().map(&act) {
             return Ok(outcome);
         }
-        let home = self.users()?.ensure_child(&account::my_name(), 0o755)?.mine_alone()?;
+        let (users, me) = (Pool::cached(&self.root, "users")?, account::my_name());
+        let home = users.ensure_child(&me, 0o755)?.mine_alone()?;
         let outcome = act(&home);
         // `set` fails only if a folder is cached already, and the cache only saves opening it again.
         let _ = self.home.set(home);
@@ -236,13 +269,10 @@ impl Pool {
                 found => return found,
             }
         }
-        let Some(home) = self.users()?.child(user)? else { return Ok(None) };
-        if account::name_of(home.owner()?) != user {
-            return Ok(None);
-        }
+        let Some(home) = self.cached_home(user)? else { return Ok(None) };
         let found = home.child(name);
         // This only fills the cache. A folder that fails the check is not cached, and `in_my_home` reports it.
-        let _ = is_me.then(|| home.mine_alone().map(|home| self.home.set(home)));
+        let _ = is_me.then(|| self.in_my_home(|_| Ok(())));
         found
     }
 }

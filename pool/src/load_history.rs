@@ -33,7 +33,7 @@ impl LastProbe {
     }
 
     pub fn write(&self, pool: &Pool, host: &str) -> Result<()> {
-        pool.hints()?.replace_unsynced(&format!("{host}.probe.json"), &record::encode(self))
+        pool.cached_hints()?.replace_unsynced(&format!("{host}.probe.json"), &record::encode(self))
     }
 }
 
@@ -111,7 +111,7 @@ fn sample(letters: &str, minute: i64) -> Option<Sample> {
 }
 
 fn folder(pool: &Pool, host: &str) -> Option<Dir> {
-    pool.hints().ok()?.child(&format!("{host}.load")).ok()?
+    pool.cached_hints().ok()?.child(&format!("{host}.load")).ok()?
 }
 
 fn file_name(day: i64) -> String {

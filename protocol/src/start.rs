@@ -1,6 +1,7 @@
 //! Starting a job on a host.
 
 use gpudibs_jobs::{AttemptId, Claim, ClaimRefused, GpuLimit};
+use gpudibs_locks::Lock;
 use gpudibs_policy::{Gpu, Hold, Needs};
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,8 @@ pub struct Start {
 pub enum StartOutcome {
     Started {
         pid: i32,
+        /// The lock on the first of its cards, if it has them to itself. The others differ only in their cards.
+        lock: Option<Box<Lock>>,
     },
     /// A host without the shared disk has locked the cards, and waits to hear that this claim stands.
     Offered(Box<Claim>),

@@ -8,25 +8,30 @@ pub enum Confirmation {
     /// It has been put on hold, or a job that it depends on has been retried. Its entry now says so.
     NotYet,
     Unfit(String),
-    Claimed {
-        has_ticket: bool,
-    },
+    Claimed,
     Missing,
 }
 
 impl Confirmation {
     /// `key` is the attempt's position in the list.
-    pub fn of(pool: &Pool, list: &mut Waitlist, key: usize, checks_workdir: bool) -> Result<Confirmation> {
-        let (jobs, id) = (pool.jobs()?, list.entries[key].id.clone());
+    pub fn of(
+        pool: &Pool,
+        list: &mut Waitlist,
+        key: usize,
+        checks_workdir: bool,
+        checks_ticket: bool,
+    ) -> Result<Confirmation> {
+        let (jobs, id) = (pool.cached_jobs()?, list.entries[key].id.clone());
         let Some(attempt) = Attempt::open(&jobs, &id)?.filter(|attempt| attempt.user() == list.user) else {
             return Ok(Confirmation::Missing);
         };
-        let ticket = Tickets::of(pool, &list.user)?.map_or(Ok(None), |tickets| tickets.read(&id))?;
         if attempt.has_claim()? {
-            return Ok(Confirmation::Claimed { has_ticket: ticket.is_some() });
+            return Ok(Confirmation::Claimed);
         }
-        if let Some(mut ticket) = ticket
-            && !list.is_ready_now(pool, &jobs, &mut ticket)
+        if checks_ticket
+            && let Some(mut ticket) =
+                Tickets::of(pool, &list.user)?.map_or(Ok(None), |tickets| tickets.read(&id))?
+            && !list.is_ready_now(pool, &pool.jobs()?, &mut ticket)
         {
             list.entries[key].ticket = ticket;
             return Ok(Confirmation::NotYet);

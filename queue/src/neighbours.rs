@@ -2,15 +2,15 @@
 //!
 //! Users are ordered by what they hold and by their last starts, so a plan reads only the tickets of those it comes to.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Waitlist, last_start};
 use gpudibs_policy::HostView;
-use gpudibs_pool::{Pool, Result};
+use gpudibs_pool::{Pool, Result, account};
 
-use crate::runner_registry;
-use crate::runner_status::{ReservedFor, RunnerStatus};
+use crate::runner_registry::{self, Registered};
+use crate::runner_status::{ReservedFor, RunnerStatus, live_status};
 
 /// How long another user's runner gets to take its turn. It may have to wake a card first.
 const TURN: Duration = Duration::from_secs(5);
@@ -29,7 +29,9 @@ pub struct Neighbour {
     /// Whether `list` has been brought up to date since the last look at the runners.
     pub is_read: bool,
     read_at: Instant,
-    statuses: Vec<RunnerStatus>,
+    runners: Vec<Registered>,
+    /// Of those runners that live and report no fault, once they have been read.
+    statuses: Option<Vec<RunnerStatus>>,
 }
 
 /// Since when something holds for a user, and their last start at that time. Another start of theirs ends it.
@@ -46,28 +48,43 @@ pub struct Neighbours {
 }
 
 impl Neighbours {
-    /// Reads the statuses of the live runners: of one user, or of all.
+    /// Finds who has a runner here: one user, or all. A status is read only if it may show a reservation.
     pub fn look(&mut self, pool: &Pool, host: &str, only: Option<&str>) -> Result<()> {
-        let found = runner_registry::neighbours(pool, host, only)?;
-        self.has_old_runner =
-            found.values().flatten().any(RunnerStatus::is_old) || (only.is_some() && self.has_old_runner);
+        let (me, mut found) = (account::my_name(), BTreeMap::<String, Vec<Registered>>::new());
+        let runners = runner_registry::all(pool, host)?;
+        let own_helper = runners.iter().find(|runner| runner.user == me).map(|runner| runner.helper.clone());
+        for runner in
+            runners.into_iter().filter(|it| it.user != me && only.is_none_or(|only| only == it.user))
+        {
+            found.entry(runner.user.clone()).or_default().push(runner);
+        }
         let remembered = self.present.drain(..).filter(|known| known.read_at.elapsed() < REMEMBERED);
         let mut remembered: HashMap<_, _> =
             remembered.map(|it| (it.list.user.clone(), (it.list, it.read_at))).collect();
         self.turns.retain(|_, (since, _)| since.elapsed() < PASSED_OVER);
         self.calls.retain(|_, (since, _)| since.elapsed() < BETWEEN_CALLS);
-        for (user, statuses) in found {
+        self.has_old_runner &= only.is_some();
+        for (user, runners) in found {
             let last_start = last_start(pool, &user);
             for marks in [&mut self.turns, &mut self.calls] {
                 if marks.get(&user).is_some_and(|(_, then)| *then != last_start) {
                     marks.remove(&user);
                 }
             }
-            if self.turns.get(&user).is_none_or(|(since, _)| since.elapsed() <= TURN) {
-                let (list, read_at) =
-                    remembered.remove(&user).unwrap_or_else(|| (Waitlist::on(host, &user), Instant::now()));
-                self.present.push(Neighbour { last_start, list, is_read: false, read_at, statuses });
+            if self.turns.get(&user).is_some_and(|(since, _)| since.elapsed() > TURN) {
+                continue;
             }
+            // A runner of another release may not show its reservation in the registry.
+            let may_reserve = runners.iter().any(|it| it.reserves || Some(&it.helper) != own_helper.as_ref());
+            let (list, read_at) =
+                remembered.remove(&user).unwrap_or_else(|| (Waitlist::on(host, &user), Instant::now()));
+            let mut neighbour =
+                Neighbour { last_start, list, is_read: false, read_at, runners, statuses: None };
+            if may_reserve {
+                neighbour.read_statuses(pool, host);
+            }
+            self.has_old_runner |= neighbour.statuses().iter().any(RunnerStatus::is_old);
+            self.present.push(neighbour);
         }
         Ok(())
     }
@@ -76,7 +93,7 @@ impl Neighbours {
     pub fn reservations(&self) -> impl Iterator<Item = (&str, &ReservedFor)> {
         self.present.iter().flat_map(|neighbour| {
             neighbour
-                .statuses
+                .statuses()
                 .iter()
                 .filter_map(|status| Some((neighbour.list.user.as_str(), status.reserved_for.as_ref()?)))
         })
@@ -84,9 +101,11 @@ impl Neighbours {
 
     /// Adds to the view which cards rest for them.
     pub fn add_rests(&self, view: &mut HostView) {
-        for Neighbour { list, statuses, .. } in &self.present {
-            for theirs in statuses.iter().flat_map(|status| &status.view).flat_map(|view| &view.cards) {
-                let rests = theirs.rests.iter().filter(|rest| rest.user == list.user).cloned();
+        for neighbour in &self.present {
+            for theirs in
+                neighbour.statuses().iter().flat_map(|status| &status.view).flat_map(|view| &view.cards)
+            {
+                let rests = theirs.rests.iter().filter(|rest| rest.user == neighbour.list.user).cloned();
                 let card = view.cards.iter_mut().find(|card| card.gpu.uuid == theirs.gpu.uuid);
                 card.into_iter().zip(rests).for_each(|(card, rest)| card.rests.push(rest));
             }
@@ -114,13 +133,19 @@ impl Neighbours {
 }
 
 impl Neighbour {
-    pub fn read(&mut self, pool: &Pool) -> Result<()> {
+    /// A user without a runner at work has no jobs here.
+    pub fn read(&mut self, pool: &Pool, host: &str) -> Result<()> {
+        self.read_statuses(pool, host);
+        if self.statuses().is_empty() {
+            (self.is_read, self.list) = (true, Waitlist::on(host, &self.list.user));
+            return Ok(());
+        }
         (self.is_read, self.read_at, self.list.conditions_are_stale) = (true, Instant::now(), true);
         self.list.end_backoffs();
         self.list.catch_up(pool, true);
         self.list.list_if_due(pool);
         self.list.check_conditions(pool)?;
-        for (id, _) in self.statuses.iter().flat_map(|status| &status.refused) {
+        for (id, _) in self.statuses.iter().flatten().flat_map(|status| &status.refused) {
             self.list
                 .find(id)
                 .into_iter()
@@ -130,6 +155,12 @@ impl Neighbour {
     }
 
     pub fn statuses(&self) -> &[RunnerStatus] {
-        &self.statuses
+        self.statuses.as_deref().unwrap_or_default()
+    }
+
+    fn read_statuses(&mut self, pool: &Pool, host: &str) {
+        let live =
+            self.runners.iter().filter_map(|runner| live_status(pool, &runner.user, host, &runner.helper));
+        self.statuses.get_or_insert_with(|| live.filter(|status| status.fault.is_none()).collect());
     }
 }

@@ -20,6 +20,8 @@ use crate::{HostLook, HostScheduler, RunnerError, RunnerHost, RunnerSlot, Ticket
 
 /// How often the runner looks at what other machines have written.
 const POLL: Duration = Duration::from_millis(1200);
+/// How often a runner that is asleep checks that its own jobs live, which takes no call to the file server.
+const ROUND_ASLEEP: Duration = Duration::from_secs(5);
 /// The same, while it is another user's turn.
 const POLL_WHILE_YIELDING: Duration = Duration::from_millis(500);
 /// How old the settings may be: when a job is to start, while they forbid any start, otherwise, and while asleep.
@@ -188,6 +190,8 @@ impl<H: RunnerHost> Runner<H> {
         if self.settings_read_at.elapsed() > oldest_settings && self.reread_settings()? {
             (has_news, self.to_read.is_urgent) = (true, true);
         } else {
+            // The starts may fill the host, so the next round looks at that before it reads any ticket.
+            self.is_asleep |= !decision.starts.is_empty();
             decision.starts.into_iter().for_each(|(key, gpus)| self.start(key, gpus, &rules));
         }
         // A long list is read after the starts, so that a free card does not wait for it.
@@ -206,7 +210,7 @@ impl<H: RunnerHost> Runner<H> {
             if decision.yields { POLL_WHILE_YIELDING } else { POLL.saturating_sub(self.polled_at.elapsed()) };
         Ok(Next::Sleep(match () {
             () if has_news => Duration::ZERO,
-            () if self.is_asleep => POLL.min(longest_pause),
+            () if self.is_asleep && !is_in_play => ROUND_ASLEEP.min(longest_pause),
             () => self.scheduler.at_most(poll).min(longest_pause),
         }))
     }

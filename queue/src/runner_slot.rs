@@ -78,6 +78,10 @@ impl RunnerSlot {
         runner_registry::join(pool, &self.host, &self.helper);
     }
 
+    pub(crate) fn show_reservation(&self, pool: &Pool, has_one: bool) {
+        runner_registry::show_reservation(pool, &self.host, &self.helper, has_one);
+    }
+
     /// Takes the slot for this process. Returns false if another runner has it.
     pub fn take(&self, pool: &Pool) -> Result<bool> {
         let _guard = Guard::take(pool)?;
@@ -101,12 +105,12 @@ impl RunnerSlot {
         if self.occupant(pool)?.is_some_and(|shown| shown.process != status.process) {
             return Ok(false);
         }
-        pool.my_folder(RUNNERS)?.replace_unsynced(&self.name, &record::encode(status)).map(|()| true)
+        pool.my_cached_folder(RUNNERS)?.replace_unsynced(&self.name, &record::encode(status)).map(|()| true)
     }
 
     /// The file of the status, whose time is the runner's heartbeat.
     pub(crate) fn open_status(&self, pool: &Pool) -> Result<Option<KeptOpen>> {
-        pool.my_folder(RUNNERS)?.keep_open(&self.name)
+        pool.my_cached_folder(RUNNERS)?.keep_open(&self.name)
     }
 
     /// Gives up the slot. Returns false, and keeps it, if the inbox still holds an id.

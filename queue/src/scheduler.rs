@@ -197,7 +197,8 @@ impl HostScheduler {
         self.better_hosts.begin_plan();
         for _ in 0..MOST_TRIES {
             let plan = self.plan(pool, input, holdings, usize::MAX)?;
-            if turns_of(&plan).all(|turn| self.confirm(pool, turn))
+            if turns_of(&plan)
+                .all(|turn| self.confirm(pool, turn, plan.starts.iter().any(|(start, _)| *start == turn)))
                 && self.keep_within_limits(&plan)
                 && !self.leave_to_better_hosts(pool, input, &plan)?
             {
@@ -222,11 +223,10 @@ impl HostScheduler {
         holdings
             .iter_mut()
             .for_each(|holdings| input.claimed.iter().for_each(|uuid| holdings.add_mine(uuid)));
-        let mut view = input.view.clone();
-        self.neighbours.add_rests(&mut view);
+
         // The times of the last starts are needed only to order users, and to date a reservation.
-        let my_last_start =
-            if others > 0 || self.mine.wants_several_gpus() { last_start(pool, &self.mine.user) } else { 0 };
+        let may_reserve = self.mine.wants_several_gpus() && input.view.cards.iter().any(Card::is_taken);
+        let my_last_start = if others > 0 || may_reserve { last_start(pool, &self.mine.user) } else { 0 };
         // If there are two reservations on one host, every runner takes the older.
         let theirs = self.neighbours.reservations().filter(|_| others > 0);
         let reservations = self.reserved_for.iter().map(|own| (self.mine.user.as_str(), own)).chain(theirs);
@@ -237,7 +237,9 @@ impl HostScheduler {
             oldest.as_ref().and_then(|(user, _)| (0..=others).find(|&at| self.list(at).user == *user));
         let mut unread = keeper.filter(|&at| at > 0 && !self.neighbours.present[at - 1].is_read);
         loop {
-            unread.map_or(Ok(()), |at| self.neighbours.present[at - 1].read(pool))?;
+            unread.map_or(Ok(()), |at| self.neighbours.present[at - 1].read(pool, &self.host))?;
+            let mut view = input.view.clone();
+            self.neighbours.add_rests(&mut view);
             let reservation = keeper.zip(oldest.as_ref()).and_then(|(user, (_, (id, since)))| {
                 let key = self.list(user).entries.iter().position(|entry| entry.id == *id)?;
                 Some(Reservation { turn: Turn { user, key }, since: *since })
@@ -352,7 +354,7 @@ impl HostScheduler {
 
     /// Looks at the job itself before cards are set aside for it. If it is not really waiting, or
     /// cannot run here, it is left out of the next plan.
-    fn confirm(&mut self, pool: &Pool, turn: Turn) -> bool {
+    fn confirm(&mut self, pool: &Pool, turn: Turn, is_start: bool) -> bool {
         let (id, is_mine) = (self.id_of(turn).clone(), turn.user == 0);
         if self.newcomer.as_ref() == Some(&id) {
             return true;
@@ -360,7 +362,9 @@ impl HostScheduler {
         let checks_workdir =
             is_mine && !self.mine.entries[turn.key].ticket.workdir_seen_by.contains(&self.host);
         let list = self.list_mut(turn.user);
-        let confirmation = Confirmation::of(pool, list, turn.key, checks_workdir);
+        // The supervisor of the caller's own start reads the ticket for a hold.
+        let checks_ticket = !(is_mine && is_start) || list.entries[turn.key].has_dependencies;
+        let confirmation = Confirmation::of(pool, list, turn.key, checks_workdir, checks_ticket);
         let entry = &mut list.entries[turn.key];
         match confirmation.unwrap_or_else(|error| Confirmation::Unfit(error.to_string())) {
             Confirmation::Ready => return true,
@@ -371,10 +375,10 @@ impl HostScheduler {
                 entry.back_off();
                 self.suspects.extend(is_mine.then_some(id));
             }
-            Confirmation::Claimed { has_ticket } => {
+            Confirmation::Claimed => {
                 entry.is_claimed = true;
                 list.conditions_are_stale = true;
-                self.suspects.extend((is_mine && has_ticket).then_some(id));
+                self.suspects.extend(is_mine.then_some(id));
             }
         }
         false
@@ -406,11 +410,15 @@ fn turns_of(plan: &Plan) -> impl Iterator<Item = Turn> {
     plan.starts.iter().map(|(turn, _)| *turn).chain(plan.reservation.map(|it| it.turn)).chain(plan.drain)
 }
 
-/// While the only free cards are under suspicion, a retry that has failed on them lets the user's other jobs try them.
+/// While the only free cards are under suspicion, a retry that has failed on this host lets the user's other jobs try them.
 fn retries_last<'a>(mut jobs: Vec<Waiting<'a>>, view: &HostView) -> Vec<Waiting<'a>> {
-    let free: Vec<&Card> = view.cards.iter().filter(|card| card.hold.is_none() && card.is_idle()).collect();
+    let free: Vec<&Card> = view
+        .cards
+        .iter()
+        .filter(|card| card.hold.is_none() && card.is_idle() && card.rests.is_empty())
+        .collect();
     if !free.is_empty() && free.iter().all(|card| card.is_suspect) {
-        jobs.sort_by_key(|job| free.iter().all(|card| job.needs.failed_on.contains(&card.gpu.uuid)));
+        jobs.sort_by_key(|job| view.cards.iter().any(|card| job.needs.failed_on.contains(&card.gpu.uuid)));
     }
     jobs
 }

@@ -76,6 +76,7 @@ fn write(pool: &Pool, slot: &RunnerSlot, updates: &Receiver<Update>) {
         }
         let mut is_to_write = write_at.take_if(|at| *at <= Instant::now()).is_some();
         if !is_to_write && touched_at.elapsed() >= interval {
+            file = file.or_else(|| slot.open_status(pool).ok()?);
             is_to_write = file.as_ref().and_then(KeptOpen::touch).is_none();
             touched_at = Instant::now();
         }
@@ -83,7 +84,12 @@ fn write(pool: &Pool, slot: &RunnerSlot, updates: &Receiver<Update>) {
             drop(file.take());
             (written_at, touched_at) = (Instant::now(), Instant::now());
             match slot.show(pool, &status).or_log("write the runner's status") {
-                Some(true) => (shown, file) = (status.clone(), slot.open_status(pool).ok().flatten()),
+                Some(true) => {
+                    if shown.reserved_for.is_some() != status.reserved_for.is_some() {
+                        slot.show_reservation(pool, status.reserved_for.is_some());
+                    }
+                    shown = status.clone();
+                }
                 Some(false) => return,
                 None => {}
             }

@@ -34,7 +34,7 @@ pub(crate) fn join(
     report: &ProbeReport,
     probed_at: Timestamp,
 ) -> gpudibs_pool::Result<HostView> {
-    let (locks, excluded) = (Locks::open(pool)?, pool.settings.host(host).exclude_gpus);
+    let (locks, excluded) = (Locks::open_own(pool)?, pool.settings.host(host).exclude_gpus);
     let machine_wide = MachineLocks::of(pool).with_path("read", pool.path())?;
     let card = |gpu: &Gpu| {
         let card =

@@ -241,8 +241,7 @@ fn an_unreachable_hosts_job_keeps_its_state_and_can_be_cancelled() {
     let mut lab = lab();
     let id = lab.hold("");
     lab.stop_sshd();
-    let supervisor = lab.supervisor(&id);
-    signal(supervisor, Signal::SIGSTOP);
+    let [_, supervisor] = lab.freeze(&id);
     eventually("its silence shows", || lab.show(&id)["reason"].to_string().contains("last sign of life"));
     assert_eq!(lab.show(&id)["status"], "running");
     lab.run(&format!("cancel {id}")).exits(1).says("the cancel is recorded").says("clean-locks --force a");
@@ -255,8 +254,7 @@ fn force_on_an_unreachable_host_gives_up_its_jobs_and_leaves_its_locks() {
     let mut lab = lab();
     let id = lab.hold("--retries 3");
     lab.stop_sshd();
-    let supervisor = lab.supervisor(&id);
-    signal(supervisor, Signal::SIGSTOP);
+    let [_, supervisor] = lab.freeze(&id);
     lab.run("clean-locks").exits(1);
     assert_eq!(lab.file(&id, "status"), "running\n");
     lab.run("clean-locks --force a").ok().prints("as lost").says("its locks were left");

@@ -8,7 +8,7 @@ use std::process::Command;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 
-use super::{GPUDIBS, HELPER, Lab, Run};
+use super::{GPUDIBS, HELPER, Lab, Run, eventually};
 
 /// `user1` has the uid 60001, and so on.
 pub const USERS: [u32; 4] = [60_001, 60_002, 60_003, 60_004];
@@ -39,6 +39,21 @@ impl Lab {
         self.program("cp").args([GPUDIBS, HELPER, "../bin"]).run().ok();
         self.make_folder("work", 0o1777);
         self.run("ls").ok();
+    }
+
+    /// Fills the pool's one card until the gate opens. Behind that, each of these users has jobs with the shell text,
+    /// which can append to `work/ran`. Returns once all their runners have probed.
+    pub fn with_waiting_users(self, users: u32, jobs: usize, text: &str) -> Lab {
+        self.open_to_others();
+        fs::set_permissions(self.write("work/ran", ""), Permissions::from_mode(0o666)).unwrap();
+        self.hold("");
+        for uid in USERS[0]..USERS[0] + users {
+            self.command_as(uid, &format!("submit --sweep n=1..{jobs} --cmd")).arg(text).run().ok();
+            eventually("its runner has probed", || {
+                self.shell(&format!("grep -rq GPU- ../pool/users/{uid}/runners")).code == Some(0)
+            });
+        }
+        self
     }
 
     /// After [`Lab::over_ssh`]. ssh minds an open key only if it is the user's own.

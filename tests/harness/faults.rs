@@ -5,11 +5,15 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 
 use super::Lab;
 
@@ -133,4 +137,26 @@ pub fn role_of(line: &str) -> Option<&'static str> {
             _ => "launcher",
         }
     })
+}
+
+/// Counts steps on the pool's files, until it is dropped.
+pub struct StepCounter {
+    steps: Arc<AtomicUsize>,
+    _faults: Faults,
+}
+
+impl StepCounter {
+    pub fn start(lab: &Lab, counts: impl Fn(&Step) -> bool + Send + 'static) -> StepCounter {
+        let steps = Arc::<AtomicUsize>::default();
+        let counted = steps.clone();
+        let _faults = Faults::serve(lab, &[&LOOKS[..], &ACTS].concat(), move |step| {
+            counted.fetch_add(counts(step).into(), Relaxed);
+            Fate::Go
+        });
+        StepCounter { steps, _faults }
+    }
+
+    pub fn steps(&self) -> usize {
+        self.steps.load(Relaxed)
+    }
 }

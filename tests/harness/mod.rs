@@ -263,6 +263,18 @@ impl Lab {
             .unwrap() as i32
     }
 
+    /// Stops a job's supervisor, and first its watchdog, which would continue it. Returns both.
+    pub fn freeze(&self, id: &str) -> [i32; 2] {
+        let supervisor = self.supervisor(id);
+        let is_watchdog = |(pid, line): &(i32, String)| {
+            line.contains(" watchdog ")
+                && gpudibs_locks::processes::stat(*pid).is_some_and(|stat| stat.ppid == supervisor)
+        };
+        let both = [self.processes().into_iter().find(is_watchdog).unwrap().0, supervisor];
+        both.into_iter().for_each(|pid| signal(pid, Signal::SIGSTOP));
+        both
+    }
+
     /// Ends a job and its supervisor as a crash would, so that neither records anything.
     pub fn crash(&self, id: &str) {
         let (supervisor, leader) = (self.supervisor(id), self.file(id, "pid").trim().parse::<i32>().unwrap());

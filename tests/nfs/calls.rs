@@ -5,17 +5,19 @@ use std::time::{Duration, Instant};
 use crate::cluster::Cluster;
 
 const ME: &str = "alice@host1";
-const JOBS: usize = 6;
+const JOBS: usize = 20;
+/// A job writes its usage and its host's load history once in this time, so a rate is taken over all of it.
+pub const PERIOD: Duration = Duration::from_secs(300);
+/// A job's first samples come faster.
+pub const SETTLING: Duration = Duration::from_secs(70);
 
 pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     cluster.new_pool("");
-    let mut figures = Vec::new();
-    // The limits leave room for what slow machines add: signs of life, and caches that run out.
+    let (mut figures, mut excesses) = (Vec::new(), Vec::new());
     let mut note = |what: &str, calls: f64, most: f64| {
-        figures.push(format!("{what}: {calls:.1}"));
-        (calls <= most).then_some(()).ok_or(format!("{what} took {calls:.1} calls"))
+        figures.push(format!("{what}: {calls:.2}"));
+        excesses.extend((calls > most).then(|| format!("{what} took {calls:.2} calls, and may take {most}")));
     };
-    let mut outcomes = Vec::new();
     let submit = |options: &str| cluster.sh(ME, &format!("gpudibs submit {options}")).ok().stdout;
     let launch = || {
         submit("--host host2 -- true");
@@ -23,68 +25,75 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     };
     launch();
     let [login, host, _] = count(cluster, launch);
-    outcomes.push(note("a launch, on the login node", login, 130.0));
-    outcomes.push(note("on the host, with the job's end", host, 230.0));
+    note("a launch, on the login node", login, 100.0);
+    note("on the host, with the job's end", host, 150.0);
 
-    // On host1 a job runs with no runner. One runner's cards are all locked, and the other's are free.
+    // On host1 a job runs with no runner. host3 is filled by a job that makes no call, having lost its supervisor.
     cluster.sh(ME, "echo host1 >>$AT/pool/hosts.txt").ok();
     let alone = cluster.hold("bob@host1", "host1", "");
+    cluster.hold("bob@host3", "host3", "--gpus 2");
+    cluster.sh("bob@host3", "pkill -KILL -u bob -f '^/.*gpudibs-remote.* supervise$'").ok();
     let holder = cluster.hold(ME, "host2", "--gpus 2");
     let waiting = submit(&format!("--host host2 --gpus 2 --sweep n=1..{JOBS} -- true {{n}}"));
-    let dependant = submit(&format!("--host host3 --after-any {} -- true", waiting.lines().last().unwrap()));
+    let onlooker = submit("--host host3 -- true");
     cluster.until("root@server", "[ $(grep -l GPU- $AT/pool/users/alice/runners/* | wc -l) = 2 ]");
-    rate(cluster, Duration::from_secs(10));
-    // Whole periods: the load is recorded about every minute, and a runner reviews its memory every five.
-    // A single minute may hold one record more.
-    let (seconds, slack) = if cluster.is_short { (60, 0.6) } else { (300, 0.0) };
-    let [job, full, free] = rate(cluster, Duration::from_secs(seconds));
-    outcomes.push(note("a running job, a second", job, 2.0 + slack));
-    outcomes.push(note("an idle runner beside one", full, 3.6 + slack));
-    outcomes.push(note("alone, with free cards", free, 2.0 + slack));
+    rate(cluster, SETTLING);
+    let [job, _, runner] = rate(cluster, PERIOD);
+    note("a running job, a second", job, 0.6);
+    note("a runner on a full host, a second", runner, 0.1);
     cluster.open_gate("host1", "go");
     cluster.await_status(&[alone], "completed");
     cluster.await_quiet("host1");
 
+    let began = Instant::now();
+    let [_, host, other_host] = count(cluster, || {
+        cluster.open_gate("host2", "go");
+        cluster.await_status(&[holder.as_str(), waiting.lines().last().unwrap()], "completed");
+    });
+    note("a hand-off", host / JOBS as f64, 120.0);
+    // Meanwhile that runner has its heartbeat every 30 s, and polls one file every 60 s.
+    let by_the_clock = [30, 60].map(|seconds| began.elapsed().as_secs() / seconds + 1).iter().sum::<u64>();
+    note("for a runner on another full host", (other_host - by_the_clock as f64).max(0.0) / JOBS as f64, 0.0);
+
+    let later = submit("--host host2 --at +1h -- true");
+    rate(cluster, Duration::from_secs(10));
+    note("a runner beside a free card, a second", rate(cluster, Duration::from_secs(30))[1], 2.0);
     let ls = || {
         cluster.sh(ME, "gpudibs ls").ok();
         count(cluster, || drop(cluster.sh(ME, "gpudibs ls").ok()))[0]
     };
     let few = ls();
     submit("--name more --hold --sweep n=1..10 -- true {n}");
-    outcomes.push(note("`ls` of 8 jobs", few, 150.0));
-    outcomes.push(note("for each further one", (ls() - few) / 10.0, 10.0));
-    cluster.sh(ME, "gpudibs cancel --batch more").ok();
+    note("`ls` of 22 jobs", few, 250.0);
+    note("for each further one", (ls() - few) / 10.0, 10.0);
+    cluster.sh(ME, &format!("gpudibs cancel --batch more {later}")).ok();
 
-    let [_, host, onlooker] = count(cluster, || {
-        cluster.open_gate("host2", "go");
-        cluster.await_status(&[holder.as_str(), waiting.lines().last().unwrap()], "completed");
-    });
-    outcomes.push(note("a hand-off", host / JOBS as f64, 330.0));
-    outcomes.push(note("for a runner that only looks on", onlooker / JOBS as f64, 60.0));
-    cluster.await_status(&[dependant.trim()], "completed");
+    cluster.open_gate("host3", "go");
+    cluster.await_status(&[onlooker.trim()], "completed");
     ["host1", "host2", "host3"].into_iter().for_each(|host| cluster.await_quiet(host));
     let figures = figures.join("; ");
-    assert!(outcomes.iter().all(Result::is_ok), "{outcomes:?}\n{figures}");
+    assert!(excesses.is_empty(), "{excesses:?}\n{figures}");
     figures
 }
 
 /// By host1, host2 and host3.
-fn count(cluster: &Cluster, work: impl FnOnce()) -> [f64; 3] {
+pub fn count(cluster: &Cluster, work: impl FnOnce()) -> [f64; 3] {
     let before = totals(cluster);
     work();
     let after = totals(cluster);
     [0, 1, 2].map(|at| after[at].0 - before[at].0)
 }
 
-fn rate(cluster: &Cluster, length: Duration) -> [f64; 3] {
+pub fn rate(cluster: &Cluster, length: Duration) -> [f64; 3] {
     let before = totals(cluster);
     std::thread::sleep(length);
     let after = totals(cluster);
     [0, 1, 2].map(|at| (after[at].0 - before[at].0) / (after[at].1 - before[at].1).as_secs_f64())
 }
 
+/// A lone SEQUENCE renews the lease of an NFS 4 client, with gpudibs or without, and is left out.
 fn totals(cluster: &Cluster) -> [(f64, Instant); 3] {
-    let text = "while read -r kind calls _; do [ $kind != rpc ] || echo $calls; done </proc/net/rpc/nfs";
+    let text = r#"awk '$1 == "rpc" { calls = $2 } $1 == "SEQUENCE:" { renewals = $2 } END { print calls - renewals }' /proc/net/rpc/nfs /proc/self/mountstats"#;
     [1, 2, 3].map(|host| {
         (cluster.sh(&format!("root@host{host}"), text).stdout.trim().parse().unwrap(), Instant::now())
     })

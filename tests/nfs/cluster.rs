@@ -29,7 +29,7 @@ pub struct Cluster {
     /// Takes the lab down once its input closes, even if this program is killed.
     keeper: Child,
     pub lease: Duration,
-    pub is_short: bool,
+
     /// Counts the pools, of which each scenario has a new one.
     pools: Cell<u32>,
     accepted: RefCell<Vec<String>>,
@@ -42,16 +42,17 @@ impl Cluster {
         let mut keeper = Command::new("sh");
         keeper.args(["-c", r#"read -r _; exec "$0" down"#, LAB]).env("NFS_LAB_DIR", state.path().join("lab"));
         let keeper = keeper.stdin(Stdio::piped()).process_group(0).spawn().unwrap();
-        let cluster =
-            Cluster { state, keeper, lease, is_short, pools: 0.into(), accepted: Default::default() };
+        let cluster = Cluster { state, keeper, lease, pools: 0.into(), accepted: Default::default() };
         let programs = cluster.state.path().join("programs");
 
         Command::new("install").arg("-Dt").arg(&programs).args([GPUDIBS, HELPER, WITNESS]).run().ok();
         cluster.lab("install");
         cluster.lab(&format!(
-            "up --hosts 3 {mount} --lease {} --programs {}",
+            "up --hosts 3 {mount} --lease {} --programs {} --memory {}",
             lease.as_secs(),
-            programs.display()
+            programs.display(),
+            // The crowd needs room for hundreds of runners.
+            if is_short { 384 } else { 1536 }
         ));
         cluster
     }

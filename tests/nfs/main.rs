@@ -4,6 +4,7 @@
 
 mod calls;
 mod cluster;
+mod crowd;
 #[allow(dead_code, unused_imports)]
 #[path = "../harness/mod.rs"]
 mod harness;
@@ -34,6 +35,7 @@ const SCENARIOS: &[Scenario] = &scenarios![
     races::one_user_clears_anothers_dead_lock_and_never_a_live_one: false,
     news::starts_output_and_ends_show_on_other_machines_at_once: true,
     calls::each_thing_takes_few_calls: true,
+    crowd::many_hosts_and_users_keep_to_the_model: false,
     outages::the_queue_drains_after_the_login_node_loses_power: true,
     outages::a_host_loses_power_and_comes_back: false,
     outages::a_host_that_is_cut_off_keeps_its_jobs_and_obeys_limits_and_cancels: true,

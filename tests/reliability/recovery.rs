@@ -36,10 +36,11 @@ fn with_the_supervisor_killed_a_cancel_still_ends_every_descendant() {
 fn an_exit_code_outlives_a_supervisor_that_dies_before_publishing_it() {
     let lab = Lab::with_one_gpu();
     let id = lab.hold_then("", "exit 7");
-    signal(lab.supervisor(&id), Signal::SIGSTOP);
+    let [watchdog, supervisor] = lab.freeze(&id);
     lab.open_gate();
     lab.await_file(&format!("pool/jobs/{id}/.exit_code"));
-    end_process(lab.supervisor(&id));
+    end_process(supervisor);
+    end_process(watchdog);
     assert_eq!(lab.wait(&id)["exit_code"], 7);
     assert_eq!(lab.file(&id, "exit_code"), "7\n");
 }

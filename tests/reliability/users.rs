@@ -233,15 +233,14 @@ impl Scene {
         let failed = submit("", &format!("echo '{ESCAPES}'; echo '{ESCAPES}' >&2; exit 1"));
         lab.await_status(&failed, "failed");
         let running = submit("--time 1h", "exec sleep 3600");
+        lab.await_status(&running, "running");
         let waiting = submit(&format!("--batch 'b{ESCAPES}' --max-running 1 --gpu-ids 0 --time 1h"), "true");
         eventually("its runner has probed", || {
             shell(&lab, OTHER, "grep -rq GPU- ../pool/users/user2/runners").run().code == Some(0)
         });
         // Stopped, so that they put nothing back.
-        lab.processes()
-            .into_iter()
-            .filter(|(_, line)| line.ends_with(" runner ") || line.ends_with(" supervise "))
-            .for_each(|(pid, _)| signal(pid, Signal::SIGSTOP));
+        lab.freeze(&running);
+        lab.runners().into_iter().for_each(|pid| signal(pid, Signal::SIGSTOP));
         let find = "find $LAB/pool -mindepth 2 -user user2 ! -name env ! -name 'launch*' ! -path '*/bin*' ! -path '*/inbox*'";
         let mut paths: Vec<PathBuf> =
             shell(&lab, OTHER, find).run().ok().stdout.lines().map(Into::into).collect();

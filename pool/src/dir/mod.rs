@@ -149,8 +149,20 @@ impl Dir {
 
     /// Opens a subfolder, which also refreshes it.
     pub fn child(&self, name: &str) -> Result<Option<Dir>> {
+        self.open_child(name, OFlag::empty())
+    }
+
+    /// Opens a subfolder as NFS has it in its cache, which takes no call to the file server. That serves for writing into
+    /// it, for opening its subfolders, and for reading what only this machine writes. It does not serve for a listing.
+    pub fn cached_child(&self, name: &str) -> Result<Option<Dir>> {
+        self.open_child(name, if self.kind == NFS { OFlag::O_PATH } else { OFlag::empty() })
+    }
+
+    fn open_child(&self, name: &str, flags: OFlag) -> Result<Option<Dir>> {
         let open = || {
-            self.step("open", name, |fd| fcntl::openat(fd, name, FOLDER | OFlag::O_NOFOLLOW, Mode::empty()))
+            self.step("open", name, |fd| {
+                fcntl::openat(fd, name, FOLDER | OFlag::O_NOFOLLOW | flags, Mode::empty())
+            })
         };
         let opened = open().or_else(|_| {
             self.refresh();
@@ -160,9 +172,9 @@ impl Dir {
         Ok(fd.map(|fd| Dir { file: Some(fd.into()), path: self.join(name), kind: self.kind }))
     }
 
-    /// Opens a folder beside this one.
+    /// Opens a folder beside this one, [as it is cached](Dir::cached_child).
     pub fn sibling(&self, name: &str) -> Result<Option<Dir>> {
-        let found = self.child(&format!("../{name}"))?;
+        let found = self.cached_child(&format!("../{name}"))?;
         Ok(found.map(|found| Dir { path: self.path.with_file_name(name), ..found }))
     }
 
@@ -180,7 +192,13 @@ impl Dir {
     }
 
     pub fn make_child(&self, name: &str, mode: u32) -> Result<Dir> {
+        self.make_folder(name, mode).and_then(|()| self.existing_child(name))
+    }
+
+    /// Makes a subfolder unless it exists. If it is the caller's, it gets this mode whatever the umask.
+    pub fn make_folder(&self, name: &str, mode: u32) -> Result<()> {
         match self.step("mkdir", name, |fd| stat::mkdirat(fd, name, Mode::from_bits_truncate(mode))) {
+            Ok(()) if self.stat(name)?.is_some_and(|made| made.mode == mode) => return Ok(()),
             Ok(()) | Err(Errno::EEXIST) => {}
             Err(errno) => Err(errno).with_path("create", self.join(name))?,
         }
@@ -188,7 +206,7 @@ impl Dir {
         if child.owner()? == crate::account::my_uid() {
             child.set_mode(mode)?;
         }
-        Ok(child)
+        Ok(())
     }
 
     pub fn set_mode(&self, mode: u32) -> Result<()> {
@@ -197,22 +215,18 @@ impl Dir {
 
     /// The folder's entries, less hidden ones, such as temporary and `.nfs*` files.
     pub fn entries(&self) -> Result<Vec<Entry>> {
-        let list = || -> nix::Result<Vec<Entry>> {
-            let mut entries = Vec::new();
-            for entry in
-                self.step("list", "", |fd| nix::dir::Dir::openat(fd, ".", FOLDER, Mode::empty()))?.iter()
-            {
-                let entry = entry?;
-                match entry.file_name().to_str() {
-                    Ok(name) if !name.starts_with('.') => {
-                        entries.push(Entry { name: name.into(), inode: entry.ino() })
-                    }
-                    _ => {}
-                }
-            }
-            Ok(entries)
-        };
-        list().with_path("list", &self.path)
+        let opened = self.step("list", "", |fd| nix::dir::Dir::openat(fd, ".", FOLDER, Mode::empty()));
+        opened.and_then(visible_entries).with_path("list", &self.path)
+    }
+
+    /// As [`Dir::entries`] with a call less, for the one listing of a folder that [`Dir::child`] has just opened.
+    pub fn first_entries(&self) -> Result<Vec<Entry>> {
+        let opened = self.step("list", "", |fd| nix::dir::Dir::from_fd(unistd::dup(fd)?));
+        opened.and_then(visible_entries).with_path("list", &self.path)
+    }
+
+    pub fn first_names(&self) -> Result<Vec<String>> {
+        Ok(self.first_entries()?.into_iter().map(|entry| entry.name).collect())
     }
 
     pub fn names(&self) -> Result<Vec<String>> {
@@ -281,6 +295,20 @@ impl Dir {
 
 fn present_path(file: &File) -> Option<PathBuf> {
     std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()
+}
+
+fn visible_entries(mut folder: nix::dir::Dir) -> nix::Result<Vec<Entry>> {
+    let mut entries = Vec::new();
+    for entry in folder.iter() {
+        let entry = entry?;
+        match entry.file_name().to_str() {
+            Ok(name) if !name.starts_with('.') => {
+                entries.push(Entry { name: name.into(), inode: entry.ino() })
+            }
+            _ => {}
+        }
+    }
+    Ok(entries)
 }
 
 fn found<T>(result: nix::Result<T>) -> nix::Result<Option<T>> {

@@ -11,7 +11,7 @@ use nix::sys::stat::{self, FchmodatFlags, Mode, UtimensatFlags};
 use nix::sys::time::TimeSpec;
 use nix::unistd::{self, UnlinkatFlags};
 
-use super::{CAREFUL, Dir, PUBLIC, found};
+use super::{CAREFUL, Dir, NFS, PUBLIC, found};
 use crate::{Result, Timestamp, WithPath, fault, random_hex};
 
 /// A file that is written, and has yet to get its name. Dropping it removes it.
@@ -53,6 +53,11 @@ impl Dir {
     /// Writes a new file under its final name: for a folder that is itself not published yet.
     pub fn create(&self, name: &str, bytes: &[u8], mode: u32) -> Result<()> {
         self.write_new(name, bytes, mode, true).with_path("write", self.join(name))
+    }
+
+    /// Makes an empty file in a folder that nobody else can write to.
+    pub fn create_empty(&self, name: &str) -> Result<()> {
+        self.write_new(name, b"", PUBLIC, false).with_path("write", self.join(name))
     }
 
     /// Publishes a file unless the name is taken. Returns true if the link was made. After false, only
@@ -172,7 +177,7 @@ impl Dir {
 
     /// Makes the folder's names outlive a power cut. NFS has done so already.
     pub fn sync(&self) -> Result<()> {
-        match self.step("sync", "", |fd| unistd::fsync(fd)) {
+        match self.step("sync", "", |fd| if self.kind == NFS { Ok(()) } else { unistd::fsync(fd) }) {
             Err(Errno::EINVAL) => Ok(()),
             synced => synced.with_path("write", &self.path),
         }
@@ -215,7 +220,9 @@ impl Dir {
     }
 
     fn write_new(&self, name: &str, bytes: &[u8], mode: u32, sync: bool) -> io::Result<()> {
-        let mut file = self.open_for_writing(name, CAREFUL | OFlag::O_CREAT | OFlag::O_EXCL, mode)?;
+        // The name is one that nobody can guess, or in a folder that nobody else can write to. On NFS, `O_EXCL` takes a call.
+        let exclusive = if self.kind == NFS { OFlag::O_TRUNC } else { OFlag::O_EXCL };
+        let mut file = self.open_for_writing(name, CAREFUL | OFlag::O_CREAT | exclusive, mode)?;
         file.write_all(bytes)?;
         if sync {
             fault::around("sync", &self.path, name, || unistd::fdatasync(&file))?;

@@ -61,13 +61,38 @@ impl Cards {
         self.slots.retain(|_, slot| slot.bookings.is_empty());
     }
 
+    /// Notes a release, which spares reading that the card has no lock. Returns the token of the lock, if that was known.
+    pub fn note_release(&mut self, name: &LockName) -> Option<String> {
+        let old = self.slots.remove(name);
+        self.forget_lock(name);
+        let old = old.filter(|old| old.bookings.is_empty() && old.damage.is_none())?;
+        self.slots
+            .insert(name.clone(), CardLocks { released_at: Some(Timestamp::now()), ..CardLocks::default() });
+        match old.lock? {
+            Found::Lock(lock) => Some(lock.token),
+            Found::Unreadable(_) => None,
+        }
+    }
+
+    pub fn has_lock_with(&self, token: &str) -> bool {
+        self.my_locks().any(|lock| lock.token == token)
+    }
+
+    /// Notes a lock that a supervisor of this runner's has taken, which spares reading it.
+    pub fn note_lock(&mut self, name: &LockName, lock: Lock) {
+        match self.slots.get_mut(name).filter(|slot| slot.bookings.is_empty()) {
+            Some(slot) => slot.lock = Some(Found::Lock(lock.into())),
+            None => self.forget_lock(name),
+        }
+    }
+
     pub fn forget_locks(&mut self) {
         (self.locks, self.slots) = (None, HashMap::new());
     }
 
     /// The last probe, with the locks as they are now. A host whose probe fails shows no cards.
     pub fn view(&mut self, pool: &Pool, host: &str, counts_cores: bool) -> Result<HostView> {
-        let locks = self.locks.take().map_or_else(|| Locks::open(pool), Ok)?;
+        let locks = self.locks.take().map_or_else(|| Locks::open_own(pool), Ok)?;
         let locks = self.locks.insert(locks);
         // Locks and bookings that could not be read are not cached: the fault may pass, or be fixed from elsewhere.
         self.slots.retain(|_, slot| {

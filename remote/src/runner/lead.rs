@@ -18,14 +18,14 @@ pub struct Lead {
     /// Whether this runner hears calls. One that does not must not wait for them.
     pub is_listening: bool,
     role: Option<UnixDatagram>,
-    called_at: Option<Instant>,
+
     /// The first change to a card's lock that has not been looked at.
     changed_at: Option<Instant>,
 }
 
 impl Lead {
     pub fn new(sockets: HostSockets) -> Lead {
-        Lead { sockets, is_listening: false, role: None, called_at: None, changed_at: None }
+        Lead { sockets, is_listening: false, role: None, changed_at: None }
     }
 
     /// Takes the role if it is free, or gives it up. Only a runner that probes the cards can have it.
@@ -37,17 +37,18 @@ impl Lead {
         self.role.is_some()
     }
 
-    pub fn note_call(&mut self) {
-        self.called_at = Some(Instant::now());
-    }
-
     pub fn note_change(&mut self) {
         self.changed_at.get_or_insert_with(Instant::now);
     }
 
     /// Whether this runner waits to be called.
     pub fn is_followed(&self) -> bool {
-        self.is_listening && !self.is_mine() && self.called_at.is_none_or(|at| at.elapsed() > LEFT_TO_LEAD)
+        self.is_listening && !self.is_mine()
+    }
+
+    /// Whether it waits to be called, and has no change to come back to.
+    pub fn is_idle_follower(&self) -> bool {
+        self.is_followed() && self.changed_at.is_none()
     }
 
     /// Whether the locks are to be read now. If so, the changes so far count as seen.

@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{AttemptId, Ticket, index};
+use gpudibs_locks::LockName;
 use gpudibs_policy::{Card, HostView, ProbeReport};
 use gpudibs_pool::{OrLog, Pool, Timestamp, account, load_history};
 use gpudibs_protocol::{Start, StartOutcome};
@@ -26,6 +27,8 @@ use crate::survey;
 const ADVICE: Duration = Duration::from_secs(300);
 /// How long after a start another is expected, with a supervisor on standby and the driver open.
 const LINGER: Duration = Duration::from_secs(3);
+const RELEASING: Duration = Duration::from_millis(200);
+const WATCH: Duration = Duration::from_secs(1);
 const BACKOFF: Duration = Duration::from_secs(1);
 
 enum Event {
@@ -41,6 +44,8 @@ struct Starting {
     uuids: Vec<String>,
     share_mb: Option<u64>,
     ends_by: Option<i64>,
+    /// How many changes to the locks of its cards have been heard of, and not read.
+    changes: usize,
 }
 
 pub struct LocalHost {
@@ -62,6 +67,8 @@ pub struct LocalHost {
     /// Whether the last look has found a card to give.
     has_card_to_give: bool,
     locks_have_changed: bool,
+    /// The token of a job that has just released a card, and may have more.
+    releasing: Option<String>,
     advised_at: Option<Instant>,
 }
 
@@ -107,7 +114,7 @@ impl RunnerHost for LocalHost {
             scheduler.mark_conditions_stale();
         }
         let mut view = self.cards.view(&self.pool, &self.name, counts_cores)?;
-        for (id, Starting { uuids, share_mb, ends_by }) in &self.starting {
+        for (id, Starting { uuids, share_mb, ends_by, .. }) in &self.starting {
             let has_it = |card: &Card| card.sharers.iter().any(|sharer| sharer.job_id == id.job.as_str());
             let cards = view.cards.iter_mut().filter(|card| uuids.contains(&card.gpu.uuid) && !has_it(card));
             cards.for_each(|card| card.give_to(id.job.as_str(), &account::my_name(), *share_mb, *ends_by));
@@ -144,6 +151,7 @@ impl RunnerHost for LocalHost {
             uuids: start.gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
             share_mb: ticket.needs.share_mb,
             ends_by: ticket.time_limit().map(|limit| (Timestamp::now() + limit).micros()),
+            changes: 0,
         };
         let (id, standby, began, sender) =
             (start.attempt.clone(), self.standbys.pop(), Timestamp::now(), self.sender.clone());
@@ -175,7 +183,7 @@ impl RunnerHost for LocalHost {
         if next_probe.is_none() && !self.cards.is_probing {
             self.recorder.pause();
         }
-        match next_probe {
+        let until_probe = match next_probe {
             Some(Duration::ZERO) => {
                 self.cards.is_probing = self.in_thread(|_, prober| Event::Probed {
                     began: Timestamp::now(),
@@ -184,7 +192,13 @@ impl RunnerHost for LocalHost {
                 Duration::MAX
             }
             later => later.unwrap_or(Duration::MAX),
-        }
+        };
+        // No event tells of a job that has died, which the lead looks out for.
+        until_probe.min(if self.lead.is_idle_follower() && !self.has_card_to_give {
+            Duration::MAX
+        } else {
+            WATCH
+        })
     }
 
     fn review(&mut self) {
@@ -206,6 +220,13 @@ impl RunnerHost for LocalHost {
         let unwatched = self.watcher.is_none().then_some(Event::Changed(Change::Anything));
         let mut wakeup = Wakeup::default();
         for event in Vec::from_iter(first.into_iter().chain(self.events.try_iter()).chain(unwatched)) {
+            self.handle(event, scheduler, &mut wakeup);
+        }
+        // A job releases its cards one by one, and a plan for only some of them would be wasted.
+        while let Some(token) = self.releasing.take().filter(|token| self.cards.has_lock_with(token))
+            && let Ok(event) = self.events.recv_timeout(RELEASING)
+        {
+            self.releasing = Some(token);
             self.handle(event, scheduler, &mut wakeup);
         }
         wakeup
@@ -243,13 +264,27 @@ impl LocalHost {
             backoff_until: Instant::now(),
             has_card_to_give: true,
             locks_have_changed: false,
+            releasing: None,
             advised_at: None,
         })
     }
 
     fn handle(&mut self, event: Event, scheduler: &mut HostScheduler, wakeup: &mut Wakeup) {
         match event {
-            Event::Changed(Change::Lock(name)) => {
+            Event::Changed(Change::Released(name)) if self.cards.has_card(&name) => {
+                self.lead.note_change();
+                self.locks_have_changed = true;
+                // A start that is under way no longer tells what lock the card has.
+                self.starting_on(&name).for_each(|start| start.changes = usize::MAX);
+                self.releasing = self.cards.note_release(&name);
+            }
+            Event::Changed(Change::Lock(name))
+                if self
+                    .starting_on(&name)
+                    .map(|start| start.changes = start.changes.saturating_add(1))
+                    .count()
+                    > 0 => {}
+            Event::Changed(Change::Lock(name) | Change::Released(name)) => {
                 if self.cards.has_card(&name) {
                     self.lead.note_change();
                 } else if name.gpu_uuid().is_none() || !self.cards.is_known() {
@@ -261,10 +296,7 @@ impl LocalHost {
                 self.locks_have_changed = true;
             }
             Event::Changed(Change::Urgent) => wakeup.is_urgent = true,
-            Event::Changed(Change::Called) => {
-                self.lead.note_call();
-                wakeup.is_called = true;
-            }
+            Event::Changed(Change::Called) => wakeup.is_called = true,
             Event::Changed(Change::Inbox) => wakeup.inbox = true,
             Event::Changed(Change::Tickets) => wakeup.tickets = true,
             Event::Changed(Change::Anything) => {
@@ -275,9 +307,30 @@ impl LocalHost {
             Event::Standby(standby) => self.standbys.extend(standby),
             Event::Probed { outcome, began } => self.take_probe(outcome, began),
             Event::Tried { attempt, outcome, began } => {
-                self.starting.remove(&attempt);
+                if let Some(start) = self.starting.remove(&attempt) {
+                    self.note_locks(&start, &outcome);
+                }
                 scheduler.note_outcome(&attempt, &outcome);
                 self.take_outcome(outcome, began);
+            }
+        }
+    }
+
+    fn starting_on(&mut self, card: &LockName) -> impl Iterator<Item = &mut Starting> {
+        self.starting
+            .values_mut()
+            .filter(|start| start.uuids.iter().any(|uuid| card.gpu_uuid() == Some(uuid)))
+    }
+
+    /// The locks of a start's cards are not read while it is under way. If all that has happened to them is that it has
+    /// taken them, they need not be read now.
+    fn note_locks(&mut self, start: &Starting, outcome: &StartOutcome) {
+        for name in start.uuids.iter().filter_map(|uuid| LockName::gpu(uuid)) {
+            match outcome {
+                StartOutcome::Started { lock: Some(lock), .. } if start.changes <= start.uuids.len() => {
+                    self.cards.note_lock(&name, (**lock).clone())
+                }
+                _ => self.cards.forget_lock(&name),
             }
         }
     }

@@ -15,6 +15,8 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDe
 /// What this machine has done in the pool. What other machines do is found by polling.
 pub enum Change {
     Lock(LockName),
+    /// A job has left a card that it had to itself.
+    Released(LockName),
     Inbox,
     Tickets,
     /// The settings have changed, or all runners are to read their tickets.
@@ -53,6 +55,11 @@ impl Watcher {
                 Some(name) if name.starts_with('.') => None,
                 // The last write of a booking makes it count on its other cards too.
                 Some(name) if name.ends_with(".bookings") => Some(Change::Anything),
+                Some(name) if event.wd == locks && event.mask.contains(AddWatchFlags::IN_MOVED_FROM) => {
+                    LockName::whole_card(&name)
+                        .map(Change::Released)
+                        .or_else(|| LockName::subject_of(&name).map(Change::Lock))
+                }
                 Some(name) if event.wd == locks => LockName::subject_of(&name).map(Change::Lock),
                 Some(_) if event.wd == inbox => Some(Change::Inbox),
                 _ if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) => Some(Change::Anything),

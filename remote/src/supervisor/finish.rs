@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, End, Evidence, Status, Stop, rests, settle};
+use gpudibs_jobs::{Attempt, End, Evidence, Spec, Status, Stop, rests, settle};
 use gpudibs_locks::Held;
 use gpudibs_pool::{OrLog, Pool, Timestamp, account};
 use gpudibs_queue::HostSockets;
@@ -42,7 +42,7 @@ pub fn finish(job: RunningJob, exit: Exit) {
         rests::note_end(&job.pool, &job.spec, &job.run, &end).or_log("note how a job did on its cards");
     }
     drop(job.reserved);
-    record(&job.pool, &job.attempt, &end, job.held);
+    record(&job.pool, &job.attempt, &job.spec, &end, job.held);
     if minds_cards && end.false_start {
         hand_over(&job.pool, job.run.host(), &[]).or_log("start a runner");
     } else if minds_cards && end.status != Status::Completed {
@@ -54,14 +54,17 @@ pub fn finish(job: RunningJob, exit: Exit) {
 }
 
 /// Writes the end and releases the GPUs. On a full disk they are released anyway, and the write is retried.
-pub fn record(pool: &Pool, attempt: &Attempt, end: &End, held: Option<Held>) {
+pub fn record(pool: &Pool, attempt: &Attempt, spec: &Spec, end: &End, held: Option<Held>) {
     let mut written = attempt.publish_end(end);
     // If releasing fails, the locks become stale when this process exits.
     let _ = held.map(|held| held.release(pool));
     let mut pause = Duration::from_millis(100);
-    while written.and_then(|end| settle::conclude(pool, attempt, &end)).is_err_and(|error| is_passing(&error))
-        && !attempt.dir.is_removed()
-    {
+    let conclude = |end: End| {
+        attempt
+            .set_status(end.status)
+            .and_then(|()| settle::conclude_after_status(pool, attempt, Some(spec), &end))
+    };
+    while written.and_then(conclude).is_err_and(|error| is_passing(&error)) && !attempt.dir.is_removed() {
         sleep(pause);
         pause = (pause * 2).min(Duration::from_secs(5));
         written = attempt.publish_end(end);

@@ -140,7 +140,7 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
         }),
         Err(end) => {
             drop((leader, reserved));
-            finish::record(&pool, &attempt, &end, held);
+            finish::record(&pool, &attempt, &spec, &end, held);
             Err(NotStarted(StartOutcome::Claimed))
         }
     }

@@ -115,14 +115,10 @@ impl Launch<'_> {
         match self.spec.attempt {
             // A host without the shared disk has made it with the attempt's folder.
             _ if self.spec.output.is_some() => Ok(()),
-            1 => self.attempt.dir.make_child(files::OUTPUT, mode).map(drop),
+            1 => self.attempt.dir.make_folder(files::OUTPUT, mode),
             _ => {
                 let first = Attempt::open_mine(self.pool, &self.spec.job_id.attempt(1))?.dir;
-                if first.has(files::OUTPUT)? {
-                    Ok(())
-                } else {
-                    first.make_child(files::OUTPUT, mode).map(drop)
-                }
+                if first.has(files::OUTPUT)? { Ok(()) } else { first.make_folder(files::OUTPUT, mode) }
             }
         }
     }

@@ -107,7 +107,8 @@ impl Launch<'_> {
         let probe = || starter::probe(self.pool, self.host).map_err(NotStarted::from);
         let report = if start.gpus.is_empty() { ProbeReport::default() } else { probe()? };
         let criteria = Criteria::new(&start.needs, &self.pool.settings.select);
-        let (locks, excluded) = (Locks::open(self.pool)?, self.pool.settings.host(self.host).exclude_gpus);
+        let (locks, excluded) =
+            (Locks::open_own(self.pool)?, self.pool.settings.host(self.host).exclude_gpus);
         let given = |gpu: &Gpu| {
             let name =
                 start.gpus.iter().find(|given| given.uuid == gpu.uuid).and(LockName::gpu(&gpu.uuid))?;

@@ -22,15 +22,17 @@ pub mod watchdog;
 
 use std::io;
 
+use gpudibs_locks::Held;
 use gpudibs_pool::{Pool, error_log, fault, text};
 use gpudibs_process::{detach, roles};
 use gpudibs_protocol::{Start, StartOutcome};
 
 use self::launch::Placement;
 use self::launch_steps::NotStarted;
+use self::starter::{Place, SupervisorMessage};
+
 pub use self::meter::sample;
 pub use self::offer::acceptance_file;
-use self::starter::{Place, SupervisorMessage};
 pub use self::starter::{Standby, start};
 
 pub(crate) fn main() -> io::Result<()> {
@@ -47,7 +49,10 @@ pub(crate) fn main() -> io::Result<()> {
         Ok(job) => {
             fault::point("go", job.attempt.dir.path());
 
-            answer(StartOutcome::Started { pid: job.leader.as_raw() });
+            answer(StartOutcome::Started {
+                pid: job.leader.as_raw(),
+                lock: job.held.as_ref().and_then(Held::on_whole_card),
+            });
             let exit = watch::watch(&job);
             fault::point("reap", job.attempt.dir.path());
             finish::finish(job, exit);

@@ -53,7 +53,7 @@ pub fn listen() -> io::Result<SignalFd> {
 pub fn watch(job: &RunningJob) -> Exit {
     if !job.spec.may_retry() {
         let (pool, id) = (job.pool.clone(), job.attempt.id.clone());
-        let remove_ticket = move || Tickets::mine(&pool)?.remove(&id);
+        let remove_ticket = move || Tickets::mine_as_cached(&pool)?.remove(&id);
         // On a network file system the ticket is removed in a thread, since the disk may hang.
         if job.attempt.dir.is_local() {
             drop(remove_ticket())

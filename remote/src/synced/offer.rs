@@ -23,12 +23,21 @@ pub fn make(
     start: &Start,
     mut standby: Option<Standby>,
 ) -> Result<StartOutcome> {
+    let _turn = take_turn(pool)?;
     let (attempt, began) = (publish(pool, payload)?, Instant::now());
     loop {
         if attempt.has_claim()? {
             return Ok(StartOutcome::Claimed);
         } else if let Some((claim, _)) = standing(&attempt) {
-            return Ok(StartOutcome::Offered(claim.into()));
+            let is_for_this_host = matches!(&claim.by, Claimant::Run(run) if run.host() == prober.host);
+            return Ok(match start.gpus.first() {
+                _ if is_for_this_host => StartOutcome::Offered(claim.into()),
+                Some(gpu) => StartOutcome::Locked {
+                    uuid: gpu.uuid.clone(),
+                    hold: Hold::Refused { why: "offered to this job under another name".into() },
+                },
+                None => StartOutcome::NoFreeCore,
+            });
         }
         match supervisor::start(pool, prober, start, standby.take()) {
             // A supervisor from a dropped connection has locked the cards for this job, and will soon offer.
@@ -70,6 +79,7 @@ pub fn accept(attempt: &Attempt, token: &str, holder: &Holder) -> Result<()> {
 }
 
 pub fn forget(pool: &Pool, id: &AttemptId, token: &str) -> Result<()> {
+    let _turn = take_turn(pool)?;
     let Some(attempt) = Attempt::open(&pool.jobs()?, id)? else { return Ok(()) };
     match (attempt.claim()?, standing(&attempt)) {
         (Some(_), _) if attempt.outcome()?.is_none() => Ok(()),
@@ -81,6 +91,14 @@ pub fn forget(pool: &Pool, id: &AttemptId, token: &str) -> Result<()> {
             history::forget(pool, std::slice::from_ref(&id.job))
         }
     }
+}
+
+/// Two requests for one attempt share its folder, and come together when a launcher and a runner race, or when the
+/// machine has two names. Without turns, the one that is refused would delete the folder under the other.
+fn take_turn(pool: &Pool) -> Result<fs::File> {
+    let jobs = pool.jobs()?;
+    let folder = jobs.to_file()?;
+    folder.lock().with_path("lock", jobs.path()).map(|()| folder)
 }
 
 /// The offer of a supervisor that still lives.

@@ -72,7 +72,7 @@ impl SyncedHost {
             Tickets::mine(pool).and_then(|tickets| tickets.remove(id)).or_log("remove a ticket");
         }
         run.unshared.iter().for_each(|place| note_root(pool, &self.host, &place.remote_root));
-        Ok(StartOutcome::Started { pid: run.holder.group.pid })
+        Ok(StartOutcome::Started { pid: run.holder.group.pid, lock: None })
     }
 
     fn see_it_begin(&mut self, attempt: &Attempt) {

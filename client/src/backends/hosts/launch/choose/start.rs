@@ -43,7 +43,7 @@ impl Chooser<'_> {
 
     fn take_outcome(&mut self, at: usize, outcome: StartOutcome) -> bool {
         match outcome {
-            StartOutcome::Started { pid } => {
+            StartOutcome::Started { pid, .. } => {
                 self.note(at, &format!("started it, as pid {pid}"));
                 return true;
             }

@@ -1,10 +1,11 @@
 //! What takes root to set up: other users, mounts and cgroups.
 
+mod autostart;
+mod full_disk;
+mod many_users;
+
 use std::fs;
 use std::path::PathBuf;
-
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use serde_json::json;
 
 use crate::harness::*;
 
@@ -95,88 +96,17 @@ fn another_users_stream_of_small_jobs_does_not_starve_a_large_one() {
 
 #[test]
 fn a_turn_that_is_not_taken_lapses() {
-    let lab = shared_lab(&[24]);
+    let lab = shared_lab(&[24]).with_accounts();
     lab.command_as(FIRST, "submit --cmd").arg(AWAIT_GATE).run().ok();
     let stuck = queue_as(&lab, SECOND, "stuck");
     let runner = lab.runners()[0];
     queue_as(&lab, FIRST, "next");
     signal(runner, nix::sys::signal::Signal::SIGSTOP);
-    // Its sign of life goes on, so only the lapse can pass it over.
+    // Under `hidepid` nobody else sees that it has stopped, so only the lapse can pass it over.
     lab.open_gate();
-    eventually("the other user's job runs", || {
-        lab.program("sh").args(["-c", "touch ../pool/users/60002/runners/*"]).run().ok();
-        lab.read("work/ran") == "next\n"
-    });
+    eventually("the other user's job runs", || lab.read("work/ran") == "next\n");
     signal(runner, nix::sys::signal::Signal::SIGCONT);
     lab.await_status(&stuck, "completed");
-}
-
-/// The pool of a lab, on a small disk of its own.
-struct SmallDisk(PathBuf);
-
-impl SmallDisk {
-    fn under(lab: &mut Lab) -> SmallDisk {
-        let hosts = lab.read("pool/hosts.txt");
-        mount(Some("tmpfs"), &lab.path("pool"), Some("tmpfs"), MsFlags::empty(), Some("size=64m,mode=755"))
-            .unwrap();
-        lab.write("pool/hosts.txt", hosts);
-        lab.set("");
-        SmallDisk(lab.path("pool"))
-    }
-
-    fn fill(&self) {
-        assert!(fs::write(self.0.join("filler"), vec![1; 64 << 20]).is_err());
-    }
-
-    fn make_room(&self, bytes: u64) {
-        let filler = fs::File::options().write(true).open(self.0.join("filler")).unwrap();
-        filler.set_len(filler.metadata().unwrap().len() - bytes).unwrap();
-    }
-}
-
-impl Drop for SmallDisk {
-    fn drop(&mut self) {
-        let _ = umount2(&self.0, MntFlags::MNT_DETACH);
-    }
-}
-
-#[test]
-fn a_disk_that_is_full_at_any_step_of_a_launch_is_named_and_leaves_no_lock() {
-    let mut lab = Lab::with_one_gpu();
-    let disk = SmallDisk::under(&mut lab);
-    lab.run("gpus").ok();
-    let mut outcomes = Vec::new();
-    for pages in 0..14 {
-        disk.fill();
-        disk.make_room(pages * 4096);
-        let ran = lab.run("submit --now -- true");
-        eventually("no lock is left", || lab.locks().is_empty());
-        fs::remove_file(disk.0.join("filler")).unwrap();
-        outcomes.push(ran.code);
-        match ran.code {
-            Some(0) => drop(lab.wait(ran.stdout.trim())),
-            _ => drop(ran.exits(1).says("No space left on device")),
-        }
-        eventually("every job has ended", || {
-            lab.json("ls --status queued,starting,running")["jobs"] == json!([]) && lab.processes().is_empty()
-        });
-    }
-    assert_eq!((outcomes[0], outcomes[13]), (Some(1), Some(0)));
-    assert!(lab.names_in("pool/jobs").iter().all(|name| !name.starts_with('.')));
-}
-
-#[test]
-fn on_a_full_disk_a_supervisor_frees_the_gpu_and_keeps_trying_to_write() {
-    let mut lab = Lab::with_one_gpu();
-    let disk = SmallDisk::under(&mut lab);
-    let id = lab.submit("", &format!("{AWAIT_GATE}; exit 5"));
-    lab.await_status(&id, "running");
-    disk.fill();
-    lab.open_gate();
-    eventually("the lock is gone", || lab.locks().is_empty());
-    disk.make_room(1 << 20);
-    lab.await_status(&id, "failed");
-    assert_eq!(lab.file(&id, "exit_code"), "5\n");
 }
 
 #[test]
