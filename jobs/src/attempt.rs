@@ -12,6 +12,8 @@ use crate::{
     AttemptId, Claim, Claimant, End, Evidence, JobId, JobState, Run, Spec, Status, Usage, files, privacy,
 };
 
+/// How long a supervisor may need from taking an attempt up to its claim, with a driver that has to wake.
+const STARTING: Duration = Duration::from_secs(5);
 /// How long a supervisor gets to release its GPUs after it has written the end.
 const ENDING: Duration = Duration::from_secs(30);
 
@@ -255,6 +257,11 @@ impl Attempt {
     /// Whether the attempt had a claim when its folder was last opened or refreshed.
     pub fn has_claim(&self) -> Result<bool> {
         self.dir.has(files::CLAIM)
+    }
+
+    /// Whether a supervisor has taken the attempt up moments ago. It opens the logs before it locks the cards.
+    pub fn is_being_started(&self) -> bool {
+        self.written_at(files::STDOUT).is_some_and(|at| at.age() < STARTING)
     }
 
     pub fn claim(&self) -> Result<Option<Claim>> {

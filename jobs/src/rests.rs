@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gpudibs_locks::LockName;
-use gpudibs_policy::{Blame, Criteria, FAILURES_IN_A_ROW, HostView, Rest, Symptoms, rest_after};
+use gpudibs_policy::{
+    Blame, Criteria, FAILURES_IN_A_ROW, HostView, Rest, Suspicion, Symptoms, most_cards_fail, rest_after,
+};
 use gpudibs_pool::{Dir, Hints, Pool, Result, Timestamp, account, digest, record};
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +20,10 @@ const FOLDER: &str = "cards";
 const EARLY: Duration = Duration::from_secs(600);
 /// How often a job runs again, at no cost in retries, because its driver would not start.
 const FREE_RERUNS: u32 = 3;
+/// How long after a row of failures the batch's next job is expected. A user who mends a bug takes longer.
+const NEXT_JOB: Duration = Duration::from_secs(10);
+/// How long after its rest a card is still the last choice.
+const AFTER_A_REST: Duration = Duration::from_secs(3600);
 /// A record is forgotten this long after its last failure or rest.
 const REMEMBERED: Duration = Duration::from_secs(24 * 3600);
 /// A driver that fails a batch on this many hosts is taken to fail it everywhere.
@@ -45,6 +51,19 @@ pub struct CardRecord {
 }
 
 impl CardRecord {
+    fn suspicion(&self) -> Suspicion {
+        let has_just_rested = self.rests_until.is_some_and(|until| until.age() < AFTER_A_REST);
+        if has_just_rested
+            || (self.row.len() >= FAILURES_IN_A_ROW as usize && self.failed_at.age() < NEXT_JOB)
+        {
+            Suspicion::Strong
+        } else if self.rests > 0 || self.failed_at.age() < EARLY {
+            Suspicion::Slight
+        } else {
+            Suspicion::None
+        }
+    }
+
     pub fn is_resting(&self) -> bool {
         self.rests_until.is_some_and(|until| until > Timestamp::now())
     }
@@ -75,14 +94,14 @@ impl CardRecords {
             let until = record.filter(|record| record.is_resting()).and_then(|record| record.rests_until);
             card.rests =
                 Vec::from_iter(until.map(|until| Rest { user: account::my_name(), until: until.micros() }));
-            card.is_suspect = record.is_some_and(|record| record.rests > 0 || record.failed_at.age() < EARLY);
+            card.suspicion = record.map_or(Suspicion::None, CardRecord::suspicion);
         }
     }
 
     /// Forgets these cards' failures, which ends their rests.
     pub fn forget(&self, pool: &Pool) -> Result<()> {
         self.0.keys().try_for_each(|uuid| pool.my_folder(FOLDER)?.remove(uuid))?;
-        Tickets::mine(pool)?.wake_runners()
+        Tickets::mine(pool)?.notify_runners()
     }
 }
 
@@ -141,17 +160,29 @@ fn note_failure(pool: &Pool, spec: &Spec, run: &Run, gpu: &GivenGpu, end: &End) 
         rests: old.as_ref().map_or(0, |old| old.rests),
         group,
     };
-    let is_driver = end.blame == Some(Blame::Driver);
-    let mut alike = if is_driver { CardRecords::all(pool).0 } else { BTreeMap::new() };
+    let (is_driver, failures) = (end.blame == Some(Blame::Driver), record.row.len() as u32);
+    let is_in_doubt = is_driver || (end.blame.is_none() && failures >= FAILURES_IN_A_ROW);
+    let (mut alike, runs) = if is_in_doubt {
+        (CardRecords::all(pool).0, living_runs(pool, &record, run)?)
+    } else {
+        Default::default()
+    };
     alike.retain(|_, other| other.group == record.group && other.blame == end.blame);
     alike.insert(gpu.uuid.clone(), record.clone());
-    let failures = record.row.len() as u32;
+    let living = BTreeSet::from_iter(
+        runs.iter().flat_map(|run| run.gpus().iter().map(|gpu| (run.host(), &*gpu.uuid))),
+    );
+    let failing = &BTreeSet::from_iter(alike.iter().map(|(uuid, other)| (&*other.host, &**uuid))) - &living;
+    let is_widespread = match is_driver {
+        true => living.is_empty() && is_everywhere(pool, spec, &alike),
+        false => most_cards_fail(&failing, &living),
+    };
     let symptoms = Symptoms {
         blame: end.blame,
         failures,
         rests: record.rests,
-        lives_elsewhere: (is_driver || failures >= FAILURES_IN_A_ROW) && lives_elsewhere(pool, &record, run)?,
-        fails_everywhere: is_driver && is_everywhere(pool, spec, &alike),
+        lives_elsewhere: !living.is_empty(),
+        is_widespread,
     };
     match rest_after(symptoms) {
         // Jobs that shared the card may fail together, which is one occasion.
@@ -161,28 +192,28 @@ fn note_failure(pool: &Pool, spec: &Spec, run: &Run, gpu: &GivenGpu, end: &End) 
             record.rests = record.rests.saturating_add(1);
         }
         // The program is to blame after all, so the cards that rest for it are taken back.
-        None if is_driver => {
+        None if is_widespread => {
             for (uuid, other) in alike.into_iter().filter(|(_, other)| other.is_resting()) {
                 folder.replace_unsynced(
                     &uuid,
                     &record::encode(&CardRecord { rests_until: None, rests: 0, ..other }),
                 )?;
             }
-            record.rests_until = None;
+            (record.rests_until, record.rests) = (None, 0);
         }
         None => {}
     }
     folder.replace_unsynced(&gpu.uuid, &record::encode(&record))
 }
 
-/// Whether a job of the group that was running on other cards when the row of failures began still runs, or has
-/// completed since.
-fn lives_elsewhere(pool: &Pool, record: &CardRecord, failed: &Run) -> Result<bool> {
+/// The runs of the group on other cards that have outlived the row of failures: they ran when it began and still do, or
+/// have completed since.
+fn living_runs(pool: &Pool, record: &CardRecord, failed: &Run) -> Result<Vec<Run>> {
     let (me, jobs, since) = (account::my_name(), pool.jobs()?, record.row[0]);
     let running = index::listed(pool, &me)?.into_iter().filter(|heartbeat| heartbeat.host.is_some());
     let running = running.map(|heartbeat| Attempt::open(&jobs, &heartbeat.attempt)).take(MOST_LOOKED_AT);
     let ended = history::ended_since(pool, &me, since)?.into_iter().take(MOST_LOOKED_AT);
-    let lives = |attempt: Attempt| {
+    let if_living = |attempt: Attempt| {
         let Claimant::Run(run) = attempt.claimant().ok()?? else { return None };
         let is_elsewhere = run.gpus().iter().any(|gpu| failed.gpus().iter().all(|own| own.uuid != gpu.uuid));
         // A job that is only as old as the failed ones may be about to fail like them.
@@ -191,13 +222,14 @@ fn lives_elsewhere(pool: &Pool, record: &CardRecord, failed: &Run) -> Result<boo
             None => run.started_at <= since && has_lasted,
             Some(end) => end.status == Status::Completed,
         };
-        (is_elsewhere && does_well && group_of(&attempt.spec().ok()?) == record.group).then_some(())
+        (is_elsewhere && does_well && group_of(&attempt.spec().ok()?) == record.group).then_some(run)
     };
     Ok(running
         .chain(ended.map(|job| Attempt::last_of(&jobs, &job)))
         .flatten()
         .flatten()
-        .any(|it| lives(it).is_some()))
+        .filter_map(if_living)
+        .collect())
 }
 
 /// Whether these cards are on three hosts, or on all that could run the job, or are all the cards of the only one.

@@ -33,8 +33,7 @@ pub struct Entry {
     pub is_claimed: bool,
     /// The attempt could not be started here, and is not tried again until this time.
     pub backoff_until: Option<Instant>,
-    /// When it was last left to a better host.
-    pub left_at: Option<Instant>,
+
     /// How often it could not be started here.
     failures: u32,
     /// The batch's `--max-running` is used up by other jobs.
@@ -55,7 +54,7 @@ impl Entry {
             is_starting: false,
             is_claimed: false,
             backoff_until: None,
-            left_at: None,
+
             failures: 0,
             is_throttled: false,
             inode,
@@ -65,17 +64,12 @@ impl Entry {
     /// A fault may well pass, so the first pause is short. It doubles up to a minute.
     pub fn back_off(&mut self) {
         self.backoff_until = Some(Instant::now() + Duration::from_millis(500 << self.failures.min(7)));
-        (self.failures, self.left_at) = (self.failures + 1, None);
+        self.failures += 1;
     }
 
     /// The user's limit on GPUs is left to the scheduler, which counts the starts that it plans.
     pub fn circumstances(&self) -> Circumstances {
         Circumstances { is_throttled: self.is_throttled, ..Circumstances::default() }
-    }
-
-    /// Whether this runner is starting the job, or has just left it to a better host.
-    fn is_under_way(&self) -> bool {
-        self.is_starting || (self.backoff_until.is_some() && self.left_at.is_some())
     }
 
     /// Whether this runner would start the job if it had room.
@@ -371,12 +365,12 @@ impl Waitlist {
     /// this order. Returns false if one of those gets none.
     pub fn keep_within_limits(&mut self, starts: &[usize]) -> bool {
         let (mut places, mut have_place) = (self.places.clone(), true);
-        let under_way = (0..self.entries.len()).filter(|&key| self.entries[key].is_under_way());
+        let under_way = (0..self.entries.len()).filter(|&key| self.entries[key].is_starting);
         for key in under_way.chain(starts.iter().copied()) {
             let Entry { id, ticket, .. } = &self.entries[key];
             if let Some((batch, most)) = &ticket.throttle {
                 let is_given = places.get_mut(batch).is_some_and(|places| places.give(&id.job, *most));
-                have_place &= is_given || self.entries[key].is_under_way();
+                have_place &= is_given || self.entries[key].is_starting;
             }
         }
         if starts.is_empty() || !have_place {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Advice, Gpu, MachineLoad};
+use crate::{Advice, Gpu, MachineLoad, Suspicion};
 
 /// A host as it sees itself: its probe together with its locks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,9 +35,9 @@ pub struct Card {
     pub taken_at: Option<i64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub rests: Vec<Rest>,
-    /// The last of the viewer's jobs on it has failed early: just now, or so that the card has rested.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_suspect: bool,
+    /// For the viewer's own jobs.
+    #[serde(default)]
+    pub suspicion: Suspicion,
     /// On its own host: it has a lock whose holder that host cannot judge.
     #[serde(skip)]
     pub is_locked_in_doubt: bool,

@@ -43,7 +43,11 @@ impl fmt::Display for Obstacle {
             }
             Self::Held(Hold::Unreadable { why }) => write!(f, "locked: {why}"),
             Self::Resting { ends_in_s } => {
-                write!(f, "resting for another {}, after failed jobs", roughly(*ends_in_s))
+                write!(
+                    f,
+                    "resting after failed jobs, for another {} or until `gpudibs end-rest`",
+                    roughly(*ends_in_s)
+                )
             }
             Self::UnknownMemory => write!(f, "memory use unknown"),
             Self::Wedged { utilization } => {

@@ -1,5 +1,6 @@
 //! Telling a bad card from a bad program, and how long a bad card rests.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -33,16 +34,41 @@ pub struct Symptoms {
     pub rests: u32,
     /// A job of the batch has outlived those failures on another card.
     pub lives_elsewhere: bool,
-    /// The driver has failed the batch wherever it was tried.
-    pub fails_everywhere: bool,
+    /// The batch fails in too many places for the cards to be the cause.
+    pub is_widespread: bool,
+}
+
+/// Whether failures on these cards, beside jobs that live on those, look like bad parameters. Each card is its host and
+/// its UUID. They do if most cards fail, unless those are all on one host where nothing lives.
+pub fn most_cards_fail(failing: &BTreeSet<(&str, &str)>, living: &BTreeSet<(&str, &str)>) -> bool {
+    let hosts = BTreeSet::from_iter(failing.iter().map(|(host, _)| host));
+    failing.len() > living.len().max(1)
+        && (hosts.len() > 1 || living.iter().any(|(host, _)| hosts.contains(host)))
+}
+
+/// How far a user's jobs keep off a card on which their last job has failed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Suspicion {
+    #[default]
+    None,
+    /// They prefer another card that is as good.
+    Slight,
+    /// They prefer any other card, which also shows whether they live elsewhere.
+    Strong,
 }
 
 /// How long the card is to rest. `None` if the program is to blame, or nothing tells yet.
 pub fn rest_after(symptoms: Symptoms) -> Option<Duration> {
     let longest = match symptoms.blame {
         Some(Blame::Device) => LONGEST,
-        Some(Blame::Driver) if symptoms.lives_elsewhere || !symptoms.fails_everywhere => LONGEST,
-        None if symptoms.failures >= FAILURES_IN_A_ROW && symptoms.lives_elsewhere => LONGEST_IN_DOUBT,
+        Some(Blame::Driver) if !symptoms.is_widespread => LONGEST,
+        None if symptoms.failures >= FAILURES_IN_A_ROW
+            && symptoms.lives_elsewhere
+            && !symptoms.is_widespread =>
+        {
+            LONGEST_IN_DOUBT
+        }
         _ => return None,
     };
     Some((FIRST_REST * 4u32.pow(symptoms.rests.min(8))).min(longest))
@@ -72,8 +98,16 @@ mod tests {
     }
 
     #[test]
+    fn most_cards_failing_blames_the_parameters_unless_they_are_one_whole_host() {
+        let cards = |text: &'static str| BTreeSet::from_iter(text.split(' ').map(|card| (&card[..1], card)));
+        let most = |failing, living| most_cards_fail(&cards(failing), &cards(living));
+        assert!(most("a1 a2 a3", "a0") && most("a0 b0", "c0"));
+        assert!(!most("a1", "a0") && !most("a0 a1 a2", "b0") && !most("a0 b0", "a1 b1"));
+    }
+
+    #[test]
     fn a_driver_that_fails_everywhere_blames_the_program() {
         let once = Symptoms { blame: Some(Blame::Driver), failures: 1, ..Symptoms::default() };
-        assert_eq!((minutes(once), minutes(Symptoms { fails_everywhere: true, ..once })), (Some(1), None));
+        assert_eq!((minutes(once), minutes(Symptoms { is_widespread: true, ..once })), (Some(1), None));
     }
 }

@@ -25,7 +25,7 @@ pub use booking::{Opening, earliest_opening};
 pub use card::{Booked, Card, Hold, HostView, Obstacle, Rest, Sharer};
 pub use explain::shortage;
 pub use gpu::{Gpu, GpuProcess, MachineLoad, ProbeReport};
-pub use health::{Blame, FAILURES_IN_A_ROW, Symptoms, rest_after};
+pub use health::{Blame, FAILURES_IN_A_ROW, Suspicion, Symptoms, most_cards_fail, rest_after};
 pub use invalid_value::InvalidValue;
 pub use load::{IDLE_BELOW, Occupant, Sample};
 pub use needs::{Asker, Criteria, Needs, Rules, SharingRules, Strategy, megabytes_in};

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::{Card, Criteria, Gpu, HostView, Strategy};
+use crate::{Card, Criteria, Gpu, HostView, Strategy, Suspicion};
 
 /// How good an offer is, coarsely; less is better. Any offer of the best grade is a right answer,
 /// which is what lets a launcher stop asking.
@@ -12,7 +12,7 @@ pub struct Grade {
     place: u32,
     /// A card that the user has booked, and then one that is shared already, goes before an ordinary one.
     tie: (Reverse<bool>, Reverse<bool>),
-    /// An earlier attempt has failed on the card.
+    /// An earlier attempt has failed on the card, or many other jobs have.
     has_failed: bool,
     /// Where the strategy puts the host.
     host: u64,
@@ -123,9 +123,9 @@ fn grade(card: &Card, criteria: Criteria) -> Grade {
     Grade {
         place: card.place,
         tie: (Reverse(is_booked), Reverse(is_shared)),
-        has_failed: has_failed(card, criteria),
+        has_failed: has_failed(card, criteria) || card.suspicion == Suspicion::Strong,
         size: size(card, criteria),
-        is_suspect: card.is_suspect,
+        is_suspect: card.suspicion > Suspicion::None,
         not_idle: !is_shared && !card.is_idle(),
         unrest: card.advice.map_or(0, |advice| u8::from(advice.score < 99) + u8::from(advice.score < 85)),
         ..Grade::default()

@@ -164,18 +164,17 @@ impl Pool {
         self.in_my_home(|home| Ok(home.is_full())).unwrap_or_else(|error| error.is_disk_full())
     }
 
-    /// Whether the path leads to this pool. Its own does not once the pool has been moved.
-    pub fn is_at(&self, path: &Path) -> bool {
-        let identity = |about: Metadata| (about.dev(), about.ino());
-        path.metadata()
-            .ok()
-            .map(identity)
-            .is_some_and(|found| self.root.metadata().ok().map(identity) == Some(found))
+    /// Whether the path is known to lead to nothing or to another folder, as the pool's own does after a move.
+    pub fn has_left(&self, path: &Path) -> bool {
+        match (path.metadata(), self.root.metadata()) {
+            (Ok(found), Ok(own)) => (found.dev(), found.ino()) != (own.dev(), own.ino()),
+            (found, _) => found.is_err_and(|error| error.kind() == ErrorKind::NotFound),
+        }
     }
 
     /// The pool's path, as this machine knows it by now. It does not learn of a move that another machine has made.
     pub fn present_path(&self) -> PathBuf {
-        (!self.is_at(self.path()))
+        self.has_left(self.path())
             .then(|| self.root.present_path())
             .flatten()
             .unwrap_or_else(|| self.path().into())

@@ -14,6 +14,10 @@ impl HostScheduler {
         self.mine.entries.iter().map(|entry| &entry.ticket)
     }
 
+    pub fn needs_gpus(&self) -> bool {
+        self.tickets().any(|ticket| !ticket.held && ticket.needs.gpus > 0)
+    }
+
     /// Reads the tickets that were handed over. Returns whether there were any.
     pub fn empty_inbox(&mut self, pool: &Pool, slot: &RunnerSlot) -> Result<bool> {
         let inbox = slot.inbox(pool)?;

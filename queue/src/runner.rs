@@ -231,7 +231,8 @@ impl<H: RunnerHost> Runner<H> {
             (look.view != self.look.view, look.knows_cards && !self.look.knows_cards);
         self.look = look;
         self.is_asleep = self.look.is_left_to_lead || !self.has_room();
-        if !self.is_asleep && (has_changed || must_read) {
+        let has_rest = self.look.view.cards.iter().any(|card| !card.rests.is_empty());
+        if !self.is_asleep && (has_changed || must_read || (has_rest && news == TicketNews::Changed)) {
             self.card_records = CardRecords::of(&self.pool, &self.look.view);
             self.card_records.mark(&mut self.look.view);
         }
@@ -246,12 +247,14 @@ impl<H: RunnerHost> Runner<H> {
         Ok((must_read || has_met_cards || !self.is_asleep, has_news))
     }
 
-    /// Whether the host has a card to give, or room for one of the known jobs that need none.
+    /// Whether the host has a card to give, or room for one of the known jobs that need none. Without a job that needs
+    /// a GPU the cards are not probed, and so any of them may be free.
     fn has_room(&mut self) -> bool {
         let (rules, view) = (self.rules(), &self.look.view);
         let mut unusual =
             self.scheduler.tickets().filter(|ticket| !ticket.held && ticket.needs.may_fit_a_full_host());
-        view.has_card_to_give(&rules)
+        !self.scheduler.needs_gpus()
+            || view.has_card_to_give(&rules)
             || unusual.any(|ticket| best_offer(view, Criteria::new(&ticket.needs, &rules)).is_some())
     }
 
@@ -329,7 +332,8 @@ impl<H: RunnerHost> Runner<H> {
         self.rules = None;
         self.scheduler.mark_conditions_stale();
         let path = self.pool.present_path();
-        if !self.pool.is_at(&path) {
+        // Any other fault of the path may pass, and is one of the settings.
+        if self.pool.has_left(&path) {
             return Err(RunnerError::Fatal(format!("the pool is no longer at {}", path.display())));
         }
         match Pool::open(&path) {

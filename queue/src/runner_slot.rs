@@ -34,8 +34,9 @@ impl RunnerSlot {
     /// because it was moved. A runner may die at any step, and its jobs go on.
     fn end_unfit(&self, pool: &Pool) -> Result<()> {
         let is_stuck = |runner: &SeenRunner| {
-            let has_lost_pool =
-                |status: &RunnerStatus| status.pool.as_ref().is_some_and(|path| !pool.is_at(path.as_path()));
+            let has_lost_pool = |status: &RunnerStatus| {
+                status.pool.as_ref().is_some_and(|path| pool.has_left(path.as_path()))
+            };
             runner.status.as_ref().is_some_and(|status| status.is_halted() || has_lost_pool(status))
         };
         let stuck = runners(pool, &account::my_name(), Some(&self.host)).into_iter().filter(is_stuck);

@@ -86,7 +86,7 @@ impl RunnerStatus {
         let mut gist = self.clone();
         for card in gist.view.iter_mut().flat_map(|view| &mut view.cards) {
             card.sharers.iter_mut().for_each(|sharer| sharer.pids.clear());
-            (card.advice, card.is_suspect) = (None, false);
+            (card.advice, card.suspicion) = Default::default();
             let process_count = Some(u64::from(!card.is_idle()));
             (card.gpu, card.just_released) = (Gpu { process_count, ..card.gpu.emptied() }, false);
         }

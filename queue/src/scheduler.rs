@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{AttemptId, Holdings, Waitlist, last_start};
+use gpudibs_jobs::{AttemptId, Entry, Holdings, Waitlist, last_start};
 use gpudibs_policy::{
-    Card, Contender, Criteria, Gpu, HostState, HostView, Plan, Reservation, Rules, Turn, Waiting, best_offer,
-    plan,
+    Card, Contender, Criteria, Gpu, HostState, HostView, Plan, Reservation, Rules, Suspicion, Turn, Waiting,
+    best_offer, plan,
 };
 use gpudibs_pool::{OrLog, Pool, Result, Timestamp, account};
 
@@ -18,10 +18,7 @@ use crate::runner_status::{ReservedFor, RunnerStatus};
 
 /// How many plans may fail on a job that is not really waiting, before the runner goes on with other work.
 const MOST_TRIES: usize = 50;
-/// How long a job is left to a host with better cards, whose runner may be dead or have yet to start.
-const LEFT_TO_BETTER_HOST: Duration = Duration::from_secs(3);
-/// For this long after that, the job is not left to another host again.
-const NOT_LEFT_AGAIN: Duration = Duration::from_secs(10);
+
 /// How long a decision stands that depends on other users, whose changes this runner does not see.
 const DEPENDS_ON_OTHERS: Duration = Duration::from_secs(30);
 
@@ -131,6 +128,7 @@ impl HostScheduler {
         let is_settled = (is_at_rest && !has_changed && !input.is_called) || (is_full && !may_reserve());
         self.last_view.clone_from(input.view);
         if is_settled {
+            self.better_hosts.end_wait();
             self.at_rest.take_if(|_| has_changed);
             self.neighbours.note_turns(&[]);
             return Ok(Decision::default());
@@ -148,6 +146,9 @@ impl HostScheduler {
                 Some(cause) => (Decision::default(), cause == Cause::Reservation),
                 None => (self.plan_for_all(pool, input, &mut holdings)?, !self.neighbours.present.is_empty()),
             };
+        if !decision.yields {
+            self.better_hosts.end_wait();
+        }
         if decision.starts.is_empty()
             && !decision.yields
             && !(depends_on_others && self.neighbours.has_old_runner)
@@ -194,15 +195,27 @@ impl HostScheduler {
         holdings: &mut Option<Holdings>,
     ) -> Result<Decision> {
         self.neighbours.look(pool, &self.host, None)?;
-        self.better_hosts.begin_plan();
         for _ in 0..MOST_TRIES {
             let plan = self.plan(pool, input, holdings, usize::MAX)?;
             if turns_of(&plan)
                 .all(|turn| self.confirm(pool, turn, plan.starts.iter().any(|(start, _)| *start == turn)))
                 && self.keep_within_limits(&plan)
-                && !self.leave_to_better_hosts(pool, input, &plan)?
             {
-                return Ok(self.adopt(pool, plan));
+                let mut left = self.starts_better_elsewhere(pool, input, &plan)?;
+                if left.is_empty() || !self.better_hosts.may_wait() {
+                    left.clear();
+                    self.better_hosts.end_wait();
+                }
+                let reserved_for = self
+                    .reserved_for
+                    .clone()
+                    .filter(|(id, _)| left.iter().any(|turn| self.id_of(*turn) == id));
+                let mut decision = self.adopt(pool, plan);
+                // A job that is left to another host keeps its cards here meanwhile, so that no later job passes it.
+                decision.starts.retain(|(key, _)| left.iter().all(|turn| turn.key != *key));
+                decision.yields |= !left.is_empty();
+                self.reserved_for = reserved_for.or(self.reserved_for.take());
+                return Ok(decision);
             }
         }
         Ok(Decision { yields: true, ..Decision::default() })
@@ -295,29 +308,29 @@ impl HostScheduler {
         keys.into_iter().all(|(user, keys)| self.list_mut(user).keep_within_limits(&keys))
     }
 
-    /// Leaves the first of the caller's starts to a host with better cards, if any has them. Returns whether it has.
-    fn leave_to_better_hosts(&mut self, pool: &Pool, input: SchedulerInput, plan: &Plan) -> Result<bool> {
+    /// The caller's starts for which another host has better cards free.
+    fn starts_better_elsewhere(
+        &mut self,
+        pool: &Pool,
+        input: SchedulerInput,
+        plan: &Plan,
+    ) -> Result<Vec<Turn>> {
+        let (mut open, mut turns, user) = (input.view.clone(), Vec::new(), account::my_name());
+        self.better_hosts.begin_plan();
         // A launcher compares the hosts itself.
-        let starts = plan.starts.iter().filter(|(turn, _)| turn.user == 0 && self.newcomer.is_none());
-        let mut open = input.view.clone();
-        for (turn, gpus) in starts {
-            let (user, entry) = (account::my_name(), &mut self.mine.entries[turn.key]);
-            let criteria = Criteria::new(&entry.ticket.needs, input.rules)
-                .by(gpudibs_pool::asker(&user, entry.ticket.time_limit()));
-            if entry.left_at.is_none_or(|at| at.elapsed() > NOT_LEFT_AGAIN)
-                && let Some(offer) = best_offer(&open, criteria)
-                && self.better_hosts.take(pool, &self.host, &entry.id, criteria, offer.grade)?
+        for (turn, gpus) in plan.starts.iter().filter(|(turn, _)| turn.user == 0 && self.newcomer.is_none()) {
+            let Entry { id, ticket, .. } = &self.mine.entries[turn.key];
+            let criteria =
+                Criteria::new(&ticket.needs, input.rules).by(gpudibs_pool::asker(&user, ticket.time_limit()));
+            if let Some(offer) = best_offer(&open, criteria)
+                && self.better_hosts.take(pool, &self.host, id, criteria, offer.grade)?
             {
-                (entry.left_at, entry.backoff_until) =
-                    (Some(Instant::now()), Some(Instant::now() + LEFT_TO_BETTER_HOST));
-                // The job has its place in its batch all the same.
-                self.mine.keep_within_limits(&[]);
-                return Ok(true);
+                turns.push(*turn);
             }
             let given = open.cards.iter_mut().filter(|card| gpus.contains(&card.gpu));
-            given.for_each(|card| card.give_to("", &user, entry.ticket.needs.share_mb, None));
+            given.for_each(|card| card.give_to("", &user, ticket.needs.share_mb, None));
         }
-        Ok(false)
+        Ok(turns)
     }
 
     /// Takes up the caller's part of the plan, and notes the others'.
@@ -417,7 +430,7 @@ fn retries_last<'a>(mut jobs: Vec<Waiting<'a>>, view: &HostView) -> Vec<Waiting<
         .iter()
         .filter(|card| card.hold.is_none() && card.is_idle() && card.rests.is_empty())
         .collect();
-    if !free.is_empty() && free.iter().all(|card| card.is_suspect) {
+    if !free.is_empty() && free.iter().all(|card| card.suspicion > Suspicion::None) {
         jobs.sort_by_key(|job| view.cards.iter().any(|card| job.needs.failed_on.contains(&card.gpu.uuid)));
     }
     jobs

@@ -107,14 +107,9 @@ pub fn summary(hosts: &[HostReport], width: usize) -> Table {
         table.row([styled(BAD, text::clipped(&line, width))]);
     }
     for rest in gpus().filter_map(|(_, gpu)| gpu.rest.as_ref()) {
-        let line = format!(
-            "{}, GPU {}: {}; `{}` ends that",
-            rest.host,
-            rest.gpu_index,
-            rest.describe(),
-            rest.command_to_end()
-        );
-        wrap(line.split(' ').map(String::from), width).iter().for_each(|line| table.row([styled(BAD, line)]));
+        let line = format!("{}, GPU {}: {}", rest.host, rest.gpu_index, rest.describe());
+        textwrap::wrap(&line, width).iter().for_each(|line| table.row([styled(BAD, line.as_ref())]));
+        table.row([cell(format!("to end that: {}", rest.command_to_end()))]);
     }
     const GROUPS: [&str; 5] = ["wholly free", "half or more free", "some free", "full", "not available"];
     let group = |host: &HostReport| {

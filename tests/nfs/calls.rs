@@ -13,9 +13,9 @@ pub const SETTLING: Duration = Duration::from_secs(70);
 
 pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     cluster.new_pool("");
-    let (mut figures, mut excesses) = (Vec::new(), Vec::new());
+    let mut excesses = Vec::new();
     let mut note = |what: &str, calls: f64, most: f64| {
-        figures.push(format!("{what}: {calls:.2}"));
+        println!("    {what}: {calls:.2}");
         excesses.extend((calls > most).then(|| format!("{what} took {calls:.2} calls, and may take {most}")));
     };
     let submit = |options: &str| cluster.sh(ME, &format!("gpudibs submit {options}")).ok().stdout;
@@ -66,14 +66,13 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     submit("--name more --hold --sweep n=1..10 -- true {n}");
     note("`ls` of 22 jobs", few, 250.0);
     note("for each further one", (ls() - few) / 10.0, 10.0);
-    cluster.sh(ME, &format!("gpudibs cancel --batch more {later}")).ok();
+    cluster.sh(ME, &format!("gpudibs cancel batch:more {later}")).ok();
 
     cluster.open_gate("host3", "go");
     cluster.await_status(&[onlooker.trim()], "completed");
     ["host1", "host2", "host3"].into_iter().for_each(|host| cluster.await_quiet(host));
-    let figures = figures.join("; ");
-    assert!(excesses.is_empty(), "{excesses:?}\n{figures}");
-    figures
+    assert!(excesses.is_empty(), "{excesses:?}");
+    String::new()
 }
 
 /// By host1, host2 and host3.

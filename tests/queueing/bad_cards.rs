@@ -104,3 +104,22 @@ fn a_job_whose_driver_does_not_start_runs_again_three_times_at_no_cost() {
     lab.await_status(&format!("{lucky}.3"), "completed");
     assert_has(lab.file(&lucky, "end.json"), r#""retry": true"#);
 }
+
+#[test]
+fn a_sweep_with_one_good_job_and_many_bad_ones_does_not_rest_the_good_cards() {
+    let lab = Lab::new(&[("a", &[24; 4])]);
+    lab.submit(
+        "--batch b --sweep n=1..40",
+        &format!("[ {{n}} = 1 ] || {{ sleep 0.1; exit 1; }}; {AWAIT_GATE}"),
+    );
+    eventually("they fail", || lab.json("ls --batch b")["counts"]["failed"] == 39);
+    assert_eq!(resting(&lab), [""; 0]);
+}
+
+#[test]
+fn a_sweep_that_runs_one_job_at_a_time_leaves_a_bad_card_though_it_is_the_largest() {
+    let lab = Lab::new(&[("a", &[48, 24])]);
+    lab.submit("--batch b --max-running 1 --sweep n=1..12", "[ $CUDA_VISIBLE_DEVICES != 0 ]");
+    // On a slow machine the card gets one more job, and then rests.
+    assert!(counts(&lab)["completed"].as_u64() >= Some(8));
+}

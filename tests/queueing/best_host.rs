@@ -18,6 +18,15 @@ fn reserving_hosts(lab: &Lab) -> Vec<String> {
         .collect()
 }
 
+fn end_runner_of_large(lab: &Lab) {
+    eventually("both runners are up", || {
+        lab.runners().len() == 2 && lab.processes().iter().all(|(_, line)| !line.contains(" reconcile "))
+    });
+    let status: Value =
+        serde_json::from_str(&lab.shell("cat ../pool/users/*/runners/large+*").stdout).unwrap();
+    end_process(status["process"]["pid"].as_i64().unwrap() as i32);
+}
+
 #[test]
 fn a_job_that_has_waited_goes_by_the_tiers_and_by_its_strategy() {
     let lab = Lab::new(&[("small", &[11]), ("large", &[80])]);
@@ -40,12 +49,7 @@ fn a_better_host_whose_runner_is_dead_only_delays_a_job() {
     lab.run("gpus").ok();
     let first = lab.hold("--gpus 0");
     let id = lab.queue("job", &format!("--after-ok {first}"));
-    eventually("both runners are up", || {
-        lab.runners().len() == 2 && lab.processes().iter().all(|(_, line)| !line.contains(" reconcile "))
-    });
-    let status: Value =
-        serde_json::from_str(&lab.shell("cat ../pool/users/*/runners/large+*").stdout).unwrap();
-    end_process(status["process"]["pid"].as_i64().unwrap() as i32);
+    end_runner_of_large(&lab);
     lab.open_gate();
     lab.await_status(&id, "completed");
     assert_eq!(lab.show(&id)["host"], "small");
@@ -67,4 +71,17 @@ fn a_reservation_moves_to_the_host_where_the_job_fits_soonest() {
     assert_eq!(lab.json("run --now -- true")["host"], "long");
     lab.open_gate();
     assert_eq!(lab.wait(&large)["host"], "short");
+}
+
+#[test]
+fn no_later_job_passes_one_that_is_left_to_a_better_host() {
+    let lab = Lab::new(&[("small", &[11]), ("large", &[80])]);
+    lab.run("gpus").ok();
+    let first = lab.hold("--gpus 0");
+    for name in ["one", "two", "three"] {
+        lab.queue(name, &format!("--after-ok {first}"));
+    }
+    end_runner_of_large(&lab);
+    lab.open_gate();
+    assert_eq!(lab.await_ran(3), "one two three");
 }

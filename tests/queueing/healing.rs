@@ -115,3 +115,14 @@ fn a_dependant_is_skipped_while_every_host_stays_full() {
     lab.await_status(&third, "skipped");
     eventually("the runner has left", || lab.runners().is_empty());
 }
+
+#[test]
+fn a_runner_that_waits_for_a_core_sees_a_new_job_for_a_card() {
+    let lab = Lab::new(&[("a", &[24]), ("b", &[24])]);
+    (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| drop(lab.hold("--gpus 0")));
+    lab.queue("extra", "--gpus 0");
+    eventually("both runners are up", || lab.runners().len() == 2);
+    lab.submit("--batch b --hold --sweep n=1,2", &format!("echo $GPUDIBS_HOST >>$LAB/ran; {AWAIT_GATE}"));
+    lab.run("release --batch b").ok();
+    assert!(["a b", "b a"].contains(&&*lab.await_ran(2)));
+}

@@ -98,7 +98,7 @@ impl RunnerHost for LocalHost {
         news: TicketNews,
     ) -> Result<Option<HostLook>, RunnerError> {
         let counts_cores = scheduler.tickets().any(|ticket| ticket.needs.gpus == 0);
-        let probes = self.cards.is_known() && needs_gpus(scheduler);
+        let probes = self.cards.is_known() && scheduler.needs_gpus();
         self.lead.set_able(probes);
         // The lead counts no cores for others, and a reservation is for its own runner to show.
         let follows = self.lead.is_followed()
@@ -179,7 +179,7 @@ impl RunnerHost for LocalHost {
             self.maintenance.is_under_way =
                 self.in_thread(|pool, prober| Event::MaintenanceDone(work(pool, prober.host)));
         }
-        let next_probe = self.cards.next_probe(view).filter(|_| needs_gpus(scheduler));
+        let next_probe = self.cards.next_probe(view).filter(|_| scheduler.needs_gpus());
         if next_probe.is_none() && !self.cards.is_probing {
             self.recorder.pause();
         }
@@ -238,10 +238,6 @@ impl RunnerHost for LocalHost {
         self.lead.set_able(false);
         self.cards.forget_locks();
     }
-}
-
-fn needs_gpus(scheduler: &HostScheduler) -> bool {
-    scheduler.tickets().any(|ticket| !ticket.held && ticket.needs.gpus > 0)
 }
 
 impl LocalHost {

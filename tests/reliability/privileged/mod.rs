@@ -165,3 +165,21 @@ fn a_host_with_other_mounts_is_asked_about_every_workdir_of_a_batch() {
         .says("does not see the workdir");
     assert_eq!(lab.names_in("pool/jobs"), [""; 0]);
 }
+
+#[test]
+fn a_runner_outlasts_a_time_in_which_it_may_not_enter_the_pool() {
+    let lab = shared_lab(&[24]);
+    lab.hold("");
+    let id = queue_as(&lab, FIRST, "job");
+    eventually("its runner has probed", || {
+        lab.shell("grep -rq GPU- ../pool/users/*/runners").code == Some(0)
+    });
+    lab.make_folder("", 0o700);
+    lab.shell("touch ../pool/pool.toml; : >>../pool/pool.toml").ok();
+    eventually("it says so", || {
+        lab.shell("grep -rq 'Permission denied' ../pool/users/*/runners").code == Some(0)
+    });
+    lab.make_folder("", 0o755);
+    lab.open_gate();
+    lab.await_status(&id, "completed");
+}

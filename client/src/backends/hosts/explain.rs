@@ -202,7 +202,14 @@ impl<'a> Queue<'a> {
             Some((runner, Some(status))) if runner.is_live() => {
                 let fault = status.fault.clone().or(status.probe_fault.clone().filter(|_| needs.gpus > 0));
                 fault
-                    .or_else(|| Some(shortage(status.view.as_ref()?, criteria)))
+                    .or_else(|| {
+                        let kept = status
+                            .reserved_for
+                            .as_ref()
+                            .filter(|_| needs.gpus == 1)
+                            .map(|(id, _)| format!("; free cards are kept for job {}", id.job.short()));
+                        Some(shortage(status.view.as_ref()?, criteria) + &kept.unwrap_or_default())
+                    })
                     .unwrap_or("being probed".into())
             }
             Some((runner, _)) => {

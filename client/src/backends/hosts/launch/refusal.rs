@@ -29,20 +29,21 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
             1 => "a free GPU".into(),
             _ => format!("{gpus} free GPUs"),
         };
-        let booked = |candidate: &Candidate| {
+        let idle_card = |candidate: &Candidate| {
             let mut obstacles = candidate
                 .view()?
                 .cards
                 .iter()
                 .filter(|card| card.is_idle())
                 .filter_map(|card| card.obstacle(criteria));
-            let booking =
-                obstacles.find(|obstacle| matches!(obstacle, Obstacle::Booked { begins_in_s: 1.., .. }))?;
-            Some(format!("; an idle one on {} is {booking}", candidate.host.name))
+            let obstacle = obstacles.find(|obstacle| {
+                matches!(obstacle, Obstacle::Booked { begins_in_s: 1.., .. } | Obstacle::Resting { .. })
+            })?;
+            Some(format!("; an idle one on {} is {obstacle}", candidate.host.name))
         };
         Failure::new(
             Kind::NoGpuNow,
-            format!("{host} has {what}{}", candidates.iter().find_map(booked).unwrap_or_default()),
+            format!("{host} has {what}{}", candidates.iter().find_map(idle_card).unwrap_or_default()),
         )
         .hint("leave out --now to wait in the queue")
     } else if heard.is_empty() || unheard.iter().any(might_fit) {
