@@ -17,6 +17,7 @@ mod host_sockets;
 mod neighbours;
 mod own_tickets;
 mod reservations;
+mod retries;
 mod runner;
 mod runner_host;
 mod runner_registry;

@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{AttemptId, Entry, Holdings, Waitlist, last_start};
 use gpudibs_policy::{
-    Card, Contender, Criteria, Gpu, HostState, HostView, Plan, Reservation, Rules, Suspicion, Turn, Waiting,
-    best_offer, plan,
+    Card, Contender, Criteria, Gpu, HostState, HostView, Plan, Reservation, Rules, Turn, best_offer, plan,
 };
 use gpudibs_pool::{OrLog, Pool, Result, Timestamp, account};
 
@@ -14,6 +13,7 @@ use crate::better_hosts::BetterHosts;
 use crate::confirmation::Confirmation;
 use crate::neighbours::Neighbours;
 use crate::reservations::{self, Reserved, Where};
+use crate::retries;
 use crate::runner_status::{ReservedFor, RunnerStatus};
 
 /// How many plans may fail on a job that is not really waiting, before the runner goes on with other work.
@@ -116,6 +116,7 @@ impl HostScheduler {
     pub fn decide(&mut self, pool: &Pool, input: SchedulerInput) -> Result<Decision> {
         self.refused.retain(|(id, _)| self.mine.entries.iter().any(|entry| entry.id == *id));
         self.mine.end_backoffs();
+        retries::pause_on_suspect_cards(pool, &mut self.mine, input.view)?;
         let (now, has_changed) = (Timestamp::now(), self.last_view != *input.view);
         let ready_jobs = self.mine.entries.iter().filter(|entry| entry.is_ready(now)).count();
         let is_at_rest = self.at_rest.as_ref().is_some_and(|rest| {
@@ -269,7 +270,7 @@ impl HostScheduler {
                     holds: holdings.as_ref().map_or(0, |holdings| holdings.of(user)),
                     last_start: neighbour.map_or(my_last_start, |it| it.last_start),
                     jobs: neighbour.map_or_else(
-                        || Some(retries_last(ready(at), &view)),
+                        || Some(retries::put_last(ready(at), &view)),
                         |it| it.is_read.then(|| ready(at)),
                     ),
                 }
@@ -421,17 +422,4 @@ enum Cause {
 /// The jobs that are given cards or keep them.
 fn turns_of(plan: &Plan) -> impl Iterator<Item = Turn> {
     plan.starts.iter().map(|(turn, _)| *turn).chain(plan.reservation.map(|it| it.turn)).chain(plan.drain)
-}
-
-/// While the only free cards are under suspicion, a retry that has failed on this host lets the user's other jobs try them.
-fn retries_last<'a>(mut jobs: Vec<Waiting<'a>>, view: &HostView) -> Vec<Waiting<'a>> {
-    let free: Vec<&Card> = view
-        .cards
-        .iter()
-        .filter(|card| card.hold.is_none() && card.is_idle() && card.rests.is_empty())
-        .collect();
-    if !free.is_empty() && free.iter().all(|card| card.suspicion > Suspicion::None) {
-        jobs.sort_by_key(|job| view.cards.iter().any(|card| job.needs.failed_on.contains(&card.gpu.uuid)));
-    }
-    jobs
 }
