@@ -77,7 +77,8 @@ struct Split {
 }
 
 impl ListWriter {
-    /// The spec as it is to be published, if that differs. Other users' jobs stay in it, where their `prune` looks for them.
+    /// The spec as it is to be published, if that differs. Other users' jobs stay in it, where their `prune` looks for
+    /// them.
     pub fn shorten(&mut self, pool: &Pool, spec: &Spec) -> Result<Option<Spec>> {
         if spec.after.len() <= MOST_INLINE {
             return Ok(None);

@@ -101,7 +101,8 @@ pub struct End {
     /// Its submit failed, and never printed its id.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub withdrawn: bool,
-    /// The attempt provably never ran, or its driver would not start. Its retry does not count against the job's retries.
+    /// The attempt provably never ran, or its driver would not start. Its retry does not count against the job's
+    /// retries.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub false_start: bool,
     /// The reason here is cut short, and the whole of it is in a private file.

@@ -75,8 +75,8 @@ impl Heartbeat {
         file.touch().map(|about| about.mode() & 0o777 == FLAGGED)
     }
 
-    /// Tells the supervisor of the attempt, if it has one, to look into the attempt's folder. The flag is the mode of its
-    /// heartbeat, which it learns with each beat at no further call.
+    /// Tells the supervisor of the attempt, if it has one, to look into the attempt's folder. The flag is the mode of
+    /// its heartbeat, which it learns with each beat at no further call.
     pub fn flag(pool: &Pool, attempt: &Attempt) -> Result<()> {
         let Some(Claim { token, by: Claimant::Run(run) }) = attempt.claim()? else { return Ok(()) };
         let heartbeat = Heartbeat { attempt: attempt.id.clone(), host: Some(run.host().into()), token };

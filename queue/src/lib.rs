@@ -24,6 +24,7 @@ mod runner_registry;
 mod runner_slot;
 pub mod runner_status;
 mod scheduler;
+mod settings_watch;
 mod status_writer;
 mod wake_marker;
 

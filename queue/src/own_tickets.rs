@@ -65,7 +65,8 @@ impl HostScheduler {
         self.refused.truncate(20);
     }
 
-    /// Shortens `pause` so that it ends when a job's start time comes or its backoff ends, or when the tickets are due to be listed.
+    /// Shortens `pause` so that it ends when a job's start time comes or its backoff ends, or when the tickets are due
+    /// to be listed.
     pub fn at_most(&self, pause: Duration) -> Duration {
         let now = Timestamp::now();
         let start_times = self.tickets().filter_map(|ticket| ticket.not_before).filter(|&time| time > now);

@@ -14,6 +14,7 @@ use gpudibs_protocol::Start;
 
 use crate::runner_status::RunnerStatus;
 use crate::scheduler::{Decision, SchedulerInput};
+use crate::settings_watch::{Occasion, SettingsWatch};
 use crate::status_writer::StatusWriter;
 use crate::wake_marker::WakeMarker;
 use crate::{HostLook, HostScheduler, RunnerError, RunnerHost, RunnerSlot, TicketNews, Wakeup};
@@ -24,11 +25,6 @@ const POLL: Duration = Duration::from_millis(1200);
 const ROUND_ASLEEP: Duration = Duration::from_secs(5);
 /// The same, while it is another user's turn.
 const POLL_WHILE_YIELDING: Duration = Duration::from_millis(500);
-/// How old the settings may be: when a job is to start, while they forbid any start, otherwise, and while asleep.
-const SETTINGS_AT_START: Duration = Duration::from_secs(2);
-const SETTINGS_IN_THE_WAY: Duration = Duration::from_secs(10);
-const SETTINGS_AT_REST: Duration = Duration::from_secs(60);
-const SETTINGS_ASLEEP: Duration = Duration::from_secs(600);
 /// How often the runner reads everything anew, in case it has missed a change: beside a free card, and asleep.
 const REVIEW: Duration = Duration::from_secs(300);
 const REVIEW_ASLEEP: Duration = Duration::from_secs(3600);
@@ -50,12 +46,8 @@ pub struct Runner<H> {
     wake_marker: WakeMarker,
     to_read: Wakeup,
     polled_at: Instant,
-    settings_read_at: Instant,
-    /// They may have changed since.
-    doubts_settings: bool,
+    settings: SettingsWatch,
     reviewed_at: Instant,
-    /// What is wrong with the settings as they are now.
-    settings_fault: Option<String>,
     /// A job has been seen to suit this host, so one odd probe or setting must not make the runner leave.
     has_suited: bool,
 }
@@ -88,10 +80,8 @@ impl<H: RunnerHost> Runner<H> {
             rules: None,
             to_read: Wakeup::ALL,
             polled_at: now,
-            settings_read_at: now,
-            doubts_settings: false,
+            settings: SettingsWatch::new(),
             reviewed_at: now,
-            settings_fault: None,
             has_suited: false,
         }
     }
@@ -168,11 +158,11 @@ impl<H: RunnerHost> Runner<H> {
             std::mem::take(&mut self.to_read.inbox) && self.scheduler.empty_inbox(&pool, &self.slot)?;
         let must_read = is_urgent || has_mail;
         self.to_read.tickets |= is_urgent;
-        self.doubts_settings |= is_urgent;
+        self.settings.may_have_changed |= is_urgent;
         let (is_in_play, mut has_news) = self.read_and_look(must_read, has_mail)?;
 
         let (rules, listed) = (self.rules(), pool.settings.host(self.slot.host()));
-        let settings_allow = listed.enabled && self.settings_fault.is_none() && self.host.can_serve(&listed);
+        let settings_allow = listed.enabled && self.settings.fault.is_none() && self.host.can_serve(&listed);
         let mut decision = Decision::default();
         if is_in_play && settings_allow && !self.look.is_backing_off {
             let HostLook { view, claimed, is_lead, .. } = &self.look;
@@ -181,13 +171,13 @@ impl<H: RunnerHost> Runner<H> {
             decision.calls.iter().for_each(|user| self.host.call(user));
         }
         let is_idle = decision.starts.is_empty() && !decision.yields;
-        let oldest_settings = match () {
-            () if !decision.starts.is_empty() || self.doubts_settings => SETTINGS_AT_START,
-            () if self.is_asleep && settings_allow => SETTINGS_ASLEEP,
-            () if settings_allow => SETTINGS_AT_REST,
-            () => SETTINGS_IN_THE_WAY,
+        let occasion = match () {
+            () if !decision.starts.is_empty() => Occasion::Start,
+            () if !settings_allow => Occasion::Forbidden,
+            () if self.is_asleep => Occasion::Asleep,
+            () => Occasion::Awake,
         };
-        if self.settings_read_at.elapsed() > oldest_settings && self.reread_settings()? {
+        if self.settings.is_due(occasion) && self.reread_settings()? {
             (has_news, self.to_read.is_urgent) = (true, true);
         } else {
             // The starts may fill the host, so the next round looks at that before it reads any ticket.
@@ -261,7 +251,7 @@ impl<H: RunnerHost> Runner<H> {
     fn fill_in(&self, status: &mut RunnerStatus, listed: &Host) {
         let needs_gpus = self.scheduler.tickets().any(|ticket| ticket.needs.gpus > 0);
         status.fault =
-            self.settings_fault.clone().or_else(|| (!listed.enabled).then(|| listed.disabled_reason()));
+            self.settings.fault.clone().or_else(|| (!listed.enabled).then(|| listed.disabled_reason()));
         status.probe_fault = self.look.probe_fault.clone();
         status.view = (self.look.knows_cards || !needs_gpus).then(|| self.look.view.clone());
         status.reserved_for = self.scheduler.reserved_for.clone();
@@ -269,7 +259,8 @@ impl<H: RunnerHost> Runner<H> {
         status.refused = self.scheduler.refused.clone();
     }
 
-    /// Returns whether it has skipped a job, whose dependants may be next. `is_due` has the folder polled ahead of its time.
+    /// Returns whether it has skipped a job, whose dependants may be next. `is_due` has the folder polled ahead of its
+    /// time.
     fn read_tickets(&mut self, is_due: bool) -> Result<bool> {
         let (mine, has_changed) = (self.scheduler.mine(), std::mem::take(&mut self.to_read.tickets));
         if has_changed || is_due || self.polled_at.elapsed() >= POLL {
@@ -325,22 +316,9 @@ impl<H: RunnerHost> Runner<H> {
 
     /// Returns whether the settings have changed.
     fn reread_settings(&mut self) -> Result<bool> {
-        (self.settings_read_at, self.doubts_settings) = (Instant::now(), false);
-        if self.settings_fault.is_none() && !self.pool.has_other_settings() {
-            return Ok(false);
-        }
-        self.rules = None;
+        let Some(pool) = self.settings.reread(&self.pool)? else { return Ok(false) };
+        (self.pool, self.rules) = (pool, None);
         self.scheduler.mark_conditions_stale();
-        let path = self.pool.present_path();
-        // Any other fault of the path may pass, and is one of the settings.
-        if self.pool.has_left(&path) {
-            return Err(RunnerError::Fatal(format!("the pool is no longer at {}", path.display())));
-        }
-        match Pool::open(&path) {
-            Ok(pool) => (self.pool, self.settings_fault) = (Arc::new(pool), None),
-            Err(error) if self.pool.is_removed() => return Err(error.into()),
-            Err(error) => self.settings_fault = Some(error.to_string()),
-        }
         self.host.use_settings(self.pool.clone()).map(|()| true)
     }
 

@@ -107,7 +107,8 @@ impl SeenRunner {
         self.seen_at.age() <= STALE && self.status.as_ref().is_some_and(|status| !status.is_halted())
     }
 
-    /// Whether the heartbeat is stale or the process halted. Unlike `!is_live()`, it is not true of a mere unread status.
+    /// Whether the heartbeat is stale or the process halted. Unlike `!is_live()`, it is not true of a mere unread
+    /// status.
     pub fn is_quiet(&self) -> bool {
         self.seen_at.age() > STALE || self.status.as_ref().is_some_and(RunnerStatus::is_halted)
     }

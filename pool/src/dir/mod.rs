@@ -152,8 +152,9 @@ impl Dir {
         self.open_child(name, OFlag::empty())
     }
 
-    /// Opens a subfolder as NFS has it in its cache, which takes no call to the file server. That serves for writing into
-    /// it, for opening its subfolders, and for reading what only this machine writes. It does not serve for a listing.
+    /// Opens a subfolder as NFS has it in its cache, which takes no call to the file server. That serves for writing
+    /// into it, for opening its subfolders, and for reading what only this machine writes. It does not serve for a
+    /// listing.
     pub fn cached_child(&self, name: &str) -> Result<Option<Dir>> {
         self.open_child(name, if self.kind == NFS { OFlag::O_PATH } else { OFlag::empty() })
     }

@@ -220,7 +220,8 @@ impl Dir {
     }
 
     fn write_new(&self, name: &str, bytes: &[u8], mode: u32, sync: bool) -> io::Result<()> {
-        // The name is one that nobody can guess, or in a folder that nobody else can write to. On NFS, `O_EXCL` takes a call.
+        // The name is one that nobody can guess, or in a folder that nobody else can write to. On NFS, `O_EXCL` takes a
+        // call.
         let exclusive = if self.kind == NFS { OFlag::O_TRUNC } else { OFlag::O_EXCL };
         let mut file = self.open_for_writing(name, CAREFUL | OFlag::O_CREAT | exclusive, mode)?;
         file.write_all(bytes)?;

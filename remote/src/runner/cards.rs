@@ -61,7 +61,8 @@ impl Cards {
         self.slots.retain(|_, slot| slot.bookings.is_empty());
     }
 
-    /// Notes a release, which spares reading that the card has no lock. Returns the token of the lock, if that was known.
+    /// Notes a release, which spares reading that the card has no lock. Returns the token of the lock, if that was
+    /// known.
     pub fn note_release(&mut self, name: &LockName) -> Option<String> {
         let old = self.slots.remove(name);
         self.forget_lock(name);
