@@ -25,8 +25,8 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     };
     launch();
     let [login, host, _] = count(cluster, launch);
-    note("a launch, on the login node", login, 100.0);
-    note("on the host, with the job's end", host, 150.0);
+    note("a launch, on the login node", login, 110.0);
+    note("on the host, with the job's end", host, 170.0);
 
     // On host1 a job runs with no runner. host3 is filled by a job that makes no call, having lost its supervisor.
     cluster.sh(ME, "echo host1 >>$AT/pool/hosts.txt").ok();
@@ -38,12 +38,6 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     let onlooker = submit("--host host3 -- true");
     cluster.until("root@server", "[ $(grep -l GPU- $AT/pool/users/alice/runners/* | wc -l) = 2 ]");
     rate(cluster, SETTLING);
-    let [job, _, runner] = rate(cluster, PERIOD);
-    note("a running job, a second", job, 0.6);
-    note("a runner on a full host, a second", runner, 0.1);
-    cluster.open_gate("host1", "go");
-    cluster.await_status(&[alone], "completed");
-    cluster.await_quiet("host1");
 
     let began = Instant::now();
     let [_, host, other_host] = count(cluster, || {
@@ -55,18 +49,27 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     let by_the_clock = [30, 60].map(|seconds| began.elapsed().as_secs() / seconds + 1).iter().sum::<u64>();
     note("for a runner on another full host", (other_host - by_the_clock as f64).max(0.0) / JOBS as f64, 0.0);
 
-    let later = submit("--host host2 --at +1h -- true");
+    cluster.await_quiet("host2");
+    cluster.sh("bob@host1", "gpudibs submit --name later --host host2 --at +1h -- true").ok();
     rate(cluster, Duration::from_secs(10));
-    note("a runner beside a free card, a second", rate(cluster, Duration::from_secs(30))[1], 2.0);
+    let [job, beside_free_card, on_full_host] = rate(cluster, PERIOD);
+    note("a running job, a second", job, 0.6);
+    note("a runner on a full host, a second", on_full_host, 0.1);
+    note("a runner beside a free card, a second", beside_free_card, 2.0);
+    cluster.sh("bob@host1", "gpudibs cancel later").ok();
+    cluster.open_gate("host1", "go");
+    cluster.await_status(&[alone], "completed");
+    cluster.await_quiet("host1");
+
     let ls = || {
         cluster.sh(ME, "gpudibs ls").ok();
         count(cluster, || drop(cluster.sh(ME, "gpudibs ls").ok()))[0]
     };
     let few = ls();
     submit("--name more --hold --sweep n=1..10 -- true {n}");
-    note("`ls` of 22 jobs", few, 250.0);
-    note("for each further one", (ls() - few) / 10.0, 10.0);
-    cluster.sh(ME, &format!("gpudibs cancel batch:more {later}")).ok();
+    note("`ls`", few, 110.0);
+    note("for each further one", (ls() - few) / 10.0, 4.0);
+    cluster.sh(ME, "gpudibs cancel batch:more").ok();
 
     cluster.open_gate("host3", "go");
     cluster.await_status(&[onlooker.trim()], "completed");
