@@ -51,8 +51,8 @@ impl Cluster {
             "up --hosts 3 {mount} --lease {} --programs {} --memory {}",
             lease.as_secs(),
             programs.display(),
-            // The crowd needs room for hundreds of runners.
-            if is_short { 384 } else { 1536 }
+            // The crowd needs room for a thousand runners.
+            if is_short { 384 } else { 3072 }
         ));
         cluster
     }

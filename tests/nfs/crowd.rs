@@ -8,8 +8,9 @@ use std::time::Duration;
 use crate::calls::{PERIOD, SETTLING, count, rate};
 use crate::cluster::Cluster;
 
-const HOSTS: usize = 12;
-const USERS: usize = 20;
+const HOSTS: usize = 20;
+const USERS: usize = 50;
+const HAND_OFFS: usize = 6;
 /// As many locks as a thousand hosts have, which each plan among several users lists.
 const OTHER_LOCKS: usize = 4000;
 /// The model's calls: a second for a job and for a runner, and for a hand-off, alone and for each waiting user.
@@ -51,7 +52,7 @@ pub fn many_hosts_and_users_keep_to_the_model(cluster: &Cluster) -> String {
         let pause = Duration::from_secs(25);
         let began = std::time::Instant::now();
         let calls = count(cluster, || {
-            for host in 1..=HOSTS / 2 {
+            for host in 1..=HAND_OFFS {
                 cluster
                     .sh(
                         "root@host2",
@@ -61,7 +62,7 @@ pub fn many_hosts_and_users_keep_to_the_model(cluster: &Cluster) -> String {
                 std::thread::sleep(pause);
             }
         });
-        (calls[1] - at_rest * began.elapsed().as_secs_f64()) / (HOSTS / 2) as f64
+        (calls[1] - at_rest * began.elapsed().as_secs_f64()) / HAND_OFFS as f64
     };
     let (hand_off, most) = (hand_offs(0), HAND_OFF + USERS as f64 * FOR_EACH_USER);
     cluster

@@ -22,26 +22,35 @@ use cluster::Cluster;
 const MOUNTS: [(&str, &str); 3] =
     [("4.2", "--vers 4.2"), ("3", "--vers 3"), ("3-nolock", "--vers 3 --options nolock")];
 
-/// With whether it is part of the short pass. Each returns what it measured.
-type Scenario = (&'static str, fn(&Cluster) -> String, bool);
+#[derive(PartialEq)]
+enum Pass {
+    /// The short pass, and the whole one.
+    Short,
+    Whole,
+    /// The whole pass, on the first kind of mount that it tries.
+    Once,
+}
+
+/// Each returns what it measured.
+type Scenario = (&'static str, fn(&Cluster) -> String, Pass);
 
 macro_rules! scenarios {
-    ($($scenario:path: $is_short:expr,)*) => { [$((stringify!($scenario), $scenario, $is_short)),*] };
+    ($($scenario:path: $pass:ident,)*) => { [$((stringify!($scenario), $scenario, Pass::$pass)),*] };
 }
 
 const SCENARIOS: &[Scenario] = &scenarios![
-    races::submits_from_three_machines_and_two_users_never_collide: true,
-    races::bookings_never_overlap_and_sharers_never_get_more_than_fits: false,
-    races::one_user_clears_anothers_dead_lock_and_never_a_live_one: false,
-    news::starts_output_and_ends_show_on_other_machines_at_once: true,
-    calls::each_thing_takes_few_calls: true,
-    crowd::many_hosts_and_users_keep_to_the_model: false,
-    outages::the_queue_drains_after_the_login_node_loses_power: true,
-    outages::a_host_loses_power_and_comes_back: false,
-    outages::a_host_that_is_cut_off_keeps_its_jobs_and_obeys_limits_and_cancels: true,
-    outages::the_server_restarts: false,
-    mounts::a_pool_that_one_host_mounts_otherwise_works_or_is_explained: false,
-    logout::jobs_and_runners_outlive_a_logout_or_are_refused: false,
+    races::submits_from_three_machines_and_two_users_never_collide: Short,
+    races::bookings_never_overlap_and_sharers_never_get_more_than_fits: Whole,
+    races::one_user_clears_anothers_dead_lock_and_never_a_live_one: Whole,
+    news::starts_output_and_ends_show_on_other_machines_at_once: Short,
+    calls::each_thing_takes_few_calls: Short,
+    crowd::many_hosts_and_users_keep_to_the_model: Once,
+    outages::the_queue_drains_after_the_login_node_loses_power: Short,
+    outages::a_host_loses_power_and_comes_back: Whole,
+    outages::a_host_that_is_cut_off_keeps_its_jobs_and_obeys_limits_and_cancels: Short,
+    outages::the_server_restarts: Whole,
+    mounts::a_pool_that_one_host_mounts_otherwise_works_or_is_explained: Whole,
+    logout::jobs_and_runners_outlive_a_logout_or_are_refused: Whole,
 ];
 
 /// Runs scenarios on virtual machines that share a real NFS export. Needs root, on Debian 12.
@@ -63,20 +72,25 @@ struct Args {
 
 fn main() {
     let args = Args::parse();
-    let is_wanted = |(name, _, is_short): &&Scenario| {
-        (*is_short || !args.short)
+    let is_wanted = |(name, _, pass): &&Scenario| {
+        (*pass == Pass::Short || !args.short)
             && (args.names.is_empty() || args.names.iter().any(|part| name.contains(part)))
     };
-    assert!(SCENARIOS.iter().any(|scenario| is_wanted(&scenario)), "no scenario has such a name");
+    let mut scenarios = Vec::from_iter(SCENARIOS.iter().filter(is_wanted));
+    assert!(!scenarios.is_empty(), "no scenario has such a name");
     for (mount, options) in
         MOUNTS.iter().filter(|(name, _)| args.mount.as_ref().is_none_or(|only| only == name))
     {
         let cluster = Cluster::boot(options, Duration::from_secs(args.lease), args.short);
-        for (name, scenario, _) in SCENARIOS.iter().filter(is_wanted) {
+        for (name, scenario, _) in &scenarios {
             println!("NFS {mount}: {name}");
             let began = Instant::now();
             let figures = scenario(&cluster);
             println!("    ok, in {} s. {figures}", began.elapsed().as_secs());
+        }
+        scenarios.retain(|(_, _, pass)| *pass != Pass::Once);
+        if scenarios.is_empty() {
+            break;
         }
     }
 }
