@@ -11,7 +11,9 @@ pub struct Verdict {
     /// Each starts with the promise that it breaks.
     pub breaches: Vec<String>,
     pub runs: usize,
-    /// How many attempts ended in each state.
+    /// How many runs exited with 0, those of pruned jobs included.
+    pub successes: usize,
+    /// How many of the attempts that are not pruned ended in each state.
     pub ends: BTreeMap<String, usize>,
 }
 
@@ -30,6 +32,7 @@ pub fn judge(pool: &Path, records: &Path, accepted: &[String]) -> Verdict {
         runs.entry(attempt.into()).or_default().push((host.into(), text(&records.join(&name))));
         verdict.runs += 1;
     }
+    runs.iter().for_each(|(attempt, runs)| verdict.judge_runs(attempt, runs));
     // A prune that died may leave later attempts without their first.
     for attempt in names(&pool.join("jobs"))
         .into_iter()
@@ -107,6 +110,19 @@ pub fn leftovers(pool: &Path) -> Vec<String> {
 }
 
 impl Verdict {
+    /// What can be told without the attempt's folder, which may have been pruned.
+    fn judge_runs(&mut self, attempt: &str, runs: &[(String, String)]) {
+        let saw = |words: &str| runs.iter().any(|(_, record)| record.contains(words));
+        self.successes += usize::from(saw("exited with 0\n"));
+        let mut require = |holds: bool, promise: &str, what: &str| {
+            self.breaches.extend((!holds).then(|| format!("{promise}: {attempt} {what}: {runs:?}")));
+        };
+        require(!saw("in use"), DOUBLE_BOOKED, "shared a card");
+        require(!saw("overbooked"), DOUBLE_BOOKED, "met more promises than fit");
+        require(runs.len() <= 1, RAN_TWICE, "ran again");
+        require(!saw("was called dead"), LOST, "was called dead while it ran");
+    }
+
     fn judge_attempt(&mut self, folder: &Path, runs: &[(String, String)], is_accepted: bool) {
         let name = folder.file_name().unwrap().to_str().unwrap();
         let json = |file| serde_json::from_str(&text(&folder.join(file))).unwrap_or(Value::Null);
@@ -124,16 +140,11 @@ impl Verdict {
             _ => folder.with_file_name(format!("{job}.{number}")),
         };
 
-        require(!saw("in use"), DOUBLE_BOOKED, "shared a card");
-        require(!saw("overbooked"), DOUBLE_BOOKED, "met more promises than fit");
-        require(runs.len() <= 1, RAN_TWICE, "ran again");
-
         require(!end.is_null(), LOST, "has no end");
         require(status == "completed" || end["reason"].is_string(), LOST, "does not say why it ended");
         require(end["retry"] != true || attempt(number + 1).exists(), LOST, "was not retried");
         let is_unasked = status == "cancelled" && !folder.join("cancel").exists();
         require(!(is_accepted && number == 1 && is_unasked), LOST, "was cancelled unasked");
-        require(!saw("was called dead"), LOST, "was called dead while it ran");
 
         require(word("status") == status, UNTRUE, &format!("has the status `{}`", word("status")));
         require(status != "completed" || saw("exited with 0"), UNTRUE, "did not complete");

@@ -44,12 +44,13 @@ fn the_promises_hold() {
     let (verdict, faults) = (lab.judge(&accepted), &chaos.dice.lock().unwrap().faults);
     let total: usize = faults.values().sum();
     println!(
-        "{} jobs, {} runs, {:?}\n{total} faults: {faults:?}",
+        "{} jobs, {} runs, {} with exit code 0; not pruned: {:?}\n{total} faults: {faults:?}",
         accepted.len(),
         verdict.runs,
+        verdict.successes,
         verdict.ends
     );
-    assert!(total >= jobs / 5 && verdict.assert_clean().ends["completed"] >= jobs / 3);
+    assert!(total >= jobs / 5 && verdict.assert_clean().successes >= jobs / 2);
 }
 
 #[test]
