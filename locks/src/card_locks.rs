@@ -19,17 +19,23 @@ pub struct CardLocks {
 
 impl CardLocks {
     pub fn read(locks: &Locks, name: &LockName) -> CardLocks {
-        let mut slot = CardLocks { lock: locks.read(name), ..CardLocks::default() };
+        let mut slot = CardLocks::read_holders(locks, name);
         if name.gpu_uuid().is_none() {
             return slot;
         }
-        if slot.lock.as_ref().is_none_or(|lock| lock.life() == Life::Dead) {
-            slot.sharers = locks.sharers(name).into_iter().map(|(_, found)| found).collect();
-            slot.released_at = slot.lock.is_none().then(|| locks.released_at(name)).flatten();
-        }
+        slot.released_at = slot.lock.is_none().then(|| locks.released_at(name)).flatten();
         match locks.bookings(name) {
             Ok(bookings) => slot.bookings = bookings,
             Err(error) => slot.damage = Some(error.to_string()),
+        }
+        slot
+    }
+
+    /// Reads only who has the card now, and neither its bookings nor its last release.
+    pub fn read_holders(locks: &Locks, name: &LockName) -> CardLocks {
+        let mut slot = CardLocks { lock: locks.read(name), ..CardLocks::default() };
+        if name.gpu_uuid().is_some() && slot.lock.as_ref().is_none_or(|lock| lock.life() == Life::Dead) {
+            slot.sharers = locks.sharers(name).into_iter().map(|(_, found)| found).collect();
         }
         slot
     }

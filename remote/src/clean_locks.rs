@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use gpudibs_jobs::{Attempt, AttemptId, End};
-use gpudibs_locks::{Found, Guard, Life, LockName, Locks};
+use gpudibs_locks::{CardLocks, Found, Guard, Life, LockName, Locks};
 use gpudibs_pool::load_history::{self, LastProbe};
 use gpudibs_pool::{Pool, Result, Timestamp};
 use gpudibs_protocol::{CleanLocks, Cleaned, CleanedLock, Settle, Settled};
@@ -18,7 +18,10 @@ pub fn clean(pool: &Pool, prober: &Prober, request: &CleanLocks) -> Result<Clean
         load_history::record(
             pool,
             prober.host,
-            &[LastProbe { probed_at, view: survey::join(pool, prober.host, report, probed_at)? }],
+            &[LastProbe {
+                probed_at,
+                view: survey::join(pool, prober.host, report, probed_at, CardLocks::read)?,
+            }],
         );
     }
     let report_of_host = probed.unwrap_or_default();

@@ -14,11 +14,11 @@ use crate::probe::Prober;
 pub fn of_gpus(pool: &Pool, prober: &Prober) -> Result<HostView, HostFault> {
     let probed_at = Timestamp::now();
     let report = prober.probe()?;
-    let view = join(pool, prober.host, &report, probed_at)?;
+    let view = join(pool, prober.host, &report, probed_at, CardLocks::read)?;
     let is_taken =
         |gpu: &Gpu| view.cards.iter().any(|card| card.gpu.uuid == gpu.uuid && card.is_locked_in_doubt);
     Ok(if diskless::remove_locks_of_earlier_boot(pool, &report, is_taken)? {
-        join(pool, prober.host, &report, probed_at)?
+        join(pool, prober.host, &report, probed_at, CardLocks::read)?
     } else {
         view
     })
@@ -28,17 +28,18 @@ pub fn of_cores(pool: &Pool) -> Result<HostView, HostFault> {
     Ok(HostView { cards: Vec::new(), free_cores: free_cores(&Locks::open(pool)?), machine: None })
 }
 
+/// Joins a probe with what `read` finds of each card's locks.
 pub(crate) fn join(
     pool: &Pool,
     host: &str,
     report: &ProbeReport,
     probed_at: Timestamp,
+    read: fn(&Locks, &LockName) -> CardLocks,
 ) -> gpudibs_pool::Result<HostView> {
     let (locks, excluded) = (Locks::open_own(pool)?, pool.settings.host(host).exclude_gpus);
     let machine_wide = MachineLocks::of(pool).with_path("read", pool.path())?;
     let card = |gpu: &Gpu| {
-        let card =
-            CardLocks::read(&locks, &LockName::gpu(&gpu.uuid)?).card(gpu.clone(), &excluded, probed_at);
+        let card = read(&locks, &LockName::gpu(&gpu.uuid)?).card(gpu.clone(), &excluded, probed_at);
         let is_elsewhere = !card.is_taken()
             && machine_wide.as_ref().is_some_and(|locks| locks.is_held_by_another_pool(&gpu.uuid));
         Some(if is_elsewhere { Card { hold: Some(hold_of_another_pool()), ..card } } else { card })

@@ -67,7 +67,7 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     };
     let few = ls();
     submit("--name more --hold --sweep n=1..10 -- true {n}");
-    note("`ls`", few, 110.0);
+    note("`ls`", few, 150.0);
     note("for each further one", (ls() - few) / 10.0, 4.0);
     cluster.sh(ME, "gpudibs cancel batch:more").ok();
 

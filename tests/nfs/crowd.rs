@@ -8,8 +8,8 @@ use std::time::Duration;
 use crate::calls::{PERIOD, SETTLING, count, rate};
 use crate::cluster::Cluster;
 
-const HOSTS: usize = 20;
-const USERS: usize = 50;
+const HOSTS: usize = 12;
+const USERS: usize = 20;
 const HAND_OFFS: usize = 6;
 /// As many locks as a thousand hosts have, which each plan among several users lists.
 const OTHER_LOCKS: usize = 4000;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, AttemptId, CardUse, Stop, Usage};
-use gpudibs_locks::Holder;
+use gpudibs_locks::{CardLocks, Holder};
 use gpudibs_policy::{Gpu, ProbeReport};
 use gpudibs_pool::{OrLog, Pool, ProbeSettings, Timestamp};
 use gpudibs_process::detach::{self, Detached};
@@ -102,7 +102,9 @@ impl Sampler {
             // Early samples are all written, so that a young job has figures.
             self.act_on(&usage, if pause < longest { Duration::ZERO } else { longest * SAMPLES_A_WRITE });
             if let Some((recorder, report)) = recorder.as_mut().zip(report) {
-                recorder.add(probed_at, || survey::join(&self.pool, &self.host, &report, probed_at).ok());
+                recorder.add(probed_at, || {
+                    survey::join(&self.pool, &self.host, &report, probed_at, CardLocks::read_holders).ok()
+                });
             }
             pause = (pause * 2).min(longest);
         }
