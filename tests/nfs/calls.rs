@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use crate::cluster::Cluster;
 
 const ME: &str = "alice@host1";
-const JOBS: usize = 20;
+/// Enough that the runner's waking and leaving count for little.
+const JOBS: usize = 60;
 /// A job writes its usage and its host's load history once in this time, so a rate is taken over all of it.
 pub const PERIOD: Duration = Duration::from_secs(300);
 /// A job's first samples come faster.
@@ -27,6 +28,16 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     let [login, host, _] = count(cluster, launch);
     note("a launch, on the login node", login, 110.0);
     note("on the host, with the job's end", host, 170.0);
+
+    let ls = || {
+        cluster.sh(ME, "gpudibs ls").ok();
+        count(cluster, || drop(cluster.sh(ME, "gpudibs ls").ok()))[0]
+    };
+    let few = ls();
+    submit("--name more --hold --sweep n=1..10 -- true {n}");
+    note("`ls` of two jobs", few, 150.0);
+    note("for each further one", (ls() - few) / 10.0, 4.0);
+    cluster.sh(ME, "gpudibs cancel batch:more").ok();
 
     // On host1 a job runs with no runner. host3 is filled by a job that makes no call, having lost its supervisor.
     cluster.sh(ME, "echo host1 >>$AT/pool/hosts.txt").ok();
@@ -60,16 +71,6 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     cluster.open_gate("host1", "go");
     cluster.await_status(&[alone], "completed");
     cluster.await_quiet("host1");
-
-    let ls = || {
-        cluster.sh(ME, "gpudibs ls").ok();
-        count(cluster, || drop(cluster.sh(ME, "gpudibs ls").ok()))[0]
-    };
-    let few = ls();
-    submit("--name more --hold --sweep n=1..10 -- true {n}");
-    note("`ls`", few, 150.0);
-    note("for each further one", (ls() - few) / 10.0, 4.0);
-    cluster.sh(ME, "gpudibs cancel batch:more").ok();
 
     cluster.open_gate("host3", "go");
     cluster.await_status(&[onlooker.trim()], "completed");
