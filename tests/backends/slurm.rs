@@ -409,9 +409,11 @@ fn gpus_top_shell_and_doctor_go_by_slurm() {
     assert_eq!(lab.json("gpus")["hosts"][1]["slurm"]["users"], json!({"root": 3}));
     {
         let terminal = lab.terminal(100, 30);
-        terminal.enter("gpudibs top");
+        terminal.enter("gpudibs top; echo top ended with $?");
         terminal.until(row, |screen| squeezed(screen).contains(row) && screen.contains("running"));
         terminal.press("q");
+        // `top` would swallow what is typed before it has gone.
+        terminal.shows("top ended with 0");
         terminal.enter("clear; COLOUR=blue gpudibs shell --host n2; echo left with $?");
         terminal.shows("[gpu 3]");
         terminal.enter("echo $COLOUR $CUDA_VISIBLE_DEVICES $PWD $(stty size); exit 3");
