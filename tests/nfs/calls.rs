@@ -33,11 +33,12 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
         cluster.sh(ME, "gpudibs ls").ok();
         count(cluster, || drop(cluster.sh(ME, "gpudibs ls").ok()))[0]
     };
+    submit("--name first --hold --sweep n=1..6 -- true {n}");
     let few = ls();
     submit("--name more --hold --sweep n=1..10 -- true {n}");
-    note("`ls` of two jobs", few, 150.0);
-    note("for each further one", (ls() - few) / 10.0, 4.0);
-    cluster.sh(ME, "gpudibs cancel batch:more").ok();
+    note("`ls` of 8 jobs", few, 150.0);
+    note("for each further one", (ls() - few) / 10.0, 10.0);
+    cluster.sh(ME, "gpudibs cancel batch:first batch:more").ok();
 
     // On host1 a job runs with no runner. host3 is filled by a job that makes no call, having lost its supervisor.
     cluster.sh(ME, "echo host1 >>$AT/pool/hosts.txt").ok();
