@@ -72,12 +72,7 @@ pub fn many_hosts_and_users_keep_to_the_model(cluster: &Cluster) -> String {
         )
         .ok();
     let among_locks = hand_offs(1);
-    cluster
-        .sh(
-            "root@host2",
-            &format!("for uid in $(seq 60000 {}); do pkill -KILL -u $uid; done; true", 60_000 + USERS),
-        )
-        .ok();
+    cluster.sh("root@host2", &format!("pkill -KILL -u $(seq -s, 60000 {})", 60_000 + USERS)).ok();
     let figures = format!(
         "{HOSTS} hosts and {USERS} users: {at_rest:.1} calls a second, where the model has {expected:.1}; \
          a hand-off {hand_off:.0}, where it has {most}; among {OTHER_LOCKS} more locks {among_locks:.0}"
