@@ -10,8 +10,8 @@ use gpudibs_pool::Timestamp;
 
 use crate::commands::{
     advise, autostart, background, batch, book, bookings, cancel, clean_locks, completions, doctor, end_rest,
-    gpus, harvest, init, logs, ls, prune, reference, reorder, results, retry, shell, show, submit, top,
-    usage, wait,
+    gpus, harvest, init, logs, ls, prune, reference, reorder, requeue, results, retry, shell, show, submit,
+    top, update, usage, wait,
 };
 
 /// Runs jobs on a lab's idle GPUs, with nothing but ssh and a shared folder.
@@ -79,6 +79,16 @@ pub enum Command {
         after_help = "Examples:\n  gpudibs retry 9f3c\n  gpudibs retry --status oom --min-free-mem-gb 40"
     )]
     Retry(retry::Args),
+    /// Stop running jobs gracefully, and queue their next attempts
+    #[command(
+        after_help = "Inside a job, it means that job, and the stop may begin before it returns.\n\nExample:\n  gpudibs requeue train"
+    )]
+    Requeue(requeue::Args),
+    /// Change what waiting jobs ask for, or the time limit of running ones
+    #[command(
+        after_help = "A waiting job keeps its place in line.\n\nExamples:\n  gpudibs update train --time +12h\n  gpudibs update 9f3c --gpus 2 --mem 64G\n  gpudibs update --batch lr --max-running 8"
+    )]
+    Update(update::Args),
     /// Keep waiting jobs from starting
     #[command(after_help = "Example:\n  gpudibs hold --status queued")]
     Hold(reorder::Args),

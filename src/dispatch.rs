@@ -4,7 +4,7 @@ use clap::CommandFactory;
 use gpudibs_client::failure::Result;
 
 use crate::cli::{Cli, Command};
-use crate::commands::{prune, *};
+use crate::commands::{prune, requeue, update, *};
 use crate::session::Session;
 
 pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
@@ -30,6 +30,9 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Wait(args) => in_pool(&|session| wait::run(session, args)),
         Command::Cancel(args) => in_pool(&|session| cancel::run(session, args)),
         Command::Retry(args) => in_pool(&|session| retry::run(session, args)),
+        Command::Requeue(args) if args.jobs.is_empty() => requeue::run_inside_a_job(json),
+        Command::Requeue(args) => in_pool(&|session| requeue::run(session, args)),
+        Command::Update(args) => in_pool(&|session| update::run(session, args)),
         Command::Hold(args) => in_pool(&|session| reorder::hold(session, args)),
         Command::Release(args) => in_pool(&|session| reorder::release(session, args)),
         Command::Priority(args) => in_pool(&|session| reorder::priority(session, args)),

@@ -7,6 +7,7 @@ mod by_hand;
 mod gpus;
 mod harness;
 mod interface;
+mod long_jobs;
 mod queueing;
 mod reliability;
 mod results;

@@ -19,13 +19,13 @@ impl Client {
     pub fn change(
         &self,
         jobs: &mut [Job],
-        change: Change,
+        change: &Change,
         mut on_each: impl FnMut(&Job, Result<()>),
     ) -> Result<()> {
         if let Change::Priority(_) = change {
             self.backend.require(Feature::Priority)?;
         }
-        self.backend.update(jobs, change, &mut |job| {
+        self.backend.reorder(jobs, change, &mut |job| {
             let outcome = record(self, job, change);
             let ticket = outcome.as_ref().ok().cloned();
             on_each(job, outcome.map(drop));
@@ -34,11 +34,10 @@ impl Client {
     }
 }
 
-fn record(context: &Context, job: &mut Job, change: Change) -> Result<Ticket> {
+/// The ticket of a job that waits, or `None` for one that is damaged. Follows the job to a retry that is due.
+pub(crate) fn await_ticket(context: &Context, job: &mut Job) -> Result<Option<Ticket>> {
     let (pool, began) = (&context.pool, Instant::now());
-    let not_waiting =
-        |job: &Job| Failure::failed(format!("{} is {}, not waiting", job.label(), job.status()));
-    let mut ticket = loop {
+    loop {
         job.refresh()?;
         if !job.is_queued() {
             return Err(not_waiting(job));
@@ -48,8 +47,8 @@ fn record(context: &Context, job: &mut Job, change: Change) -> Result<Ticket> {
             continue;
         }
         match Tickets::mine(pool)?.read(&job.attempt.id) {
-            Ok(Some(ticket)) => break ticket,
-            Err(Error::Damaged { .. }) => break job.attempt.rebuilt_ticket()?,
+            Ok(Some(ticket)) => return Ok(Some(ticket)),
+            Err(Error::Damaged { .. }) => return Ok(None),
             Err(error) => return Err(error.into()),
             Ok(None) if began.elapsed() < MOMENT => std::thread::sleep(Duration::from_millis(20)),
             Ok(None) => {
@@ -57,8 +56,18 @@ fn record(context: &Context, job: &mut Job, change: Change) -> Result<Ticket> {
                     .hint("try again in a moment"));
             }
         }
-    };
-    job.attempt.change(pool, &mut ticket, change)?;
+    }
+}
+
+fn not_waiting(job: &Job) -> Failure {
+    Failure::failed(format!("{} is {}, not waiting", job.label(), job.status()))
+}
+
+pub(crate) fn record(context: &Context, job: &mut Job, change: &Change) -> Result<Ticket> {
+    let (pool, old, began) = (&context.pool, await_ticket(context, job)?, Instant::now());
+    job.attempt.record_change(change)?;
+    let ticket = job.attempt.renew_ticket(pool, old.as_ref())?;
+    job.spec.priority = ticket.priority;
 
     // A supervisor that read the ticket just before the change has a heartbeat, and will claim.
     let is_claiming = |job: &Job| {
@@ -68,7 +77,7 @@ fn record(context: &Context, job: &mut Job, change: Change) -> Result<Ticket> {
                 .any(|(heartbeat, _)| heartbeat.attempt == job.attempt.id && heartbeat.host.is_some())
         })
     };
-    while change == Change::Hold
+    while *change == Change::Hold
         && is_claiming(job)
         && job.attempt.claim()?.is_none()
         && began.elapsed() < 2 * MOMENT
@@ -79,7 +88,7 @@ fn record(context: &Context, job: &mut Job, change: Change) -> Result<Ticket> {
     job.refresh()?;
     if !job.is_queued() {
         settle::audit_ticket(pool, &job.attempt.id)?;
-        if change == Change::Hold {
+        if *change == Change::Hold {
             return Err(not_waiting(job));
         }
     }

@@ -34,9 +34,11 @@ impl Follower {
             let Some(next) = self.job.retried()? else { return Ok(is_over && self.job.is_finished()) };
             let why = self.job.retry_after.as_ref().and_then(|end| end.reason.as_deref()).unwrap_or_default();
             let is_free = self.job.retry_after.as_ref().is_some_and(|end| end.false_start);
+            let is_requeued = self.job.retry_after.as_ref().is_some_and(|end| end.requeue.is_some());
+            let how = if is_requeued { "was stopped" } else { "did not succeed" };
             let cost = if is_free { ", at no cost in retries, since the host may be the cause" } else { "" };
             self.client.note(format!(
-                "attempt {} did not succeed: {why}; attempt {} is queued{cost}",
+                "attempt {} {how}: {why}; attempt {} is queued{cost}",
                 self.job.attempt.id.number, next.attempt.id.number
             ));
             *self = Follower {

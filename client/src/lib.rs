@@ -28,7 +28,7 @@
 //!
 //! | layer | modules |
 //! |---|---|
-//! | what a user does | `submit`, [`batch`], [`cancel`], [`retry`], `change`, `wait`, [`harvest`], [`prune`], [`doctor`], … |
+//! | what a user does | `submit`, [`batch`], [`cancel`], [`retry`], [`update`], `change`, `wait`, [`harvest`], [`prune`], [`doctor`], … |
 //! | a pool and its back end | [`Client`] |
 //! | the back ends | `backends/hosts`, `backends/slurm` |
 //! | what a back end must do | [`backend`] |
@@ -69,6 +69,7 @@ pub mod reasons;
 pub mod recovery;
 pub mod refusals;
 pub mod request;
+pub mod requeue;
 mod resolve;
 pub mod rests;
 pub mod results;
@@ -85,6 +86,7 @@ pub mod tally;
 #[cfg(test)]
 mod tests;
 mod turns;
+pub mod update;
 pub mod usage;
 pub mod user_settings;
 mod wait;

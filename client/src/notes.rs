@@ -29,6 +29,9 @@ impl Client {
                 silence(job, heartbeats).map(|silence| if *is_full { FULL_DISK.into() } else { silence }),
             );
             remarks.extend(job.outstanding());
+            if job.spec.needs.preemptible {
+                remarks.push("pre-emptible".into());
+            }
             job.note =
                 (!remarks.is_empty()).then(|| Note { why: remarks.join("; "), flags, ..Note::default() });
         }

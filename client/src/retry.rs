@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use gpudibs_jobs::{Spec, dependency_list, files, settle};
+use gpudibs_jobs::{Batch, Spec, dependency_list, files, settle};
 use gpudibs_policy::Needs;
 use gpudibs_pool::Dir;
 
@@ -12,7 +12,7 @@ use crate::backend::BatchSubmitter;
 use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::job::Job;
-use crate::request::{self, GpuOptions, SlurmOptions};
+use crate::request::{self, GpuOptions, ResourceOptions};
 use crate::resolve::{self, Resolver};
 use crate::selection::{Reading, Selected, Selection};
 use crate::snapshot::Snapshots;
@@ -24,7 +24,7 @@ pub struct RetryOptions {
     pub env: Vec<OsString>,
     pub resnapshot: bool,
     pub gpus: GpuOptions,
-    pub slurm: SlurmOptions,
+    pub resources: ResourceOptions,
 }
 
 impl Client {
@@ -79,7 +79,7 @@ fn require_end(job: &Job) -> Result<()> {
         job.label(),
         job.status()
     ))
-    .hint("to change what it asks for, cancel it, and then retry it with the new options"))
+    .hint("`gpudibs update` changes what it asks for, and `gpudibs requeue` starts a running job anew"))
 }
 
 /// What the retries of one command share.
@@ -119,18 +119,19 @@ impl Retrier<'_> {
             );
         }
         let folder = client.pool.jobs()?;
+        let old = job.attempt.current_spec()?;
+        let (needs, slurm) =
+            resolve::needs_and_resources(client, &options.gpus, &options.resources, Some(&old))?;
         let mut spec = Spec {
-            needs: options.gpus.applied_to(&job.spec.needs, client)?,
-            time_limit_ms: resolve::time_limit(client, options.time.or(job.spec.time_limit()))?,
-            ..job.attempt.current_spec()?.again(job.attempt.next_id(&folder)?.0.number)
+            needs: Needs { failed_on: settle::cards_to_avoid(&job.attempt, &Needs::default())?, ..needs },
+            slurm,
+            time_limit_ms: resolve::time_limit(client, options.time.or(old.time_limit()))?,
+            ..old.again(job.attempt.next_id(&folder)?.0.number)
         };
-        spec.needs.failed_on = settle::cards_to_avoid(&job.attempt, &Needs::default())?;
-        spec.slurm = client.backend.resolve_resources(
-            &options.slurm,
-            job.spec.slurm.as_ref(),
-            &mut spec.needs,
-            options.gpus.has_count(),
-        )?;
+        resolve::check_limits(&spec)?;
+        if let Some(batch) = &mut spec.batch {
+            batch.max_running = Batch::changed_max_running(&client.pool, &batch.id)?.or(batch.max_running);
+        }
         (spec.after, spec.after_list) = (spec.dependencies(&folder)?, None);
         if job.state.run().is_some() {
             spec.after.retain(|dependency| folder.has(dependency.job.as_str()).unwrap_or(true));

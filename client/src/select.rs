@@ -247,7 +247,7 @@ pub fn batch_named(context: &Context, user: &str, name: &str) -> Result<Vec<Job>
     members(context, &batch, user)
 }
 
-fn members(context: &Context, batch: &Batch, user: &str) -> Result<Vec<Job>> {
+pub fn members(context: &Context, batch: &Batch, user: &str) -> Result<Vec<Job>> {
     let mut jobs = load_or_recall(context, user, &batch.jobs()?)?;
     jobs.retain(|job| job.counts_in_batch_of(user));
     Ok(jobs)

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use gpudibs_jobs::placeholders::{Medium, Point, fill};
 use gpudibs_jobs::python_json::{self, Datum};
-use gpudibs_jobs::{shell_text, sweep_values, yaml};
+use gpudibs_jobs::{TimeChange, Warning, shell_text, sweep_values, yaml};
 use gpudibs_policy::{
-    Card, Criteria, HostView, Needs, ProbeReport, Rules, Strategy, best_offer, best_possible_grade, shortage,
+    Card, Criteria, HostView, Needs, ProbeReport, Rules, Strategy, best_offer, best_possible_grade,
+    parse_size, shortage,
 };
 use gpudibs_pool::{duration, hosts};
 use gpudibs_process::frames::{frame, receive};
@@ -24,10 +25,11 @@ use serde::de::DeserializeOwned;
 pub type Check = fn(&[u8]) -> bool;
 
 /// Each has a file of that name in `fuzz/seeds`, with one acceptable input a line.
-pub const TARGETS: [(&str, Check); 10] = [
+pub const TARGETS: [(&str, Check); 11] = [
     ("durations", durations),
     ("frames", frames),
     ("hosts", host_lists),
+    ("limits", limits),
     ("placeholders", placeholders),
     ("probe-json", probe_json),
     ("probe-xml", probe_xml),
@@ -47,6 +49,24 @@ fn durations(input: &[u8]) -> bool {
     let shown = duration::parse(&duration::format(length)).expect("what is shown can be typed");
     assert!(shown <= length && length - shown <= (length / 24).max(Duration::from_secs(1)));
     true
+}
+
+/// The values of `--signal`, of `update --time` and of `--mem`.
+fn limits(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let (warning, time, size) = (text.parse::<Warning>(), text.parse::<TimeChange>(), parse_size(&text));
+    if let Ok(warning) = &warning {
+        assert!(warning.signal().is_some() && !warning.lead().is_zero());
+        assert_eq!(warning.to_string().parse().as_ref(), Ok(warning));
+    }
+    if let Ok(time) = time {
+        assert_eq!(matches!(time, TimeChange::By(_)), text.trim().starts_with(['+', '-']));
+        assert!(![TimeChange::To(0), TimeChange::By(0)].contains(&time));
+    }
+    if let Ok(mb) = size {
+        assert_eq!(parse_size(&format!("{mb}M")), Ok(mb));
+    }
+    warning.is_ok() || time.is_ok() || size.is_ok()
 }
 
 fn frames(input: &[u8]) -> bool {
@@ -228,7 +248,7 @@ fn reread(report: &ProbeReport) -> Result<ProbeReport, String> {
 fn choose_from(report: &ProbeReport) {
     let cards = report.gpus.iter().map(|gpu| Card { gpu: gpu.clone(), ..Card::default() }).collect();
     let (view, rules) =
-        (HostView { cards, free_cores: 1, machine: None }, Rules::default().for_cards(&report.gpus));
+        (HostView { cards, free_cores: 1, ..HostView::default() }, Rules::default().for_cards(&report.gpus));
     for (gpus, allow_proc, strategy) in [
         (1, false, Strategy::Capacity),
         (1, true, Strategy::Fit),

@@ -401,16 +401,18 @@ impl Attempt {
         [files::EXIT_CODE, files::DRAFT_EXIT_CODE].into_iter().find_map(|name| self.written_at(name))
     }
 
-    /// What the folder itself tells about how the attempt went.
-    pub fn evidence(&self, has_retries_left: bool) -> Evidence {
+    /// What the folder itself tells about how the attempt went. `spec` is `None` if it cannot be read.
+    pub fn evidence(&self, spec: Option<&Spec>) -> Evidence {
         let exit_code = self.exit_code();
         let command_ran = self.dir.has(files::PID).unwrap_or(false);
         let tail = |stream| {
             if exit_code == Some(0) && command_ran { Vec::new() } else { self.tail(stream) }
         };
-        let may_retry = has_retries_left && !self.is_cancel_requested();
+        let spec = spec.filter(|spec| spec.may_run_again() && !self.is_cancel_requested());
         Evidence {
-            may_retry,
+            may_retry: spec.is_some_and(Spec::may_retry),
+            may_resume: spec.is_some_and(Spec::may_resume),
+            is_preemptible: spec.is_some_and(|spec| spec.needs.preemptible),
             exit_code,
             command_ran,
             stdout_tail: tail(Stream::Stdout),

@@ -3,6 +3,7 @@
 //! | file | says |
 //! |---|---|
 //! | `batch.json` | its name, and when it was made |
+//! | `limit.json` | its `--max-running`, once `update` has changed that |
 //! | `members/<n>` | the attempt that joined as number n. A manual retry joins again |
 //! | `names/<name>-<digest>.<n>` | for a job file: the nth job that was submitted under a name |
 //! | `starts/<n>` | under `--max-running`: the jobs that had a [place](crate::Places) at the nth start |
@@ -19,9 +20,9 @@ use gpudibs_pool::{Dir, Entry, Pool, Result, Timestamp, account, digest, random_
 use serde::{Deserialize, Serialize};
 
 use crate::environment::{self, Environment};
+use crate::numbered::{MOST_RECORDS, count_numbered};
 use crate::{Attempt, AttemptId, JobId, JobOutcome, JobState, Membership, Status};
 
-const MOST_MEMBERS: u32 = 1 << 30;
 const FOLDER: &str = "batches";
 /// In the user's own folder: a copy of each `batch.json`, so that finding a batch by its name need not open them all.
 const COPIES: &str = "batches.json";
@@ -29,6 +30,7 @@ const COPIES: &str = "batches.json";
 const MOST_UNCOPIED: usize = 8;
 const ABOUT: &str = "batch.json";
 const SEAL: &str = "seal.json";
+const LIMIT: &str = "limit.json";
 /// `names/` is closed to other users, since a job's name has its sweep's values in it, which may be private.
 const NAMES_MODE: u32 = 0o700;
 
@@ -37,6 +39,11 @@ pub struct About {
     pub name: String,
     pub created_at: Timestamp,
     pub max_running: Option<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Limit {
+    max_running: u32,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -91,11 +98,21 @@ impl Batch {
         self.id.starts_with("file-")
     }
 
+    /// Has jobs that join later, and the retries of those that run, keep to a new `--max-running`.
+    pub fn set_max_running(&self, max_running: u32) -> Result<()> {
+        self.dir.replace(LIMIT, &record::encode(&Limit { max_running }))
+    }
+
+    /// What [`Batch::set_max_running`] has last set for one of the caller's batches.
+    pub fn changed_max_running(pool: &Pool, id: &str) -> Result<Option<u32>> {
+        Batch::folder(pool, &account::my_name(), id)?.map_or(Ok(None), |dir| read_limit(&dir))
+    }
+
     pub fn membership(&self, max_running: Option<u32>) -> Membership {
         Membership {
             id: self.id.clone(),
             name: self.about.name.clone(),
-            max_running: max_running.or(self.about.max_running),
+            max_running: max_running.or_else(|| read_limit(&self.dir).ok()?).or(self.about.max_running),
         }
     }
 
@@ -204,7 +221,7 @@ impl Batch {
     /// The members in the order in which they joined, each read only when it is asked for.
     pub fn attempts(&self) -> Result<impl Iterator<Item = Result<AttemptId>> + use<>> {
         let members = self.members()?;
-        Ok((0..MOST_MEMBERS).map_while(move |number| member(&members, number).transpose()))
+        Ok((0..MOST_RECORDS).map_while(move |number| member(&members, number).transpose()))
     }
 
     /// Each job of the batch once, in the order in which they joined.
@@ -331,18 +348,8 @@ impl Batch {
     }
 }
 
-/// How many files a folder has that are numbered from 0. The numbers have no gaps, so a few looks tell.
-pub(crate) fn count_numbered(folder: &Dir) -> Result<u32> {
-    let (mut size, mut step) = (0, 1);
-    let has_at_least = |size: u32| folder.has(&(size - 1).to_string());
-    while step < MOST_MEMBERS && has_at_least(size + step)? {
-        (size, step) = (size + step, step * 2);
-    }
-    while step > 1 {
-        step /= 2;
-        size += if has_at_least(size + step)? { step } else { 0 };
-    }
-    Ok(size)
+fn read_limit(batch: &Dir) -> Result<Option<u32>> {
+    Ok(record::read::<Limit>(batch, LIMIT)?.map(|limit| limit.max_running))
 }
 
 fn member(members: &Dir, number: u32) -> Result<Option<AttemptId>> {

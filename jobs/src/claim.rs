@@ -36,6 +36,20 @@ pub struct Run {
     pub started_at: Timestamp,
     pub slurm_job_id: Option<String>,
     pub unshared: Option<Box<Unshared>>,
+    /// `None` for a run of an earlier release, whose supervisor takes no [requests](crate::Request).
+    pub terms: Option<Box<RunTerms>>,
+}
+
+/// What a run was started with, beside its cards.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunTerms {
+    /// The [revision](crate::Spec::revision) of the job's terms.
+    pub revision: u32,
+    pub preemptible: bool,
+    /// The processors that the job is pinned to, if any.
+    pub cpus: Vec<usize>,
+    pub memory_mb: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -57,6 +71,8 @@ struct RunRecord {
     slurm: Option<SlurmRecord>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     unshared: Option<Box<Unshared>>,
+    #[serde(default)]
+    terms: Option<Box<RunTerms>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,8 +83,8 @@ struct SlurmRecord {
 }
 
 impl From<RunRecord> for Run {
-    fn from(RunRecord { host, gpus, holder, helper, started_at, slurm, unshared }: RunRecord) -> Run {
-        let run = Run { started_at, unshared, ..Run::new(Node { host, gpus }, holder, helper) };
+    fn from(RunRecord { host, gpus, holder, helper, started_at, slurm, unshared, terms }: RunRecord) -> Run {
+        let run = Run { started_at, unshared, terms, ..Run::new(Node { host, gpus }, holder, helper) };
         match slurm {
             Some(SlurmRecord { slurm_job_id, nodes }) => run.in_slurm(slurm_job_id, nodes),
             None => run,
@@ -79,9 +95,9 @@ impl From<RunRecord> for Run {
 impl From<Run> for RunRecord {
     fn from(run: Run) -> RunRecord {
         let (Node { host, gpus }, nodes) = (run.nodes[0].clone(), run.hosts().map(String::from).collect());
-        let Run { holder, helper, started_at, slurm_job_id, unshared, .. } = run;
+        let Run { holder, helper, started_at, slurm_job_id, unshared, terms, .. } = run;
         let slurm = slurm_job_id.map(|slurm_job_id| SlurmRecord { slurm_job_id, nodes });
-        RunRecord { host, gpus, holder, helper, started_at, slurm, unshared }
+        RunRecord { host, gpus, holder, helper, started_at, slurm, unshared, terms }
     }
 }
 
@@ -102,6 +118,7 @@ impl Run {
             started_at: Timestamp::now(),
             slurm_job_id: None,
             unshared: None,
+            terms: Some(Box::default()),
         }
     }
 
@@ -110,6 +127,14 @@ impl Run {
         let others = Vec::from_iter(hosts.into_iter().filter(|host| host != self.host()));
         self.nodes.extend(others.into_iter().map(|host| Node { host, gpus: Vec::new() }));
         Run { slurm_job_id: Some(slurm_job_id), ..self }
+    }
+
+    pub fn revision(&self) -> u32 {
+        self.terms.as_ref().map_or(0, |terms| terms.revision)
+    }
+
+    pub fn is_preemptible(&self) -> bool {
+        self.terms.as_ref().is_some_and(|terms| terms.preemptible)
     }
 
     pub fn nodes(&self) -> &[Node] {

@@ -16,14 +16,19 @@ pub fn claim_for_run(
 ) -> Result<Option<ClaimRefused>> {
     heartbeat.create(pool)?;
     // `hold` writes the ticket and then looks for a heartbeat, so it sees this heartbeat or this sees the hold.
-    let is_on_hold = match Tickets::mine(pool)?.read(&attempt.id) {
-        Ok(ticket) => ticket.is_some_and(|ticket| ticket.held),
+    let ticket = Tickets::mine(pool)?.read(&attempt.id);
+    let is_on_hold = match &ticket {
+        Ok(ticket) => ticket.as_ref().is_some_and(|ticket| ticket.held),
         Err(error) => matches!(error, Error::LaterFormat { .. }),
     };
+
+    let is_outdated = ticket.is_ok_and(|ticket| ticket.is_some_and(|ticket| ticket.revision > spec.revision));
     // Slurm keeps its own holds and limits.
     let is_outside_slurm = matches!(&claim.by, Claimant::Run(run) if run.slurm_job_id.is_none());
     let refusal = if is_on_hold && is_outside_slurm {
         ClaimRefused::OnHold
+    } else if is_outdated && is_outside_slurm {
+        ClaimRefused::Outdated
     } else if let Some((batch, most)) = spec.throttle().filter(|_| is_outside_slurm)
         && !Places::take(pool, &batch, most, heartbeat)?
     {
@@ -40,6 +45,8 @@ pub fn claim_for_run(
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ClaimRefused {
     OnHold,
+    /// The job has been updated since its start was planned.
+    Outdated,
     /// Its batch runs this many jobs already, and may run no more.
     MaxRunning(u32),
     /// Another supervisor, or a cancel, has claimed the attempt.

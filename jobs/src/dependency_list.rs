@@ -43,12 +43,6 @@ impl Versioned for Spec {
     }
 }
 
-impl Versioned for Ticket {
-    fn version(&self) -> u64 {
-        1 + u64::from(self.after_list.is_some())
-    }
-}
-
 impl Spec {
     pub fn has_dependencies(&self) -> bool {
         !self.after.is_empty() || self.after_list.is_some()

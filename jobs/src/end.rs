@@ -5,12 +5,12 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use gpudibs_policy::{Blame, InvalidValue};
+use gpudibs_policy::{Blame, InvalidValue, memory_size};
 use gpudibs_pool::{Timestamp, duration};
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
-use crate::failure_reason;
+use crate::{HostUse, failure_reason};
 
 const CANCELLED: &str = "cancelled by its user";
 const KILLED_FOR_MEMORY: &str = "killed by the kernel, for want of host memory";
@@ -111,18 +111,55 @@ pub struct End {
     /// For a failure whose error says what has caused it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blame: Option<Blame>,
+    /// Set together with `retry`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requeue: Option<Requeue>,
+    /// It is `oom` for the memory of its host, and not of a card.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacked_host_memory: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host_use: Option<HostUse>,
 }
 
 /// Why a job did not end by itself.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Stop {
     Cancel,
+    /// It has been warned of this time limit, and nothing else has stopped it.
+    Warned(Duration),
     TimeLimit(Duration),
     Idle(Duration),
+    /// It has used more than this `--mem`, in megabytes.
+    Memory(u64),
+    Requeue {
+        is_from_inside: bool,
+    },
+    /// Its cards are wanted for something else. This is the end's reason.
+    Preempted(String),
+    /// Its terms were changed while it was being started, and its command has not run.
+    Outdated,
     /// Slurm has ended the job, with this status and reason.
-    Slurm(Status, &'static str),
+    Slurm(Status, String),
     /// Something else told the supervisor to stop.
     Signal,
+}
+
+impl Stop {
+    /// Whether the job's warning signal, if it has one, opens the grace period.
+    pub fn opens_with_warning(&self) -> bool {
+        matches!(self, Stop::Preempted(_) | Stop::Requeue { is_from_inside: false })
+    }
+}
+
+/// Why the next attempt is due although this one has not failed. It waits for no pause, and uses up no retry.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Requeue {
+    /// It has reached its time limit, and uses up one of its `--resumes`.
+    Resume,
+    /// It has given way, or its user has asked for it.
+    Free,
 }
 
 /// What is known about an attempt that is over.
@@ -136,6 +173,9 @@ pub struct Evidence {
     pub host_rebooted: bool,
     /// Retries are left, and nobody has asked for a cancel.
     pub may_retry: bool,
+    /// The same, of resumes.
+    pub may_resume: bool,
+    pub is_preemptible: bool,
     pub stdout_tail: Vec<u8>,
     pub stderr_tail: Vec<u8>,
 }
@@ -153,11 +193,14 @@ impl End {
             false_start: false,
             has_private_reason: false,
             blame: None,
+            requeue: None,
+            lacked_host_memory: false,
+            host_use: None,
         }
     }
 
     pub(crate) fn may_quote_the_job(&self) -> bool {
-        matches!(self.status, Status::Failed | Status::Oom)
+        self.status == Status::Failed || self.is_gpu_oom()
     }
 
     /// A copy of the end whose reason reveals nothing of the job's command or output.
@@ -173,8 +216,7 @@ impl End {
 
     /// Whether the job ran out of a card's memory, and not of its host's.
     pub fn is_gpu_oom(&self) -> bool {
-        self.status == Status::Oom
-            && self.reason.as_deref().is_some_and(|reason| !reason.starts_with(KILLED_FOR_MEMORY))
+        self.status == Status::Oom && !self.lacked_host_memory
     }
 
     pub fn cancelled() -> End {
@@ -186,45 +228,59 @@ impl End {
     }
 
     pub fn judge(evidence: &Evidence, finished_at: Timestamp) -> End {
-        let (status, reason) = match (evidence.stop, evidence.exit_code) {
-            (Some(Stop::Cancel), _) => (Status::Cancelled, Some(CANCELLED.into())),
-            (Some(Stop::TimeLimit(limit)), _) => {
-                (Status::Timeout, Some(format!("reached its time limit of {}", duration::format(limit))))
-            }
-            (Some(Stop::Idle(limit)), _) => (
-                Status::Timeout,
-                Some(format!("its GPUs were idle for {}, its --idle-timeout", duration::format(limit))),
-            ),
-            (Some(Stop::Slurm(status, reason)), _) => (status, Some(reason.into())),
-            // After a kill for memory, systemd stops the rest of a scope that gpudibs has not made, such as a
-            // terminal's.
-            (Some(Stop::Signal), _) if evidence.killed_for_memory => {
-                (Status::Oom, Some(KILLED_FOR_MEMORY.into()))
-            }
-            (Some(Stop::Signal), _) => {
-                (Status::Lost, Some("its supervisor was told to stop, as at a shutdown or a logout".into()))
-            }
-            (None, None) if evidence.host_rebooted => (Status::Lost, Some("its host rebooted".into())),
+        let (status, reason) = match (&evidence.stop, evidence.exit_code) {
+            (Some(stop), _) => stopped(evidence, stop),
+            (None, None) if evidence.host_rebooted => (Status::Lost, "its host rebooted".into()),
             (None, None) => {
-                (Status::Lost, Some("it died together with its supervisor, and left no exit code".into()))
+                (Status::Lost, "it died together with its supervisor, and left no exit code".into())
             }
-            (None, Some(0)) if evidence.command_ran => (Status::Completed, None),
-            (None, Some(code)) => {
-                let (status, reason) = failure(evidence, code);
-                (status, Some(reason))
-            }
+            (None, Some(0)) if evidence.command_ran => (Status::Completed, String::new()),
+            (None, Some(code)) => failure(evidence, code),
         };
-        let retry = evidence.may_retry && status.is_failure();
+        let requeue = match &evidence.stop {
+            Some(Stop::Warned(_) | Stop::TimeLimit(_) | Stop::Slurm(Status::Timeout, _)) => {
+                evidence.may_resume.then_some(Requeue::Resume)
+            }
+            Some(Stop::Preempted(_)) => evidence.is_preemptible.then_some(Requeue::Free),
+            Some(Stop::Requeue { .. } | Stop::Outdated) => Some(Requeue::Free),
+            _ => None,
+        };
         End {
-            status,
             exit_code: evidence.exit_code,
-            reason,
+            reason: (status != Status::Completed).then_some(reason),
             finished_at,
-            retry,
-            withdrawn: false,
-            false_start: false,
-            has_private_reason: false,
+            retry: requeue.is_some() || (evidence.may_retry && status.is_failure()),
+            requeue,
+            lacked_host_memory: status == Status::Oom
+                && (evidence.killed_for_memory || evidence.stop.is_some()),
             blame: (status == Status::Failed).then(|| failure_reason::blame(&evidence.stderr_tail)).flatten(),
+            ..End::declared(status, "")
+        }
+    }
+}
+
+/// Once a stop has begun, it decides the state, whatever the exit code.
+fn stopped(evidence: &Evidence, stop: &Stop) -> (Status, String) {
+    let length = |length: &Duration| duration::format(*length);
+    match stop {
+        Stop::Cancel => (Status::Cancelled, CANCELLED.into()),
+        Stop::Warned(limit) => {
+            (Status::Timeout, format!("exited after the warning of its time limit of {}", length(limit)))
+        }
+        Stop::TimeLimit(limit) => (Status::Timeout, format!("reached its time limit of {}", length(limit))),
+        Stop::Idle(limit) => {
+            (Status::Timeout, format!("its GPUs were idle for {}, its --idle-timeout", length(limit)))
+        }
+        Stop::Memory(mb) => (Status::Oom, format!("used more RAM than its --mem of {}", memory_size(*mb))),
+        Stop::Requeue { .. } => (Status::Cancelled, "requeued by its user".into()),
+        Stop::Preempted(why) if evidence.is_preemptible => (Status::Cancelled, why.clone()),
+        Stop::Preempted(why) => (Status::Lost, why.clone()),
+        Stop::Outdated => (Status::Cancelled, "updated just as it was starting".into()),
+        Stop::Slurm(status, reason) => (*status, reason.clone()),
+        // After a kill for memory, systemd stops the rest of a scope that gpudibs has not made, such as a terminal's.
+        Stop::Signal if evidence.killed_for_memory => (Status::Oom, KILLED_FOR_MEMORY.into()),
+        Stop::Signal => {
+            (Status::Lost, "its supervisor was told to stop, as at a shutdown or a logout".into())
         }
     }
 }

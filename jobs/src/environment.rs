@@ -16,7 +16,7 @@ pub type Environment = BTreeMap<OsString, OsString>;
 pub(crate) const CAP: u64 = 16 << 20;
 
 /// What gpudibs sets for a job, whatever the submitter had.
-pub const SET_BY_GPUDIBS: [&str; 17] = [
+pub const SET_BY_GPUDIBS: [&str; 18] = [
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
     variables::JOB_ID,
@@ -33,6 +33,7 @@ pub const SET_BY_GPUDIBS: [&str; 17] = [
     variables::ON_END,
     variables::BATCH,
     variables::PORT,
+    variables::CPUS,
     variables::INPUT,
 ];
 
@@ -144,10 +145,13 @@ fn describes_process(name: &str) -> bool {
 
 /// This process's environment, less what is bound to this machine, login or process.
 pub fn portable() -> Environment {
+    // A job that is submitted from inside a pinned one is not to take that job's number of threads for its user's choice.
+    let follows_cpus = std::env::var_os(variables::CPUS) == std::env::var_os("OMP_NUM_THREADS");
     let is_bound = |name: &str| {
         BOUND.contains(&name)
             || describes_process(name)
             || SET_BY_GPUDIBS.contains(&name)
+            || (name == "OMP_NUM_THREADS" && follows_cpus)
             || BOUND_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
     };
     std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(is_bound)).collect()

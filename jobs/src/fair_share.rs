@@ -12,7 +12,11 @@ const LAST_START: &str = "last-start";
 
 /// Each locked card's UUID, with each user on it. No lock is opened, but for the caller's own under a limit.
 #[derive(Default)]
-pub struct Holdings(HashSet<(String, String)>);
+pub struct Holdings {
+    held: HashSet<(String, String)>,
+    /// The cards of pre-emptible jobs, which count only among those.
+    borrowed: HashSet<(String, String)>,
+}
 
 /// `limits.gpus_per_user`, as it keeps one user from taking more.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
@@ -32,31 +36,35 @@ impl Holdings {
                 || pool.settings.limits.gpus_per_user.is_none()
                 || locks.read_live(name).is_some_and(|found| !is_given_up(pool, &found))
         };
-        let owned = locks
-            .names()?
-            .into_iter()
-            .filter(|name| name.gpu_uuid().is_some())
-            .filter_map(|name| Some((locks.owner(&name)?, name)));
-        let unshared = index::unshared_runs(pool)?.into_iter();
-        let unshared = unshared.flat_map(|(attempt, run)| {
-            Vec::from_iter(run.gpus().iter().map(|gpu| (gpu.uuid.clone(), attempt.user())))
-        });
-        Ok(Holdings(
-            owned
-                .filter(|(uid, name)| counts(name, *uid))
-                .filter_map(|(uid, name)| Some((name.gpu_uuid()?.into(), account::name_of(uid))))
-                .chain(unshared)
-                .collect(),
-        ))
+        let mut holdings = Holdings::default();
+        for name in locks.names()? {
+            if let Some(uuid) = name.gpu_uuid()
+                && let Some((uid, is_preemptible)) = locks.owner(&name).filter(|(uid, _)| counts(&name, *uid))
+            {
+                holdings.add(uuid, account::name_of(uid), is_preemptible);
+            }
+        }
+        for (attempt, run) in index::unshared_runs(pool)? {
+            run.gpus().iter().for_each(|gpu| holdings.add(&gpu.uuid, attempt.user(), run.is_preemptible()));
+        }
+        Ok(holdings)
+    }
+
+    fn add(&mut self, uuid: &str, user: String, is_preemptible: bool) {
+        if is_preemptible { &mut self.borrowed } else { &mut self.held }.insert((uuid.into(), user));
     }
 
     /// Counts a card that the caller is about to lock.
     pub fn add_mine(&mut self, uuid: &str) {
-        self.0.insert((uuid.into(), account::my_name()));
+        self.add(uuid, account::my_name(), false);
     }
 
     pub fn of(&self, user: &str) -> u32 {
-        self.0.iter().filter(|(_, owner)| owner == user).count() as u32
+        self.held.iter().filter(|(_, owner)| owner == user).count() as u32
+    }
+
+    pub fn borrowed_by(&self, user: &str) -> u32 {
+        self.borrowed.iter().filter(|(_, owner)| owner == user).count() as u32
     }
 
     /// Why the caller may not take that many more GPUs now, if the pool's limit forbids it.

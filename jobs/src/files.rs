@@ -8,7 +8,9 @@ pub const CLAIM: &str = "claim.json";
 pub const END: &str = "end.json";
 /// Why a private job failed, which may quote its output.
 pub const REASON: &str = "reason.txt";
-pub const CHANGES: &str = "changes.json";
+pub const CHANGES: &str = "changes.d";
+pub const REQUESTS: &str = "requests.d";
+pub const PREEMPTS: &str = "preempts.d";
 /// The host on which a waiting attempt reserves cards.
 pub const RESERVED: &str = "reserved.json";
 pub const CANCEL: &str = "cancel";
@@ -23,8 +25,7 @@ pub const STDERR: &str = "stderr.log";
 pub const LOG_ORDER: &str = "logs.order";
 /// On Slurm: the supervisor has begun to stop the job.
 pub const STOPPING: &str = "stopping";
-/// The job has reached its time limit without a supervisor, and is being stopped.
-pub const OVERDUE: &str = "overdue";
+pub const STOP: &str = "stop.json";
 pub const SCRIPT: &str = "launch.sh";
 pub const USAGE: &str = "usage.json";
 pub const CODE: &str = "git.json";
@@ -78,7 +79,9 @@ const RECORDS: &[&str] = &[
     STDERR,
     LOG_ORDER,
     STOPPING,
-    OVERDUE,
+    STOP,
+    REQUESTS,
+    PREEMPTS,
     SCRIPT,
     USAGE,
     CODE,

@@ -19,7 +19,8 @@
 //! - An attempt with a claim, a dead holder and no end is settled by any process of its user on the
 //!   holder's machine. An unreachable host proves nothing.
 //! - A retry is the publishing of the next attempt's folder, allowed once this one has an end. A job's
-//!   state is that of its last attempt, or `queued` while an automatic retry is due.
+//!   state is that of its last attempt, or `queued` while an automatic retry is due. A job that is resumed, has given
+//!   way or is requeued goes on by such a retry too.
 
 pub mod artifacts;
 mod attempt;
@@ -47,36 +48,42 @@ pub mod index;
 pub mod inheritance;
 mod job_state;
 mod max_running;
+mod numbered;
 pub mod on_end;
 mod outcome;
 pub mod placeholders;
+mod preempting;
 pub mod privacy;
 mod process_limits;
 pub mod python_json;
 mod relations;
+mod requests;
 pub mod rests;
 pub mod results;
 pub mod settle;
 pub mod shell_text;
 mod slurm;
 mod spec;
+mod stop;
 pub mod sweep_values;
 mod ticket;
 mod ticket_copies;
+mod time_limit;
 mod usage;
 mod waitlist;
+mod warning;
 mod workdir;
 pub mod yaml;
 
 pub use attempt::{Attempt, State, Stream};
 pub use batch::{Batch, Named, Seal};
-pub use changes::Change;
-pub use claim::{Claim, Claimant, GivenGpu, Node, Run, Unshared};
+pub use changes::{Change, Terms};
+pub use claim::{Claim, Claimant, GivenGpu, Node, Run, RunTerms, Unshared};
 pub use claiming::{ClaimRefused, claim_for_run};
 pub use code_state::CodeState;
 pub use dependency::DependencyCheck;
 pub use eligibility::{Circumstances, Eligibility, Wait};
-pub use end::{End, Evidence, Status, Stop};
+pub use end::{End, Evidence, Requeue, Status, Stop};
 pub use fair_share::{GpuLimit, Holdings, last_start, note_start};
 pub use id::{AttemptId, JobId};
 pub use job_state::JobState;
@@ -84,12 +91,15 @@ pub use max_running::Places;
 pub use outcome::{JobOutcome, PastAttempt};
 pub use process_limits::ProcessLimits;
 pub use relations::{Dependency, DependencyList, Membership};
+pub use requests::{Answer, OpenRequest, Request};
 pub use slurm::{Sent, is_slurm_id};
 pub use spec::{
     Activation, Command, Inheritance, Input, Launcher, LeftFiles, OutOfReach, SlurmAsk, Snapshot, Spec,
     ToSync,
 };
 pub use ticket::{Ticket, Tickets, WAKE};
-pub use usage::{CardUse, Gauge, Usage};
+pub use time_limit::{TimeChange, check_time_limit};
+pub use usage::{CardUse, Gauge, HostUse, Usage};
 pub use waitlist::{Entry, Waitlist};
+pub use warning::Warning;
 pub use workdir::{Workdir, WorkdirNotSeen};

@@ -9,8 +9,8 @@ use std::collections::{HashMap, HashSet};
 use gpudibs_pool::{Dir, OrLog, Pool, Result, account, record};
 use serde::{Deserialize, Serialize};
 
-use crate::batch::count_numbered;
 use crate::index::{self, Heartbeat};
+use crate::numbered::count_numbered;
 use crate::{Attempt, AttemptId, Batch, JobId, Tickets};
 
 const STARTS: &str = "starts";

@@ -58,7 +58,7 @@ impl JobOutcome {
     /// `None` unless the last of the attempts has ended.
     pub fn of(attempts: &[Attempt]) -> Result<Option<JobOutcome>> {
         let Some((last, earlier)) = attempts.split_last() else { return Ok(None) };
-        let spec = last.spec()?;
+        let spec = last.current_spec()?;
         let earlier =
             earlier.iter().filter_map(|it| it.spec().and_then(|spec| PastAttempt::of(it, &spec)).transpose());
         let earlier = earlier.collect::<Result<_>>()?;

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gpudibs_pool::account;
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use gpudibs_locks::capacity;
+use gpudibs_pool::{account, variables};
+use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 use rustix::process::{getpriority_process, setpriority_process};
@@ -41,7 +42,11 @@ impl ProcessLimits {
             finite(soft).map(|soft| (name.to_string(), (Some(soft), finite(hard))))
         });
         let mask = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
-        let cores = Vec::from_iter((0..CpuSet::count()).filter(|&core| mask.is_set(core) == Ok(true)));
+        // The processors of a pinned job are its own, and no choice for the jobs that it submits.
+        let cores = match variables::path(variables::CPUS) {
+            Some(_) => capacity::cpus().to_vec(),
+            None => Vec::from_iter((0..CpuSet::count()).filter(|&core| mask.is_set(core) == Ok(true))),
+        };
         ProcessLimits {
             host_name: account::host_name(),
             nice: getpriority_process(None).unwrap_or_default(),
@@ -77,12 +82,11 @@ impl ProcessLimits {
         }
         // Only root can become less nice. If the host refuses, the job runs with this process's niceness.
         let _ = setpriority_process(None, self.nice);
-        let mut mask = CpuSet::new();
-        let is_whole =
-            self.cores.iter().flat_map(|&(first, last)| first..=last).all(|core| mask.set(core).is_ok());
-        if is_same_machine && is_whole && !is_in_slurm {
+
+        if is_same_machine && !is_in_slurm {
             // The cores may be outside this process's cpuset. The job then keeps the cores that it has.
-            let _ = sched_setaffinity(Pid::from_raw(0), &mask);
+            let _ =
+                capacity::pin_to(&Vec::from_iter(self.cores.iter().flat_map(|&(first, last)| first..=last)));
         }
     }
 }

@@ -8,8 +8,8 @@ use nix::sys::signal::Signal;
 
 use crate::index::{self, Heartbeat};
 use crate::{
-    Attempt, AttemptId, Claimant, End, Evidence, Run, Sent, Spec, State, Status, Stop, Ticket, Tickets,
-    artifacts, dependency_list, files, full_disk, on_end, results,
+    Attempt, AttemptId, Batch, Claimant, End, Evidence, Requeue, Run, Sent, Spec, State, Status, Stop,
+    Ticket, Tickets, artifacts, dependency_list, files, full_disk, on_end, results,
 };
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
@@ -19,13 +19,19 @@ pub fn conclude(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
     if attempt.status_word() != Some(end.status) {
         attempt.set_status(end.status)?;
     }
-    conclude_after_status(pool, attempt, attempt.spec().ok().as_ref(), end)
+    conclude_after_status(
+        pool,
+        attempt,
+        attempt.current_spec().or_else(|_| attempt.spec()).ok().as_ref(),
+        end,
+    )
 }
 
 /// The steps of [`conclude`] that follow the final status. `spec` is `None` if it cannot be read.
 pub fn conclude_after_status(pool: &Pool, attempt: &Attempt, spec: Option<&Spec>, end: &End) -> Result<()> {
     let tickets = Tickets::mine(pool)?;
-    if end.retry {
+    // For a host without the shared disk, the machine that fetches the end publishes the next attempt.
+    if end.retry && pool.remote_root().is_none() {
         retry(pool, attempt, end, &tickets)?;
     } else if let Some(spec) = spec {
         if end.status != Status::Completed {
@@ -49,25 +55,10 @@ fn retry(pool: &Pool, attempt: &Attempt, end: &End, tickets: &Tickets) -> Result
     let next = match attempt.next_id(&pool.jobs()?)? {
         (id, true) => Attempt::open_mine(pool, &id)?,
         (id, false) => {
-            let spec = attempt.current_spec()?;
-            let delay = pool.settings.jobs.retry_delay;
-            let backoff = (delay * (1 << spec.retries_used.min(16))).min(LONGEST_BACKOFF.max(delay));
-            let spec = Spec {
-                retries_used: spec.retries_used + u32::from(!end.false_start),
-                driver_failures: spec.driver_failures + u32::from(end.blame == Some(Blame::Driver)),
-                not_before: Some(end.finished_at + backoff),
-                // The previous release of gpudibs records a change of priority only in the ticket.
-                priority: old.as_ref().map_or(spec.priority, |ticket| ticket.priority),
-                after: Vec::new(),
-                after_list: None,
-                needs: Needs {
-                    outgrown_mb: outgrown_by(attempt, end)?.max(spec.needs.outgrown_mb),
-                    failed_on: cards_to_avoid(attempt, &spec.needs)?,
-                    ..spec.needs.clone()
-                },
-                ..spec.again(id.number)
-            };
-            Attempt::publish(pool, &spec, &attempt.environment()?)?
+            let spec = next_spec(pool, attempt, end, id.number)?;
+            // The previous release of gpudibs records a change of priority only in the ticket.
+            let priority = old.as_ref().map_or(spec.priority, |ticket| ticket.priority);
+            Attempt::publish(pool, &Spec { priority, ..spec }, &attempt.environment()?)?
         }
     };
     // A cancel writes its file and then looks for the next attempt, so either it sees the retry or this sees it.
@@ -95,6 +86,30 @@ fn retry(pool: &Pool, attempt: &Attempt, end: &End, tickets: &Tickets) -> Result
     Ok(())
 }
 
+fn next_spec(pool: &Pool, attempt: &Attempt, end: &End, number: u32) -> Result<Spec> {
+    let mut spec = attempt.current_spec()?;
+    if let Some(batch) = &mut spec.batch {
+        batch.max_running = Batch::changed_max_running(pool, &batch.id)?.or(batch.max_running);
+    }
+    let delay = if end.requeue.is_some() { Duration::ZERO } else { pool.settings.jobs.retry_delay };
+    let backoff = (delay * (1 << spec.retries_used.min(16))).min(LONGEST_BACKOFF.max(delay));
+    Ok(Spec {
+        retries_used: spec.retries_used + u32::from(!end.false_start && end.requeue.is_none()),
+        resumes_used: spec.resumes_used + u32::from(end.requeue == Some(Requeue::Resume)),
+        requeued_for: end.requeue.and(end.reason.clone()),
+        driver_failures: spec.driver_failures + u32::from(end.blame == Some(Blame::Driver)),
+        not_before: Some(end.finished_at + backoff),
+        after: Vec::new(),
+        after_list: None,
+        needs: Needs {
+            outgrown_mb: outgrown_by(attempt, end)?.max(spec.needs.outgrown_mb),
+            failed_on: cards_to_avoid(attempt, &spec.needs)?,
+            ..spec.needs.clone()
+        },
+        ..spec.again(number)
+    })
+}
+
 /// The cards on which this attempt and the last few before it have failed. Running out of memory or time is not a
 /// card's doing.
 pub fn cards_to_avoid(attempt: &Attempt, needs: &Needs) -> Result<Vec<String>> {
@@ -114,7 +129,7 @@ pub fn cards_to_avoid(attempt: &Attempt, needs: &Needs) -> Result<Vec<String>> {
 
 /// The size of the smallest of the attempt's cards, if it has run out of memory.
 fn outgrown_by(attempt: &Attempt, end: &End) -> Result<Option<u64>> {
-    let Some(Claimant::Run(run)) = attempt.claimant()?.filter(|_| end.status == Status::Oom) else {
+    let Some(Claimant::Run(run)) = attempt.claimant()?.filter(|_| end.is_gpu_oom()) else {
         return Ok(None);
     };
     Ok(run.gpus().iter().filter_map(|gpu| gpu.memory_total_mb).min())
@@ -159,7 +174,7 @@ pub fn audit_ticket(pool: &Pool, id: &AttemptId) -> Result<()> {
     };
     match attempt.state()? {
         State::Queued if attempt.is_cancel_requested() => cancel(pool, &attempt).map(drop),
-        State::Starting(_) | State::Running(_) if !attempt.spec()?.may_retry() => {
+        State::Starting(_) | State::Running(_) if !attempt.current_spec()?.may_run_again() => {
             Tickets::mine(pool)?.remove(id)
         }
         State::Ended(None, end) => declare(pool, &attempt, &end).map(drop),
@@ -207,11 +222,14 @@ pub fn secure_results_late(pool: &Pool, attempt: &Attempt) {
 
 /// Works out the end of an attempt that has no `end.json`, from the other files in its folder.
 pub fn judge(attempt: &Attempt, host_rebooted: bool, stop: Option<Stop>) -> End {
-    let overdue = || {
-        attempt.dir.has(files::OVERDUE).ok()?.then(|| attempt.spec().ok()?.time_limit())?.map(Stop::TimeLimit)
+    // A cancel wins over any other stop, and a stop that the attempt's supervisor has begun over one that came later.
+    let begun = attempt.recorded_stop();
+    let stop = match begun {
+        _ if attempt.is_cancel_requested() => Some(Stop::Cancel),
+        None | Some(Stop::Warned(_)) => stop.or(begun),
+        Some(_) => begun,
     };
-    let stop = attempt.is_cancel_requested().then_some(Stop::Cancel).or(stop).or_else(overdue);
-    let recorded = attempt.evidence(attempt.spec().is_ok_and(|spec| spec.may_retry()));
+    let recorded = attempt.evidence(attempt.current_spec().ok().as_ref());
     // Only `lost` goes without an exit code, and only a kill keeps `launch.sh` from leaving one.
     let killed = (stop.is_some() && recorded.command_ran).then_some(128 + Signal::SIGKILL as i32);
     let evidence = Evidence { stop, host_rebooted, exit_code: recorded.exit_code.or(killed), ..recorded };

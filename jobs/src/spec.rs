@@ -10,7 +10,7 @@ use gpudibs_pool::{OsText, Pool, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AttemptId, Dependency, DependencyList, JobId, Membership, ProcessLimits, Workdir, files, privacy,
+    AttemptId, Dependency, DependencyList, JobId, Membership, ProcessLimits, Warning, Workdir, files, privacy,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,6 +32,19 @@ pub struct Spec {
     /// The job is ended once all its GPUs have been idle for this long.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idle_timeout_ms: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<Warning>,
+    /// How often the job is queued again after its time limit, and how often it has been.
+    #[serde(default)]
+    pub resumes: u32,
+    #[serde(default)]
+    pub resumes_used: u32,
+    /// Why the last attempt was stopped, if this one follows without a failure.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requeued_for: Option<String>,
+    /// How many [changes](crate::Terms) of its terms have been applied to this copy of `job.json`.
+    #[serde(skip)]
+    pub revision: u32,
     /// From TERM to KILL, where it is not the pool's `kill_grace`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub grace_ms: Option<u64>,
@@ -216,7 +229,7 @@ impl Spec {
             params: Vec::new(),
             artifacts: Vec::new(),
             snapshot: None,
-            slurm: self.slurm.clone().map(|ask| SlurmAsk { options: Vec::new(), template: None, ..ask }),
+            slurm: self.slurm.as_ref().map(SlurmAsk::redacted),
             sync: None,
             output: None,
             inheritance: None,
@@ -230,6 +243,16 @@ impl Spec {
 
     pub fn may_retry(&self) -> bool {
         self.retries_used < self.retries
+    }
+
+    pub fn may_resume(&self) -> bool {
+        self.resumes_used < self.resumes
+    }
+
+    /// Whether another attempt may follow without any command of its user. The attempt then keeps its ticket while it
+    /// runs, and with that its runners.
+    pub fn may_run_again(&self) -> bool {
+        self.may_retry() || self.may_resume() || self.needs.preemptible
     }
 
     /// The id of its batch and how many of that may run at once, if that is limited.
@@ -250,6 +273,9 @@ impl Spec {
             launcher: Launcher::myself(),
             retries_used: 0,
             driver_failures: 0,
+            resumes_used: 0,
+            requeued_for: None,
+            revision: 0,
             not_before: None,
             submitted_on_hold: false,
             ..self.clone()
@@ -257,7 +283,8 @@ impl Spec {
     }
 
     pub fn grace(&self, pool: &Pool) -> Duration {
-        self.grace_ms.map_or(pool.settings.jobs.kill_grace, Duration::from_millis)
+        let grace = self.grace_ms.map_or(pool.settings.jobs.kill_grace, Duration::from_millis);
+        if self.needs.preemptible { grace.min(pool.settings.limits.preemption_grace()) } else { grace }
     }
 
     pub fn time_limit(&self) -> Option<Duration> {
@@ -329,4 +356,10 @@ pub struct SlurmAsk {
     pub options: Vec<String>,
     /// The text around the batch script's one command.
     pub template: Option<String>,
+}
+
+impl SlurmAsk {
+    pub(crate) fn redacted(&self) -> SlurmAsk {
+        SlurmAsk { options: Vec::new(), template: None, ..self.clone() }
+    }
 }

@@ -7,7 +7,8 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use gpudibs_policy::Needs;
-use gpudibs_pool::{Dir, Pool, Result, Timestamp, record};
+use gpudibs_pool::record::{self, Versioned};
+use gpudibs_pool::{Dir, Pool, Result, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{AttemptId, Dependency, DependencyList, Spec};
@@ -36,6 +37,12 @@ pub struct Ticket {
     pub throttle: Option<(String, u32)>,
     /// Hosts that have seen the workdir. If it goes, the job fails there instead of waiting for ever.
     pub workdir_seen_by: Vec<String>,
+    /// The [revision](crate::Spec::revision) of the job's terms.
+    #[serde(default)]
+    pub revision: u32,
+    /// The job has `--signal` or `--resumes`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_resumable: bool,
 }
 
 impl Ticket {
@@ -51,6 +58,8 @@ impl Ticket {
             not_before: spec.not_before,
             throttle: spec.throttle(),
             workdir_seen_by: Vec::new(),
+            revision: spec.revision,
+            is_resumable: spec.warning.is_some() || spec.resumes > 0,
         }
     }
 
@@ -65,6 +74,14 @@ impl Ticket {
     /// The sort key among one user's tickets: the smallest goes first.
     pub fn rank(&self) -> (Reverse<i32>, Timestamp) {
         (Reverse(self.priority), self.submitted_at)
+    }
+}
+
+impl Versioned for Ticket {
+    fn version(&self) -> u64 {
+        let Needs { preemptible, cpus, memory_mb, .. } = self.needs;
+        let has_new_needs = preemptible || cpus.is_some() || memory_mb.is_some();
+        1 + u64::from(self.after_list.is_some() || self.revision > 0 || self.is_resumable || has_new_needs)
     }
 }
 

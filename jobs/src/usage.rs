@@ -1,4 +1,4 @@
-//! `usage.json`: how much an attempt has used its GPUs, as sampled by its supervisor.
+//! `usage.json`: how much an attempt has used its GPUs and its host, as sampled by its supervisor.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -22,6 +22,15 @@ pub struct Usage {
     pub idle_since: BTreeMap<u32, Timestamp>,
     /// The cards on which the attempt has processes although it was not given them.
     pub strays: Vec<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_use: Option<HostUse>,
+}
+
+/// What an attempt has used of its host's memory and processors.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostUse {
+    pub peak_ram_mb: u64,
+    pub cpu_seconds: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -73,10 +73,13 @@ impl Locks {
     }
 
     /// Since when the booking's cards have stood unused. Another user's job that runs on into the booking counts as
-    /// use, since it keeps the booker out.
+    /// use, since it keeps the booker out. A pre-emptible job does not.
     fn unused_since(&self, booking: &Booking, now: Timestamp) -> Option<Timestamp> {
         // A dead lock's card was in use until a time that is noted when the lock goes.
-        let is_in_use = |card: LockName| self.read(&card).is_some() || !self.sharers(&card).is_empty();
+        let is_in_use = |card: LockName| {
+            let sharers = self.sharers(&card).into_iter().map(|(_, found)| found);
+            self.read(&card).into_iter().chain(sharers).any(|found| !found.is_preemptible())
+        };
         if booking.starts_at > now {
             return Some(booking.starts_at);
         }

@@ -62,7 +62,10 @@ impl CardLocks {
             gpu,
             ..Card::default()
         };
-        for found in self.locks().filter(|found| found.life() != Life::Dead) {
+        let live = Vec::from_iter(self.locks().filter(|found| found.life() != Life::Dead));
+        card.is_preemptible =
+            self.damage.is_none() && !live.is_empty() && live.iter().all(|found| found.is_preemptible());
+        for found in live {
             if let Found::Lock(lock) = found {
                 card.taken_at = card.taken_at.into_iter().chain([lock.locked_at.micros()]).min();
             }

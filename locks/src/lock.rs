@@ -31,6 +31,17 @@ pub struct Lock {
     /// What a sharer has been promised.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub share_mb: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub preemptible: bool,
+}
+
+/// The lock of a pre-emptible job has this mode, so that fair share can leave it out without opening it.
+const PREEMPTIBLE_MODE: u32 = 0o744;
+
+impl Lock {
+    pub(crate) fn file_mode(&self) -> u32 {
+        if self.preemptible { PREEMPTIBLE_MODE } else { 0o644 }
+    }
 }
 
 /// What reading a lock file has found.
@@ -55,6 +66,10 @@ impl fmt::Display for Unreadable {
 }
 
 impl Found {
+    pub fn is_preemptible(&self) -> bool {
+        matches!(self, Found::Lock(lock) if lock.preemptible)
+    }
+
     pub fn life(&self) -> Life {
         match self {
             Found::Lock(lock) => lock.holder.life(),
@@ -141,9 +156,9 @@ impl Locks {
         Ok(self.dir.names()?.into_iter().filter_map(|name| name.try_into().ok()).collect())
     }
 
-    /// The uid of the lock's user, found without opening it.
-    pub fn owner(&self, name: &LockName) -> Option<u32> {
-        Some(self.dir.stat(&name.0).ok()??.uid)
+    /// The uid of the lock's user, and whether its job is pre-emptible. Both are found without opening it.
+    pub fn owner(&self, name: &LockName) -> Option<(u32, bool)> {
+        self.dir.stat(&name.0).ok()?.map(|stat| (stat.uid, stat.mode == PREEMPTIBLE_MODE))
     }
 
     pub fn read(&self, name: &LockName) -> Option<Found> {

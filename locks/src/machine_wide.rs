@@ -88,6 +88,15 @@ pub fn send_to(name: &str) -> bool {
     UnixDatagram::unbound().and_then(send).is_ok()
 }
 
+/// The rest of each name that is bound and begins with `start`.
+pub(crate) fn bound_below(start: &str) -> Vec<String> {
+    let (table, start) = (std::fs::read("/proc/net/unix").unwrap_or_default(), format!(" @gpudibs/{start}"));
+    String::from_utf8_lossy(&table)
+        .lines()
+        .filter_map(|line| Some(line.split_once(&start)?.1.into()))
+        .collect()
+}
+
 fn address(name: &str) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("gpudibs/{name}"))
 }

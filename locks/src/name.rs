@@ -8,6 +8,7 @@
 //! | `<uuid>.bookings` | who has booked it |
 //! | `<uuid>.used` | by its time, when a job last left it while it was booked |
 //! | `<machine>.<n>.core` | a job without a GPU runs |
+//! | `<machine>.promises` | which jobs have processors or memory there, or are pre-emptible |
 
 use gpudibs_policy::InvalidValue;
 use gpudibs_pool::digest;
@@ -22,6 +23,17 @@ pub struct LockName(pub(crate) String);
 pub(crate) const SHARED: &str = "shared";
 pub(crate) const USED: &str = "used";
 pub(crate) const BOOKINGS: &str = "bookings";
+pub(crate) const PROMISES: &str = ".promises";
+
+/// The name of this machine's [`Promises`](crate::Promises).
+pub fn promises_file() -> String {
+    format!("{}{PROMISES}", machine_name())
+}
+
+fn machine_name() -> String {
+    let this = Machine::this();
+    digest(format!("{} {}", this.machine_id, this.host_name).as_bytes())
+}
 
 impl LockName {
     /// `None` if the UUID would not make a plain file name, or could be taken for another's slot.
@@ -31,8 +43,7 @@ impl LockName {
 
     /// One for each core of this machine, for jobs without a GPU.
     pub fn cores() -> impl Iterator<Item = LockName> {
-        let this = Machine::this();
-        let machine = digest(format!("{} {}", this.machine_id, this.host_name).as_bytes());
+        let machine = machine_name();
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         (0..cores).map(move |core| LockName(format!("{machine}.{core}.core")))
     }

@@ -1,9 +1,9 @@
 //! Taking, releasing and removing locks, all under the guard.
 
-use gpudibs_pool::{Pool, Result, Timestamp, record};
+use gpudibs_pool::{OrLog, Pool, Result, Timestamp, record};
 
 use crate::lock::{Found, Lock, find};
-use crate::{Guard, Life, LockName};
+use crate::{Guard, Life, LockName, Promise};
 
 /// The answer to a try. Busy is no error.
 #[derive(Debug)]
@@ -19,6 +19,7 @@ pub struct Held {
     names: Vec<LockName>,
     token: String,
     first: Option<Box<Lock>>,
+    has_promise: bool,
 }
 
 impl Guard {
@@ -35,13 +36,15 @@ impl Guard {
             names: wanted.iter().map(|(name, _)| name.clone()).collect(),
             token: wanted.first().map(|(_, lock)| lock.token.clone()).unwrap_or_default(),
             first: wanted.first().map(|(_, lock)| lock.clone().into()),
+            has_promise: false,
         };
         for (name, lock) in wanted {
-            let failure = match record::publish_once(&self.locks.dir, &name.0, lock) {
-                Ok(stands) if stands.token == held.token => continue,
-                Ok(stands) => Ok(Taken::Busy(name.clone(), Found::Lock(Box::new(stands)))),
-                Err(error) => Err(error),
-            };
+            let failure =
+                match record::publish_once_with_mode(&self.locks.dir, &name.0, lock, lock.file_mode()) {
+                    Ok(stands) if stands.token == held.token => continue,
+                    Ok(stands) => Ok(Taken::Busy(name.clone(), Found::Lock(Box::new(stands)))),
+                    Err(error) => Err(error),
+                };
             self.release(&held, false)?;
             return failure;
         }
@@ -60,20 +63,51 @@ impl Guard {
             Life::InDoubt => in_doubt(found),
             Life::Dead => true,
         });
-        if stale.is_some() {
-            self.note_use(name);
+        if let Some(found) = &stale {
+            if !found.is_preemptible() {
+                self.note_use(name);
+            }
             self.locks.dir.remove(&name.0)?;
         }
         Ok(stale)
     }
 
+    /// Records what the job has been promised beside its locks, if anything, and ends its request to victims. If that
+    /// fails, the locks are released.
+    pub fn add_promise(&self, mut held: Held, job_id: &str, promise: Option<Promise>) -> Result<Held> {
+        held.has_promise = promise.is_some();
+        let added = self.change_promises(|promises| {
+            promises.requests.retain(|request| request.asked.job_id != job_id);
+            promises.jobs.extend(promise);
+        });
+        match added {
+            Ok(()) => Ok(held),
+            Err(error) => self.release(&held, false).and(Err(error)),
+        }
+    }
+
+    /// Writes into a job's locks when its time is up now.
+    pub fn set_end(&self, held: &Held, ends_by: Option<Timestamp>) -> Result<()> {
+        held.names.iter().try_for_each(|name| match find(&self.locks.dir, name) {
+            Some(Found::Lock(lock)) if lock.token == held.token => {
+                let bytes = record::encode(&Lock { ends_by, ..(*lock).clone() });
+                self.locks.dir.replace_synced_with_mode(&name.0, &bytes, lock.file_mode())
+            }
+            _ => Ok(()),
+        })
+    }
+
     fn release(&self, held: &Held, was_used: bool) -> Result<()> {
+        if held.has_promise {
+            // The promise lapses anyway when this process exits.
+            self.withdraw_promise(&held.token).or_log("withdraw a promise");
+        }
         let hints = was_used.then(|| self.locks.hints()).flatten();
         for name in &held.names {
             if !matches!(find(&self.locks.dir, name), Some(Found::Lock(lock)) if lock.token == held.token) {
                 continue;
             }
-            if was_used {
+            if was_used && !held.first.as_ref().is_some_and(|lock| lock.preemptible) {
                 self.note_use(name);
             }
             let moved = hints.filter(|_| name.gpu_uuid().is_some()).map(|hints| {
@@ -92,6 +126,10 @@ impl Guard {
 }
 
 impl Held {
+    pub fn has_promise(&self) -> bool {
+        self.has_promise
+    }
+
     /// The first of the locks, if they are on cards that are not shared.
     pub fn on_whole_card(&self) -> Option<Box<Lock>> {
         self.first.clone().filter(|lock| lock.gpu_uuid.is_some() && lock.share_mb.is_none())
@@ -139,6 +177,7 @@ mod tests {
             locked_at: Timestamp::now(),
             ends_by: None,
             share_mb: None,
+            preemptible: false,
         };
         let wanted: Vec<_> = uuids.iter().map(|uuid| (name(uuid), lock.clone())).collect();
         match Guard::take(pool).unwrap().take_all(&wanted).unwrap() {

@@ -55,7 +55,7 @@ impl Card {
     }
 
     fn met_by(&self, criteria: Criteria) -> impl Iterator<Item = &Booked> {
-        self.bookings.iter().filter(move |booked| {
+        self.bookings.iter().filter(move |_| !criteria.needs.preemptible).filter(move |booked| {
             criteria.asker.is_some_and(|Asker { user, now, time_limit }| {
                 let end = after(now, time_limit.unwrap_or(criteria.rules.assumed_time));
                 booked.user != user && overlap(&booked.time, &(now..end.max(now + 1)))
@@ -81,6 +81,9 @@ impl Card {
     /// Until when it is likely to stay in use by others than the asker.
     pub fn busy_until(&self, criteria: Criteria) -> i64 {
         let Some(Asker { user, now, .. }) = criteria.asker else { return i64::MIN };
+        if self.is_preemptible {
+            return now;
+        }
         let assumed = after(now, criteria.rules.assumed_time);
         let jobs = match (&self.hold, Card { bookings: Vec::new(), ..self.clone() }.obstacle(criteria)) {
             (_, None) => Vec::new(),

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Advice, Gpu, MachineLoad, Suspicion};
+use crate::{Advice, Amount, Gpu, MachineLoad, Resources, Suspicion};
 
 /// A host as it sees itself: its probe together with its locks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -14,6 +14,12 @@ pub struct HostView {
     pub free_cores: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machine: Option<MachineLoad>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Resources>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub preemptible: Vec<PreemptibleJob>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<YieldRequest>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -24,6 +30,9 @@ pub struct Card {
     pub just_released: bool,
     /// The pool's owner keeps it out of the pool.
     pub excluded: bool,
+    /// It has jobs, and all of them are pre-emptible.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_preemptible: bool,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sharers: Vec<Sharer>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -112,4 +121,34 @@ pub struct Sharer {
     /// Those of the card's processes that are known to be its own.
     #[serde(default)]
     pub pids: Vec<u32>,
+}
+
+/// A running job that gives way when it is asked to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PreemptibleJob {
+    /// The token of its locks.
+    pub token: String,
+    pub job_id: String,
+    pub user: String,
+    pub gpu_uuids: Vec<String>,
+    /// In microseconds.
+    pub started_at: i64,
+    pub promised: Amount,
+    pub memory_used_mb: u64,
+    /// It may run beside processes from outside gpudibs, which stay when it goes.
+    pub allow_proc: bool,
+    /// It has been asked already, so choosing it stops no further job.
+    pub is_leaving: bool,
+}
+
+/// An asker for which cards and resources are kept until its victims have gone, and for moments after.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct YieldRequest {
+    pub job_id: String,
+    pub user: String,
+    /// The cards that the asker is to get, those that are free already included.
+    pub gpu_uuids: Vec<String>,
+    pub amount: Amount,
+    /// The victims' tokens.
+    pub victims: Vec<String>,
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Criteria, Hold, HostView, Obstacle, count, gigabytes};
+use crate::{Card, Criteria, Hold, HostView, Obstacle, count, gigabytes};
 
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -66,11 +66,31 @@ impl fmt::Display for Obstacle {
     }
 }
 
+impl Card {
+    /// One of this card's obstacles in words, which also say if its jobs would give way.
+    pub fn describe(&self, obstacle: &Obstacle) -> String {
+        match obstacle {
+            Obstacle::Held(Hold::Job { job_id, user, .. }) if self.is_preemptible => {
+                format!("running {user}'s pre-emptible job {}", short_id(job_id))
+            }
+            Obstacle::Shared { jobs } if self.is_preemptible => {
+                format!("shared by {}", count(*jobs, "pre-emptible job"))
+            }
+            _ => obstacle.to_string(),
+        }
+    }
+}
+
 /// What a host has free and what is wrong with the rest, such as
 /// `2 of 4 free: GPUs 0,1 running ana's job 51be03aa`.
 pub fn shortage(view: &HostView, criteria: Criteria) -> String {
+    let cards = shortage_of_cards(view, criteria);
+    view.lack(criteria).map_or(cards.clone(), |lack| format!("{lack}; {cards}"))
+}
+
+fn shortage_of_cards(view: &HostView, criteria: Criteria) -> String {
     if criteria.needs.gpus == 0 {
-        return format!("{} free for jobs without a GPU", count(view.free_cores as usize, "core"));
+        return format!("{} free for jobs without a GPU", count(view.cores_to_give() as usize, "core"));
     }
     if view.cards.is_empty() {
         return "has no GPU".into();
@@ -84,7 +104,7 @@ pub fn shortage(view: &HostView, criteria: Criteria) -> String {
     for card in &view.cards {
         let why = match card.obstacle(criteria) {
             Some(Obstacle::OtherModel) => format!("another model, {}", card.gpu.model()),
-            Some(obstacle) => obstacle.to_string(),
+            Some(obstacle) => card.describe(&obstacle),
             None => continue,
         };
         match groups.iter_mut().find(|(known, _)| *known == why) {

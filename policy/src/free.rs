@@ -1,8 +1,9 @@
 //! Whether a card is free for a job, and if not, what is in the way.
 
+use crate::booking::after;
 use crate::needs::NEVER_FREE_MB;
 use crate::{
-    Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, Needs, Obstacle, Occupant, Rules, Sample, Sharer,
+    Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, Lack, Needs, Obstacle, Occupant, Rules, Sample, Sharer,
 };
 
 impl Card {
@@ -148,10 +149,47 @@ impl HostView {
             .any(|needs| self.cards.iter().any(|card| card.obstacle(Criteria::new(needs, rules)).is_none()))
     }
 
+    /// What the host lacks for the job beside cards. A host whose resources are not known lacks nothing.
+    pub fn lack(&self, criteria: Criteria) -> Option<Lack> {
+        let (mut resources, needed) = (self.resources?, criteria.amount());
+        self.requests.iter().for_each(|request| resources.promise(request.amount));
+        resources.lack_for_good(needed).or_else(|| resources.lack_now(needed))
+    }
+
+    /// Whether the host would lack nothing for the job if all jobs with promises had ended.
+    pub(crate) fn lacks_only_what_is_promised(&self, criteria: Criteria) -> bool {
+        self.resources.is_none_or(|mut resources| {
+            resources.release(resources.promised, 0);
+            resources.lack_now(criteria.amount()).is_none()
+        })
+    }
+
+    /// Whether an ordinary job could have anything now, or once pre-emptible jobs have given way.
+    pub fn has_anything_to_give(&self, rules: &Rules) -> bool {
+        !self.preemptible.is_empty() || self.has_card_to_give(rules)
+    }
+
+    /// Marks the host as it will be once that job has these cards, and what else it needs.
+    pub fn give_to(&mut self, job_id: &str, gpus: &[Gpu], criteria: Criteria) {
+        let user = criteria.asker.map_or("", |asker| asker.user);
+        let ends_by = criteria.asker.and_then(|asker| Some(after(asker.now, asker.time_limit?)));
+        let cards = self.cards.iter_mut().filter(|card| gpus.iter().any(|gpu| gpu.uuid == card.gpu.uuid));
+        cards.for_each(|card| card.give_to(job_id, user, criteria.needs.share_mb, ends_by));
+        self.free_cores = self.free_cores.saturating_sub(gpus.is_empty().into());
+        self.resources.iter_mut().for_each(|resources| resources.promise(criteria.amount()));
+    }
+
+    /// How many more jobs without a GPU it would take, beside the askers among them.
+    pub fn cores_to_give(&self) -> u32 {
+        let askers = self.requests.iter().filter(|request| request.gpu_uuids.is_empty());
+        self.free_cores.saturating_sub(askers.count() as u32)
+    }
+
     /// Whether the job would fit if everyone else left and every fault were mended.
     pub fn could_ever_fit(&self, criteria: Criteria) -> bool {
         let suitable = self.cards.iter().filter(|card| card.mismatch(criteria).is_none());
         suitable.count() >= criteria.needs.gpus as usize
+            && self.resources.is_none_or(|resources| resources.lack_for_good(criteria.amount()).is_none())
     }
 }
 

@@ -13,24 +13,32 @@ mod invalid_value;
 mod load;
 mod needs;
 mod order;
+mod planned_host;
+mod preemption;
 mod rank;
 mod reserving;
+mod resources;
 #[cfg(test)]
 mod samples;
 mod sharing;
+mod walk;
 mod words;
 
 pub use advice::Advice;
 pub use booking::{Opening, earliest_opening};
-pub use card::{Booked, Card, Hold, HostView, Obstacle, Rest, Sharer};
+pub use card::{Booked, Card, Hold, HostView, Obstacle, PreemptibleJob, Rest, Sharer, YieldRequest};
 pub use explain::shortage;
 pub use gpu::{Gpu, GpuProcess, MachineLoad, ProbeReport};
 pub use health::{Blame, FAILURES_IN_A_ROW, Suspicion, Symptoms, most_cards_fail, rest_after};
 pub use invalid_value::InvalidValue;
 pub use load::{IDLE_BELOW, Occupant, Sample};
 pub use needs::{Asker, Criteria, Needs, Rules, SharingRules, Strategy, megabytes_in};
-pub use order::{Contender, HostState, Plan, Reservation, Turn, Waiting, line, plan};
+pub use order::{Plan, line, plan};
+pub use planned_host::{HostState, Reservation};
+pub use preemption::{Preemption, best_preemption};
 pub use rank::{Grade, Offer, best_host, best_offer, best_possible_grade, card_rank};
+pub use resources::{Amount, Lack, Resources, parse_size};
+pub use walk::{Contender, Turn, Waiting};
 
 pub use reserving::{fits_in, is_worth_moving};
-pub use words::{count, gigabytes};
+pub use words::{count, gigabytes, memory_size};

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Gpu;
 use crate::invalid_value::InvalidValue;
+use crate::{Amount, Gpu};
 
 const DEFAULT_MIN_FREE_MB: u64 = 8 * 1024;
 /// Up to this much stays in use on a card that nobody has.
@@ -77,6 +77,15 @@ pub struct Needs {
     /// It may go to any host without the shared disk, and not only to one that it names.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub sync: bool,
+    /// It runs only on what no other job wants, and gives way.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub preemptible: bool,
+    /// On a lab's own hosts. Zero asks for none, whatever the pool's default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<u32>,
+    /// The same, of the host's memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_mb: Option<u64>,
 }
 
 impl Default for Needs {
@@ -96,6 +105,9 @@ impl Default for Needs {
             failed_on: Vec::new(),
             visible: Vec::new(),
             sync: false,
+            preemptible: false,
+            cpus: None,
+            memory_mb: None,
         }
     }
 }
@@ -104,6 +116,11 @@ impl Needs {
     /// Whether the job could start on a host that has no [card to give](crate::HostView::has_card_to_give).
     pub fn may_fit_a_full_host(&self) -> bool {
         self.gpus == 0 || self.allow_proc || self.max_util.is_some()
+    }
+
+    /// How many GPUs count against its user's limit, and in fair share.
+    pub fn counted_gpus(&self) -> u32 {
+        if self.preemptible { 0 } else { self.gpus }
     }
 
     /// Whether the same cards suit both, whichever each prefers.
@@ -138,6 +155,8 @@ pub struct Rules {
     pub sharing: SharingRules,
     /// How long a job without a time limit is taken to run, when a booking lies ahead.
     pub assumed_time: Duration,
+    /// What a job without `--cpus` or `--mem` is promised for each of its GPUs.
+    pub per_gpu: Amount,
 }
 
 impl Default for Rules {
@@ -150,6 +169,7 @@ impl Default for Rules {
             strategy: Strategy::Capacity,
             sharing: SharingRules::default(),
             assumed_time: Duration::from_secs(24 * 3600),
+            per_gpu: Amount::default(),
         }
     }
 }
@@ -191,6 +211,14 @@ impl<'a> Criteria<'a> {
         self.needs.max_util.unwrap_or(self.rules.max_util)
     }
 
+    pub fn amount(&self) -> Amount {
+        let (needs, per_gpu) = (self.needs, self.rules.per_gpu);
+        Amount {
+            cpus: needs.cpus.unwrap_or(per_gpu.cpus.saturating_mul(needs.gpus)),
+            memory_mb: needs.memory_mb.unwrap_or(per_gpu.memory_mb.saturating_mul(needs.gpus.into())),
+        }
+    }
+
     pub fn strategy(&self) -> Strategy {
         self.needs
             .outgrown_mb
@@ -208,6 +236,8 @@ impl<'a> Criteria<'a> {
         Needs {
             min_free_mem_mb: Some(self.min_free_mb()),
             max_util: Some(self.max_util()),
+            cpus: Some(self.amount().cpus),
+            memory_mb: Some(self.amount().memory_mb),
             ..self.needs.clone()
         }
     }

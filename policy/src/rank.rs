@@ -27,6 +27,13 @@ pub struct Grade {
     unrest: u8,
 }
 
+impl Grade {
+    /// Worse than any offer's.
+    pub fn worst() -> Grade {
+        Grade { place: u32::MAX, ..Grade::default() }
+    }
+}
+
 /// The best that one host can do for a job.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Offer {
@@ -40,9 +47,15 @@ pub struct Offer {
 /// The best cards that are free on this host, if there are enough.
 pub fn best_offer(view: &HostView, criteria: Criteria) -> Option<Offer> {
     let wanted = criteria.needs.gpus as usize;
-    if wanted == 0 {
+    if view.lack(criteria).is_some() {
+        return None;
+    } else if wanted == 0 {
         let usage = (u64::MAX - u64::from(view.free_cores), [0; 4]);
-        return (view.free_cores > 0).then(|| Offer { grade: Grade::default(), usage, gpus: Vec::new() });
+        return (view.cores_to_give() > 0).then(|| Offer {
+            grade: Grade::default(),
+            usage,
+            gpus: Vec::new(),
+        });
     }
     let free: Vec<&Card> = view.cards.iter().filter(|card| card.obstacle(criteria).is_none()).collect();
     let host = standing(free.len().checked_sub(wanted)?, criteria);
@@ -111,7 +124,12 @@ pub(crate) fn best_set<C: Ord, D: Ord>(
 /// The best grade that a host could offer, given its cards and locks but not what else runs there.
 pub fn best_possible_grade(view: &HostView, criteria: Criteria) -> Option<Grade> {
     let emptied = |card: &Card| Card { gpu: card.gpu.emptied(), ..card.clone() };
-    let empty = HostView { cards: view.cards.iter().map(emptied).collect(), free_cores: 1, machine: None };
+    let empty = HostView {
+        cards: view.cards.iter().map(emptied).collect(),
+        free_cores: 1,
+        resources: view.resources,
+        ..HostView::default()
+    };
     let grade = best_offer(&empty, criteria)?.grade;
     // Use outside gpudibs can only make a host fuller, which `pack` prefers.
     Some(if criteria.strategy() == Strategy::Pack { Grade { host: 0, ..grade } } else { grade })

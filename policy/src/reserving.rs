@@ -11,6 +11,7 @@ const LEAST_GAIN: Duration = Duration::from_secs(2);
 ///
 /// A job is expected to use up its time limit. One without a limit is expected to run as long again as it has run.
 pub fn fits_in(view: &HostView, criteria: Criteria, now: i64) -> Option<Duration> {
+    let view = &view.without_preemptible();
     let left = |(card, ends_by): (&Card, i64)| match ends_by {
         i64::MAX => now.saturating_sub(card.taken_at.unwrap_or(now)),
         _ => ends_by.saturating_sub(now),
@@ -28,11 +29,12 @@ pub fn is_worth_moving(here: Duration, there: Duration, earlier_moves: u32) -> b
     (here + LEAST_GAIN).as_secs_f64() * factor < there.as_secs_f64()
 }
 
-/// How many more cards the job needs here, if only gpudibs jobs are in its way.
+/// How many more cards the job needs here, if only gpudibs jobs are in its way. Pre-emptible jobs are not.
 pub(crate) fn missing(view: &HostView, criteria: Criteria) -> Option<usize> {
-    let wanted = criteria.needs.gpus as usize;
+    let (view, wanted) = (&view.without_preemptible(), criteria.needs.gpus as usize);
     let free = view.cards.iter().filter(|card| card.obstacle(criteria).is_none()).count();
-    (free + ends_of_jobs(view, criteria).count() >= wanted).then(|| wanted.saturating_sub(free))
+    (free + ends_of_jobs(view, criteria).count() >= wanted && view.lacks_only_what_is_promised(criteria))
+        .then(|| wanted.saturating_sub(free))
 }
 
 /// Each card that only a job keeps from being free, with when that job's time is up.

@@ -16,7 +16,7 @@ pub fn host(sizes_mb: &[u64]) -> HostView {
     HostView {
         cards: (0..).zip(sizes_mb).map(|(index, &mb)| card(index, mb)).collect(),
         free_cores: 4,
-        machine: None,
+        ..HostView::default()
     }
 }
 

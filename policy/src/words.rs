@@ -11,3 +11,8 @@ pub fn gigabytes(mb: u64) -> String {
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
+
+/// As [`gigabytes`], but `500 MB` below one of those.
+pub fn memory_size(mb: u64) -> String {
+    if mb < 1024 { format!("{mb} MB") } else { gigabytes(mb) }
+}

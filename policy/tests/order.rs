@@ -28,7 +28,7 @@ fn host(picture: &str) -> HostView {
         });
         Card { gpu, hold: hold.filter(|_| mark != 'x'), ..Card::default() }
     };
-    HostView { cards: (0..).zip(picture.chars()).map(card).collect(), free_cores: 1, machine: None }
+    HostView { cards: (0..).zip(picture.chars()).map(card).collect(), free_cores: 1, ..HostView::default() }
 }
 
 #[derive(Clone, Debug)]
@@ -59,6 +59,7 @@ fn contenders(users: &[User]) -> Vec<Contender<'_>> {
             Contender {
                 user: name,
                 holds: user.holds,
+                borrows: 0,
                 last_start: user.last_start,
                 jobs: Some(jobs.collect()),
             }

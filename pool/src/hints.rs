@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use gpudibs_policy::{Card, Gpu, HostView, Rules};
+use gpudibs_policy::{Amount, Card, Gpu, HostView, Resources, Rules};
 use serde::{Deserialize, Serialize};
 
 use crate::{Host, Pool, Settings, Timestamp, account, record};
@@ -26,6 +26,9 @@ pub struct Hint {
     cards: Option<Vec<Alike>>,
     /// The indices of cards that were in use outside gpudibs, or often are.
     pub busy: Vec<u32>,
+    /// All its processors and memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    size: Option<Amount>,
     /// By user, since keys and start-up files differ between users.
     #[serde(rename = "lapses")]
     last_failures: BTreeMap<String, (LastFailure, Timestamp)>,
@@ -82,7 +85,12 @@ impl Hints {
         self.knows(&host.name).then(|| HostView {
             cards: self.gpus(&host.name).map(card).collect(),
             free_cores: 1,
-            machine: None,
+            resources: self.get(&host.name).and_then(|hint| hint.size).map(|total| Resources {
+                total,
+                promised: Amount::default(),
+                spare_memory_mb: i64::MAX,
+            }),
+            ..HostView::default()
         })
     }
 
@@ -127,6 +135,7 @@ impl Hints {
                     None => kinds.push(Alike { first: gpu, next: Vec::new() }),
                 }
             }
+            hint.size = view.resources.map(|resources| resources.total);
             hint.busy = outside.map(|card| card.gpu.index).collect();
         });
         self.note_answer(host);

@@ -94,7 +94,16 @@ pub fn mentions(dir: &Dir, name: &str) -> Vec<String> {
 
 /// Publishes a record unless one exists. Returns the record that is on disk, which may be another's.
 pub fn publish_once<T: Clone + Serialize + DeserializeOwned>(dir: &Dir, name: &str, body: &T) -> Result<T> {
-    if dir.publish_once(name, &encode(body), PUBLIC)? {
+    publish_once_with_mode(dir, name, body, PUBLIC)
+}
+
+pub fn publish_once_with_mode<T: Clone + Serialize + DeserializeOwned>(
+    dir: &Dir,
+    name: &str,
+    body: &T,
+    mode: u32,
+) -> Result<T> {
+    if dir.publish_once(name, &encode(body), mode)? {
         return Ok(body.clone());
     }
     read(dir, name)?

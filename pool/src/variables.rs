@@ -25,6 +25,8 @@ pub const HOST: &str = "GPUDIBS_HOST";
 pub const GPU_COUNT: &str = "GPUDIBS_GPU_COUNT";
 /// A TCP port that no other job on the host has.
 pub const PORT: &str = "GPUDIBS_PORT";
+/// How many processors the job is pinned to. Set only if it is.
+pub const CPUS: &str = "GPUDIBS_CPUS";
 pub const ATTEMPT: &str = "GPUDIBS_ATTEMPT";
 
 /// Also for the `--on-batch-end` text.

@@ -1,5 +1,6 @@
 //! Starting other processes: with a deadline, detached from the caller, or as the helper in one of its roles.
 
+pub mod cgroup;
 pub mod child;
 pub mod detach;
 pub mod frames;

@@ -93,7 +93,7 @@ impl Place {
     }
 }
 
-fn lingers() -> bool {
+pub(crate) fn lingers() -> bool {
     Path::new("/var/lib/systemd/linger").join(account::my_name()).exists()
 }
 

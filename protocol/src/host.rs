@@ -46,6 +46,13 @@ pub struct Autostart(pub bool);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Cancel(pub Vec<AttemptId>);
 
+/// Puts a request to the supervisor of a running attempt.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AskSupervisor {
+    pub attempt: AttemptId,
+    pub request: gpudibs_jobs::Request,
+}
+
 /// Ends those of these attempts whose holders are dead.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Settle {

@@ -15,7 +15,7 @@ pub mod terminal;
 pub use fault::HostFault;
 pub use host::*;
 pub use request::{AnyRequest, Envelope, Request};
-pub use start::{Start, StartOutcome};
+pub use start::{AskToYield, Start, StartOutcome, YieldOutcome};
 
 /// The line that the job of `doctor --jobs` prints once it holds its memory.
 pub const CUDA_IS_READY: &str = "ready";

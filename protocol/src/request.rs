@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::host::*;
-use crate::start::{Start, StartOutcome};
+use crate::start::{AskToYield, Start, StartOutcome, YieldOutcome};
 use crate::synced::*;
 
 pub trait Request: Clone + Into<AnyRequest> + Send + 'static {
@@ -36,6 +36,8 @@ requests! {
     Survey => HostView,
     CheckWorkdir => (),
     Start => StartOutcome,
+    AskToYield => YieldOutcome,
+    AskSupervisor => gpudibs_jobs::Answer,
     HandOver => (),
     Autostart => (),
     Cancel => (),

@@ -110,6 +110,8 @@ pub struct WatchedRun {
     pub holder: Holder,
     pub remote_root: OsText,
     pub is_cancelled: bool,
+    /// The attempt was updated as it was being claimed, so its supervisor must not start it.
+    pub is_outdated: bool,
     /// How much of each log has come already.
     pub offsets: [u64; 2],
 }

@@ -2,20 +2,24 @@
 
 use gpudibs_jobs::rests::CardRecords;
 use gpudibs_jobs::{AttemptId, Ticket};
-use gpudibs_policy::{Card, Criteria, Hold, HostView, best_offer};
+use gpudibs_policy::{Card, Criteria, Hold, HostView, PreemptibleJob, best_offer};
 use gpudibs_pool::{Hints, Pool, Result, account};
 
 use crate::runner_registry;
 use crate::scheduler::{HostScheduler, SchedulerInput};
 
 /// A fresh submit obeys the order too: of the host's free cards, it is shown only those that the
-/// queue would give it, and sees which of them rest for its user.
+/// queue would give it, and likewise of the pre-emptible jobs. It also sees which cards rest for its user.
 pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket: Ticket) -> Result<()> {
     let (rules, needs, me) = (Hints::rules_on(pool, view), ticket.needs.clone(), account::my_name());
     CardRecords::of(pool, view).mark(view);
     let asker = gpudibs_pool::asker(&me, ticket.time_limit());
     let criteria = Criteria::new(&needs, &rules).by(asker);
-    if best_offer(view, criteria).is_none() {
+    if let Some(request) = view.take_request(id.job.as_str()) {
+        // The job has had its turn.
+        view.preemptible.retain(|job| request.victims.contains(&job.token));
+        return Ok(());
+    } else if best_offer(&view.without_preemptible(), criteria).is_none() {
         return Ok(());
     }
     let mut scheduler = HostScheduler::new(host);
@@ -36,8 +40,14 @@ pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket
         SchedulerInput { view, rules: &rules, claimed: &[], is_lead: false, is_called: true },
     )?;
 
-    let given =
-        decision.starts.iter().find(|(key, _)| scheduler.mine.entries[*key].id == id).map(|(_, gpus)| gpus);
+    let is_newcomer = |key: &usize| scheduler.mine.entries[*key].id == id;
+    let preemption = decision.preemptions.iter().find(|(key, _)| is_newcomer(key)).map(|(_, it)| it);
+    let start = decision.starts.iter().find(|(key, _)| is_newcomer(key)).map(|(_, gpus)| gpus);
+    let given = start.or(preemption.map(|preemption| &preemption.gpus));
+    let is_victim = |job: &PreemptibleJob| {
+        preemption.is_some_and(|it| it.victims.iter().any(|victim| victim.token == job.token))
+    };
+    view.preemptible.retain(is_victim);
     let first_of_mine = scheduler
         .mine
         .entries

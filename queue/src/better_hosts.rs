@@ -98,8 +98,7 @@ impl BetterHosts {
                 continue;
             };
             if let Some(offer) = best_offer(view, criteria).filter(|offer| offer.grade < grade) {
-                let given = view.cards.iter_mut().filter(|card| offer.gpus.contains(&card.gpu));
-                given.for_each(|card| card.give_to("", "", criteria.needs.share_mb, None));
+                view.give_to("", &offer.gpus, criteria);
                 return Ok(true);
             }
         }

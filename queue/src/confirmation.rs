@@ -8,18 +8,21 @@ pub enum Confirmation {
     /// It has been put on hold, or a job that it depends on has been retried. Its entry now says so.
     NotYet,
     Unfit(String),
+    /// It was to have jobs here give way, and has them do so on another host.
+    PreemptsElsewhere,
     Claimed,
     Missing,
 }
 
 impl Confirmation {
-    /// `key` is the attempt's position in the list.
+    /// `key` is the attempt's position in the list. `preempts_on` is the host, if it is to have jobs there give way.
     pub fn of(
         pool: &Pool,
         list: &mut Waitlist,
         key: usize,
         checks_workdir: bool,
         checks_ticket: bool,
+        preempts_on: Option<&str>,
     ) -> Result<Confirmation> {
         let (jobs, id) = (pool.cached_jobs()?, list.entries[key].id.clone());
         let Some(attempt) = Attempt::open(&jobs, &id)?.filter(|attempt| attempt.user() == list.user) else {
@@ -27,6 +30,9 @@ impl Confirmation {
         };
         if attempt.has_claim()? {
             return Ok(Confirmation::Claimed);
+        }
+        if preempts_on.map_or(Ok(false), |host| attempt.preempts_elsewhere(host))? {
+            return Ok(Confirmation::PreemptsElsewhere);
         }
         if checks_ticket
             && let Some(mut ticket) =

@@ -5,8 +5,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Waitlist, last_start};
-use gpudibs_policy::HostView;
+use gpudibs_jobs::{Entry, Waitlist, last_start};
+use gpudibs_policy::{HostView, YieldRequest};
 use gpudibs_pool::{Pool, Result, account};
 
 use crate::runner_registry::{self, Registered};
@@ -109,6 +109,16 @@ impl Neighbours {
                 let card = view.cards.iter_mut().find(|card| card.gpu.uuid == theirs.gpu.uuid);
                 card.into_iter().zip(rests).for_each(|(card, rest)| card.rests.push(rest));
             }
+        }
+    }
+
+    /// Leaves out of the next plan those of their jobs that wait for victims to go.
+    pub fn note_askers(&mut self, requests: &[YieldRequest]) {
+        for request in requests {
+            let lists =
+                self.present.iter_mut().map(|it| &mut it.list).filter(|list| list.user == request.user);
+            let entries = lists.flat_map(|list| &mut list.entries);
+            entries.filter(|entry| entry.id.job.as_str() == request.job_id).for_each(Entry::await_victims);
         }
     }
 

@@ -43,7 +43,9 @@ impl HostScheduler {
                 self.refused.retain(|(other, _)| other != id);
                 self.suspects.extend(matches!(outcome, StartOutcome::Claimed).then(|| id.clone()));
             }
-            StartOutcome::OnHold | StartOutcome::MaxRunning(_) => self.back_off(id, None),
+            StartOutcome::OnHold | StartOutcome::MaxRunning(_) | StartOutcome::Outdated => {
+                self.back_off(id, None)
+            }
             StartOutcome::Failed(why) => {
                 error_log::write(format_args!("cannot start job {}: {why}", id.job.short()));
                 self.back_off(id, Some(format!("could not start it: {why}")));
@@ -52,6 +54,7 @@ impl HostScheduler {
             | StartOutcome::Offered(_)
             | StartOutcome::Changed(_)
             | StartOutcome::Locked { .. }
+            | StartOutcome::Lacks(_)
             | StartOutcome::NoFreeCore => {}
         }
     }
@@ -70,11 +73,9 @@ impl HostScheduler {
     pub fn at_most(&self, pause: Duration) -> Duration {
         let now = Timestamp::now();
         let start_times = self.tickets().filter_map(|ticket| ticket.not_before).filter(|&time| time > now);
-        let backoffs = self
-            .mine
-            .entries
-            .iter()
-            .filter_map(|entry| entry.backoff_until?.checked_duration_since(Instant::now()));
+        let backoffs = self.mine.entries.iter().filter_map(|entry| {
+            entry.backoff_until.or(entry.awaits_victims_until)?.checked_duration_since(Instant::now())
+        });
         start_times
             .map(|time| time.since(now))
             .chain(backoffs)

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::rests::CardRecords;
-use gpudibs_jobs::{Ticket, Tickets};
-use gpudibs_policy::{Criteria, Gpu, Rules, best_offer};
+use gpudibs_jobs::{Attempt, Ticket, Tickets};
+use gpudibs_policy::{Criteria, Gpu, Preemption, Rules, best_offer};
 use gpudibs_pool::{Hints, Host, OrLog, Pool, WithPath, account, error_log};
 use gpudibs_protocol::Start;
 
@@ -170,9 +170,10 @@ impl<H: RunnerHost> Runner<H> {
             decision = self.scheduler.decide(&pool, input)?;
             decision.calls.iter().for_each(|user| self.host.call(user));
         }
-        let is_idle = decision.starts.is_empty() && !decision.yields;
+        let acts = !decision.starts.is_empty() || !decision.preemptions.is_empty();
+        let is_idle = !acts && !decision.yields;
         let occasion = match () {
-            () if !decision.starts.is_empty() => Occasion::Start,
+            () if acts => Occasion::Start,
             () if !settings_allow => Occasion::Forbidden,
             () if self.is_asleep => Occasion::Asleep,
             () => Occasion::Awake,
@@ -183,6 +184,10 @@ impl<H: RunnerHost> Runner<H> {
             // The starts may fill the host, so the next round looks at that before it reads any ticket.
             self.is_asleep |= !decision.starts.is_empty();
             decision.starts.into_iter().for_each(|(key, gpus)| self.start(key, gpus, &rules));
+            for (key, preemption) in &decision.preemptions {
+                self.preempt(*key, preemption, &rules)?;
+                (has_news, self.to_read.is_urgent) = (true, true);
+            }
         }
         // A long list is read after the starts, so that a free card does not wait for it.
         if (is_in_play || !self.is_asleep) && self.scheduler.mine().list_if_due(&pool) {
@@ -244,7 +249,8 @@ impl<H: RunnerHost> Runner<H> {
         let mut unusual =
             self.scheduler.tickets().filter(|ticket| !ticket.held && ticket.needs.may_fit_a_full_host());
         !self.scheduler.needs_gpus()
-            || view.has_card_to_give(&rules)
+            || view.has_anything_to_give(&rules)
+            || !view.requests.is_empty()
             || unusual.any(|ticket| best_offer(view, Criteria::new(&ticket.needs, &rules)).is_some())
     }
 
@@ -289,8 +295,7 @@ impl<H: RunnerHost> Runner<H> {
         let (rules, host) = (self.rules(), self.pool.settings.host(self.slot.host()));
         let is_listed = self.pool.settings.hosts.iter().any(|listed| listed.name == host.name);
         let could_fit = |ticket: &Ticket| {
-            !self.look.knows_cards
-                || ticket.needs.gpus == 0
+            (!self.look.knows_cards && ticket.needs.gpus > 0)
                 || self.look.view.could_ever_fit(Criteria::new(&ticket.needs, &rules))
         };
         let waiting = || self.scheduler.tickets().filter(|ticket| !ticket.held);
@@ -310,8 +315,20 @@ impl<H: RunnerHost> Runner<H> {
             attempt: entry.id.clone(),
             gpus,
             needs: Criteria::new(&ticket.needs, rules).spelled_out(),
+            revision: ticket.revision,
         };
         self.host.start(&mut self.scheduler, start, &ticket);
+    }
+
+    /// Asks the job's victims to give way, unless another host makes room for it.
+    fn preempt(&mut self, key: usize, preemption: &Preemption, rules: &Rules) -> Result<()> {
+        let entry = &mut self.scheduler.mine().entries[key];
+        entry.await_victims();
+        if !Attempt::open_mine(&self.pool, &entry.id)?.begin_preempting(&self.pool, self.slot.host())? {
+            return Ok(());
+        }
+        let criteria = Criteria::new(&entry.ticket.needs, rules);
+        self.host.ask_to_yield(preemption.request(entry.id.job.as_str(), &account::my_name(), criteria))
     }
 
     /// Returns whether the settings have changed.

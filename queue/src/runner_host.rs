@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpudibs_jobs::Ticket;
-use gpudibs_policy::HostView;
+use gpudibs_policy::{HostView, YieldRequest};
 use gpudibs_pool::{Host, Pool};
 use gpudibs_protocol::Start;
 
@@ -33,6 +33,9 @@ pub trait RunnerHost {
 
     /// Tells another user's runner that it is their turn.
     fn call(&self, _user: &str) {}
+
+    /// Asks pre-emptible jobs to give way. Later looks show the request, unless another job has come first.
+    fn ask_to_yield(&mut self, request: YieldRequest) -> Result<(), RunnerError>;
 
     /// The outcome goes to [`HostScheduler::note_outcome`], now or in a later call.
     fn start(&mut self, scheduler: &mut HostScheduler, start: Start, ticket: &Ticket);

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) const RUNNERS: &str = "runners";
 
 /// Raised by each release whose jobs an earlier release's runner would start wrongly.
-const GENERATION: u32 = 2;
+const GENERATION: u32 = 3;
 
 /// How often a runner's heartbeat is touched. On its own host, others know by its pid that it lives.
 pub(crate) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(30);
@@ -84,6 +84,7 @@ impl RunnerStatus {
     /// The status without the figures that change from one probe to the next, for telling whether it has changed.
     pub(crate) fn gist(&self) -> RunnerStatus {
         let mut gist = self.clone();
+        gist.view.iter_mut().flat_map(|view| &mut view.preemptible).for_each(|job| job.memory_used_mb = 0);
         for card in gist.view.iter_mut().flat_map(|view| &mut view.cards) {
             card.sharers.iter_mut().for_each(|sharer| sharer.pids.clear());
             (card.advice, card.suspicion) = Default::default();

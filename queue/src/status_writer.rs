@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::index;
-use gpudibs_pool::{KeptOpen, OrLog, Pool};
+use gpudibs_pool::{KeptOpen, OrLog, Pool, account};
 
 use crate::runner_slot::RunnerSlot;
 use crate::runner_status::{HEARTBEAT_INTERVAL, RunnerStatus};
@@ -102,7 +102,14 @@ fn is_urgent(shown: &RunnerStatus, new: &RunnerStatus) -> bool {
     let rests = |status: &RunnerStatus| {
         Vec::from_iter(status.view.iter().flat_map(|view| &view.cards).flat_map(|card| card.rests.clone()))
     };
+    let requests = |status: &RunnerStatus| {
+        let all = status.view.iter().flat_map(|view| &view.requests);
+        Vec::from_iter(
+            all.filter(|request| request.user == account::my_name()).map(|request| request.job_id.clone()),
+        )
+    };
     (&shown.reserved_for, &shown.drains_for) != (&new.reserved_for, &new.drains_for)
         || (shown.view.is_none() && new != shown)
         || rests(shown) != rests(new)
+        || (!requests(new).is_empty() && requests(shown) != requests(new))
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use gpudibs_jobs::{Attempt, AttemptId, End};
-use gpudibs_locks::{CardLocks, Found, Guard, Life, LockName, Locks};
+use gpudibs_locks::{CardLocks, Found, Guard, Life, LockName, Locks, Promise};
 use gpudibs_pool::load_history::{self, LastProbe};
 use gpudibs_pool::{Pool, Result, Timestamp};
 use gpudibs_protocol::{CleanLocks, Cleaned, CleanedLock, Settle, Settled};
@@ -54,6 +54,10 @@ pub fn clean(pool: &Pool, prober: &Prober, request: &CleanLocks) -> Result<Clean
     }
     for card in &cards {
         reports.extend(tidy(pool, card, request)?);
+    }
+    if !request.dry_run {
+        let is_kept = |job: &Promise| !request.force || job.holder.life() == Life::Alive;
+        Guard::take(pool)?.change_promises(|promises| promises.jobs.retain(is_kept))?;
     }
     let settled = if request.dry_run {
         for_each(pool, &request.settle.attempts, orphans::verdict)

@@ -3,6 +3,8 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use gpudibs_locks::{Holder, ProcessId, processes};
 use gpudibs_process::roles;
@@ -84,4 +86,25 @@ pub fn kill_all(members: &[Stat], group: Pid) {
         // The process may have exited since the scan. Callers scan again, and so see any survivor.
         let _ = kill(pid, Signal::SIGKILL);
     }
+}
+
+/// The pipe that is the process's standard input, if that is one.
+pub fn input_pipe(process: &Stat) -> Option<PathBuf> {
+    let input = fs::read_link(format!("/proc/{}/fd/0", process.pid)).ok()?;
+    input.as_os_str().as_encoded_bytes().starts_with(b"pipe:").then_some(input)
+}
+
+/// Whether its input is a pipe that another of `members` writes to, as that of `tee` is.
+pub fn is_fed_by_another(process: &Stat, members: &[Stat]) -> bool {
+    let mut others = members.iter().filter(|other| other.pid != process.pid && other.ppid != process.pid);
+    input_pipe(process).is_some_and(|input| others.any(|other| writes_to(other, &input)))
+}
+
+/// In `/proc`, the link of a descriptor that is open for writing has the write permission.
+fn writes_to(process: &Stat, pipe: &PathBuf) -> bool {
+    let mut descriptors = fs::read_dir(format!("/proc/{}/fd", process.pid)).into_iter().flatten().flatten();
+    descriptors.any(|entry| {
+        fs::read_link(entry.path()).is_ok_and(|target| target == *pipe)
+            && entry.metadata().is_ok_and(|link| link.mode() & 0o200 != 0)
+    })
 }

@@ -14,6 +14,7 @@ mod entry;
 mod hand_over;
 mod load_recorder;
 mod orphans;
+mod preempt;
 mod prepare;
 pub mod probe;
 mod runner;
@@ -24,5 +25,6 @@ mod supervisor;
 mod survey;
 mod synced;
 mod terminal;
+mod warning;
 
 pub use entry::main;

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, Claimant, End, Run, Stop, files, settle};
+use gpudibs_jobs::{Attempt, Claimant, End, Run, Spec, Stop, Warning, settle};
 use gpudibs_locks::{Guard, Life, LockName};
 use gpudibs_pool::{Pool, Result};
 use nix::sys::signal::{Signal, kill};
@@ -22,15 +22,19 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
     };
     let mut stop = None;
     if is_orphaned(&run) {
-        let spec = attempt.spec()?;
-        let overdue = spec.time_limit().filter(|&limit| run.started_at.age() > limit);
-        stop = attempt.is_cancel_requested().then_some(Stop::Cancel).or(overdue.map(Stop::TimeLimit));
-        if let Some(Stop::TimeLimit(_)) = stop {
-            // The file tells whoever settles the job why it was stopped. On a full disk the job is stopped without it.
-            let _ = attempt.dir.touch(files::OVERDUE);
-        }
-        if stop.is_some() {
-            end_orphans(&run, spec.grace(pool));
+        let spec = attempt.current_spec()?;
+        stop = stop_due(attempt, &spec, &run);
+        if let Some(stop) = &stop {
+            // A job whose stop had begun has had its warning.
+            let warning = spec
+                .warning
+                .as_ref()
+                .filter(|_| stop.opens_with_warning() && attempt.recorded_stop().as_ref() != Some(stop));
+            if *stop != Stop::Cancel {
+                // On a full disk the job is stopped without the record.
+                let _ = attempt.record_stop(Some(stop.clone()));
+            }
+            end_orphans(&run, spec.grace(pool), warning.and_then(Warning::signal));
         }
     }
     let has_rebooted = run.holder.machine.has_rebooted() || diskless::proves_reboot(pool, &run)?;
@@ -44,9 +48,18 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
         guard.remove_stale(&name, |_| false)?;
         guard.remove_stale_sharers(&name)?;
     }
+    guard.change_promises(|_| ())?;
     drop(guard);
     settle::conclude(pool, attempt, &end)?;
     Ok(Some(end))
+}
+
+/// Why a job that has lost its supervisor is to be stopped now, if it is.
+pub fn stop_due(attempt: &Attempt, spec: &Spec, run: &Run) -> Option<Stop> {
+    let begun = || attempt.recorded_stop().filter(|stop| !matches!(stop, Stop::Warned(_)));
+    let overdue = spec.time_limit().filter(|&limit| run.started_at.age() > limit).map(Stop::TimeLimit);
+    let unable_to_give_way = run.is_preemptible().then(|| Stop::Preempted("its supervisor has died".into()));
+    attempt.is_cancel_requested().then_some(Stop::Cancel).or_else(begun).or(overdue).or(unable_to_give_way)
 }
 
 /// The end that [`settle`] would write now, without writing it.
@@ -79,10 +92,10 @@ fn is_orphaned(run: &Run) -> bool {
 
 /// Stops the processes of a job without a supervisor. With no subreaper above them, they leave the process tree as
 /// their parents die, so every process that was once seen in it is remembered.
-fn end_orphans(run: &Run, grace: Duration) {
+fn end_orphans(run: &Run, grace: Duration, warning: Option<Signal>) {
     /// A process stuck in the driver outlives KILL, and then keeps its lock.
     const AFTER_KILL: Duration = Duration::from_secs(10);
-    let mut waves = Waves::new(Pid::from_raw(run.holder.group.pid), grace);
+    let mut waves = Waves::new(Pid::from_raw(run.holder.group.pid), grace).opened_by(warning);
     let mut known = descendants::of_orphans(&run.holder, &[]);
     while !known.is_empty() && waves.elapsed() < grace + AFTER_KILL {
         waves.step(&known);

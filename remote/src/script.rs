@@ -97,8 +97,8 @@ pub(crate) struct Ports {
 /// What a job is told of where it runs.
 pub(crate) struct Devices {
     pub visible: String,
-    /// For a job across nodes: the variables that tell each node of the others.
-    pub ranks: Vec<(String, String)>,
+    /// On Slurm: further variables, such as those that tell each node of the others.
+    pub variables: Vec<(String, String)>,
 }
 
 impl Script<'_> {
@@ -116,7 +116,13 @@ impl Script<'_> {
             (variables::PORT, self.ports.spare.to_string().into()),
         ]
         .into_iter()
-        .chain(self.devices.ranks.iter().map(|(name, value)| (name.as_str(), value.into())))
+        .chain(self.cpus().map(|cpus| (variables::CPUS, cpus.to_string().into())))
+        .chain(self.devices.variables.iter().map(|(name, value)| (name.as_str(), value.into())))
+    }
+
+    /// How many processors the job is pinned to, if it is.
+    fn cpus(&self) -> Option<usize> {
+        self.run.terms.as_ref().map(|terms| terms.cpus.len()).filter(|&cpus| cpus > 0)
     }
 
     /// Whether anything runs before the command. If nothing does, the job is never `starting`, and the
@@ -163,6 +169,9 @@ impl Script<'_> {
             text.code(HIDE_TASKS);
         }
         text.code(&format!("gpudibs_port={}\n", self.ports.master)).code(MASTER_PORTS);
+        if let Some(cpus) = self.cpus() {
+            text.code(&format!("export OMP_NUM_THREADS=${{OMP_NUM_THREADS-{cpus}}}\n"));
+        }
         text.code("export PYTHONUNBUFFERED=${PYTHONUNBUFFERED-1}\n\n");
         if self.has_start_up() {
             text.code("gpudibs_record pid $$ && gpudibs_record status running")

@@ -15,7 +15,7 @@ use gpudibs_protocol::{AnyRequest, Attach, Cancel, Envelope, HostFault, Request,
 use crate::hand_over::hand_over;
 use crate::probe::{Driver, Prober};
 use crate::supervisor::{self, Standby};
-use crate::{autostart, bookings, clean_locks, diagnose, orphans, survey, synced, terminal};
+use crate::{autostart, bookings, clean_locks, diagnose, orphans, preempt, survey, synced, terminal};
 
 /// How often a probe goes into the load history, for a launcher that keeps asking.
 const RECORD_AGAIN: Duration = Duration::from_secs(30);
@@ -88,6 +88,13 @@ impl Session {
             AnyRequest::CheckWorkdir(it) => reply(it, |it| Ok(it.0.check_here()?)),
             AnyRequest::Start(it) => {
                 reply(it, |it| Ok(supervisor::start(pool, &for_start, &it, self.standby.take())))
+            }
+            AnyRequest::AskToYield(it) => reply(it, |it| {
+                let prepare = || self.standby = self.standby.take().or_else(|| Standby::new(pool, host));
+                Ok(preempt::ask_and_wait(pool, &it, prepare)?)
+            }),
+            AnyRequest::AskSupervisor(it) => {
+                reply(it, |it| Ok(Attempt::open_mine(pool, &it.attempt)?.ask_supervisor(it.request)?))
             }
             AnyRequest::HandOver(it) => reply(it, |it| hand_over(pool, host, &it.0).map(drop)),
             AnyRequest::Autostart(it) => reply(it, |it| autostart::set(pool, host, it.0)),

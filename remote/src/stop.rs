@@ -5,11 +5,10 @@
 //! 2. What a process leaves behind gets TERM once that process has gone, and everything does after two thirds of
 //!    the grace period.
 //! 3. KILL.
+//!
+//! A [warning](crate::warning) that the job catches can take the place of the first wave.
 
 use std::collections::{HashMap, HashSet};
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::shell_text;
@@ -18,7 +17,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::Stat;
 
-use crate::descendants;
+use crate::{descendants, warning};
 
 /// How long the reader of a pipe gets to write out the rest, once nothing feeds it.
 const DRAIN: Duration = Duration::from_millis(500);
@@ -29,13 +28,38 @@ pub struct Waves {
     /// `launch.sh`, which leads the job's process group. It may start the command just as the stop begins.
     leader: Pid,
     signalled: HashSet<ProcessId>,
+    /// The signal that is to be tried in place of the first wave.
+    warning: Option<Signal>,
+    /// If the job has caught that: its processes that had a parent in it then. Until it is late or the job's command has
+    /// returned, only those get TERM that have been left behind since.
+    children_when_warned: Option<HashSet<ProcessId>>,
     /// Processes that are due for TERM but read from a pipe, each with when that pipe was last seen to have a writer.
     readers: HashMap<ProcessId, Instant>,
 }
 
 impl Waves {
     pub fn new(leader: Pid, grace: Duration) -> Waves {
-        Waves { began: Instant::now(), grace, leader, signalled: HashSet::new(), readers: HashMap::new() }
+        Waves {
+            began: Instant::now(),
+            grace,
+            leader,
+            signalled: HashSet::new(),
+            readers: HashMap::new(),
+            warning: None,
+            children_when_warned: None,
+        }
+    }
+
+    pub fn opened_by(self, warning: Option<Signal>) -> Waves {
+        Waves { warning, ..self }
+    }
+
+    pub fn end_grace(&mut self) {
+        self.grace = Duration::ZERO;
+    }
+
+    pub fn is_past_grace(&self) -> bool {
+        self.elapsed() >= self.grace
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -49,16 +73,27 @@ impl Waves {
 
     /// Signals those of the job's processes whose turn has come. `members` has each after its parent.
     pub fn step(&mut self, members: &[Stat]) {
-        if self.elapsed() >= self.grace {
+        if self.is_past_grace() {
             return descendants::kill_all(members, self.leader);
         }
         let is_late = self.elapsed() >= self.grace * 2 / 3;
         let pids: HashSet<i32> = members.iter().map(|member| member.pid).collect();
+        if self.warning.take().is_some_and(|signal| warning::send_if_caught(signal, self.leader, members)) {
+            let children = members.iter().filter(|member| pids.contains(&member.ppid));
+            self.children_when_warned = Some(children.map(ProcessId::from).collect());
+        }
+        self.children_when_warned.take_if(|_| !pids.contains(&self.leader.as_raw()));
         let (mut shells, mut due) = (HashSet::from([self.leader.as_raw()]), Vec::new());
         for member in members {
-            let has_turn = shells.contains(&member.ppid)
-                || !pids.contains(&member.ppid)
-                || self.readers.contains_key(&member.into());
+            let is_left_behind = !pids.contains(&member.ppid);
+            let has_turn = match &self.children_when_warned {
+                Some(children) => is_left_behind && children.contains(&member.into()),
+                None => {
+                    is_left_behind
+                        || shells.contains(&member.ppid)
+                        || self.readers.contains_key(&member.into())
+                }
+            };
             if self.signalled.contains(&member.into())
                 || !(is_late || (has_turn && !self.is_reading(member, members)))
             {
@@ -84,26 +119,13 @@ impl Waves {
 
     /// Whether its input is a pipe that another of the job's processes feeds, or did until moments ago.
     fn is_reading(&mut self, process: &Stat, members: &[Stat]) -> bool {
-        let input = fs::read_link(format!("/proc/{}/fd/0", process.pid)).unwrap_or_default();
-        if !input.as_os_str().as_encoded_bytes().starts_with(b"pipe:") {
+        if descendants::input_pipe(process).is_none() {
             return false;
         }
         let fed_at = self.readers.entry(process.into()).or_insert_with(Instant::now);
-        if members
-            .iter()
-            .any(|other| other.pid != process.pid && other.ppid != process.pid && writes_to(other, &input))
-        {
+        if descendants::is_fed_by_another(process, members) {
             *fed_at = Instant::now();
         }
         fed_at.elapsed() < DRAIN
     }
-}
-
-/// In `/proc`, the link of a descriptor that is open for writing has the write permission.
-fn writes_to(process: &Stat, pipe: &PathBuf) -> bool {
-    let mut descriptors = fs::read_dir(format!("/proc/{}/fd", process.pid)).into_iter().flatten().flatten();
-    descriptors.any(|entry| {
-        fs::read_link(entry.path()).is_ok_and(|target| target == *pipe)
-            && entry.metadata().is_ok_and(|link| link.mode() & 0o200 != 0)
-    })
 }

@@ -1,5 +1,6 @@
 //! This host as a launcher needs to see it: the probe's report joined with the locks.
 
+use gpudibs_locks::capacity::MemoryReading;
 use gpudibs_locks::machine_wide::MachineLocks;
 use gpudibs_locks::{CardLocks, LockName, Locks};
 use gpudibs_policy::{Card, Gpu, Hold, HostView, MachineLoad, ProbeReport};
@@ -17,15 +18,23 @@ pub fn of_gpus(pool: &Pool, prober: &Prober) -> Result<HostView, HostFault> {
     let view = join(pool, prober.host, &report, probed_at, CardLocks::read)?;
     let is_taken =
         |gpu: &Gpu| view.cards.iter().any(|card| card.gpu.uuid == gpu.uuid && card.is_locked_in_doubt);
-    Ok(if diskless::remove_locks_of_earlier_boot(pool, &report, is_taken)? {
+    let view = if diskless::remove_locks_of_earlier_boot(pool, &report, is_taken)? {
         join(pool, prober.host, &report, probed_at, CardLocks::read)?
     } else {
         view
-    })
+    };
+    with_promises(view, &Locks::open_own(pool)?)
 }
 
 pub fn of_cores(pool: &Pool) -> Result<HostView, HostFault> {
-    Ok(HostView { cards: Vec::new(), free_cores: free_cores(&Locks::open(pool)?), machine: None })
+    let locks = Locks::open(pool)?;
+    with_promises(HostView { free_cores: free_cores(&locks), ..HostView::default() }, &locks)
+}
+
+fn with_promises(mut view: HostView, locks: &Locks) -> Result<HostView, HostFault> {
+    let promises = locks.promises()?;
+    promises.mark(&mut view, &MemoryReading::now(promises.has_jobs()));
+    Ok(view)
 }
 
 /// Joins a probe with what `read` finds of each card's locks.
@@ -45,7 +54,7 @@ pub(crate) fn join(
         Some(if is_elsewhere { Card { hold: Some(hold_of_another_pool()), ..card } } else { card })
     };
     let cards = report.gpus.iter().filter_map(card).collect();
-    Ok(HostView { cards, free_cores: 0, machine: report.machine.or_else(machine_load) })
+    Ok(HostView { cards, machine: report.machine.or_else(machine_load), ..HostView::default() })
 }
 
 pub(crate) fn machine_load() -> Option<MachineLoad> {

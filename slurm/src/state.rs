@@ -57,10 +57,10 @@ impl SlurmState {
             Self::TimeLimit => (Status::Timeout, "reached its time limit in Slurm"),
             Self::OutOfMemory => (Status::Oom, "killed by Slurm, for using more than its --mem"),
             Self::NodeFailure => (Status::Lost, "its node failed"),
-            Self::Preempted => (Status::Lost, "pre-empted in Slurm"),
-            Self::Requeued => (Status::Lost, "put back into the queue by Slurm"),
+            Self::Preempted => return Some(Stop::Preempted("pre-empted in Slurm".into())),
+            Self::Requeued => return Some(Stop::Preempted("put back into the queue by Slurm".into())),
         };
-        Some(Stop::Slurm(status, reason))
+        Some(Stop::Slurm(status, reason.into()))
     }
 }
 

@@ -131,7 +131,7 @@ fn accounting(pool: &Pool, mut ids: Vec<&str>) -> Listing {
 }
 
 fn end_unstarted(pool: &Pool, attempt: &Attempt, state: SlurmState) -> Result<End> {
-    let (spec, printed) = (attempt.spec()?, text::last_line(&attempt.tail_of(files::SLURM_OUTPUT)));
+    let (spec, printed) = (attempt.current_spec()?, text::last_line(&attempt.tail_of(files::SLURM_OUTPUT)));
     if let Some(end) = DependencyCheck::new(pool, &pool.jobs()?).remove_met(&mut spec.after.clone()) {
         return Ok(end);
     }
@@ -139,6 +139,11 @@ fn end_unstarted(pool: &Pool, attempt: &Attempt, state: SlurmState) -> Result<En
         (Some(Stop::Slurm(status, reason)), _) => End {
             retry: spec.may_retry() && status.is_failure(),
             ..End::declared(status, format!("{reason}, before it started"))
+        },
+        (Some(Stop::Preempted(reason)), _) => End {
+            retry: spec.may_retry() || spec.needs.preemptible,
+            false_start: spec.needs.preemptible,
+            ..End::declared(Status::Lost, format!("{reason}, before it started"))
         },
         (_, Some(line)) => End::declared(Status::Failed, format!("did not start: {line}")),
         _ if attempt.dir.has(files::SLURM_OUTPUT)? => End::unstarted("its batch script ended first"),

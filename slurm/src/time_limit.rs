@@ -13,7 +13,7 @@ const SHORT_JOB: Duration = Duration::from_secs(600);
 pub fn minutes_to_ask_for(pool: &Pool, spec: &Spec) -> Option<u64> {
     let limit = spec.time_limit()?;
     let time = if limit < SHORT_JOB { limit + spec.grace(pool) } else { limit };
-    Some(time.as_secs().div_ceil(60).max(1) + u64::from(spec.may_retry()))
+    Some(time.as_secs().div_ceil(60).max(1) + u64::from(spec.may_run_again()))
 }
 
 /// How long after its start a job's stop begins, so that its grace period is over by Slurm's limit.

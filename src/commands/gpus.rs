@@ -1,6 +1,6 @@
 //! `gpudibs gpus`
 
-use gpudibs_client::backend::{GpuReport, HostReport};
+use gpudibs_client::backend::{GpuReport, GpuState, HostReport};
 use gpudibs_client::clock;
 use gpudibs_client::failure::{Failure, Result};
 use gpudibs_jobs::JobId;
@@ -35,7 +35,9 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
     let (total, is_blind) =
         (grid::total(&reports), !reports.is_empty() && reports.iter().all(|host| host.error.is_some()));
     if args.free {
-        reports.iter_mut().for_each(|host| host.gpus.retain(|gpu| gpu.free || gpu.room_mb.is_some()));
+        reports.iter_mut().for_each(|host| {
+            host.gpus.retain(|gpu| gpu.free || gpu.state == GpuState::Preemptible || gpu.room_mb.is_some())
+        });
         reports.retain(|host| !host.gpus.is_empty());
     }
     let (is_grid, width) = (!args.long && !args.free && !session.json, output::width());
@@ -101,12 +103,26 @@ fn long(hosts: &[HostReport], with_age: bool) -> Table {
 fn free(hosts: &[HostReport], with_age: bool) -> Table {
     let mut table = Table::new(&["HOST", "FREE", "MODEL", "MEMORY", "GPUS"]);
     for host in hosts {
-        for alike in host.gpus.chunk_by(|a, b| a.gpu.name == b.gpu.name && a.free && b.free) {
+        for alike in
+            host.gpus.chunk_by(|a, b| a.gpu.name == b.gpu.name && a.state == b.state && a.room_mb.is_none())
+        {
             let indices: Vec<String> = alike.iter().map(|report| report.gpu.label()).collect();
-            let least = alike.iter().filter_map(|report| report.room_mb.or(report.gpu.memory_free_mb)).min();
+            let is_preemptible = alike[0].state == GpuState::Preemptible;
+            let memory = |report: &GpuReport| {
+                if is_preemptible {
+                    report.gpu.ceiling_mb()
+                } else {
+                    report.room_mb.or(report.gpu.memory_free_mb)
+                }
+            };
+            let least = alike.iter().filter_map(memory).min();
             table.row([
                 cell(&host.host),
-                cell(if alike[0].free { alike.len().to_string() } else { "share".into() }),
+                cell(match alike[0].state {
+                    GpuState::Free => alike.len().to_string(),
+                    GpuState::Preemptible => format!("{} pre-emptible", alike.len()),
+                    _ => "share".into(),
+                }),
                 cell(alike[0].gpu.model()),
                 cell(least.map_or("?".into(), gigabytes)),
                 cell(indices.join(",") + &age(host, with_age)),

@@ -20,6 +20,7 @@ pub mod ls;
 pub mod prune;
 pub mod reference;
 pub mod reorder;
+pub mod requeue;
 pub mod results;
 pub mod retry;
 pub mod run;
@@ -28,5 +29,6 @@ pub mod show;
 pub mod submit;
 
 pub mod top;
+pub mod update;
 pub mod usage;
 pub mod wait;

@@ -38,12 +38,10 @@ pub fn priority(session: &Session, args: &PriorityArgs) -> Result<u8> {
 
 fn run(session: &Session, selection: &Selection, change: Change) -> Result<u8> {
     let (mut jobs, mut code) = (selection.resolve_mine(session, Reading::OneJob)?.jobs, 0);
-    session.change(&mut jobs, change, |job, outcome| match (outcome, change) {
+    session.change(&mut jobs, &change, |job, outcome| match (outcome, &change) {
         (Ok(()), Change::Hold) => output::say(format!("{} is on hold", job.label())),
         (Ok(()), Change::Release) => output::say(format!("{} is released", job.label())),
-        (Ok(()), Change::Priority(priority)) => {
-            output::say(format!("{} has priority {priority}", job.label()))
-        }
+        (Ok(()), _) => output::say(format!("{} has priority {}", job.label(), job.spec.priority)),
         (Err(failure), _) => {
             output::report(&failure);
             code = failure.exit_code();

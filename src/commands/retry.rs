@@ -9,7 +9,7 @@ use gpudibs_client::retry::RetryOptions;
 use gpudibs_jobs::Status;
 use gpudibs_pool::duration;
 
-use crate::options::{GpuArgs, SelectionArgs, SlurmArgs};
+use crate::options::{AllResourceArgs, GpuArgs, SelectionArgs};
 use crate::output;
 use crate::render::jobs::announce;
 use crate::session::Session;
@@ -33,7 +33,7 @@ pub struct Args {
     #[command(flatten)]
     gpus: GpuArgs,
     #[command(flatten)]
-    slurm: SlurmArgs,
+    resources: AllResourceArgs,
 }
 
 pub fn run(session: &Session, args: &Args) -> Result<u8> {
@@ -55,7 +55,7 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
         env: args.env.clone(),
         resnapshot: args.resnapshot,
         gpus: args.gpus.clone().into(),
-        slurm: args.slurm.clone().into(),
+        resources: args.resources.clone().into(),
     };
     let (is_alone, mut retried) = (jobs.len() == 1, Vec::new());
     // Each failure, with the hex parts of the jobs that it has befallen.

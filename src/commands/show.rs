@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use gpudibs_client::backend::indices;
 use gpudibs_client::failure::Result;
 use gpudibs_client::job::{Job, command_line, describe_params, place};
 use gpudibs_client::{reasons, select};
-use gpudibs_jobs::{Gauge, Stream};
-use gpudibs_policy::gigabytes;
+use gpudibs_jobs::{Gauge, HostUse, Stream, Usage};
+use gpudibs_policy::{gigabytes, memory_size};
 use gpudibs_pool::{Timestamp, duration};
 
 use crate::output::{self, FAINT, style_of};
@@ -65,13 +66,17 @@ fn facts(job: &Job) -> Table {
         ("why", job.note.as_ref().map(|note| note.why.clone()).or_else(|| job.reason())),
         (
             "attempt",
-            (spec.attempt > 1 || spec.retries > 0).then(|| {
-                format!(
-                    "{}, with {} of {} automatic retries used",
-                    spec.attempt, spec.retries_used, spec.retries
-                )
-            }),
+            match spec.retries {
+                0 => (spec.attempt > 1).then(|| spec.attempt.to_string()),
+                retries => Some(format!(
+                    "{}, with {} of {retries} automatic retries used",
+                    spec.attempt, spec.retries_used
+                )),
+            },
         ),
+        ("resumes", (spec.resumes > 0).then(|| format!("{} of {} used", spec.resumes_used, spec.resumes))),
+        ("last attempt", spec.requeued_for.clone()),
+        ("pre-emptible", spec.needs.preemptible.then(|| "yes".into())),
         (
             "priority",
             Some(job.standing().0).filter(|&priority| priority != 0).map(|priority| priority.to_string()),
@@ -97,11 +102,14 @@ fn facts(job: &Job) -> Table {
         ("ended", end.map(|end| when(end.finished_at))),
         ("run time", job.run_time().map(duration::format_elapsed)),
         ("time limit", spec.time_limit().map(duration::format)),
+        ("warning", spec.warning.as_ref().map(ToString::to_string)),
         ("Slurm job", job.slurm_job_id()),
         ("share", spec.needs.share_mb.map(gigabytes)),
         ("idle timeout", spec.idle_timeout_ms.map(|ms| duration::format(Duration::from_millis(ms)))),
         ("GPU memory", gauge(usage.memory_mb, gigabytes)),
         ("GPU load", gauge(usage.utilization, |load| format!("{load} %"))),
+        ("RAM", ram(job, &usage)),
+        ("CPU", cpu(job, &usage)),
         ("output", run.map(|_| spec.output_dir(job.attempt.parent()).display().to_string())),
         ("files", Some(job.attempt.dir.path().display().to_string())),
     ];
@@ -111,6 +119,31 @@ fn facts(job: &Job) -> Table {
         }
     }
     table
+}
+
+/// `peak 12 GB, limit 64 GB`
+fn ram(job: &Job, usage: &Usage) -> Option<String> {
+    let peak = job.host_use(usage).map(|used| format!("peak {}", memory_size(used.peak_ram_mb)));
+    let promised_mb = job.state.run().and_then(|run| run.terms.as_ref()?.memory_mb);
+    let limit = promised_mb.or(job.spec.needs.memory_mb).filter(|&mb| mb > 0).map(memory_size);
+    let limit = limit.or_else(|| job.spec.slurm.as_ref()?.mem.clone()).map(|limit| format!("limit {limit}"));
+    peak.into_iter().chain(limit).reduce(|peak, limit| format!("{peak}, {limit}"))
+}
+
+/// `3.5 CPUs on average, 7h in all; pinned to 4-7`
+fn cpu(job: &Job, usage: &Usage) -> Option<String> {
+    let until = job.state.end().map_or(usage.sampled_at, |end| end.finished_at);
+    let used = job.host_use(usage).zip(job.state.run()).map(|(HostUse { cpu_seconds, .. }, run)| {
+        let mean = cpu_seconds / until.since(run.started_at).as_secs_f64().max(0.001);
+        let time = Duration::try_from_secs_f64(cpu_seconds).unwrap_or_default();
+        format!("{mean:.1} CPUs on average, {} in all", duration::format(time))
+    });
+    let pinned = job.state.run().and_then(|run| run.terms.as_ref()).filter(|terms| !terms.cpus.is_empty());
+    let pinned =
+        pinned.map(|terms| format!("pinned to {}", indices(terms.cpus.iter().map(|&cpu| cpu as u32))));
+    let asked = job.spec.needs.cpus.or_else(|| job.spec.slurm.as_ref()?.cpus).filter(|&cpus| cpus > 0);
+    let given = pinned.or(asked.map(|cpus| format!("asks for {cpus}")));
+    used.into_iter().chain(given).reduce(|used, given| format!("{used}; {given}"))
 }
 
 fn commit(job: &Job) -> Option<String> {

@@ -5,7 +5,7 @@ use gpudibs_client::batch::BatchPlan;
 use gpudibs_client::failure::{Failure, Kind, Result};
 use gpudibs_client::job::{Job, describe_place};
 use gpudibs_client::{JobRequest, reasons};
-use gpudibs_policy::Offer;
+use gpudibs_jobs::JobId;
 use serde_json::json;
 
 use super::batch;
@@ -75,8 +75,8 @@ pub fn submit(session: &Session, args: &Args, request: &JobRequest) -> Result<Op
 }
 
 fn dry_run(session: &Session, request: &JobRequest) -> Result<()> {
-    let (spec, choice, reasons) = match session.dry_run(request)? {
-        (spec, DryRun::Choice { choice, reasons }) => (spec, choice, reasons),
+    let (spec, choice, preemption, reasons) = match session.dry_run(request)? {
+        (spec, DryRun::Choice { choice, preemption, reasons }) => (spec, choice, preemption, reasons),
         (spec, DryRun::Skipped(end)) if session.json => {
             return output::json(
                 &json!({"dry_run": true, "would_queue": false, "would_skip": true, "job_name": spec.job_name, "reason": end.reason}),
@@ -95,13 +95,19 @@ fn dry_run(session: &Session, request: &JobRequest) -> Result<()> {
             };
         }
     };
+    let victims = Vec::from_iter(
+        preemption.iter().flat_map(|(_, it)| &it.victims).filter_map(|victim| JobId::parse(&victim.job_id)),
+    );
+    let choice =
+        preemption.map_or(choice.map(|(host, offer)| (host, offer.gpus)), |(host, it)| Ok((host, it.gpus)));
     let would_queue = !request.now && choice.as_ref().is_err_and(|failure| failure.kind == Kind::NoGpuNow);
     if session.json {
-        let (host, gpus) = choice.as_ref().ok().map(|(host, offer)| (host, &offer.gpus)).unzip();
+        let (host, gpus) = choice.as_ref().ok().map(|(host, gpus)| (host, gpus)).unzip();
         output::json(&json!({
             "dry_run": true,
             "would_queue": would_queue,
             "would_skip": false,
+            "would_preempt": victims,
             "job_name": spec.job_name,
             "host": host,
             "gpu_index": gpus.and_then(|gpus| gpus.first()).map(|gpu| gpu.index),
@@ -112,10 +118,16 @@ fn dry_run(session: &Session, request: &JobRequest) -> Result<()> {
         return if would_queue { Ok(()) } else { choice.map(drop) };
     }
     output::line(match choice {
-        Ok((host, Offer { gpus, .. })) => format!(
-            "would start on {}",
-            describe_place(&host, gpus.iter().map(|gpu| (gpu.index, gpu.model(), gpu.memory_free_mb)))
-        ),
+        Ok((host, gpus)) => {
+            let place =
+                describe_place(&host, gpus.iter().map(|gpu| (gpu.index, gpu.model(), gpu.memory_free_mb)));
+            match Vec::from_iter(victims.iter().map(JobId::short)).join(", ") {
+                none if none.is_empty() => format!("would start on {place}"),
+                victims => {
+                    format!("would start on {place}, once these pre-emptible jobs have given way: {victims}")
+                }
+            }
+        }
         Err(failure) if would_queue => format!("would queue: {}", failure.message),
         Err(failure) => return Err(failure),
     })?;

@@ -74,7 +74,7 @@ fn csv(report: &UsageReport) -> csv::Result<String> {
     let mut bytes = Vec::new();
     let mut writer = csv::WriterBuilder::new().has_headers(false).from_writer(&mut bytes);
     writer.write_record(
-        "by,name,jobs,gpu_hours,idle_gpu_hours,unknown_gpu_hours,median_wait_seconds,longest_wait_seconds"
+        "by,name,jobs,gpu_hours,idle_gpu_hours,unknown_gpu_hours,median_wait_seconds,longest_wait_seconds,preemptible_gpu_hours"
             .split(','),
     )?;
     for (kind, rows) in report.groups() {
@@ -94,7 +94,7 @@ fn as_text(name: &str) -> String {
 fn print(report: &UsageReport) -> Result<()> {
     output::line(clock::span(&report.period))?;
     let mut table = Table::default();
-    let right = |texts: [String; 6]| {
+    let right = |texts: [String; 7]| {
         texts.into_iter().zip(Figures::TITLES).map(|(text, title)| format!("{text:>0$}", title.len().max(6)))
     };
     for (kind, rows) in report.groups().into_iter().filter(|(_, rows)| !rows.is_empty()) {

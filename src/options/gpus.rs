@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use gpudibs_client::request::{GpuOptions, parse_gigabytes};
 use gpudibs_policy::Strategy;
 
-const WHERE: &str = "Where it may run";
+pub(super) const WHERE: &str = "Where it may run";
 
 #[derive(Clone, clap::Args)]
 pub struct GpuArgs {

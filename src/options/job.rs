@@ -4,12 +4,13 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use gpudibs_client::JobRequest;
+use gpudibs_jobs::Warning;
 use gpudibs_pool::duration;
 
 use super::environment::EnvironmentArgs;
 use super::gpus::GpuArgs;
 use super::many::{BatchArgs, SweepArgs};
-use super::slurm::SlurmArgs;
+use super::resources::AllResourceArgs;
 
 const QUEUE: &str = "When it may run, and what follows";
 
@@ -38,9 +39,12 @@ pub struct JobArgs {
     /// End the job once all its GPUs have been idle for this long
     #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
     idle_timeout: Option<Duration>,
-    /// How long the job gets to save after TERM, at a cancel or a time limit [default: the pool's, or 35s]
+    /// How long the job gets to save after TERM, at a cancel, a time limit or a pre-emption [default: the pool's, or 35s]
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     grace: Option<Duration>,
+    /// Send this signal so long before the time limit, and at a pre-emption, such as USR1@10m
+    #[arg(long, value_name = "SIGNAL@DURATION")]
+    signal: Option<Warning>,
     /// Run from a copy of the code as it is now
     #[arg(long)]
     snapshot: bool,
@@ -66,6 +70,9 @@ pub struct JobArgs {
     /// Try again up to N times if it fails, runs out of memory or time, or is lost
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(0..=1000), help_heading = QUEUE)]
     retries: u32,
+    /// Queue it again up to N times when its time is up, or when it exits after its --signal
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(0..=1000), help_heading = QUEUE)]
+    resumes: u32,
     /// Shell text to run once when the job has ended [default: `on_end` in your config.toml]
     #[arg(long, value_name = "SHELL TEXT", help_heading = QUEUE)]
     on_end: Option<OsString>,
@@ -73,7 +80,7 @@ pub struct JobArgs {
     #[command(flatten)]
     gpus: GpuArgs,
     #[command(flatten)]
-    slurm: SlurmArgs,
+    resources: AllResourceArgs,
     #[command(flatten)]
     sweep: SweepArgs,
     #[command(flatten)]
@@ -92,6 +99,8 @@ impl From<JobArgs> for JobRequest {
             time: args.time,
             idle_timeout: args.idle_timeout,
             grace: args.grace,
+            signal: args.signal,
+            resumes: args.resumes,
             snapshot: args.snapshot,
             artifact: args.artifact,
             hold: args.hold,
@@ -102,7 +111,7 @@ impl From<JobArgs> for JobRequest {
             retries: args.retries,
             on_end: args.on_end,
             gpus: args.gpus.into(),
-            slurm: args.slurm.into(),
+            resources: args.resources.into(),
             sweep: args.sweep.into(),
             batch: args.batch.into(),
             environment: args.environment.into(),

@@ -5,12 +5,12 @@ mod gpus;
 mod input;
 mod job;
 mod many;
+mod resources;
 mod selection;
-mod slurm;
 
 pub use gpus::GpuArgs;
 pub use input::read_input;
 pub use job::JobArgs;
 pub use many::{BatchArgs, MANY};
+pub use resources::{AllResourceArgs, ResourceArgs};
 pub use selection::SelectionArgs;
-pub use slurm::SlurmArgs;

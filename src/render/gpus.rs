@@ -7,7 +7,7 @@ use crate::output::{BAD, CAUTION, FAINT, GOOD, NOTE, ODD, PLAIN};
 
 pub fn style_of_gpu(state: GpuState) -> Style {
     match state {
-        GpuState::Free => GOOD,
+        GpuState::Free | GpuState::Preemptible => GOOD,
         GpuState::Job | GpuState::Shared => PLAIN,
         GpuState::Booked => NOTE,
         GpuState::Idle | GpuState::AboveShare => ODD,
@@ -20,6 +20,7 @@ pub fn style_of_gpu(state: GpuState) -> Style {
 /// What makes it stand out without colour, and what that means.
 pub fn mark_of(state: GpuState) -> Option<(char, &'static str)> {
     match state {
+        GpuState::Preemptible => Some(('~', "to be had: its job is pre-emptible")),
         GpuState::Idle => Some(('z', "held but idle")),
         GpuState::Outside => Some(('!', "in use outside gpudibs")),
         GpuState::Shared => Some(('&', "shared")),

@@ -137,7 +137,15 @@ pub fn total(hosts: &[HostReport]) -> String {
         0 => String::new(),
         unknown => format!(", not counting {} that could not be probed", count(unknown, "host")),
     };
-    format!("{} of {} free{caveat}", sum(HostReport::free), count(sum(|host| host.gpus.len()), "GPU"))
+    let to_be_had = match sum(HostReport::preemptible) {
+        0 => String::new(),
+        cards => format!(", and {cards} to be had from pre-emptible jobs"),
+    };
+    format!(
+        "{} of {} free{to_be_had}{caveat}",
+        sum(HostReport::free),
+        count(sum(|host| host.gpus.len()), "GPU")
+    )
 }
 
 /// Lines break only between the words, or around the cards of a word such as `ana(0,2,4)` that fits no line.

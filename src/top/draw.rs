@@ -72,10 +72,16 @@ fn host_title(screen: &Screen) -> String {
     let hosts = screen.all_hosts().iter().filter(|host| screen.why_outdated(host).is_none());
     let has_bars = screen.all_hosts().iter().any(|host| !host.loads.is_empty());
     let bars = if has_bars { ", load by the minute" } else { "" };
-    let (free, all) = hosts
-        .filter_map(|host| host.report.as_ref())
-        .fold((0, 0), |(free, all), report| (free + report.free(), all + report.gpus.len()));
-    format!("{free} of {} free on {}{bars}", count(all, "GPU"), count(screen.all_hosts().len(), "host"))
+    let (free, preemptible, all) =
+        hosts.filter_map(|host| host.report.as_ref()).fold((0, 0, 0), |sum, report| {
+            (sum.0 + report.free(), sum.1 + report.preemptible(), sum.2 + report.gpus.len())
+        });
+    let to_be_had = if preemptible > 0 { format!(", {preemptible} pre-emptible (~)") } else { String::new() };
+    format!(
+        "{free} of {} free on {}{to_be_had}{bars}",
+        count(all, "GPU"),
+        count(screen.all_hosts().len(), "host")
+    )
 }
 
 fn job_title(screen: &Screen) -> String {

@@ -143,7 +143,7 @@ impl Verdict {
         require(!end.is_null(), LOST, "has no end");
         require(status == "completed" || end["reason"].is_string(), LOST, "does not say why it ended");
         require(end["retry"] != true || attempt(number + 1).exists(), LOST, "was not retried");
-        let is_unasked = status == "cancelled" && !folder.join("cancel").exists();
+        let is_unasked = status == "cancelled" && !folder.join("cancel").exists() && end["retry"] != true;
         require(!(is_accepted && number == 1 && is_unasked), LOST, "was cancelled unasked");
 
         require(word("status") == status, UNTRUE, &format!("has the status `{}`", word("status")));

@@ -5,9 +5,10 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -49,6 +50,8 @@ impl Step {
 pub enum Fate {
     Go,
     Delay(Duration),
+    /// The process waits until what [`Faults::await_pause`] returns is dropped.
+    Pause,
     Die,
     /// It succeeds, and reports this.
     Lie(Errno),
@@ -60,6 +63,7 @@ pub enum Fate {
 pub struct Faults {
     socket: PathBuf,
     thread: Option<JoinHandle<()>>,
+    paused: Mutex<Receiver<UnixStream>>,
 }
 
 impl Faults {
@@ -73,6 +77,7 @@ impl Faults {
         let listener = UnixListener::bind(&socket).unwrap();
         fs::set_permissions(&socket, Permissions::from_mode(0o777)).unwrap();
         verbs.iter().for_each(|verb| symlink(&socket, socket.with_file_name(verb)).unwrap());
+        let (pauses, paused) = mpsc::channel();
         let serve = move || {
             for mut caller in listener.incoming().flatten() {
                 let pid = getsockopt(&caller, PeerCredentials).unwrap().pid();
@@ -85,6 +90,10 @@ impl Faults {
                         thread::spawn(move || (thread::sleep(delay), drop(caller)));
                         continue;
                     }
+                    Fate::Pause => {
+                        pauses.send(caller).unwrap();
+                        continue;
+                    }
                     Fate::Die => "die".into(),
                     Fate::Lie(errno) => format!("lie {}", errno as i32),
                     Fate::Fail(errno) => format!("fail {}", errno as i32),
@@ -93,7 +102,11 @@ impl Faults {
                 let _ = caller.write_all(answer.as_bytes());
             }
         };
-        Faults { socket, thread: Some(thread::spawn(serve)) }
+        Faults { socket, thread: Some(thread::spawn(serve)), paused: paused.into() }
+    }
+
+    pub fn await_pause(&self) -> UnixStream {
+        self.paused.lock().unwrap().recv_timeout(Duration::from_secs(90)).unwrap()
     }
 }
 

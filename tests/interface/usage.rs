@@ -62,7 +62,7 @@ fn it_sums_gpu_hours_idle_time_and_waits_within_the_period() {
 
     let report = lab.json("usage --since 48h");
     let expected = json!({"jobs": 2, "gpu_hours": 24.0, "idle_gpu_hours": 5.0, "unknown_gpu_hours": 4.0,
-        "median_wait_seconds": 7200.0, "longest_wait_seconds": 10800.0});
+        "median_wait_seconds": 7200.0, "longest_wait_seconds": 10800.0, "preemptible_gpu_hours": 0.0});
     assert_eq!((&report["total"], &report["users"][0]["user"]), (&expected, &json!(me)));
     assert_eq!((&report["hosts"][0]["host"], &report["states"][1]["state"]), (&json!("a"), &json!("failed")));
     lab.run("usage --since 7").exits(2).says("unclear");
@@ -86,7 +86,7 @@ fn a_name_stays_text_in_a_spreadsheet() {
     let id = past(&lab, "--share 12", "true", [4.0, 3.0, 1.0], Some(0.5));
     edit(&lab, &id, "claim.json", "host", json!("=cmd|' /C calc'!A0,\"\n"));
     let csv = lab.run("usage --csv").ok().prints("by,name,jobs,gpu_hours,idle_gpu_hours,").stdout;
-    assert_eq!(csv.lines().nth(2), Some(r#"host,"'=cmd|' /C calc'!A0,"" ",1,1.0,0.5,0.0,3600.0,3600.0"#));
+    assert_eq!(csv.lines().nth(2), Some(r#"host,"'=cmd|' /C calc'!A0,"" ",1,1.0,0.5,0.0,3600.0,3600.0,0.0"#));
 }
 
 #[test]

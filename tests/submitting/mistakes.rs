@@ -38,7 +38,7 @@ fn a_wrong_guess_is_pointed_to_what_was_meant() {
         ("cancel --all", "--status queued,starting,running"),
         ("cancel trainnig", "the nearest name of yours is training"),
         ("submit --gpus 0,1 -- true", "--gpu-ids"),
-        ("submit --mem 20G -- true", "--min-free-mem-gb"),
+        ("submit --partition gpu -- true", "need a Slurm pool"),
         ("init 'gpu[01-03]'", "the pool's folder must come first"),
     ] {
         lab.run(arguments).exits(2).says(pointer);

@@ -23,6 +23,7 @@ pub enum Feature {
     Autostart,
     EndRest,
     Shell,
+    Requests,
 }
 
 impl Feature {
@@ -48,6 +49,7 @@ impl Feature {
             Feature::Autostart => "autostart",
             Feature::EndRest => "end-rest",
             Feature::Shell => "shell",
+            Feature::Requests => "changes to a running job",
         }
     }
 

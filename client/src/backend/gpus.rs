@@ -68,6 +68,8 @@ pub struct BookingReport {
 #[serde(rename_all = "snake_case")]
 pub enum GpuState {
     Free,
+    /// Its jobs would give way to one of the caller's.
+    Preemptible,
     Job,
     /// Held by a job that has done nothing with it for long.
     Idle,
@@ -129,6 +131,10 @@ impl HostReport {
         self.gpus.iter().filter(|gpu| gpu.free).count()
     }
 
+    pub fn preemptible(&self) -> usize {
+        self.gpus.iter().filter(|gpu| gpu.state == GpuState::Preemptible).count()
+    }
+
     /// `ana(0,1)`, `raj(all)`
     pub fn users(&self) -> Vec<String> {
         let mut cards: BTreeMap<&str, Vec<&Gpu>> = BTreeMap::new();
@@ -165,13 +171,8 @@ impl GpuReport {
 
     fn new(pool: &Pool, host: &Host, card: &Card, rules: &Rules) -> GpuReport {
         let (me, now) = (account::my_name(), Timestamp::now());
-        let obstacle_to = |needs: &Needs| {
-            card.obstacle(Criteria::new(needs, rules).by(Asker {
-                user: &me,
-                now: now.micros(),
-                time_limit: Some(Duration::ZERO),
-            }))
-        };
+        let asker = Asker { user: &me, now: now.micros(), time_limit: Some(Duration::ZERO) };
+        let obstacle_to = |needs: &Needs| card.obstacle(Criteria::new(needs, rules).by(asker));
         // Who is on a card says more than that it is small.
         let obstacle = obstacle_to(&Needs { min_free_mem_mb: Some(0), ..Needs::default() })
             .or_else(|| obstacle_to(&Needs::default()));
@@ -181,7 +182,14 @@ impl GpuReport {
             Some(Hold::Job { job_id, user, .. }) => (Some(job_id.clone()), Some(user.clone())),
             _ => (None, None),
         };
-        let state = GpuState::of(obstacle.as_ref(), host);
+        let is_to_be_had = |card: Card| {
+            host.enabled && card.obstacle(Criteria::new(&Needs::default(), rules).by(asker)).is_none()
+        };
+        let state = if card.without_preemptible().is_some_and(is_to_be_had) {
+            GpuState::Preemptible
+        } else {
+            GpuState::of(obstacle.as_ref(), host)
+        };
         let booking =
             card.bookings.iter().min_by_key(|booked| booked.time.start).map(|booked| BookingReport {
                 user: booked.user.clone(),
@@ -195,7 +203,7 @@ impl GpuReport {
             memory_used_mb: card.used_by(it),
         });
         let reason = obstacle
-            .map(|obstacle| obstacle.to_string())
+            .map(|obstacle| card.describe(&obstacle))
             .or_else(|| (!host.enabled).then(|| host.disabled_reason()));
         let mut report = GpuReport {
             users: user.iter().chain(card.sharers.iter().map(|it| &it.user)).cloned().collect(),
@@ -233,7 +241,11 @@ impl GpuReport {
             let [used, share] = [*memory_used_mb, *share_mb].map(gigabytes);
             Some((GpuState::AboveShare, format!("{user}'s uses {used}, above its share of {share}")))
         } else {
-            let length = self.job_id.as_ref().and_then(|job| long_idle(pool, job, &card.gpu));
+            let length = self
+                .job_id
+                .as_ref()
+                .filter(|_| self.state != GpuState::Preemptible)
+                .and_then(|job| long_idle(pool, job, &card.gpu));
             length.map(|length| (GpuState::Idle, format!("idle for {}", format_elapsed(length))))
         };
         if let Some((state, what)) = amiss {

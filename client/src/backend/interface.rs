@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{AttemptId, Change, Run, SlurmAsk, Spec, Ticket, Wait};
+use gpudibs_jobs::{Answer, AttemptId, Change, Request, Run, SlurmAsk, Spec, Ticket, Wait};
 use gpudibs_locks::Booking;
 use gpudibs_policy::{HostView, Needs};
 use gpudibs_pool::{Host, Timestamp};
@@ -21,7 +21,7 @@ use crate::failure::{Failure, Result};
 use crate::job::Job;
 use crate::link::Link;
 use crate::publish::QueueMode;
-use crate::request::SlurmOptions;
+use crate::request::ResourceOptions;
 use crate::stale::StaleAttempts;
 
 /// What places a pool's jobs. Every back end keeps the same job folders and tickets, so reading jobs needs none.
@@ -43,7 +43,7 @@ pub trait Backend: Send + Sync {
     /// asked for, and `has_gpu_count` says whether `--gpus` was given.
     fn resolve_resources(
         &self,
-        options: &SlurmOptions,
+        options: &ResourceOptions,
         _old: Option<&SlurmAsk>,
         needs: &mut Needs,
         has_gpu_count: bool,
@@ -77,14 +77,34 @@ pub trait Backend: Send + Sync {
         Ok(())
     }
 
-    /// Changes waiting jobs. `record` writes the change into one job's files, and returns the job's new ticket unless
+    /// Holds, releases or reorders waiting jobs. `record` writes the change into one job's files, and returns the job's new ticket unless
     /// it has failed.
-    fn update(
+    fn reorder(
         &self,
         jobs: &mut [Job],
-        change: Change,
+        change: &Change,
         record: &mut dyn FnMut(&mut Job) -> Option<Ticket>,
     ) -> Result<()>;
+
+    /// Called before a waiting job's new terms are recorded. Returns false if it is to be called again afterwards.
+    fn change_terms(&self, _job: &Job, _new: &Spec) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Called before a batch's new `--max-running` is recorded, with its unfinished jobs.
+    fn limit_batch(&self, _jobs: &[Job], _max_running: u32) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called after waiting jobs have been updated, with their new tickets.
+    fn tell_of_updates(&self, _tickets: Vec<(AttemptId, Ticket)>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Puts a request to the supervisor of a running job.
+    fn ask_supervisor(&self, _job: &Job, _request: Request) -> Result<Answer> {
+        Err(Feature::Requests.unsupported())
+    }
 
     /// Adds to each unfinished job's note why it waits, from files alone.
     fn explain(&self, jobs: &mut [&mut Job]);

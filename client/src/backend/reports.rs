@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gpudibs_jobs::{AttemptId, End};
 use gpudibs_locks::Booking;
-use gpudibs_policy::{Card, Offer};
+use gpudibs_policy::{Card, Offer, Preemption};
 use gpudibs_pool::Timestamp;
 use gpudibs_protocol::CleanedLock;
 use serde::Serialize;
@@ -23,6 +23,8 @@ pub enum DryRun {
     Choice {
         /// A failure of the kind `NoGpuNow` means that the job could not start now.
         choice: Result<(String, Offer)>,
+        /// Without free cards: the host on which pre-emptible jobs would give way to the job.
+        preemption: Option<(String, Preemption)>,
         /// Each host's name, with what it has free or why it has nothing.
         reasons: Vec<(String, String)>,
     },

@@ -122,10 +122,10 @@ impl Backend for MemoryBackend {
         Ok(Box::new(self))
     }
 
-    fn update(
+    fn reorder(
         &self,
         jobs: &mut [Job],
-        _: Change,
+        _: &Change,
         record: &mut dyn FnMut(&mut Job) -> Option<Ticket>,
     ) -> Result<()> {
         jobs.iter_mut().for_each(|job| drop(record(job)));

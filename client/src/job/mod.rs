@@ -6,7 +6,9 @@ mod words;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, CodeState, End, JobId, JobOutcome, JobState, Spec, State, Status, Usage};
+use gpudibs_jobs::{
+    Attempt, CodeState, End, HostUse, JobId, JobOutcome, JobState, Spec, State, Status, Usage,
+};
 use gpudibs_pool::{Dir, Timestamp, account, hosts};
 use serde::Serialize;
 
@@ -14,7 +16,10 @@ use crate::failure::{Failure, Result};
 use crate::reasons;
 
 pub use object::{JobList, JobObject};
-pub use words::{command_line, describe_params, describe_place, describe_wait, place, short_place};
+pub use words::{
+    command_line, describe_params, describe_place, describe_wait, describe_wait_for_victims, place,
+    short_place,
+};
 
 pub struct Job {
     pub attempt: Attempt,
@@ -56,7 +61,7 @@ impl Job {
         // In this order, a folder that is being deleted does not pass for a job without a claim.
         let state = attempt.state_as_opened();
         let mut job = Job {
-            spec: attempt.spec()?,
+            spec: attempt.current_spec()?,
             state: State::Queued,
             retry_after: None,
             note: None,
@@ -203,8 +208,7 @@ impl Job {
 
     /// Its priority, and whether it is on hold.
     pub fn standing(&self) -> (i32, bool) {
-        let recorded = || (self.attempt.changed_priority().unwrap_or(self.spec.priority), false);
-        self.note.as_ref().and_then(|note| note.ticket).unwrap_or_else(recorded)
+        self.note.as_ref().and_then(|note| note.ticket).unwrap_or((self.spec.priority, false))
     }
 
     /// `train 9f3c1a2b`
@@ -249,6 +253,11 @@ impl Job {
             return Ok(Vec::new());
         }
         Ok(self.attempts()?.into_iter().filter(|attempt| attempt.outstanding().is_some()).collect())
+    }
+
+    /// What it has used of its host: in all once it has ended, and until then as of the last sample.
+    pub fn host_use(&self, usage: &Usage) -> Option<HostUse> {
+        self.state.end().and_then(|end| end.host_use).or(usage.host_use)
     }
 
     pub fn usage(&self) -> Option<Usage> {

@@ -45,18 +45,23 @@ pub struct JobObject {
     git_dirty: Option<bool>,
     priority: i32,
     held: bool,
+    preemptible: bool,
+    time_limit_seconds: Option<f64>,
     share_mb: Option<u64>,
     flags: Vec<Flag>,
     peak_gpu_memory_mb: Option<u64>,
     mean_gpu_memory_mb: Option<u64>,
     peak_gpu_utilization: Option<u64>,
     mean_gpu_utilization: Option<u64>,
+    peak_ram_mb: Option<u64>,
+    cpu_seconds: Option<f64>,
 }
 
 impl Job {
     pub fn object(&self) -> JobObject {
         let (run, end, dir) = (self.state.run(), self.state.end(), &self.attempt.dir);
-        let Usage { memory_mb, utilization, .. } = self.usage().unwrap_or_default();
+        let usage = self.usage().unwrap_or_default();
+        let (Usage { memory_mb, utilization, .. }, host_use) = (&usage, self.host_use(&usage));
         let (code, noted) = (self.code(), self.note.iter().flat_map(|note| note.flags.iter().copied()));
         let (priority, held) = self.standing();
         JobObject {
@@ -89,7 +94,11 @@ impl Job {
             remote_workdir: run.and_then(|run| Some(run.unshared.as_ref()?.workdir.to_string())),
             priority,
             held,
+            preemptible: self.spec.needs.preemptible,
+            time_limit_seconds: self.spec.time_limit().map(|limit| limit.as_secs_f64()),
             share_mb: self.spec.needs.share_mb,
+            peak_ram_mb: host_use.map(|used| used.peak_ram_mb),
+            cpu_seconds: host_use.map(|used| used.cpu_seconds),
             flags: noted.chain(code.has_changed.then_some(Flag::CodeChanged)).collect(),
             git_commit: code.commit,
             git_dirty: code.is_dirty,

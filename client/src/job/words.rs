@@ -73,3 +73,7 @@ pub fn describe_wait(wait: &Wait) -> String {
         Wait::GpuLimit(limit) => limit.to_string(),
     }
 }
+
+pub fn describe_wait_for_victims(host: &str) -> String {
+    format!("it starts on {host} as soon as pre-emptible jobs there have given way")
+}

@@ -1,4 +1,4 @@
-//! The options that say where a job may run, for `submit`, `run` and `retry`.
+//! The options that say where a job may run, for `submit`, `run`, `retry` and `update`.
 
 use std::ffi::{OsStr, OsString};
 
@@ -7,7 +7,7 @@ use gpudibs_policy::{InvalidValue, Strategy, megabytes_in};
 use crate::failure::{Failure, Result};
 
 /// Each field is the option of `gpudibs submit` that has its name. Sizes are in megabytes.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct GpuOptions {
     pub gpus: Option<OsString>,
     pub host: Vec<String>,

@@ -5,13 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use gpudibs_jobs::placeholders::{self, Medium, Point, fill};
-use gpudibs_jobs::{Command, shell_text};
+use gpudibs_jobs::{Command, Warning, shell_text};
 use gpudibs_pool::{OsText, variables};
 
 use super::environment::{EnvironmentOptions, variable_names};
 use super::input::{self, JobInput};
 use super::naming::default_name;
-use super::{BatchOptions, GpuOptions, SlurmOptions};
+use super::{BatchOptions, GpuOptions, ResourceOptions};
 use crate::failure::{Failure, Result};
 use crate::publish::QueueMode;
 use crate::sweep::{self, SweepOptions, fields};
@@ -26,6 +26,7 @@ pub struct JobRequest {
     pub time: Option<Duration>,
     pub idle_timeout: Option<Duration>,
     pub grace: Option<Duration>,
+    pub signal: Option<Warning>,
     /// The job gets a terminal, as from `gpudibs shell`.
     pub interactive: bool,
     pub input: JobInput,
@@ -38,9 +39,10 @@ pub struct JobRequest {
     pub after_ok: Vec<String>,
     pub after_any: Vec<String>,
     pub retries: u32,
+    pub resumes: u32,
     pub on_end: Option<OsString>,
     pub gpus: GpuOptions,
-    pub slurm: SlurmOptions,
+    pub resources: ResourceOptions,
     pub sweep: SweepOptions,
     pub batch: BatchOptions,
     pub environment: EnvironmentOptions,
@@ -70,7 +72,7 @@ impl JobRequest {
             .chain(plain)
             .chain(&mut self.workdir)
             .chain(&mut self.gpus.gpus)
-            .chain(self.slurm.templates());
+            .chain(self.resources.templates());
         let shell =
             self.cmd.iter_mut().chain(setup).chain(&mut self.on_end).map(|text| (text, Medium::Shell));
         texts
@@ -83,7 +85,7 @@ impl JobRequest {
     fn name_templates(&mut self) -> impl Iterator<Item = &mut String> {
         self.gpus
             .name_templates()
-            .chain(self.slurm.name_templates())
+            .chain(self.resources.name_templates())
             .chain(&mut self.at)
             .chain(&mut self.after_ok)
             .chain(&mut self.after_any)
@@ -146,9 +148,10 @@ impl JobRequest {
 
     /// For `shell`, which runs the user's own if there is no command.
     pub fn for_a_terminal(&self) -> Result<JobRequest> {
-        if !self.sweep.is_empty() || self.retries > 0 || self.hold {
+        let runs_again = self.retries > 0 || self.resumes > 0 || self.resources.preemptible == Some(true);
+        if !self.sweep.is_empty() || runs_again || self.signal.is_some() || self.hold {
             return Err(Failure::usage(
-                "a shell is one job, for now: it takes no sweep, --retries or --hold",
+                "a shell is one job, for now: it takes no sweep, --retries, --resumes, --signal, --preemptible or --hold",
             ));
         }
         let mut options = JobRequest { interactive: true, ..self.clone() };

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use gpudibs_jobs::Warning;
 use gpudibs_policy::{InvalidValue, Strategy};
 use gpudibs_pool::duration;
 
@@ -27,14 +28,14 @@ pub const OPTIONS: &[(&str, Setter)] = &[
     ("on-end", One(|job, text| set(&mut job.on_end, text))),
     ("gpus", One(|job, text| set(&mut job.gpus.gpus, text))),
     ("gpu-model", One(|job, text| set(&mut job.gpus.gpu_model, text))),
-    ("partition", One(|job, text| set(&mut job.slurm.partition, text))),
-    ("qos", One(|job, text| set(&mut job.slurm.qos, text))),
-    ("account", One(|job, text| set(&mut job.slurm.account, text))),
-    ("cpus", One(|job, text| set(&mut job.slurm.cpus, text))),
-    ("mem", One(|job, text| set(&mut job.slurm.mem, text))),
-    ("nodes", One(|job, text| set(&mut job.slurm.nodes, text))),
-    ("total-gpus", One(|job, text| set(&mut job.slurm.total_gpus, text))),
-    ("sbatch-template", One(|job, text| set(&mut job.slurm.sbatch_template, not_empty(text)?))),
+    ("partition", One(|job, text| set(&mut job.resources.partition, text))),
+    ("qos", One(|job, text| set(&mut job.resources.qos, text))),
+    ("account", One(|job, text| set(&mut job.resources.account, text))),
+    ("cpus", One(|job, text| set(&mut job.resources.cpus, text))),
+    ("mem", One(|job, text| set(&mut job.resources.mem, text))),
+    ("nodes", One(|job, text| set(&mut job.resources.nodes, text))),
+    ("total-gpus", One(|job, text| set(&mut job.resources.total_gpus, text))),
+    ("sbatch-template", One(|job, text| set(&mut job.resources.sbatch_template, not_empty(text)?))),
     ("on-batch-end", One(|job, text| set(&mut job.batch.on_batch_end, text))),
     ("conda", One(|job, text| set(&mut job.environment.conda, text))),
     ("venv", One(|job, text| set(&mut job.environment.venv, not_empty(text)?))),
@@ -45,12 +46,14 @@ pub const OPTIONS: &[(&str, Setter)] = &[
     ("after-any", Many(|job, text| push(&mut job.after_any, text))),
     ("host", Many(|job, text| push(&mut job.gpus.host, text))),
     ("exclude-host", Many(|job, text| push(&mut job.gpus.exclude_host, text))),
-    ("sbatch-option", Many(|job, text| push(&mut job.slurm.sbatch_option, text))),
+    ("sbatch-option", Many(|job, text| push(&mut job.resources.sbatch_option, text))),
     ("sweep", Many(|job, text| push(&mut job.sweep.sweep, text))),
     ("each", Many(|job, text| push(&mut job.sweep.each, text))),
     ("table", Many(|job, text| push(&mut job.sweep.table, not_empty(text)?))),
     ("env", Many(|job, text| push(&mut job.environment.env, text))),
     ("snapshot", Flag(|job| job.snapshot = true)),
+    ("preemptible", Flag(|job| job.resources.preemptible = Some(true))),
+    ("no-preemptible", Flag(|job| job.resources.preemptible = Some(false))),
     ("hold", Flag(|job| job.hold = true)),
     ("sync", Flag(|job| job.gpus.sync = true)),
     ("allow-proc", Flag(|job| job.gpus.allow_proc = true)),
@@ -58,6 +61,8 @@ pub const OPTIONS: &[(&str, Setter)] = &[
     ("time", One(|job, text| set(&mut job.time, duration::parse_positive(text)?))),
     ("idle-timeout", One(|job, text| set(&mut job.idle_timeout, duration::parse_positive(text)?))),
     ("grace", One(|job, text| set(&mut job.grace, duration::parse(text)?))),
+    ("signal", One(|job, text| set(&mut job.signal, text.parse::<Warning>()?))),
+    ("resumes", One(|job, text| number(text, 0..=1000).map(|number| job.resumes = number))),
     ("strategy", One(|job, text| set(&mut job.gpus.strategy, text.parse::<Strategy>()?))),
     ("max-util", One(|job, text| set(&mut job.gpus.max_util, number(text, 0..=100u64)?))),
     ("max-running", One(|job, text| set(&mut job.batch.max_running, number(text, 1..=u32::MAX)?))),

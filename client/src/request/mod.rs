@@ -7,7 +7,7 @@ mod input;
 mod job_request;
 mod keys;
 mod naming;
-mod slurm_options;
+mod resource_options;
 
 pub use batch_options::BatchOptions;
 pub use environment::EnvironmentOptions;
@@ -18,5 +18,5 @@ pub use input::JobInput;
 pub use job_request::JobRequest;
 pub use keys::{OPTIONS, Setter};
 pub(crate) use naming::default_name;
-pub use slurm_options::SlurmOptions;
-pub(crate) use slurm_options::shape;
+pub use resource_options::ResourceOptions;
+pub(crate) use resource_options::shape;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::placeholders::{self, Medium, fill};
-use gpudibs_jobs::{Command, Spec};
+use gpudibs_jobs::{Command, Spec, check_time_limit};
 use gpudibs_pool::{duration, variables};
 
 use crate::context::Context;
@@ -44,12 +44,36 @@ pub fn check_own_placeholders(spec: &Spec, variables: &[OsString], context: &Con
 /// The time limit that a job gets in this pool, in milliseconds.
 pub fn time_limit(context: &Context, asked: Option<Duration>) -> Result<Option<u64>> {
     let limits = &context.pool.settings.limits;
-    if let Some((asked, most)) = asked.zip(limits.max_time).filter(|(asked, most)| asked > most) {
-        let (asked, most) = (duration::format_exactly(asked), duration::format_exactly(most));
-        return Err(Failure::usage(format!("a time of {asked} is above the pool's limit of {most}"))
-            .hint(format!("ask for --time {most} or less")));
-    }
+    let refusal = |why| {
+        let most = duration::format_exactly(limits.max_time.unwrap_or_default());
+        Failure::usage(why).hint(format!(
+            "ask for --time {most} or less, and add --resumes for a job that can go on from a checkpoint"
+        ))
+    };
+    asked.map_or(Ok(()), |asked| check_time_limit(&context.pool, asked)).map_err(refusal)?;
     Ok(asked.or(limits.default_time).or(limits.max_time).map(|time| time.as_millis() as u64))
+}
+
+/// Refuses the options about a job's stop that could never act.
+pub fn check_limits(spec: &Spec) -> Result<()> {
+    let has_no_limit = spec.time_limit_ms.is_none();
+    check_idle_timeout(spec)?;
+    if has_no_limit && spec.resumes > 0 {
+        return Err(Failure::usage("--resumes acts at a time limit, and the job has none").hint("add --time"));
+    } else if has_no_limit && spec.warning.is_some() && !spec.needs.preemptible {
+        return Err(Failure::usage(
+            "--signal warns of a time limit or a pre-emption, and the job has neither",
+        )
+        .hint("add --time or --preemptible"));
+    }
+    Ok(spec.check_warning()?)
+}
+
+pub fn check_idle_timeout(spec: &Spec) -> Result<()> {
+    if spec.idle_timeout_ms.is_some_and(|ms| spec.needs.gpus == 0 || ms < 1000) {
+        return Err(Failure::usage("--idle-timeout needs a GPU to watch, and a second or more"));
+    }
+    Ok(())
 }
 
 pub fn grace(context: &Context, asked: Option<Duration>) -> Result<Option<u64>> {

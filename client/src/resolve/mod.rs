@@ -8,4 +8,6 @@ mod resolver;
 mod spec;
 
 pub use checks::time_limit;
+pub use checks::{check_idle_timeout, check_limits};
+pub use needs::needs_and_resources;
 pub use resolver::Resolver;

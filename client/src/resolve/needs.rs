@@ -2,13 +2,33 @@
 
 use std::ffi::OsString;
 
+use gpudibs_jobs::{SlurmAsk, Spec};
 use gpudibs_policy::{Needs, count};
 
 use super::masks;
 use crate::backend::Feature;
 use crate::client::Client;
 use crate::failure::{Failure, Result};
-use crate::request::{GpuOptions, parse_count};
+use crate::request::{GpuOptions, ResourceOptions, parse_count};
+
+/// What a job asks for by these options. What they leave out stays as it is in `old`, the spec of an earlier attempt.
+pub fn needs_and_resources(
+    client: &Client,
+    gpus: &GpuOptions,
+    resources: &ResourceOptions,
+    old: Option<&Spec>,
+) -> Result<(Needs, Option<SlurmAsk>)> {
+    let mut needs = old.map(|old| old.needs.clone()).unwrap_or_default();
+    needs.preemptible = resources.preemptible.unwrap_or(needs.preemptible);
+    let mut needs = gpus.applied_to(&needs, client)?;
+    let slurm = client.backend.resolve_resources(
+        resources,
+        old.and_then(|old| old.slurm.as_ref()),
+        &mut needs,
+        gpus.has_count(),
+    )?;
+    Ok((needs, slurm))
+}
 
 impl GpuOptions {
     /// The needs that these options ask for. What they leave out stays as it is in `old`.
@@ -36,7 +56,9 @@ impl GpuOptions {
             ))
             .hint("leave out --gpus"));
         }
-        if let Some(most) = client.pool.settings.limits.gpus_per_user.filter(|&most| gpus > most) {
+        if let Some(most) =
+            client.pool.settings.limits.gpus_per_user.filter(|&most| gpus > most && !old.preemptible)
+        {
             return Err(Failure::usage(format!(
                 "the job needs {gpus} GPUs, and the pool allows {most} per user"
             ))
@@ -69,6 +91,7 @@ impl GpuOptions {
             strategy: self.strategy.or(old.strategy),
             outgrown_mb: None,
             visible: masks::inherited(client, gpus)?.unwrap_or_else(|| old.visible.clone()),
+            ..old.clone()
         })
     }
 

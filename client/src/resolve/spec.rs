@@ -4,17 +4,16 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::Duration;
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::placeholders::Point;
 use gpudibs_jobs::{Command, Dependency, Input, JobId, Launcher, Spec};
-use gpudibs_policy::Needs;
 use gpudibs_pool::{OsText, Timestamp, account, variables};
 use nix::sys::stat::{Mode, umask};
 
-use super::checks::{check_own_placeholders, check_size, grace, time_limit};
+use super::checks::{check_limits, check_own_placeholders, check_size, grace, time_limit};
 use super::masks;
+use super::needs::needs_and_resources;
 use super::paths::{artifact, workdir};
 use super::resolver::Resolver;
 use crate::backend::Feature;
@@ -45,14 +44,15 @@ impl JobRequest {
         if let JobInput::Given(bytes) = &self.input {
             gpudibs_jobs::environment::put_input(&mut environment, bytes);
         }
-        let (settings, mut needs) = (&client.pool.settings, self.gpus.applied_to(&Needs::default(), client)?);
+        let (settings, (needs, slurm)) =
+            (&client.pool.settings, needs_and_resources(client, &self.gpus, &self.resources, None)?);
         let path = absolute(self.workdir.as_deref().map_or(Path::new("."), Path::new))?;
         let workdir = match workdir(&path, &settings.shared_roots) {
             Err(_) if settings.unshared_hosts().any(|host| host.takes(&needs)) => workdir(&path, &[]),
             other => other,
         }?;
         let sync = resolver.sync(&workdir, variable_names(&self.environment.env))?;
-        let slurm = client.backend.resolve_resources(&self.slurm, None, &mut needs, self.gpus.has_count())?;
+
         if self.priority != 0 {
             client.backend.require(Feature::Priority)?;
         }
@@ -78,6 +78,11 @@ impl JobRequest {
             time_limit_ms: time_limit(client, self.time)?,
             idle_timeout_ms: self.idle_timeout.map(|time| time.as_millis() as u64),
             grace_ms: grace(client, self.grace)?,
+            warning: self.signal.clone(),
+            resumes: self.resumes,
+            resumes_used: 0,
+            requeued_for: None,
+            revision: 0,
             input: match self.input {
                 JobInput::Given(_) => Some(Input::Given),
                 JobInput::Withheld => Some(Input::Withheld),
@@ -107,9 +112,7 @@ impl JobRequest {
             umask,
             launcher: Launcher::myself(),
         };
-        if self.idle_timeout.is_some_and(|time| spec.needs.gpus == 0 || time < Duration::from_secs(1)) {
-            return Err(Failure::usage("--idle-timeout needs a GPU to watch, and a second or more"));
-        }
+        check_limits(&spec)?;
         check_own_placeholders(&spec, &self.environment.env, client)?;
         check_size(&spec, &environment)?;
         masks::check(client, &spec)?;

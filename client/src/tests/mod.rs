@@ -113,7 +113,7 @@ fn a_job_file_is_submitted_once_and_its_jobs_wait_for_each_other() -> Result<()>
 fn a_manual_retry_keeps_a_changed_priority() -> Result<()> {
     let pool = TestPool::with_cards(1)?;
     let mut jobs = [pool.client.submit(&JobRequest { hold: true, ..job() })?];
-    pool.client.change(&mut jobs, Change::Priority(7), |_, outcome| assert!(outcome.is_ok()))?;
+    pool.client.change(&mut jobs, &Change::Priority(7), |_, outcome| assert!(outcome.is_ok()))?;
     pool.client.cancel(&mut jobs)?;
 
     let mut priority = None;

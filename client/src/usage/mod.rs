@@ -30,6 +30,7 @@ pub struct Sum {
     hours: f64,
     idle_hours: f64,
     unknown_hours: f64,
+    preemptible_hours: f64,
     /// In seconds.
     waits: Vec<f32>,
 }
@@ -45,6 +46,8 @@ pub struct Figures {
     pub unknown_gpu_hours: f64,
     pub median_wait_seconds: Option<f64>,
     pub longest_wait_seconds: Option<f64>,
+    /// Used by pre-emptible jobs, and so to be had by any other.
+    pub preemptible_gpu_hours: f64,
 }
 
 /// What one attempt adds.
@@ -120,7 +123,7 @@ impl Entry {
         if !is_within(&state, period) {
             return Ok(None);
         }
-        let (spec, usage) = (attempt.spec()?, state.run().and_then(|_| attempt.usage()));
+        let (spec, usage) = (attempt.current_spec()?, state.run().and_then(|_| attempt.usage()));
         Ok(Some(Entry::of(
             attempt.user(),
             &spec,
@@ -181,6 +184,9 @@ impl Sum {
         self.hours += hours;
         self.idle_hours += hours * entry.idle;
         self.unknown_hours += hours * (1.0 - entry.sampled);
+        if entry.run.as_ref().is_some_and(|(run, _)| run.is_preemptible()) {
+            self.preemptible_hours += hours;
+        }
         self.waits.extend(entry.wait);
     }
 
@@ -195,6 +201,7 @@ impl Sum {
             gpu_hours: round(self.hours),
             idle_gpu_hours: round(self.idle_hours),
             unknown_gpu_hours: round(self.unknown_hours),
+            preemptible_gpu_hours: round(self.preemptible_hours),
             median_wait_seconds: middle.map(|(low, high)| round(low.midpoint(high))),
             longest_wait_seconds: wait(waits.len().saturating_sub(1)).map(round),
         }
@@ -226,10 +233,11 @@ impl UsageReport {
 }
 
 impl Figures {
-    pub const TITLES: [&str; 6] = ["jobs", "GPU-hours", "idle", "unknown", "median wait", "longest"];
+    pub const TITLES: [&str; 7] =
+        ["jobs", "GPU-hours", "to be had", "idle", "unknown", "median wait", "longest"];
 
     /// For people, under [`Figures::TITLES`].
-    pub fn texts(&self) -> [String; 6] {
+    pub fn texts(&self) -> [String; 7] {
         let share = |hours: f64| match self.gpu_hours {
             0.0 => "-".into(),
             all => format!("{:.0}%", hours / all * 100.0),
@@ -242,6 +250,7 @@ impl Figures {
         [
             self.jobs.to_string(),
             format!("{:.1}", self.gpu_hours),
+            share(self.preemptible_gpu_hours),
             share(self.idle_gpu_hours),
             share(self.unknown_gpu_hours),
             wait(self.median_wait_seconds),

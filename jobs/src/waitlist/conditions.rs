@@ -93,12 +93,12 @@ impl Waitlist {
     /// this order. Returns false if one of those gets none.
     pub fn keep_within_limits(&mut self, starts: &[usize]) -> bool {
         let (mut places, mut have_place) = (self.places.clone(), true);
-        let under_way = (0..self.entries.len()).filter(|&key| self.entries[key].is_starting);
+        let under_way = (0..self.entries.len()).filter(|&key| self.entries[key].is_under_way());
         for key in under_way.chain(starts.iter().copied()) {
             let Entry { id, ticket, .. } = &self.entries[key];
             if let Some((batch, most)) = &ticket.throttle {
                 let is_given = places.get_mut(batch).is_some_and(|places| places.give(&id.job, *most));
-                have_place &= is_given || self.entries[key].is_starting;
+                have_place &= is_given || self.entries[key].is_under_way();
             }
         }
         if starts.is_empty() || !have_place {
@@ -129,7 +129,7 @@ impl Waitlist {
         // A job that still waits has not ended, so of thousands only a few need looking at.
         let blocked = self.entries.iter().filter(|entry| {
             entry.backoff_until.is_none()
-                && !entry.is_starting
+                && !entry.is_under_way()
                 && !entry.is_claimed
                 && awaited.contains(&entry.id.job)
         });

@@ -25,6 +25,9 @@ const TICK: Duration = Duration::from_secs(1);
 /// How soon an unreadable ticket is read again, since the fault may have been temporary.
 const REREAD_DAMAGED: Duration = Duration::from_secs(30);
 
+/// How soon it is checked again that a job still waits for its victims.
+const AWAITS_VICTIMS: Duration = Duration::from_secs(2);
+
 pub struct Entry {
     pub id: AttemptId,
     pub ticket: Ticket,
@@ -33,6 +36,8 @@ pub struct Entry {
     pub is_claimed: bool,
     /// The attempt could not be started here, and is not tried again until this time.
     pub backoff_until: Option<Instant>,
+    /// Pre-emptible jobs are giving way to the attempt, here or on another host. That is taken to hold until this time.
+    pub awaits_victims_until: Option<Instant>,
     /// How often it could not be started here.
     failures: u32,
     /// The batch's `--max-running` is used up by other jobs.
@@ -53,6 +58,7 @@ impl Entry {
             is_starting: false,
             is_claimed: false,
             backoff_until: None,
+            awaits_victims_until: None,
             failures: 0,
             is_throttled: false,
             inode,
@@ -65,6 +71,15 @@ impl Entry {
         self.failures += 1;
     }
 
+    pub fn await_victims(&mut self) {
+        self.awaits_victims_until = Some(Instant::now() + AWAITS_VICTIMS);
+    }
+
+    /// Whether the attempt is as good as started, and so counts against limits.
+    pub fn is_under_way(&self) -> bool {
+        self.is_starting || (self.awaits_victims_until.is_some() && !self.is_claimed)
+    }
+
     /// The user's limit on GPUs is left to the scheduler, which counts the starts that it plans.
     pub fn circumstances(&self) -> Circumstances {
         Circumstances { is_throttled: self.is_throttled, ..Circumstances::default() }
@@ -72,7 +87,7 @@ impl Entry {
 
     /// Whether this runner would start the job if it had room.
     pub fn is_ready(&self, now: Timestamp) -> bool {
-        let is_available = self.backoff_until.is_none() && !self.is_starting && !self.is_claimed;
+        let is_available = self.backoff_until.is_none() && !self.is_under_way() && !self.is_claimed;
         is_available && Eligibility::of(&self.ticket, self.circumstances(), now) == Eligibility::Ready
     }
 }
@@ -138,11 +153,20 @@ impl Waitlist {
     /// Lets the jobs take part again whose pause is over.
     pub fn end_backoffs(&mut self) {
         let now = Instant::now();
-        self.entries.iter_mut().for_each(|entry| _ = entry.backoff_until.take_if(|until| *until <= now));
+        for entry in &mut self.entries {
+            entry.backoff_until.take_if(|until| *until <= now);
+            entry.awaits_victims_until.take_if(|until| *until <= now);
+        }
+    }
+
+    /// How many GPUs the user's jobs are about to get from pre-emptible ones.
+    pub fn awaited_gpus(&self) -> u32 {
+        let awaiting = self.entries.iter().filter(|entry| entry.is_under_way() && !entry.is_starting);
+        awaiting.map(|entry| entry.ticket.needs.gpus).fold(0, u32::saturating_add)
     }
 
     pub fn wants_several_gpus(&self) -> bool {
-        self.entries.iter().any(|entry| entry.ticket.needs.gpus > 1)
+        self.entries.iter().any(|entry| entry.ticket.needs.counted_gpus() > 1)
     }
 
     fn is_short(&self) -> bool {

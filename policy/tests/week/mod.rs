@@ -129,6 +129,7 @@ impl Lab<'_> {
         let (jobs, waiting, rules) = (self.jobs, self.waiting(), Rules::default());
         let contender = |(user, name): (usize, &'static str)| Contender {
             user: name,
+            borrows: 0,
             holds: self.cards.iter().flatten().flatten().filter(|&&job| jobs[job].user == user).count()
                 as u32,
             last_start: jobs

@@ -97,6 +97,20 @@ pub fn gigabytes<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::
     checked(input, |gb: f64| gpudibs_policy::megabytes_in(gb).map(Some))
 }
 
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a size in quotes, such as \"32G\"")]
+enum Size {
+    Text(String),
+    Number(u64),
+}
+
+pub fn size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    checked(input, |size: Size| match size {
+        Size::Text(text) => gpudibs_policy::parse_size(&text).map(Some),
+        Size::Number(number) => gpudibs_policy::parse_size(&number.to_string()).map(Some),
+    })
+}
+
 pub fn percentage<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
     checked(input, |percent: i64| match percent {
         0..=100 => Ok(Some(percent as u64)),

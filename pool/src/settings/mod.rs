@@ -145,6 +145,7 @@ impl Settings {
                     drain_after: typed.sharing.drain_after.unwrap_or(default.sharing.drain_after),
                 },
                 assumed_time: typed.bookings.assumed_time.unwrap_or(default.assumed_time),
+                per_gpu: typed.limits.default_per_gpu(),
             },
             jobs: typed.jobs,
             limits: typed.limits,

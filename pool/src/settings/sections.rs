@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use gpudibs_policy::Amount;
 use serde::{Deserialize, Deserializer};
 
 use super::checks;
@@ -96,12 +97,30 @@ pub struct Limits {
     #[serde(deserialize_with = "checks::some_limit")]
     max_grace: Option<Duration>,
     snapshot_mb: Option<u64>,
+    #[serde(deserialize_with = "checks::some_limit")]
+    preemption_grace: Option<Duration>,
+    #[serde(deserialize_with = "checks::at_least_one")]
+    default_cpus_per_gpu: Option<u32>,
+    #[serde(deserialize_with = "checks::size")]
+    default_mem_per_gpu: Option<u64>,
 }
 
 impl Limits {
     /// The most that `--grace` may ask for.
     pub fn max_grace(&self) -> Duration {
         self.max_grace.unwrap_or(Duration::from_secs(600))
+    }
+
+    /// The longest that a pre-emptible job may take to give way.
+    pub fn preemption_grace(&self) -> Duration {
+        self.preemption_grace.unwrap_or(Duration::from_secs(60))
+    }
+
+    pub(super) fn default_per_gpu(&self) -> Amount {
+        Amount {
+            cpus: self.default_cpus_per_gpu.unwrap_or(0),
+            memory_mb: self.default_mem_per_gpu.unwrap_or(0),
+        }
     }
 
     pub fn snapshot_mb(&self) -> u64 {
@@ -165,6 +184,8 @@ pub enum BackendKind {
 pub struct SlurmSettings {
     pub partition: Option<String>,
     pub qos: Option<String>,
+    /// What `--preemptible` asks for in place of `qos`.
+    pub preemptible_qos: Option<String>,
     pub account: Option<String>,
     #[serde(deserialize_with = "checks::at_least_one")]
     pub cpus: Option<u32>,
@@ -184,8 +205,21 @@ pub struct SlurmSettings {
 impl Default for SlurmSettings {
     fn default() -> Self {
         let (partition, qos, account, cpus, mem, options, template, array_size) = Default::default();
+        let preemptible_qos = None;
         let (interval, timeout) = (Duration::from_secs(10), Duration::from_secs(60));
-        SlurmSettings { partition, qos, account, cpus, mem, options, template, array_size, interval, timeout }
+        SlurmSettings {
+            partition,
+            qos,
+            preemptible_qos,
+            account,
+            cpus,
+            mem,
+            options,
+            template,
+            array_size,
+            interval,
+            timeout,
+        }
     }
 }
 

@@ -2,11 +2,12 @@
 
 mod planning;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{AttemptId, Entry, Holdings, Waitlist};
-use gpudibs_policy::{Criteria, Gpu, HostView, Plan, Rules, Turn, best_offer};
+use gpudibs_policy::{Criteria, Gpu, Grade, HostView, Plan, Preemption, Rules, Turn, best_offer};
 use gpudibs_pool::{OrLog, Pool, Result, Timestamp, account};
 
 use crate::better_hosts::BetterHosts;
@@ -56,6 +57,8 @@ struct AtRest {
 pub struct Decision {
     /// The caller's jobs to start, each as its position in the caller's list and its cards.
     pub starts: Vec<(usize, Vec<Gpu>)>,
+    /// The caller's jobs for which pre-emptible jobs are to give way.
+    pub preemptions: Vec<(usize, Preemption)>,
     /// Another look is due soon, as when another user has a turn that they may let lapse.
     pub yields: bool,
     /// The users whose runners are to be told that it is their turn.
@@ -116,6 +119,10 @@ impl HostScheduler {
     pub fn decide(&mut self, pool: &Pool, input: SchedulerInput) -> Result<Decision> {
         self.refused.retain(|(id, _)| self.mine.entries.iter().any(|entry| entry.id == *id));
         self.mine.end_backoffs();
+        let starts = self.askers_to_start(input);
+        if !starts.is_empty() {
+            return Ok(Decision { starts, ..Decision::default() });
+        }
         retries::pause_on_suspect_cards(pool, &mut self.mine, input.view)?;
         let (now, has_changed) = (Timestamp::now(), self.last_view != *input.view);
         let ready_jobs = self.mine.entries.iter().filter(|entry| entry.is_ready(now)).count();
@@ -124,7 +131,9 @@ impl HostScheduler {
                 && rest.until.is_none_or(|until| Instant::now() < until)
                 && self.keeper.iter().flat_map(|(_, runners)| runners).all(|runner| !runner.is_halted())
         });
-        let is_full = input.view.cards.iter().all(|card| card.hold.is_some()) && input.view.free_cores == 0;
+        let is_full = input.view.cards.iter().all(|card| card.hold.is_some())
+            && input.view.free_cores == 0
+            && input.view.preemptible.is_empty();
         let may_reserve = || self.reserved_for.is_some() || self.mine.wants_several_gpus();
         let is_settled = (is_at_rest && !has_changed && !input.is_called) || (is_full && !may_reserve());
         self.last_view.clone_from(input.view);
@@ -151,6 +160,7 @@ impl HostScheduler {
             self.better_hosts.end_wait();
         }
         if decision.starts.is_empty()
+            && decision.preemptions.is_empty()
             && !decision.yields
             && !(depends_on_others && self.neighbours.has_old_runner)
         {
@@ -158,6 +168,32 @@ impl HostScheduler {
             self.at_rest = Some(AtRest { edition: self.mine.edition, ready_jobs, until });
         }
         Ok(decision)
+    }
+
+    /// The caller's jobs whose victims have gone. They have had their turn, and take what is kept for them.
+    fn askers_to_start(&mut self, input: SchedulerInput) -> Vec<(usize, Vec<Gpu>)> {
+        let (mut starts, mut open) = (Vec::new(), Cow::Borrowed(input.view));
+        let Waitlist { entries, user, .. } = &mut self.mine;
+        for request in input.view.requests.iter().filter(|request| request.user == *user) {
+            let is_asker = |entry: &Entry| entry.id.job.as_str() == request.job_id && !entry.is_claimed;
+            let Some(key) = entries.iter().position(is_asker) else { continue };
+            let (entry, mut view) = (&mut entries[key], open.as_ref().clone());
+            view.take_request(&request.job_id);
+            entry.awaits_victims_until = None;
+            let asker = gpudibs_pool::asker(user, entry.ticket.time_limit());
+            let criteria = Criteria::new(&entry.ticket.needs, input.rules).by(asker);
+            match best_offer(&view, criteria)
+                .filter(|_| self.newcomer.is_none() && entry.is_ready(Timestamp::now()))
+            {
+                Some(offer) => {
+                    view.give_to(&request.job_id, &offer.gpus, criteria);
+                    open = Cow::Owned(view);
+                    starts.push((key, offer.gpus));
+                }
+                None => entry.await_victims(),
+            }
+        }
+        starts
     }
 
     /// Other users' jobs can only take cards away. So if the caller gets none alone, or none beside the one user who
@@ -177,7 +213,7 @@ impl HostScheduler {
         if let Some((keeper, _)) = self.keeper.clone().filter(|_| cause.is_none()) {
             self.neighbours.look(pool, &self.host, Some(&keeper))?;
             let plan = self.plan(pool, input, holdings, usize::MAX)?;
-            cause = (!has_part(&plan) && plan.starts.is_empty()).then_some(Cause::Reservation);
+            cause = (!has_part(&plan) && placed_by(&plan).next().is_none()).then_some(Cause::Reservation);
         }
         match cause {
             Some(Cause::NoRoom) => self.keeper = None,
@@ -198,10 +234,7 @@ impl HostScheduler {
         self.neighbours.look(pool, &self.host, None)?;
         for _ in 0..MOST_TRIES {
             let plan = self.plan(pool, input, holdings, usize::MAX)?;
-            if turns_of(&plan)
-                .all(|turn| self.confirm(pool, turn, plan.starts.iter().any(|(start, _)| *start == turn)))
-                && self.keep_within_limits(&plan)
-            {
+            if turns_of(&plan).all(|turn| self.confirm(pool, turn, &plan)) && self.keep_within_limits(&plan) {
                 let mut left = self.starts_better_elsewhere(pool, input, &plan)?;
                 if left.is_empty() || !self.better_hosts.may_wait() {
                     left.clear();
@@ -214,6 +247,7 @@ impl HostScheduler {
                 let mut decision = self.adopt(pool, plan);
                 // A job that is left to another host keeps its cards here meanwhile, so that no later job passes it.
                 decision.starts.retain(|(key, _)| left.iter().all(|turn| turn.key != *key));
+                decision.preemptions.retain(|(key, _)| left.iter().all(|turn| turn.key != *key));
                 decision.yields |= !left.is_empty();
                 self.reserved_for = reserved_for.or(self.reserved_for.take());
                 return Ok(decision);
@@ -225,11 +259,11 @@ impl HostScheduler {
     /// Returns false if the plan starts more of a batch than its limit allows. The next plan does not.
     fn keep_within_limits(&mut self, plan: &Plan) -> bool {
         let mut keys = HashMap::<usize, Vec<usize>>::new();
-        plan.starts.iter().for_each(|(turn, _)| keys.entry(turn.user).or_default().push(turn.key));
+        placed_by(plan).for_each(|turn| keys.entry(turn.user).or_default().push(turn.key));
         keys.into_iter().all(|(user, keys)| self.list_mut(user).keep_within_limits(&keys))
     }
 
-    /// The caller's starts for which another host has better cards free.
+    /// The caller's jobs for which another host has better cards free. Any free card is better than a victim's.
     fn starts_better_elsewhere(
         &mut self,
         pool: &Pool,
@@ -239,17 +273,20 @@ impl HostScheduler {
         let (mut open, mut turns, user) = (input.view.clone(), Vec::new(), account::my_name());
         self.better_hosts.begin_plan();
         // A launcher compares the hosts itself.
-        for (turn, gpus) in plan.starts.iter().filter(|(turn, _)| turn.user == 0 && self.newcomer.is_none()) {
+        let starts = plan.starts.iter().map(|(turn, gpus)| (turn, Some(gpus)));
+        let all = starts.chain(plan.preemptions.iter().map(|(turn, _)| (turn, None)));
+        for (turn, gpus) in all.filter(|(turn, _)| turn.user == 0 && self.newcomer.is_none()) {
             let Entry { id, ticket, .. } = &self.mine.entries[turn.key];
             let criteria =
                 Criteria::new(&ticket.needs, input.rules).by(gpudibs_pool::asker(&user, ticket.time_limit()));
-            if let Some(offer) = best_offer(&open, criteria)
-                && self.better_hosts.take(pool, &self.host, id, criteria, offer.grade)?
+            let grade =
+                gpus.map_or(Some(Grade::worst()), |_| best_offer(&open, criteria).map(|offer| offer.grade));
+            if let Some(grade) = grade
+                && self.better_hosts.take(pool, &self.host, id, criteria, grade)?
             {
                 turns.push(*turn);
             }
-            let given = open.cards.iter_mut().filter(|card| gpus.contains(&card.gpu));
-            given.for_each(|card| card.give_to("", &user, ticket.needs.share_mb, None));
+            gpus.into_iter().for_each(|gpus| open.give_to("", gpus, criteria));
         }
         Ok(turns)
     }
@@ -275,20 +312,27 @@ impl HostScheduler {
             turns_of(&plan).next().map(|turn| (self.list(turn.user).user.clone(), self.id_of(turn).clone()));
         let is_news = |turn: &Turn| {
             let runners = self.neighbours.present[turn.user - 1].statuses();
-            plan.starts.iter().any(|(start, _)| start == turn)
+            placed_by(&plan).any(|placed| placed == *turn)
                 || !runners.iter().any(|it| it.holds_cards_for(self.id_of(*turn)))
         };
         let to_call = Vec::from_iter(turns_of(&plan).filter(|turn| turn.user > 0).filter(is_news));
         let calls = to_call.iter().filter_map(|turn| self.neighbours.note_call(turn.user - 1)).collect();
-        let (mine, theirs): (Vec<_>, Vec<_>) = plan.starts.into_iter().partition(|(turn, _)| turn.user == 0);
-        self.neighbours.note_turns(&Vec::from_iter(theirs.iter().map(|(turn, _)| turn.user - 1)));
-        let starts = mine.into_iter().map(|(turn, gpus)| (turn.key, gpus)).collect();
-        Decision { starts, yields: !theirs.is_empty(), calls, first }
+        let theirs = Vec::from_iter(placed_by(&plan).filter_map(|turn| turn.user.checked_sub(1)));
+        self.neighbours.note_turns(&theirs);
+        Decision {
+            starts: of_caller(plan.starts),
+            preemptions: of_caller(plan.preemptions),
+            yields: !theirs.is_empty(),
+            calls,
+            first,
+        }
     }
 
     /// Looks at the job itself before cards are set aside for it. If it is not really waiting, or
     /// cannot run here, it is left out of the next plan.
-    fn confirm(&mut self, pool: &Pool, turn: Turn, is_start: bool) -> bool {
+    fn confirm(&mut self, pool: &Pool, turn: Turn, plan: &Plan) -> bool {
+        let is_start = plan.starts.iter().any(|(start, _)| *start == turn);
+        let preempts_on = plan.preemptions.iter().any(|(asker, _)| *asker == turn).then(|| self.host.clone());
         let (id, is_mine) = (self.id_of(turn).clone(), turn.user == 0);
         if self.newcomer.as_ref() == Some(&id) {
             return true;
@@ -298,10 +342,12 @@ impl HostScheduler {
         let list = self.list_mut(turn.user);
         // The supervisor of the caller's own start reads the ticket for a hold.
         let checks_ticket = !(is_mine && is_start) || list.entries[turn.key].has_dependencies;
-        let confirmation = Confirmation::of(pool, list, turn.key, checks_workdir, checks_ticket);
+        let confirmation =
+            Confirmation::of(pool, list, turn.key, checks_workdir, checks_ticket, preempts_on.as_deref());
         let entry = &mut list.entries[turn.key];
         match confirmation.unwrap_or_else(|error| Confirmation::Unfit(error.to_string())) {
             Confirmation::Ready => return true,
+            Confirmation::PreemptsElsewhere => entry.await_victims(),
             Confirmation::NotYet => list.conditions_are_stale = true,
             Confirmation::Unfit(why) if is_mine => self.back_off(&id, Some(why)),
             Confirmation::Unfit(_) => entry.back_off(),
@@ -341,5 +387,15 @@ enum Cause {
 
 /// The jobs that are given cards or keep them.
 fn turns_of(plan: &Plan) -> impl Iterator<Item = Turn> {
-    plan.starts.iter().map(|(turn, _)| *turn).chain(plan.reservation.map(|it| it.turn)).chain(plan.drain)
+    placed_by(plan).chain(plan.reservation.map(|it| it.turn)).chain(plan.drain)
+}
+
+/// The jobs that start now, or once their victims have gone.
+fn placed_by(plan: &Plan) -> impl Iterator<Item = Turn> {
+    plan.starts.iter().map(|(turn, _)| *turn).chain(plan.preemptions.iter().map(|(turn, _)| *turn))
+}
+
+/// The caller's part of a list, with each job as its position in the caller's list.
+fn of_caller<T>(all: Vec<(Turn, T)>) -> Vec<(usize, T)> {
+    all.into_iter().filter(|(turn, _)| turn.user == 0).map(|(turn, item)| (turn.key, item)).collect()
 }

@@ -41,6 +41,7 @@ impl HostScheduler {
         let mut unread = keeper.filter(|&at| at > 0 && !self.neighbours.present[at - 1].is_read);
         loop {
             unread.map_or(Ok(()), |at| self.neighbours.present[at - 1].read(pool, &self.host))?;
+            self.neighbours.note_askers(&input.view.requests);
             let mut view = input.view.clone();
             self.neighbours.add_rests(&mut view);
             let reservation = keeper.zip(oldest.as_ref()).and_then(|(user, (_, (id, since)))| {
@@ -56,7 +57,10 @@ impl HostScheduler {
                     (&self.list(at).user, at.checked_sub(1).map(|at| &self.neighbours.present[at]));
                 Contender {
                     user,
-                    holds: holdings.as_ref().map_or(0, |holdings| holdings.of(user)),
+                    holds: holdings
+                        .as_ref()
+                        .map_or(0, |holdings| holdings.of(user) + self.list(at).awaited_gpus()),
+                    borrows: holdings.as_ref().map_or(0, |holdings| holdings.borrowed_by(user)),
                     last_start: neighbour.map_or(my_last_start, |it| it.last_start),
                     jobs: neighbour.map_or_else(
                         || Some(retries::put_last(ready(at), &view)),

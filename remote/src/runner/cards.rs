@@ -142,7 +142,8 @@ impl Cards {
     }
 }
 
-/// Whether the host has a usable card without a lock. Also true if its cards are not known.
+/// Whether the host has a usable card without a lock, or with a pre-emptible job. Also true if its cards are not known.
 fn has_unlocked_card(view: &HostView) -> bool {
-    view.cards.is_empty() || view.cards.iter().any(|card| card.hold.is_none() && !card.excluded)
+    view.cards.is_empty()
+        || view.cards.iter().any(|card| (card.hold.is_none() || card.is_preemptible) && !card.excluded)
 }

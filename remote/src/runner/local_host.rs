@@ -1,13 +1,13 @@
 //! The runner's own machine. inotify tells of its locks, and all that may take long is done in a thread.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{AttemptId, Ticket, index};
-use gpudibs_locks::LockName;
-use gpudibs_policy::{Card, HostView, ProbeReport};
+use gpudibs_locks::{LockName, Promise};
+use gpudibs_policy::{Card, Criteria, HostView, Needs, ProbeReport, YieldRequest};
 use gpudibs_pool::{OrLog, Pool, Timestamp, account, load_history};
 use gpudibs_protocol::{Start, StartOutcome};
 use gpudibs_queue::{
@@ -17,11 +17,12 @@ use gpudibs_queue::{
 use super::cards::Cards;
 use super::lead::Lead;
 use super::maintenance::{self, Maintenance, Supervisors};
+use super::resources::MachineResources;
 use super::watcher::{self, Change, Watcher};
 use crate::load_recorder::LoadRecorder;
 use crate::probe::{Driver, ProbeError, Prober};
 use crate::supervisor::{self, Standby};
-use crate::survey;
+use crate::{preempt, survey};
 
 /// How often the advice from the load history is read. It moves slowly, and reading it takes calls.
 const ADVICE: Duration = Duration::from_secs(300);
@@ -42,7 +43,7 @@ enum Event {
 /// A start that is under way.
 struct Starting {
     uuids: Vec<String>,
-    share_mb: Option<u64>,
+    needs: Needs,
     ends_by: Option<i64>,
     /// How many changes to the locks of its cards have been heard of, and not read.
     changes: usize,
@@ -52,6 +53,7 @@ pub struct LocalHost {
     pool: Arc<Pool>,
     name: String,
     cards: Cards,
+    resources: MachineResources,
     maintenance: Maintenance,
     driver: Arc<Driver>,
     standbys: Vec<Standby>,
@@ -66,6 +68,8 @@ pub struct LocalHost {
     recorder: LoadRecorder,
     /// Whether the last look has found a card to give.
     has_card_to_give: bool,
+    /// Whether one of the user's jobs waits for pre-emptible jobs to give way here.
+    has_asked: bool,
     locks_have_changed: bool,
     /// The token of a job that has just released a card, and may have more.
     releasing: Option<String>,
@@ -81,6 +85,7 @@ impl RunnerHost for LocalHost {
             self.lead.is_listening || watcher::listen_for_calls(&self.lead.sockets, notify.clone());
         self.watcher = Watcher::new(&self.pool, &slot.inbox(&self.pool)?, notify)?;
         self.cards.forget_locks();
+        self.resources.forget();
         Ok(())
     }
 
@@ -97,15 +102,16 @@ impl RunnerHost for LocalHost {
         scheduler: &mut HostScheduler,
         news: TicketNews,
     ) -> Result<Option<HostLook>, RunnerError> {
-        let counts_cores = scheduler.tickets().any(|ticket| ticket.needs.gpus == 0);
+        let wants_cores = scheduler.tickets().any(|ticket| ticket.needs.gpus == 0);
         let probes = self.cards.is_known() && scheduler.needs_gpus();
         self.lead.set_able(probes);
-        // The lead counts no cores for others, and a reservation is for its own runner to show.
+        // The lead counts no cores for others, and a reservation or a request is for its own runner to act on.
         let follows = self.lead.is_followed()
             && probes
             && news == TicketNews::Nothing
-            && !counts_cores
-            && scheduler.reserved_for.is_none();
+            && !wants_cores
+            && scheduler.reserved_for.is_none()
+            && !self.has_asked;
         if !self.lead.takes_look(follows) {
             return Ok(None);
         }
@@ -113,15 +119,8 @@ impl RunnerHost for LocalHost {
             // A job has ended, perhaps, and its end was written before its lock went.
             scheduler.mark_conditions_stale();
         }
-        let mut view = self.cards.view(&self.pool, &self.name, counts_cores)?;
-        for (id, Starting { uuids, share_mb, ends_by, .. }) in &self.starting {
-            let has_it = |card: &Card| card.sharers.iter().any(|sharer| sharer.job_id == id.job.as_str());
-            let cards = view.cards.iter_mut().filter(|card| uuids.contains(&card.gpu.uuid) && !has_it(card));
-            cards.for_each(|card| card.give_to(id.job.as_str(), &account::my_name(), *share_mb, *ends_by));
-            view.free_cores = view.free_cores.saturating_sub(uuids.is_empty().into());
-            // `is_starting` is set in each round, since the ticket may have been read anew.
-            scheduler.mine().find(id).into_iter().for_each(|entry| entry.is_starting = true);
-        }
+        let view = self.view(scheduler, wants_cores)?;
+        self.has_asked = self.resources.has_own_request();
         let rules = &self.pool.settings.select;
         let has_other_card = || {
             HostView {
@@ -137,7 +136,12 @@ impl RunnerHost for LocalHost {
             view,
             knows_cards: self.cards.is_known(),
             probe_fault: self.cards.fault.clone(),
-            claimed: self.starting.values().flat_map(|start| start.uuids.clone()).collect(),
+            claimed: self
+                .starting
+                .values()
+                .filter(|start| !start.needs.preemptible)
+                .flat_map(|start| start.uuids.clone())
+                .collect(),
             is_backing_off: Instant::now() < self.backoff_until,
         }))
     }
@@ -146,10 +150,21 @@ impl RunnerHost for LocalHost {
         self.lead.sockets.call(user);
     }
 
+    fn ask_to_yield(&mut self, request: YieldRequest) -> Result<(), RunnerError> {
+        (self.has_asked, self.started_at) = (true, Instant::now());
+        self.resources.forget();
+        if !preempt::ask(&self.pool, &request)? {
+            self.cards.forget_locks();
+        } else if self.standbys.is_empty() {
+            self.in_thread(|pool, prober| Event::Standby(Standby::new(pool, prober.host)));
+        }
+        Ok(())
+    }
+
     fn start(&mut self, scheduler: &mut HostScheduler, start: Start, ticket: &Ticket) {
         let starting = Starting {
             uuids: start.gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
-            share_mb: ticket.needs.share_mb,
+            needs: start.needs.clone(),
             ends_by: ticket.time_limit().map(|limit| (Timestamp::now() + limit).micros()),
             changes: 0,
         };
@@ -202,6 +217,7 @@ impl RunnerHost for LocalHost {
     }
 
     fn review(&mut self) {
+        self.resources.forget();
         self.cards.forget_locks();
         self.maintenance.settle_soon();
     }
@@ -249,6 +265,7 @@ impl LocalHost {
             pool,
             name,
             cards: Cards::new(),
+            resources: MachineResources::default(),
             maintenance: Maintenance::new(),
             driver: Arc::default(),
             standbys: Vec::new(),
@@ -259,10 +276,46 @@ impl LocalHost {
             started_at: Instant::now(),
             backoff_until: Instant::now(),
             has_card_to_give: true,
+            has_asked: false,
             locks_have_changed: false,
             releasing: None,
             advised_at: None,
         })
+    }
+
+    /// The host with its locks and promises, and with the starts that are under way.
+    fn view(&mut self, scheduler: &mut HostScheduler, wants_cores: bool) -> gpudibs_pool::Result<HostView> {
+        // Whether a pre-emptible job without a GPU is in another user's way depends on the free cores too.
+        let has_cores_to_give = |job: &Promise| job.yielding.is_some() && job.gpu_uuids.is_empty();
+        let counts_cores = wants_cores || self.resources.read(&self.pool)?.jobs.iter().any(has_cores_to_give);
+        let mut view = self.cards.view(&self.pool, &self.name, counts_cores)?;
+
+        let rules = &self.pool.settings.select;
+        let may_start =
+            wants_cores || view.cards.iter().any(|card| card.hold.is_none() || card.is_preemptible);
+        let wanted_mb = may_start.then(|| {
+            let each =
+                scheduler.tickets().map(|ticket| Criteria::new(&ticket.needs, rules).amount().memory_mb);
+            Vec::from_iter(BTreeSet::from_iter(each.filter(|&mb| mb > 0)))
+        });
+        self.resources.mark(&self.pool, &mut view, wanted_mb.as_deref())?;
+
+        for (id, Starting { uuids, needs, ends_by, .. }) in &self.starting {
+            let job_id = id.job.as_str();
+            view.take_request(job_id);
+            let has_it = |card: &Card| card.sharers.iter().any(|sharer| sharer.job_id == job_id);
+            let cards = view.cards.iter_mut().filter(|card| uuids.contains(&card.gpu.uuid) && !has_it(card));
+            cards.for_each(|card| card.give_to(job_id, &account::my_name(), needs.share_mb, *ends_by));
+            view.free_cores = view.free_cores.saturating_sub(uuids.is_empty().into());
+            if let Some(resources) =
+                view.resources.as_mut().filter(|_| !self.resources.has_promise_to(job_id))
+            {
+                resources.promise(Criteria::new(needs, rules).amount());
+            }
+            // `is_starting` is set in each round, since the ticket may have been read anew.
+            scheduler.mine().find(id).into_iter().for_each(|entry| entry.is_starting = true);
+        }
+        Ok(view)
     }
 
     fn handle(&mut self, event: Event, scheduler: &mut HostScheduler, wakeup: &mut Wakeup) {
@@ -273,6 +326,7 @@ impl LocalHost {
                 // A start that is under way no longer tells what lock the card has.
                 self.starting_on(&name).for_each(|start| start.changes = usize::MAX);
                 self.releasing = self.cards.note_release(&name);
+                self.resources.forget_memory();
             }
             Event::Changed(Change::Lock(name))
                 if self
@@ -291,12 +345,14 @@ impl LocalHost {
                 self.cards.forget_lock(&name);
                 self.locks_have_changed = true;
             }
+            Event::Changed(Change::Promises) => self.resources.forget(),
             Event::Changed(Change::Urgent) => wakeup.is_urgent = true,
             Event::Changed(Change::Called) => wakeup.is_called = true,
             Event::Changed(Change::Inbox) => wakeup.inbox = true,
             Event::Changed(Change::Tickets) => wakeup.tickets = true,
             Event::Changed(Change::Anything) => {
                 self.cards.forget_locks();
+                self.resources.forget();
                 wakeup.add(Wakeup::ALL);
             }
             Event::MaintenanceDone(running) => self.maintenance.finish(running),
@@ -356,7 +412,10 @@ impl LocalHost {
                 self.maintenance.settle_soon();
             }
             StartOutcome::Changed(gpus) => self.cards.correct(gpus, began),
-            StartOutcome::Locked { .. } | StartOutcome::NoFreeCore => self.cards.forget_locks(),
+            StartOutcome::Locked { .. } | StartOutcome::NoFreeCore | StartOutcome::Lacks(_) => {
+                self.cards.forget_locks();
+                self.resources.forget();
+            }
             _ => {}
         }
     }

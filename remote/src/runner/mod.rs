@@ -4,6 +4,7 @@ mod cards;
 mod lead;
 mod local_host;
 mod maintenance;
+mod resources;
 mod watcher;
 
 use std::io;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use gpudibs_jobs::{Tickets, WAKE};
-use gpudibs_locks::LockName;
+use gpudibs_locks::{LockName, promises_file};
 use gpudibs_pool::{Dir, Pool, Result};
 use gpudibs_queue::HostSockets;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
@@ -17,6 +17,8 @@ pub enum Change {
     Lock(LockName),
     /// A job has left a card that it had to itself.
     Released(LockName),
+    /// The machine's promises, or its requests to give way.
+    Promises,
     Inbox,
     Tickets,
     /// The settings have changed, or all runners are to read their tickets.
@@ -53,6 +55,7 @@ impl Watcher {
             let meaning = move |event: InotifyEvent| match event.name.and_then(|name| name.into_string().ok())
             {
                 Some(name) if name.starts_with('.') => None,
+                Some(name) if name == promises_file() => Some(Change::Promises),
                 // The last write of a booking makes it count on its other cards too.
                 Some(name) if name.ends_with(".bookings") => Some(Change::Anything),
                 Some(name) if event.wd == locks && event.mask.contains(AddWatchFlags::IN_MOVED_FROM) => {

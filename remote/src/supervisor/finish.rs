@@ -18,17 +18,20 @@ pub fn finish(job: RunningJob, exit: Exit) {
     let unsynced = job.output.used_logs().find_map(|log| log.sync_data().err());
     let unsaved = exit.unsaved.or(unsynced);
     // Slurm signals every process at once, so the job may be gone before this one has heard.
-    let by_slurm =
-        job.run.slurm_job_id.as_ref().filter(|_| exit.stop.is_none_or(|stop| stop == Stop::Signal));
+    let by_slurm = job
+        .run
+        .slurm_job_id
+        .as_ref()
+        .filter(|_| matches!(exit.stop, None | Some(Stop::Signal | Stop::Warned(_))));
     let stop = by_slurm.and_then(|_| gpudibs_slurm::stop_in_output(&job.attempt)).or(exit.stop);
-    let recorded = job.attempt.evidence(job.spec.may_retry());
+    let recorded = job.attempt.evidence(Some(&job.spec));
     let evidence = Evidence {
         stop: stop.map(|stop| if job.attempt.is_cancel_requested() { Stop::Cancel } else { stop }),
         exit_code: recorded.exit_code.or(Some(exit.code)),
         killed_for_memory: exit.killed_for_memory,
         ..recorded
     };
-    let mut end = End::judge(&evidence, finished_at);
+    let mut end = End { host_use: exit.host_use, ..End::judge(&evidence, finished_at) };
     let not_taken = settle::secure_results(&job.pool, &job.attempt, &job.spec, None).err();
     let notes = unsaved
         .map(|error| format!("some of its output was not saved: {error}"))
@@ -43,7 +46,7 @@ pub fn finish(job: RunningJob, exit: Exit) {
     }
     drop(job.reserved);
     record(&job.pool, &job.attempt, &job.spec, &end, job.held);
-    if minds_cards && end.false_start {
+    if minds_cards && (end.false_start || end.requeue.is_some()) {
         hand_over(&job.pool, job.run.host(), &[]).or_log("start a runner");
     } else if minds_cards && end.status != Status::Completed {
         // The job's dependants may have to be skipped, even while the host stays full.

@@ -49,7 +49,7 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
         attempt = Attempt::open_mine(&pool, &next.id)?;
     }
     gpudibs_slurm::collect_output(&pool, &attempt, &slurm_job_id);
-    let spec = attempt.spec()?;
+    let spec = attempt.current_spec()?;
     gpudibs_slurm::disown_earlier_stop(&attempt);
     if let Some(line) = gpudibs_slurm::module_fault(&attempt) {
         return Ok(settle::end_before_start(
@@ -74,20 +74,32 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
         attempt.set_sent(&sent(false)?)?;
     }
     let allocation = Allocation::look(&pool, &host, &spec, slurm_job_id.clone())?;
-    let job = match launch::launch(pool, &host, &attempt.id, Placement::InSlurm(allocation)) {
-        Ok(job) => job,
+    match launch::launch(Pool::open(pool.path())?, &host, &attempt.id, Placement::InSlurm(allocation)) {
+        Ok(job) => {
+            let relay = spec
+                .interactive
+                .then(|| terminal::attach_own(Attempt::open_mine(&pool, &attempt.id).ok()?))
+                .flatten();
+            let exit = watch::watch(&job);
+            finish::finish(job, exit);
+            relay.map(std::thread::JoinHandle::join);
+        }
         Err(NotStarted(StartOutcome::Failed(why))) => return Err(why.into()),
+        // An attempt that was updated just as it was starting has a successor, which this Slurm job is to run.
+        Err(_) if attempt.outcome()?.is_some_and(|end| end.requeue.is_some()) => {}
         Err(_) => return Ok(attempt.outcome()?.is_some_and(|end| end.status != Status::Completed).into()),
-    };
-    let relay = spec
-        .interactive
-        .then(|| terminal::attach_own(Attempt::open_mine(&job.pool, &attempt.id).ok()?))
-        .flatten();
-    let (pool, exit) = (job.pool.clone(), watch::watch(&job));
-    finish::finish(job, exit);
-    relay.map(std::thread::JoinHandle::join);
+    }
+
     let end = attempt.end()?.ok_or("its end could not be written")?;
     if end.retry && !attempt.is_cancel_requested() {
+        if end.requeue.is_some() {
+            // The job may have been sent with `--no-requeue`.
+            gpudibs_slurm::call(
+                &pool,
+                "scontrol",
+                &["update", &format!("JobId={slurm_job_id}"), "Requeue=1"],
+            )?;
+        }
         gpudibs_slurm::call(&pool, "scontrol", &["requeue", &slurm_job_id])?;
         attempt.successor(&pool.jobs()?)?.map(|next| next.set_sent(&sent(false)?)).transpose()?;
     }
@@ -144,14 +156,20 @@ impl Allocation {
         };
         let nodes = hosts::expand_list(&variable("SLURM_JOB_NODELIST").unwrap_or(host.into()))?;
         let is_ranked = spec.slurm.as_ref().is_some_and(|ask| ask.nodes.is_some());
+        let mut variables = if is_ranked {
+            ranks(pool, host, nodes.len() as u32, spec.needs.gpus.max(1))
+        } else {
+            Vec::new()
+        };
+        // Slurm sets this variable at the submit, and leaves it as it was when the job is updated.
+        let is_users_own = |option: &String| option.starts_with("-c") || option.starts_with("--cpus-per-");
+        let cpus =
+            spec.slurm.as_ref().filter(|ask| !ask.options.iter().any(is_users_own)).and_then(|ask| ask.cpus);
+        variables.extend(cpus.map(|cpus| ("SLURM_CPUS_PER_TASK".into(), cpus.to_string())));
         Ok(Allocation {
             gpus: indices.iter().enumerate().map(given).collect(),
             visible: variable("CUDA_VISIBLE_DEVICES").filter(|_| spec.needs.gpus > 0).unwrap_or_default(),
-            ranks: if is_ranked {
-                ranks(pool, host, nodes.len() as u32, spec.needs.gpus.max(1))
-            } else {
-                Vec::new()
-            },
+            variables,
             slurm_job_id,
             hosts: nodes,
         })

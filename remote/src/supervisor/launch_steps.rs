@@ -2,8 +2,8 @@
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::placeholders::{self, Medium};
-use gpudibs_jobs::{Attempt, GivenGpu, Node, Run, Spec, Status, Unshared, files, privacy};
-use gpudibs_locks::Holder;
+use gpudibs_jobs::{Attempt, GivenGpu, Node, Run, RunTerms, Spec, Status, Unshared, files, privacy};
+use gpudibs_locks::{Holder, Promise};
 use gpudibs_pool::{Draft, OsText, Pool, variables};
 use gpudibs_process::programs;
 use gpudibs_protocol::StartOutcome;
@@ -43,9 +43,19 @@ impl Prepared {
 }
 
 impl Launch<'_> {
-    pub fn run(&self, gpus: Vec<GivenGpu>) -> Run {
+    /// `promise` is what the job has been promised beside its cards.
+    pub fn run(&self, gpus: Vec<GivenGpu>, promise: Option<&Promise>) -> Run {
         let mut run =
             Run::new(Node { host: self.host.into(), gpus }, self.holder.clone(), programs::helper_name());
+        run.terms = Some(
+            RunTerms {
+                revision: self.spec.revision,
+                preemptible: self.spec.needs.preemptible,
+                cpus: promise.map(|promise| promise.cpus.clone()).unwrap_or_default(),
+                memory_mb: promise.map(|promise| promise.memory_mb).filter(|&mb| mb > 0),
+            }
+            .into(),
+        );
         run.unshared = self.pool.remote_root().map(|root| {
             Unshared { remote_root: OsText::new(root), workdir: self.spec.run_dir().clone() }.into()
         });

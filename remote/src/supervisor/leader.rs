@@ -8,6 +8,7 @@ use std::process::Command;
 
 use gpudibs_jobs::environment::{self, Environment};
 use gpudibs_jobs::{Attempt, Input, Spec, files};
+use gpudibs_locks::capacity;
 use gpudibs_pool::variables;
 use gpudibs_process::programs::find_bash;
 use gpudibs_process::{frames, sys};
@@ -16,6 +17,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::waitpid;
 use nix::unistd::{self, ForkResult, Pid};
 use rustix::fs::{MemfdFlags, memfd_create};
+use serde::{Deserialize, Serialize};
 
 use crate::script::DID_NOT_START;
 
@@ -26,6 +28,13 @@ pub struct Leader {
 }
 
 /// What the leader learns only once the attempt is claimed.
+#[derive(Serialize, Deserialize)]
+pub struct Release {
+    pub variables: Variables,
+    /// The processors to pin the job to, if any.
+    pub cpus: Vec<usize>,
+}
+
 pub type Variables = Vec<(String, gpudibs_pool::OsText)>;
 
 impl Leader {
@@ -61,11 +70,11 @@ impl Leader {
         Ok(leader)
     }
 
-    /// Lets the leader run `launch.sh` with these variables, and returns its pid.
-    pub fn release(mut self, variables: &Variables) -> Pid {
+    /// Lets the leader run `launch.sh`, and returns its pid.
+    pub fn release(mut self, release: &Release) -> Pid {
         if let Some(mut gate) = self.gate.take() {
             // Sending fails only if the leader has died, which the supervisor learns when it reaps it.
-            let _ = frames::send(&mut gate, variables);
+            let _ = frames::send(&mut gate, release);
         }
         self.pid
     }
@@ -90,13 +99,16 @@ fn wait_then_run(
     sys::hang_up();
     let mut message = Vec::new();
     waiting.read_to_end(&mut message)?;
-    let Some(variables) = frames::receive::<Variables>(&mut &message[..])? else {
+    let Some(Release { variables, cpus }) = frames::receive(&mut &message[..])? else {
         return Ok(());
     };
     unistd::dup2_stdout(&output[0])?;
     unistd::dup2_stderr(&output[1])?;
     umask(Mode::from_bits_truncate(spec.umask));
     spec.limits.iter().for_each(|limits| limits.apply(spec.slurm.is_some()));
+    if !cpus.is_empty() {
+        capacity::pin_to(&cpus)?;
+    }
     sys::restore_signals();
     Err(script.envs(variables.into_iter().map(|(name, value)| (name, value.0))).exec())
 }

@@ -5,24 +5,74 @@ use std::io;
 use std::os::unix::net::UnixDatagram;
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{GivenGpu, Holdings, Run};
+use gpudibs_jobs::{GivenGpu, Holdings};
+use gpudibs_locks::capacity::MemoryReading;
 use gpudibs_locks::machine_wide::MachineLocks;
-use gpudibs_locks::{CardLocks, Found, Guard, Held, Lock, LockName, Locks, Taken};
-use gpudibs_policy::{Asker, Criteria, Gpu, Hold, Obstacle, ProbeReport};
+use gpudibs_locks::{
+    CardLocks, Found, Guard, Held, Lock, LockName, Locks, Promise, Promises, Taken, Yielding,
+};
+use gpudibs_policy::{Amount, Asker, Criteria, Gpu, Hold, HostView, Obstacle, ProbeReport, YieldRequest};
 use gpudibs_pool::{Timestamp, account};
 use gpudibs_protocol::{Start, StartOutcome};
 
 use super::launch_steps::{Launch, NotStarted};
-use super::starter;
+use super::{pinning, starter};
 use crate::script::Devices;
 use crate::survey;
 
 impl Launch<'_> {
-    pub fn lock(&self, start: &Start) -> Result<Held, NotStarted> {
+    /// Takes the job's locks, and in the same turn its processors and its memory.
+    pub fn lock(&self, start: &Start) -> Result<(Held, Option<Promise>), NotStarted> {
+        let guard = Guard::take(self.pool)?;
+        if let Some(why) = Holdings::over_limit(self.pool, start.needs.counted_gpus())? {
+            return Err(NotStarted(StartOutcome::OverLimit(why)));
+        }
+        let (written, job_id) = (guard.locks.promises()?, self.attempt.id.job.as_str());
+        let mut promises = written.standing();
+        promises.requests.retain(|request| request.asked.job_id != job_id);
+        let promise = self.promise(start, &promises)?;
+        let held = self.take_locks(start, &guard, &promises)?;
+        if promise.is_none() && promises == written {
+            return Ok((held, None));
+        }
+        Ok((guard.add_promise(held, job_id, promise.clone())?, promise))
+    }
+
+    /// What is to be recorded of the job beside its locks, if anything. Fails if the machine cannot give that.
+    fn promise(&self, start: &Start, promises: &Promises) -> Result<Option<Promise>, NotStarted> {
+        let criteria = Criteria::new(&start.needs, &self.pool.settings.select);
+        let amount = criteria.amount();
+        if amount == Amount::default() && !start.needs.preemptible {
+            return Ok(None);
+        }
+        let mut view = HostView::default();
+        promises.mark(&mut view, &MemoryReading::now(promises.has_jobs()));
+        if let Some(lack) = view.lack(criteria) {
+            return Err(NotStarted(StartOutcome::Lacks(lack.to_string())));
+        }
+        Ok(Some(Promise {
+            job_id: self.attempt.id.job.to_string(),
+            user: self.user(),
+            token: self.token.into(),
+            holder: self.holder.clone(),
+            since: Timestamp::now(),
+            gpu_uuids: start.gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
+            cpus: pinning::choose(amount.cpus, &start.gpus, promises),
+            memory_mb: amount.memory_mb,
+            allow_proc: start.needs.allow_proc,
+            yielding: start.needs.preemptible.then_some(Yielding::Unasked),
+        }))
+    }
+
+    /// Several people may share one login on a host without the shared disk.
+    fn user(&self) -> String {
+        self.pool.remote_root().map_or_else(account::my_name, |_| self.spec.user.clone())
+    }
+
+    fn take_locks(&self, start: &Start, guard: &Guard, promises: &Promises) -> Result<Held, NotStarted> {
         let lock = |gpu: Option<&Gpu>| Lock {
             job_id: self.attempt.id.job.to_string(),
-            // Several people may share one login on a host without the shared disk.
-            user: self.pool.remote_root().map_or_else(account::my_name, |_| self.spec.user.clone()),
+            user: self.user(),
             host: self.host.into(),
             gpu_index: gpu.map(|gpu| gpu.index),
             gpu_uuid: gpu.map(|gpu| gpu.uuid.clone()),
@@ -31,21 +81,26 @@ impl Launch<'_> {
             locked_at: Timestamp::now(),
             ends_by: self.spec.time_limit().map(|limit| Timestamp::now() + limit),
             share_mb: start.needs.share_mb,
+            preemptible: start.needs.preemptible,
         };
-        let guard = Guard::take(self.pool)?;
-        if let Some(why) = Holdings::over_limit(self.pool, start.gpus.len() as u32)? {
-            return Err(NotStarted(StartOutcome::OverLimit(why)));
+        let askers = || promises.requests.iter().map(|request| &request.asked);
+        for YieldRequest { job_id, user, gpu_uuids, .. } in askers() {
+            if let Some(gpu) = start.gpus.iter().find(|gpu| gpu_uuids.contains(&gpu.uuid)) {
+                let hold = Hold::Kept { job_id: job_id.clone(), user: user.clone() };
+                return Err(NotStarted(StartOutcome::Locked { uuid: gpu.uuid.clone(), hold }));
+            }
         }
         if start.gpus.is_empty() {
             let core = LockName::cores()
-                .find(|name| guard.locks.read_live(name).is_none())
+                .filter(|name| guard.locks.read_live(name).is_none())
+                .nth(askers().filter(|asker| asker.gpu_uuids.is_empty()).count())
                 .ok_or(NotStarted(StartOutcome::NoFreeCore))?;
             return match guard.take_all(&[(core, lock(None))])? {
                 Taken::All(held) => Ok(held),
                 Taken::Busy(..) => Err(NotStarted(StartOutcome::NoFreeCore)),
             };
         }
-        let named = start.gpus.iter().map(|gpu| Ok((self.admission(start, &guard, gpu)?, lock(Some(gpu)))));
+        let named = start.gpus.iter().map(|gpu| Ok((self.admission(start, guard, gpu)?, lock(Some(gpu)))));
         let wanted: Vec<_> = named.collect::<Result<_, NotStarted>>()?;
         match guard.take_all(&wanted)? {
             Taken::All(held) => Ok(held),
@@ -102,7 +157,11 @@ impl Launch<'_> {
     }
 
     /// Probes the locked cards again, since a process outside gpudibs may have taken them after the survey.
-    pub fn verify(&self, start: &Start, environment: &Environment) -> Result<(Run, Devices), NotStarted> {
+    pub fn verify(
+        &self,
+        start: &Start,
+        environment: &Environment,
+    ) -> Result<(Vec<GivenGpu>, Devices), NotStarted> {
         let probed_at = Timestamp::now();
         let probe = || starter::probe(self.pool, self.host).map_err(NotStarted::from);
         let report = if start.gpus.is_empty() { ProbeReport::default() } else { probe()? };
@@ -133,6 +192,6 @@ impl Launch<'_> {
         let by_uuid = report.needs_uuids() || environment.contains_key(OsStr::new("CUDA_MPS_PIPE_DIRECTORY"));
         let names: Vec<String> =
             gpus.iter().map(|gpu| if by_uuid { gpu.uuid.clone() } else { gpu.index.to_string() }).collect();
-        Ok((self.run(gpus), Devices { visible: names.join(","), ranks: Vec::new() }))
+        Ok((gpus, Devices { visible: names.join(","), variables: Vec::new() }))
     }
 }

@@ -1,4 +1,5 @@
-//! Sampling a job's use of its GPUs, and stopping a job that reaches its idle timeout.
+//! Sampling a job's use of its GPUs, and stopping a job that reaches its idle timeout or is to give way to an
+//! outsider.
 //!
 //! Each supervisor probes for itself. What other users' processes have recorded could be forged.
 
@@ -13,9 +14,10 @@ use gpudibs_policy::{Gpu, ProbeReport};
 use gpudibs_pool::{OrLog, Pool, ProbeSettings, Timestamp};
 use gpudibs_process::detach::{self, Detached};
 use gpudibs_process::{roles, sys};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 
+use super::control::Control;
+use super::host_meter::HostMeter;
+use super::outsiders;
 use super::running_job::RunningJob;
 use crate::load_recorder::LoadRecorder;
 use crate::{probe, survey};
@@ -24,6 +26,8 @@ use crate::{probe, survey};
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 
 const SAMPLES_A_WRITE: u32 = 10;
+/// The longest pause for a pre-emptible job, since an outsider waits for its card.
+const PAUSE_IF_PREEMPTIBLE: Duration = Duration::from_secs(5);
 
 /// The handle of the thread that samples. A probe may hang, so that thread is never joined.
 pub struct Meter {
@@ -34,7 +38,6 @@ pub struct Meter {
 #[derive(Default)]
 struct State {
     is_over: bool,
-    stop: Option<Stop>,
     /// What `usage.json` says, and the usage as of the last sample if that is later.
     written: Option<Usage>,
     unwritten: Option<Usage>,
@@ -49,14 +52,15 @@ struct Sampler {
     share_mb: Option<u64>,
     /// Whether samples go into the host's load history. Not in Slurm, where no locks tell who has the other cards.
     keeps_history: bool,
-    idle_timeout: Option<Duration>,
+    /// For a job that gives way to outsiders: the processes that were on its cards before it.
+    earlier_pids: Option<Vec<u32>>,
+    control: Arc<Control>,
+    host_meter: Arc<HostMeter>,
     state: Arc<Mutex<State>>,
 }
 
 impl Meter {
-    /// `None` for a job without a GPU.
-    pub fn start(job: &RunningJob) -> Option<Meter> {
-        job.run.gpus().first()?;
+    pub fn start(job: &RunningJob, control: &Arc<Control>, host_meter: &Arc<HostMeter>) -> Option<Meter> {
         let ((running, ended), state) = (mpsc::channel(), Arc::<Mutex<State>>::default());
         let sampler = Sampler {
             pool: job.pool.clone(),
@@ -66,29 +70,29 @@ impl Meter {
             keeps_history: job.run.slurm_job_id.is_none(),
             share_mb: job.spec.needs.share_mb,
             uuids: job.run.gpus().iter().map(|gpu| gpu.uuid.clone()).collect(),
-            idle_timeout: job.spec.idle_timeout_ms.map(Duration::from_millis),
+            earlier_pids: job.calls.as_ref().map(|_| job.earlier_pids.clone()),
+            control: control.clone(),
+            host_meter: host_meter.clone(),
             state: state.clone(),
         };
         std::thread::Builder::new().spawn(move || sampler.run(&ended)).ok()?;
         Some(Meter { state, _running: running })
     }
 
-    /// Ends the sampling, and writes the usage a last time. Returns why the meter stopped the job, if it did.
-    pub fn finish(self, attempt: &Attempt) -> Option<Stop> {
+    /// Ends the sampling, and writes the usage a last time.
+    pub fn finish(self, attempt: &Attempt) {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         state.is_over = true;
         state.unwritten.take().map(|usage| attempt.set_usage(&usage).or_log("record a job's usage"));
-        state.stop
     }
 }
 
 impl Sampler {
     fn run(&self, ended: &Receiver<()>) {
-        let longest =
-            self.pool.settings.probe.interval.min(self.idle_timeout.map_or(Duration::MAX, |limit| limit / 4));
-        let (mut usage, mut pause, mut last) = (Usage::default(), FIRST_PAUSE.min(longest), Instant::now());
+        let (mut usage, mut pause, mut last) =
+            (Usage::default(), FIRST_PAUSE.min(self.longest_pause()), Instant::now());
         let mut recorder = self.keeps_history.then(|| LoadRecorder::new(self.pool.clone(), &self.host));
-        while ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+        while self.sleep(ended, pause) {
             let (probed_at, report) = (Timestamp::now(), self.probe());
             // After a stall, one sample must not count for the whole time since the last.
             let span = std::mem::replace(&mut last, Instant::now()).elapsed().min(pause * 2 + FIRST_PAUSE);
@@ -99,14 +103,49 @@ impl Sampler {
             let is_stray =
                 |gpu: &&Gpu| gpu.processes.iter().any(|process| self.holder.has_process(process.pid));
             usage.strays = others.into_iter().filter(is_stray).map(|gpu| gpu.index).collect();
+            usage.host_use = Some(self.host_meter.so_far());
+            self.stop_if_due(&usage, &given);
             // Early samples are all written, so that a young job has figures.
-            self.act_on(&usage, if pause < longest { Duration::ZERO } else { longest * SAMPLES_A_WRITE });
+            let (longest, interval) = (self.longest_pause(), self.pool.settings.probe.interval);
+            self.write_if_due(
+                &usage,
+                if pause < longest { Duration::ZERO } else { interval * SAMPLES_A_WRITE },
+            );
             if let Some((recorder, report)) = recorder.as_mut().zip(report) {
                 recorder.add(probed_at, || {
                     survey::join(&self.pool, &self.host, &report, probed_at, CardLocks::read_holders).ok()
                 });
             }
             pause = (pause * 2).min(longest);
+        }
+    }
+
+    fn longest_pause(&self) -> Duration {
+        let for_idling = self.control.limits().idle_timeout.map(|limit| limit / 4);
+        let for_outsiders = self.earlier_pids.as_ref().map(|_| PAUSE_IF_PREEMPTIBLE);
+        for_idling.into_iter().chain(for_outsiders).fold(self.pool.settings.probe.interval, Duration::min)
+    }
+
+    /// Returns whether the job still runs. An idle timeout that is set meanwhile cuts the pause short.
+    fn sleep(&self, ended: &Receiver<()>, pause: Duration) -> bool {
+        let began = Instant::now();
+        while let Some(left) = pause.min(self.longest_pause()).checked_sub(began.elapsed()) {
+            if ended.recv_timeout(left.min(Duration::from_secs(1))) != Err(RecvTimeoutError::Timeout) {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn stop_if_due(&self, usage: &Usage, given: &[&Gpu]) {
+        let idle = Vec::from_iter(usage.idle_cards(Duration::ZERO).map(|(_, length)| length));
+        if let Some(&shortest) = idle.iter().min().filter(|_| idle.len() == self.uuids.len()) {
+            self.control.note_idle(shortest);
+        }
+        if let Some(known) = &self.earlier_pids
+            && let Some(why) = outsiders::reason_to_give_way(&self.pool, &self.holder, known, given)
+        {
+            self.control.ask_to_stop(Stop::Preempted(why));
         }
     }
 
@@ -120,18 +159,12 @@ impl Sampler {
     }
 
     /// The usage is written if the file is older than `oldest`, or something is newly amiss.
-    fn act_on(&self, usage: &Usage, oldest: Duration) {
+    fn write_if_due(&self, usage: &Usage, oldest: Duration) {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         if state.is_over {
             return;
         }
-        if let Some(limit) =
-            self.idle_timeout.filter(|&limit| usage.idle_cards(limit).count() == self.uuids.len())
-        {
-            state.stop = Some(Stop::Idle(limit));
-            // This wakes the main thread to stop the job. A signal to one's own process cannot fail.
-            let _ = kill(Pid::this(), Signal::SIGTERM);
-        }
+
         let amiss = |usage: &Usage| {
             (
                 usage.strays.clone(),
@@ -155,6 +188,7 @@ impl Sampler {
 
     /// Probes in a detached process, since the supervisor treats each of its own children as part of the job.
     fn probe(&self) -> Option<ProbeReport> {
+        self.uuids.first()?;
         let (settings, mut role) = (&self.pool.settings.probe, Detached::unscoped(roles::SAMPLE).ok()?);
         role.send(&(&self.host, &settings.command, settings.timeout)).ok()?;
         role.receive().ok()?

@@ -4,8 +4,13 @@
 //! attempt, and only then lets the leader go. At the end it writes `end.json`, releases the GPUs,
 //! and writes the final `status`, in that order.
 
+mod children;
+mod control;
+mod file_watch;
 mod finish;
+mod give_way;
 mod host_memory;
+mod host_meter;
 pub mod in_slurm;
 mod launch;
 mod launch_steps;
@@ -15,6 +20,9 @@ mod meter;
 pub mod node;
 mod offer;
 mod output;
+mod outsiders;
+mod pinning;
+mod requests;
 mod running_job;
 mod starter;
 mod watch;

@@ -1,7 +1,7 @@
 //! The wrapper around the command on each node of a Slurm job that has several nodes.
 //!
 //! Slurm can only signal all of a node's processes at once. So the supervisor spares `srun`, and each node stops
-//! its own processes in waves when it finds the file `stopping`.
+//! its own processes in waves when it finds the file `stopping`, and warns them when `stop.json` says so.
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
@@ -9,39 +9,59 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, files};
+use gpudibs_jobs::{Attempt, Stop, Warning, files};
 use gpudibs_pool::variables;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
 
-use crate::descendants;
 use crate::stop::Waves;
+use crate::{descendants, warning};
 
 const TICK: Duration = Duration::from_millis(500);
-/// A node never sends KILL itself. The supervisor's comes at the end of the job's own grace period.
+/// In a stop, a node never sends KILL itself. The supervisor's comes at the end of the job's own grace period.
 const ENDLESS_GRACE: Duration = Duration::from_secs(86_400);
 
-/// Returns the command's exit code, or 0 after a stop: any other would have `srun` kill the other nodes.
+/// How long the processes get that the command has left behind.
+const LEFTOVERS_GRACE: Duration = Duration::from_secs(5);
+
+/// Returns the command's exit code, or 0 after a stop or a warning: any other would have `srun` kill the other nodes.
 pub(crate) fn run(program: &OsString, arguments: &[OsString]) -> Result<i32, Box<dyn std::error::Error>> {
     let attempt = Attempt::at(&variables::path(variables::JOB_DIR).ok_or("this is no job")?)?;
     nix::sys::prctl::set_child_subreaper(true)?;
     let mut child = Command::new(program).args(arguments).spawn()?;
     // A signal from Slurm is for the command, which must have the time to act on it.
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1, Signal::SIGUSR2]).thread_block()?;
+    let (signal, mut warned) = (attempt.spec()?.warning.as_ref().and_then(Warning::signal), None);
     while !attempt.dir.has(files::STOPPING).unwrap_or(false) {
+        if let Some(signal) = signal
+            && let stop @ Some(Stop::Warned(_)) = attempt.recorded_stop()
+            && stop != warned
+        {
+            warning::send(signal, Pid::this(), &descendants::of_myself().members);
+            warned = stop;
+        }
         if let Some(status) = child.try_wait()? {
-            return Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1));
+            end_all(LEFTOVERS_GRACE);
+            let code = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1);
+            return Ok(if warned.is_some() { 0 } else { code });
         }
         sleep(TICK);
         attempt.dir.refresh();
     }
-    let mut waves = Waves::new(Pid::this(), ENDLESS_GRACE);
-    loop {
-        let members = descendants::of_myself().members;
-        if members.is_empty() {
-            return Ok(0);
-        }
-        waves.step(&members);
+    let signal = signal.filter(|_| attempt.recorded_stop().is_some_and(|stop| stop.opens_with_warning()));
+    if signal
+        .is_some_and(|signal| warning::send_if_caught(signal, Pid::this(), &descendants::of_myself().members))
+    {
+        child.wait()?;
+    }
+    end_all(ENDLESS_GRACE);
+    Ok(0)
+}
+
+fn end_all(grace: Duration) {
+    let mut waves = Waves::new(Pid::this(), grace);
+    while let members @ [_, ..] = &descendants::of_myself().members[..] {
+        waves.step(members);
         sleep(waves.pause());
     }
 }

@@ -7,6 +7,7 @@ use gpudibs_jobs::index::Heartbeat;
 use gpudibs_jobs::{Attempt, Run, Spec};
 use gpudibs_locks::Held;
 use gpudibs_pool::Pool;
+use gpudibs_process::cgroup::MemoryCgroup;
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
@@ -29,4 +30,16 @@ pub struct RunningJob {
     pub watchdog: Option<Watchdog>,
     pub leader: Pid,
     pub signals: SignalFd,
+    /// Where a pre-emptible job hears that it has been asked to give way.
+    pub calls: Option<UnixDatagram>,
+    /// The processes that were on its cards before it, with `--allow-proc` or `--share`.
+    pub earlier_pids: Vec<u32>,
+    pub cgroup: Option<MemoryCgroup>,
+}
+
+impl RunningJob {
+    /// `None` in Slurm, which keeps that limit itself.
+    pub fn memory_limit_mb(&self) -> Option<u64> {
+        self.run.terms.as_ref()?.memory_mb
+    }
 }

@@ -15,7 +15,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, Claimant, Spec, Stream};
+use gpudibs_jobs::{Attempt, Claimant, Stop, Stream};
 use gpudibs_locks::Life;
 use gpudibs_pool::Pool;
 use gpudibs_process::programs::{self, find_bash};
@@ -24,12 +24,13 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::unistd::Pid;
 
 use super::output::Output;
-use crate::orphans;
+use crate::hand_over::hand_over;
+use crate::{descendants, orphans, warning};
 
 /// The paths come in variables, so that a `pkill -f gpudibs` does not end it with the supervisor.
 const SCRIPT: &str = r#"trap '' HUP INT QUIT TERM USR1 USR2; unset TMOUT
 while read -r -t 2 _; [ $? -gt 128 ]; do kill -CONT $PPID; done
-[ -z "$helper" ] || "$helper" watchdog "$pool" "$attempt" &
+"$helper" watchdog "$pool" "$attempt" &
 { cat <&$1; cat <&$2; } >>"$stdout" & { cat <&$3; cat <&$4; } >>"$stderr"; wait"#;
 
 pub struct Watchdog {
@@ -42,7 +43,6 @@ impl Watchdog {
     pub fn start(
         pool: &Pool,
         attempt: &Attempt,
-        spec: &Spec,
         leader: Pid,
         output: &Output,
         held: &[UnixDatagram],
@@ -52,7 +52,7 @@ impl Watchdog {
         command
             .args(["--norc", "-p", "-c", SCRIPT, "watchdog"])
             .args(pipes.iter().map(|pipe| pipe.as_raw_fd().to_string()));
-        command.env("helper", if spec.time_limit().is_some() { programs::helper()? } else { "".into() });
+        command.env("helper", programs::helper()?);
         command.env("pool", pool.path()).env("attempt", attempt.dir.path());
         command
             .env("stdout", attempt.dir.join(Stream::Stdout.file()))
@@ -70,17 +70,45 @@ impl Watchdog {
     }
 }
 
-/// The helper's part: it waits for the time limit of a job that has lost its supervisor, and then stops it.
+/// The helper's part, for a job that has lost its supervisor: it warns the job, and stops it at its time limit. It
+/// goes on with a stop that had begun, and stops a pre-emptible job at once, since nobody else would have that give way.
 pub(crate) fn keep_time_limit(pool: &Path, job_dir: &Path) -> Result<(), Box<dyn std::error::Error>> {
     sys::detach()?;
     let (pool, attempt) = (Pool::open(pool)?, Attempt::at(job_dir)?);
-    let (Some(Claimant::Run(run)), Some(limit)) = (attempt.claimant()?, attempt.spec()?.time_limit()) else {
+    let (Some(Claimant::Run(run)), spec) = (attempt.claimant()?, attempt.current_spec()?) else {
         return Ok(());
     };
-    while run.holder.life() == Life::Alive && run.started_at.age() <= limit {
-        let left = limit.saturating_sub(run.started_at.age());
-        std::thread::sleep(left.clamp(Duration::from_millis(10), Duration::from_secs(1)));
+    let sleep_until = |age: Duration| {
+        while run.holder.life() == Life::Alive && run.started_at.age() <= age {
+            let left = age.saturating_sub(run.started_at.age());
+            std::thread::sleep(left.clamp(Duration::from_millis(10), Duration::from_secs(1)));
+        }
+        run.holder.life() == Life::Alive
+    };
+    // The lifeline closes moments before the supervisor is seen to be gone.
+    while !run.holder.supervisor.is_gone() {
+        std::thread::sleep(Duration::from_millis(10));
     }
-    orphans::settle(&pool, &attempt)?;
+    if orphans::stop_due(&attempt, &spec, &run).is_none() {
+        let Some(limit) = spec.time_limit() else { return Ok(()) };
+        if let Some(warning) =
+            spec.warning.as_ref().filter(|_| attempt.recorded_stop() != Some(Stop::Warned(limit)))
+            && let Some(signal) = warning.signal()
+            && sleep_until(limit.saturating_sub(warning.lead()))
+        {
+            // Without the record, a job that saves and exits with 0 would pass for completed.
+            if attempt.record_stop(Some(Stop::Warned(limit))).is_ok() {
+                warning::send(
+                    signal,
+                    Pid::from_raw(run.holder.group.pid),
+                    &descendants::of_orphans(&run.holder, &[]),
+                );
+            }
+        }
+        sleep_until(limit);
+    }
+    if orphans::settle(&pool, &attempt)?.is_some_and(|end| end.retry) && run.unshared.is_none() {
+        hand_over(&pool, run.host(), &[])?;
+    }
     Ok(())
 }

@@ -109,7 +109,7 @@ fn standing(attempt: &Attempt) -> Option<(Claim, Holder)> {
     holder.supervisor_here().map(|_| (claim, holder))
 }
 
-/// Wakes a supervisor that waits on its offer. SIGHUP has no other effect on a supervisor.
+/// Wakes a supervisor that waits on its offer.  At any other time, SIGHUP only has it look into its folder.
 fn wake(holder: &Holder) {
     // The supervisor may have just exited. One that waits checks its folder every 250 ms anyway.
     let _ = holder.supervisor_here().map(|pid| kill(pid, Signal::SIGHUP));

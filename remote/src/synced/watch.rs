@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::ffi::OsStringExt;
 
-use gpudibs_jobs::{Attempt, Claimant, End, State, Status, Stream};
+use gpudibs_jobs::{Attempt, Change, Claimant, End, State, Status, Stream};
 use gpudibs_pool::{OrLog, OsText, Pool, Result, folders};
 use gpudibs_protocol::synced::{Progress, Watched, WatchedRun};
 
@@ -36,6 +36,10 @@ fn one(pool: &Pool, watched: &WatchedRun, most_output: u64) -> Result<Progress> 
     let _ = watched.is_cancelled.then(|| attempt.request_cancel());
     if !attempt.has_claim()? {
         if holder.supervisor_here().is_some() {
+            if watched.is_outdated {
+                // The supervisor looks for changes once it has its claim, and then runs nothing.
+                attempt.record_change(&Change::Terms(attempt.spec()?.terms().into()))?;
+            }
             return offer::accept(&attempt, token, holder).map(|()| Progress::Told);
         }
         attempt.end_before_start(End::declared(Status::Lost, "its supervisor has given up"))?;

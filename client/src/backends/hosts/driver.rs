@@ -1,11 +1,11 @@
 //! The two kinds of host, behind one interface.
 
-use gpudibs_jobs::{AttemptId, Workdir};
+use gpudibs_jobs::{Answer, AttemptId, Workdir};
 use gpudibs_policy::HostView;
 use gpudibs_pool::Host;
 use gpudibs_protocol::{
-    Cancel, CheckWorkdir, CleanLocks, Cleaned, Diagnose, Diagnosis, HandOver, Settle, Settled, Start,
-    StartOutcome, Survey,
+    AskSupervisor, AskToYield, Cancel, CheckWorkdir, CleanLocks, Cleaned, Diagnose, Diagnosis, HandOver,
+    Settle, Settled, Start, StartOutcome, Survey, YieldOutcome,
 };
 
 use super::ssh::{Connections, Pending};
@@ -19,6 +19,11 @@ pub trait HostDriver {
 
     /// Locks the cards, verifies them, claims the attempt and starts it.
     fn start(&mut self, start: Start) -> Pending<StartOutcome>;
+
+    /// Asks pre-emptible jobs to give way.
+    fn ask_to_yield(&mut self, request: AskToYield) -> Pending<YieldOutcome>;
+
+    fn ask_supervisor(&mut self, request: AskSupervisor) -> Pending<Answer>;
 
     /// Whether a claim in the pool shows that the host is running the attempt, even while its answer has not come.
     fn starts_on_claim(&self) -> bool;
@@ -56,6 +61,14 @@ impl HostDriver for SharedDisk<'_> {
 
     fn start(&mut self, start: Start) -> Pending<StartOutcome> {
         self.connections.ask(self.host, start)
+    }
+
+    fn ask_to_yield(&mut self, request: AskToYield) -> Pending<YieldOutcome> {
+        self.connections.ask(self.host, request)
+    }
+
+    fn ask_supervisor(&mut self, request: AskSupervisor) -> Pending<Answer> {
+        self.connections.ask(self.host, request)
     }
 
     fn starts_on_claim(&self) -> bool {
@@ -103,6 +116,14 @@ impl HostDriver for Synced<'_> {
 
     fn start(&mut self, start: Start) -> Pending<StartOutcome> {
         self.0.run(move |host| host.start(&start))
+    }
+
+    fn ask_to_yield(&mut self, request: AskToYield) -> Pending<YieldOutcome> {
+        self.0.run(|host| host.ask(request))
+    }
+
+    fn ask_supervisor(&mut self, request: AskSupervisor) -> Pending<Answer> {
+        self.0.run(|host| host.ask_supervisor(request))
     }
 
     /// The claim is linked on this machine, before the host is told of it.

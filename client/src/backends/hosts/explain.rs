@@ -4,7 +4,7 @@ use std::cell::{LazyCell, OnceCell};
 use std::collections::HashMap;
 
 use gpudibs_jobs::{
-    AttemptId, Circumstances, Dependency, Eligibility, Entry, Holdings, Spec, Wait, Waitlist, index,
+    AttemptId, Circumstances, Dependency, Eligibility, Entry, Holdings, JobId, Spec, Wait, Waitlist, index,
     last_start,
 };
 use gpudibs_policy::{Contender, Criteria, Needs, line, shortage};
@@ -14,7 +14,7 @@ use gpudibs_queue::runner_status::{self, SeenRunner};
 
 use crate::clock;
 use crate::context::Context;
-use crate::job::{Job, Note, describe_wait};
+use crate::job::{Job, Note, describe_wait, describe_wait_for_victims};
 
 /// Each host's name, with what it lacks.
 type Lacks = Vec<(String, String)>;
@@ -90,6 +90,7 @@ impl<'a> Queue<'a> {
             .map(|list| Contender {
                 user: &list.user,
                 holds: holdings.of(&list.user),
+                borrows: holdings.borrowed_by(&list.user),
                 last_start: last_start(pool, &list.user),
                 jobs: Some(list.ready(now)),
             })
@@ -132,24 +133,48 @@ impl<'a> Queue<'a> {
         let entry = &self.lists[list].entries[key];
         let ticket = &entry.ticket;
         let note = |why| Note { why, ticket: Some((ticket.priority, ticket.held)), ..Note::default() };
-        match (self.obstacle(entry, &user, short), self.places.get(&(list, key))) {
-            (Some(why), _) => (note(why), false),
-            (None, Some(1) | None) => (note("next in line".into()), true),
-            (None, Some(&place)) => (note(format!("{} in line", ordinal(place))), true),
+        let for_victims = || self.host_making_room(list, job.id()).map(describe_wait_for_victims);
+        if let Some(why) = self.obstacle(entry, &user, short).or_else(for_victims) {
+            return (note(why), false);
         }
+        let place = match self.places.get(&(list, key)) {
+            Some(1) | None => "next in line".into(),
+            Some(&place) => format!("{} in line", ordinal(place)),
+        };
+        let kind = ticket.needs.preemptible.then(|| "pre-emptible".into());
+        (
+            note(
+                Vec::from_iter(job.spec.requeued_for.clone().or(kind).into_iter().chain([place])).join("; "),
+            ),
+            true,
+        )
+    }
+
+    /// The host on which pre-emptible jobs are giving way to a job of this list.
+    fn host_making_room(&self, list: usize, job: &JobId) -> Option<&str> {
+        let has_request = |runner: &&SeenRunner| {
+            let views = runner.status.iter().flat_map(|status| &status.view);
+            views.flat_map(|view| &view.requests).any(|request| request.job_id == job.as_str())
+                && runner.is_live()
+        };
+        self.runners_of(list).iter().find(has_request).map(|runner| runner.host.as_str())
+    }
+
+    fn runners_of(&self, list: usize) -> &[SeenRunner] {
+        self.runners[list].get_or_init(|| runner_status::runners(self.pool, &self.lists[list].user, None))
     }
 
     /// What the job waits for, unless it is only room.
     fn obstacle(&self, entry: &Entry, user: &str, short: &str) -> Option<String> {
         let limit = self.pool.settings.limits.gpus_per_user;
         let exceeded_limit =
-            limit.and_then(|most| self.holdings.exceeds(user, entry.ticket.needs.gpus, most));
+            limit.and_then(|most| self.holdings.exceeds(user, entry.ticket.needs.counted_gpus(), most));
         let (circumstances, now) =
             (Circumstances { exceeded_limit, ..entry.circumstances() }, Timestamp::now());
         Some(match Eligibility::of(&entry.ticket, circumstances, now) {
             Eligibility::Ready => {
                 let lack = entry.backoff_until.and_then(|_| lack_of_hosts(self.pool, &entry.ticket.needs))?;
-                format!("{lack}; to move it: gpudibs cancel {short}; gpudibs retry {short} --host HOST")
+                format!("{lack}; to move it: gpudibs update {short} --host HOST")
             }
             Eligibility::Never(end) => format!("is about to be skipped: {}", end.reason.unwrap_or_default()),
             Eligibility::Waits(Wait::OnHold) => format!("on hold, until `gpudibs release {short}`"),
@@ -174,8 +199,7 @@ impl<'a> Queue<'a> {
 
     fn runner(&self, user: &str, host: &str) -> Option<&SeenRunner> {
         let at = self.lists.iter().position(|list| list.user == user)?;
-        let runners = self.runners[at].get_or_init(|| runner_status::runners(self.pool, user, None));
-        runners.iter().filter(|runner| runner.host == host).max_by_key(|runner| runner.seen_at)
+        self.runners_of(at).iter().filter(|runner| runner.host == host).max_by_key(|runner| runner.seen_at)
     }
 
     fn refusal(&self, user: &str, host: &str, id: &AttemptId) -> Option<&String> {
@@ -206,7 +230,7 @@ impl<'a> Queue<'a> {
                         let kept = status
                             .reserved_for
                             .as_ref()
-                            .filter(|_| needs.gpus == 1)
+                            .filter(|_| needs.counted_gpus() == 1)
                             .map(|(id, _)| format!("; free cards are kept for job {}", id.job.short()));
                         Some(shortage(status.view.as_ref()?, criteria) + &kept.unwrap_or_default())
                     })
@@ -216,7 +240,9 @@ impl<'a> Queue<'a> {
                 format!("its runner was last seen {} ago", format_elapsed(runner.seen_at.age()))
             }
             None => match hints.view(host).filter(|view| !view.could_ever_fit(criteria)) {
-                Some(_) => "has too few suitable GPUs".into(),
+                Some(view) => {
+                    view.lack(criteria).map_or("has too few suitable GPUs".into(), |lack| lack.to_string())
+                }
                 None if hints.last_failure(&host.name).is_some() => "did not answer when last asked".into(),
                 None => "has no runner yet".into(),
             },

@@ -26,12 +26,12 @@ use std::time::Duration;
 
 use gpudibs_jobs::dependency_list::ListWriter;
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Change, Spec, Ticket, Tickets, Wait};
+use gpudibs_jobs::{Answer, AttemptId, Change, Request, Spec, Ticket, Tickets, Wait};
 use gpudibs_locks::Booking;
 use gpudibs_policy::{HostView, Needs, count};
 use gpudibs_pool::{Host, Timestamp};
-use gpudibs_protocol::Survey;
 use gpudibs_protocol::synced::{PruneCode, PrunedCode};
+use gpudibs_protocol::{AskSupervisor, Survey};
 
 use self::drivers::Drivers;
 use crate::backend::{
@@ -98,21 +98,47 @@ impl Backend for HostsBackend {
     }
 
     /// Runners read changed tickets by themselves. But while all jobs were on hold, there may have been no runner.
-    fn update(
+    fn reorder(
         &self,
         jobs: &mut [Job],
-        change: Change,
+        change: &Change,
         record: &mut dyn FnMut(&mut Job) -> Option<Ticket>,
     ) -> Result<()> {
         let changed = jobs.iter_mut().filter_map(|job| Some((record(job)?, job.attempt.id.clone())));
         let (tickets, ids): (Vec<_>, Vec<_>) = changed.unzip();
-        if change == Change::Release && !tickets.is_empty() {
+        if *change == Change::Release && !tickets.is_empty() {
             runners::tell(&self.context, &tickets, ids)?;
-        } else if change == Change::Hold {
+        } else if *change == Change::Hold {
             // Runners leave once all jobs are on hold.
             Tickets::mine(&self.context.pool)?.wake_runners()?;
         }
         Ok(())
+    }
+
+    /// The jobs may now fit a full host, or a host that has no runner.
+    fn tell_of_updates(&self, mut tickets: Vec<(AttemptId, Ticket)>) -> Result<()> {
+        tickets.retain(|(_, ticket)| !ticket.held);
+        let (mut ids, tickets): (Vec<_>, Vec<_>) = tickets.into_iter().unzip();
+        // One id has the runner read all tickets that have changed.
+        ids.truncate(1);
+        if ids.is_empty() { Ok(()) } else { runners::tell(&self.context, &tickets, ids) }
+    }
+
+    fn ask_supervisor(&self, job: &Job, request: Request) -> Result<Answer> {
+        let Some(run) = job.state.run() else { return Ok(Answer::Withdrawn) };
+        let (host, mut drivers) = (self.context.pool.settings.host(run.host()), Drivers::new(&self.context)?);
+        let pending =
+            drivers.of(&host).ask_supervisor(AskSupervisor { attempt: job.attempt.id.clone(), request });
+        drivers.wait_for(pending).map_err(|error| {
+            let failure = Failure::failed(format!("{}: {error}", host.name));
+            match error.is_unclear() {
+                true => failure.hint(format!(
+                    "`gpudibs show {}` tells whether it was done all the same",
+                    job.id().short()
+                )),
+                false => failure.hint("only the job's own host can do that"),
+            }
+        })
     }
 
     fn explain(&self, jobs: &mut [&mut Job]) {

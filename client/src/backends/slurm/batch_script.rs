@@ -73,7 +73,7 @@ impl Unit<'_> {
         let mut options = vec![
             format!("--output={}/{file}.out", folder.to_string_lossy().replace('%', "%%")),
             "--open-mode=append".into(),
-            if self.spec.may_retry() { "--requeue" } else { "--no-requeue" }.into(),
+            if self.spec.may_run_again() { "--requeue" } else { "--no-requeue" }.into(),
         ];
         options.extend(
             self.is_array()

@@ -8,7 +8,7 @@ use gpudibs_slurm::{CallError, call};
 use super::{batch_script, nodes, resources};
 use crate::backend::{Findings, Level};
 use crate::context::Context;
-use crate::request::SlurmOptions;
+use crate::request::ResourceOptions;
 
 const PROGRAMS: [&str; 6] = ["sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun"];
 
@@ -55,7 +55,7 @@ fn gpus(context: &Context) -> Result<String, Fault> {
 fn defaults(context: &Context) -> Result<String, Fault> {
     let (mut needs, fix) = (Needs::default(), "correct the defaults under [slurm] in pool.toml");
     let ask =
-        resources::resolve(context, &SlurmOptions::default(), None, &mut needs, false, &OnceLock::new())
+        resources::resolve(context, &ResourceOptions::default(), None, &mut needs, false, &OnceLock::new())
             .map_err(|failure| Fault { detail: failure.message, fix })?;
     let arguments =
         [vec!["--test-only".into(), "--wrap=true".into()], batch_script::asked(ask, &needs)].concat();

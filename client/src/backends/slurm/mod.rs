@@ -19,12 +19,13 @@ mod sender;
 mod shell;
 mod submit;
 mod sync;
+mod update;
 
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Change, SlurmAsk, Spec, Ticket, Wait};
+use gpudibs_jobs::{Answer, Change, Request, SlurmAsk, Spec, Ticket, Wait};
 use gpudibs_policy::Needs;
 
 use crate::backend::{
@@ -36,7 +37,7 @@ use crate::context::Context;
 use crate::failure::Result;
 use crate::job::Job;
 use crate::publish::QueueMode;
-use crate::request::SlurmOptions;
+use crate::request::ResourceOptions;
 use crate::stale::StaleAttempts;
 use crate::turns::Turns;
 
@@ -63,7 +64,7 @@ impl Backend for SlurmBackend {
 
     fn resolve_resources(
         &self,
-        options: &SlurmOptions,
+        options: &ResourceOptions,
         old: Option<&SlurmAsk>,
         needs: &mut Needs,
         has_gpu_count: bool,
@@ -97,13 +98,13 @@ impl Backend for SlurmBackend {
         Ok(())
     }
 
-    fn update(
+    fn reorder(
         &self,
         jobs: &mut [Job],
-        change: Change,
+        change: &Change,
         record: &mut dyn FnMut(&mut Job) -> Option<Ticket>,
     ) -> Result<()> {
-        let (pool, is_held) = (&self.context.pool, change == Change::Hold);
+        let (pool, is_held) = (&self.context.pool, *change == Change::Hold);
         let were_deferred = Vec::from_iter(jobs.iter().map(|job| job.attempt.deferral().is_some()));
         control::set_held(pool, &Vec::from_iter(jobs.iter().filter(|job| job.is_queued())), is_held)?;
         jobs.iter_mut().for_each(|job| drop(record(job)));
@@ -115,6 +116,18 @@ impl Backend for SlurmBackend {
             deferred::ensure_sender(&self.context);
         }
         Ok(())
+    }
+
+    fn change_terms(&self, job: &Job, new: &Spec) -> Result<bool> {
+        update::change_terms(&self.context.pool, job, new)
+    }
+
+    fn limit_batch(&self, jobs: &[Job], max_running: u32) -> Result<()> {
+        update::limit_batch(&self.context.pool, jobs, max_running)
+    }
+
+    fn ask_supervisor(&self, job: &Job, request: Request) -> Result<Answer> {
+        update::ask_supervisor(&self.context.pool, job, request)
     }
 
     fn explain(&self, jobs: &mut [&mut Job]) {

@@ -13,7 +13,7 @@ use crate::backend::ClusterNode;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::paths::absolute;
-use crate::request::{SlurmOptions, parse_count, shape};
+use crate::request::{ResourceOptions, parse_count, shape};
 
 /// What gpudibs sets or relies on, each with its letter and what to use instead.
 const TAKEN: [(&str, &str, &str); 16] = [
@@ -38,7 +38,7 @@ const TAKEN: [(&str, &str, &str); 16] = [
 /// What `options` leaves out stays as in `old`, or else is the pool's default.
 pub fn resolve(
     context: &Context,
-    options: &SlurmOptions,
+    options: &ResourceOptions,
     old: Option<&SlurmAsk>,
     needs: &mut Needs,
     has_gpu_count: bool,
@@ -48,7 +48,7 @@ pub fn resolve(
     let old = old.cloned().map_or_else(|| defaults(context), Ok)?;
     let mut ask = SlurmAsk {
         partition: options.partition.clone().or(old.partition),
-        qos: options.qos.clone().or(old.qos),
+        qos: qos(context, options, old.qos, needs)?,
         account: options.account.clone().or(old.account),
         cpus: options
             .cpus
@@ -79,6 +79,29 @@ pub fn resolve(
         (ask.nodes, needs.gpus) = (Some(nodes), gpus);
     }
     check(&ask, needs).map(|()| ask)
+}
+
+/// The quality of service. That of a pre-emptible job is the pool's choice.
+fn qos(
+    context: &Context,
+    options: &ResourceOptions,
+    old: Option<String>,
+    needs: &Needs,
+) -> Result<Option<String>> {
+    let site = &context.pool.settings.slurm;
+    match (needs.preemptible, &options.qos, &site.preemptible_qos) {
+        (false, None, _) if options.preemptible.is_some() && old == site.preemptible_qos => {
+            Ok(site.qos.clone())
+        }
+        (false, asked, _) => Ok(asked.clone().or(old)),
+        (true, _, None) => Err(Failure::usage("this Slurm pool has no QOS for --preemptible")
+            .hint("the pool's owner can name one as slurm.preemptible_qos in pool.toml")),
+        (true, Some(asked), Some(qos)) if asked != qos => {
+            Err(Failure::usage(format!("--preemptible means --qos {qos} in this pool"))
+                .hint("leave out one of the two"))
+        }
+        (true, _, qos) => Ok(qos.clone()),
+    }
 }
 
 fn defaults(context: &Context) -> Result<SlurmAsk> {

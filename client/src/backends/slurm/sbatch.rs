@@ -12,9 +12,9 @@ use gpudibs_process::logind;
 use gpudibs_slurm::{CallError, Listing, OUTPUT_FOLDER};
 
 use super::batch_script::Unit;
-use super::control;
 use super::deferred::{ensure_sender, is_held};
 use super::order::{self, Unordered};
+use super::{control, update};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::Job;
@@ -97,7 +97,8 @@ impl<'a> SbatchSubmitter<'a> {
         let pool = &self.context.pool;
         let kind = |job: &Job| {
             let spec = &job.spec;
-            let when = (spec.time_limit_ms, spec.not_before, spec.may_retry(), is_held(pool, &job.attempt));
+            let when =
+                (spec.time_limit_ms, spec.not_before, spec.may_run_again(), is_held(pool, &job.attempt));
             (
                 spec.needs.clone(),
                 spec.slurm.clone(),
@@ -260,6 +261,13 @@ impl<'a> SbatchSubmitter<'a> {
         // Likewise, `hold` and `release` change the ticket and then look for the id.
         let changed = Vec::from_iter(jobs.iter().filter(|job| is_held(pool, &job.attempt) != was_held));
         control::set_held(pool, &changed, !was_held)?;
+        // So does `update`.
+        for job in jobs {
+            job.attempt.dir.refresh();
+            if job.attempt.revision()? != job.spec.revision {
+                update::change_terms(pool, job, &job.attempt.current_spec()?)?;
+            }
+        }
         Ok(Outcome::Done)
     }
 

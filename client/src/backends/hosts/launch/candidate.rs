@@ -52,8 +52,7 @@ impl Candidate {
         let busy = hints.get(&self.host.name).map(|hint| &hint.busy[..]).unwrap_or_default();
         self.crowded = self.hinted.as_ref().filter(|_| !busy.is_empty()).is_some_and(|view| {
             let cards = view.cards.iter().filter(|card| !busy.contains(&card.gpu.index)).cloned().collect();
-            best_possible_grade(&HostView { cards, free_cores: 1, machine: None }, criteria)
-                != self.best_grade
+            best_possible_grade(&HostView { cards, ..view.clone() }, criteria) != self.best_grade
         });
     }
 

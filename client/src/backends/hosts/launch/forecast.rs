@@ -2,8 +2,8 @@
 
 use gpudibs_jobs::rests::CardRecords;
 use gpudibs_jobs::{Holdings, Spec};
-use gpudibs_policy::{Criteria, HostView, Offer, Rules, best_host};
-use gpudibs_pool::Host;
+use gpudibs_policy::{Criteria, HostView, Offer, Preemption, Rules, best_host, best_preemption};
+use gpudibs_pool::{Host, Timestamp};
 
 use crate::backend::Place;
 use crate::backends::hosts::survey::survey_hosts;
@@ -38,18 +38,24 @@ impl Forecast {
         let needs = &spec.needs;
         let criteria =
             Criteria::new(needs, &self.rules).by(gpudibs_pool::asker(&spec.user, spec.time_limit()));
-        let able = self
-            .hosts
-            .iter()
-            .enumerate()
-            .filter(|(_, (host, _))| host.takes(needs) && needs.gpus <= self.gpus_left);
-        let (at, Offer { gpus, .. }) = best_host(able.map(|(at, (_, view))| (at, view)), criteria)?;
-
+        let able = || {
+            self.hosts
+                .iter()
+                .enumerate()
+                .filter(|(_, (host, _))| host.takes(needs) && needs.counted_gpus() <= self.gpus_left)
+        };
+        let now = Timestamp::now().micros();
+        let free = best_host(able().map(|(at, (_, view))| (at, view)), criteria);
+        let (at, taken) = free
+            .map(|(at, Offer { gpus, .. })| (at, Preemption { gpus, victims: Vec::new() }))
+            .or_else(|| {
+                let each =
+                    able().filter_map(|(at, (_, view))| Some((at, best_preemption(view, criteria, now)?)));
+                each.min_by_key(|(_, preemption)| preemption.cost(now))
+            })?;
         let (host, view) = &mut self.hosts[at];
-        self.gpus_left -= needs.gpus;
-        view.free_cores = view.free_cores.saturating_sub(gpus.is_empty().into());
-        let taken = view.cards.iter_mut().filter(|card| gpus.contains(&card.gpu));
-        taken.for_each(|card| card.give_to("", &spec.user, needs.share_mb, None));
-        Some((host.name.clone(), gpus.iter().map(|gpu| gpu.index).collect()))
+        self.gpus_left -= needs.counted_gpus();
+        view.place(&taken, criteria);
+        Some((host.name.clone(), taken.gpus.iter().map(|gpu| gpu.index).collect()))
     }
 }

@@ -34,7 +34,8 @@ pub fn dry_run(
     let mut chooser = Chooser::new(context, Placement::of(spec, ticket), goal(wait.as_ref(), mode))?;
     let choice = chooser.hear_everyone();
     chooser.remember();
-    Ok(DryRun::Choice { choice, reasons: chooser.reasons() })
+    let preemption = choice.is_err().then(|| chooser.would_preempt()).flatten();
+    Ok(DryRun::Choice { choice, preemption, reasons: chooser.reasons() })
 }
 
 /// Ranks the cards of every host, as for a job with these needs that is submitted now.
@@ -103,7 +104,7 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, mode: Q
         }
     }
     // A runner must be there to retry a job that dies together with its supervisor.
-    if spec.may_retry()
+    if spec.may_run_again()
         && matches!(attempt.claimant()?, Some(Claimant::Run(_)))
         && let Err(failure) = enqueue(context, &mut chooser, &attempt, &ticket)
     {

@@ -1,6 +1,6 @@
 //! Why no host took a job. "Busy", "never" and "unreachable" are three different answers.
 
-use gpudibs_policy::{Criteria, Obstacle, count, gigabytes};
+use gpudibs_policy::{Amount, Criteria, Obstacle, count, gigabytes, memory_size};
 
 use super::candidate::{Candidate, Stage};
 use crate::failure::{Failure, Kind};
@@ -29,6 +29,14 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
             1 => "a free GPU".into(),
             _ => format!("{gpus} free GPUs"),
         };
+        let amount = criteria.amount();
+        let with = [
+            (amount.cpus > 0).then(|| count(amount.cpus as usize, "CPU")),
+            (amount.memory_mb > 0).then(|| format!("{} of RAM", memory_size(amount.memory_mb))),
+        ];
+        let what = Vec::from_iter(with.into_iter().flatten())
+            .iter()
+            .fold(what, |what, part| format!("{what} and {part}"));
         let idle_card = |candidate: &Candidate| {
             let mut obstacles = candidate
                 .view()?
@@ -56,6 +64,8 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
     } else if heard.iter().all(|candidate| candidate.view().is_none()) {
         Failure::usage(format!("{host} sees the workdir"))
             .hint("submit from a folder on the shared disk, or name one with --workdir")
+    } else if let Some(why) = lack_of_every_host(candidates, criteria) {
+        Failure::usage(why).hint("ask for less with --cpus or --mem")
     } else if let Some(share_mb) = criteria.needs.share_mb.filter(|_| gpus == 1) {
         let [share, reserve] = [share_mb, criteria.rules.sharing.reserve_mb].map(gigabytes);
         Failure::usage(format!("no card could ever give a share of {share}, and keep a reserve of {reserve}"))
@@ -64,4 +74,24 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
         Failure::usage(format!("no host could ever give this job {}", count(gpus, "suitable GPU")))
             .hint("ask for less; `gpudibs gpus --long` shows what there is")
     }
+}
+
+/// Why no host could ever give the job its processors and its memory, if none could.
+fn lack_of_every_host(candidates: &[Candidate], criteria: Criteria) -> Option<String> {
+    let all =
+        candidates.iter().filter_map(|candidate| candidate.view().or(candidate.hinted.as_ref())?.resources);
+    let (all, Amount { cpus, memory_mb }) = (Vec::from_iter(all), criteria.amount());
+    if all.iter().any(|resources| resources.lack_for_good(criteria.amount()).is_none()) {
+        return None;
+    }
+
+    Some(match all.iter().map(|resources| resources.total.memory_mb).max()? {
+        most_mb if most_mb < memory_mb => {
+            format!("no host has {} of RAM; the largest has {}", memory_size(memory_mb), memory_size(most_mb))
+        }
+        _ if memory_mb > 0 => {
+            format!("no host has both {} and {} of RAM", count(cpus as usize, "CPU"), memory_size(memory_mb))
+        }
+        _ => format!("no host has {}", count(cpus as usize, "CPU")),
+    })
 }

@@ -195,6 +195,7 @@ fn patience_for(request: &AnyRequest, settings: &Settings) -> Duration {
     HOST_PATIENCE
         + match request {
             Cancel(_) | Settle(_) => stop,
+            AskSupervisor(_) => gpudibs_jobs::Request::PATIENCE,
             Survey(_) | CheckWorkdir(_) | Start(_) | HandOver(_) | CleanLocks(_) | Book(_) | Unbook(_)
             | Attach(_) | Diagnose(_) => probe,
             _ => stop + probe,

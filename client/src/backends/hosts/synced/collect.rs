@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use gpudibs_jobs::artifacts::Taken;
-use gpudibs_jobs::{Attempt, Claimant, End, Spec, Status, files, privacy, rests, results, settle};
+use gpudibs_jobs::{Attempt, Claimant, End, Requeue, Spec, Status, files, privacy, rests, results, settle};
 use gpudibs_pool::folders::stays_inside;
 use gpudibs_pool::{Dir, OrLog, OsText, WithPath, record, text};
 use gpudibs_protocol::synced::{Forget, ListResults, Results};
@@ -35,9 +35,13 @@ impl SyncedHost {
         let end = match run_end {
             RunEnd::Ended(end) if end.status.is_final() => {
                 let spec = attempt.spec()?;
+                let requeue =
+                    end.requeue.filter(|&kind| !is_cancelled && (kind == Requeue::Free || spec.may_resume()));
                 let end = End {
+                    requeue,
                     reason: end.reason.as_deref().map(|reason| text::clipped(&text::printable(reason), 1000)),
-                    retry: end.status.is_failure() && !is_cancelled && spec.may_retry(),
+                    retry: requeue.is_some()
+                        || (end.status.is_failure() && !is_cancelled && spec.may_retry()),
                     withdrawn: false,
                     false_start: false,
                     has_private_reason: false,
@@ -85,6 +89,7 @@ impl SyncedHost {
         results.own.retain(|name| !files::is_record(name.as_path()));
         self.bring(attempt, "records", &results.job_dir, &results.records, attempt.dir.path())?;
         if end.status == Status::Cancelled
+            && !end.retry
             && [&results.own, &results.output, &results.in_place].iter().any(|names| !names.is_empty())
         {
             note_outstanding(attempt, "they are on their way")?;

@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use gpudibs_jobs::{Attempt, AttemptId, index};
+use gpudibs_jobs::{Answer, Attempt, AttemptId, Change, Request, Terms, index};
 use gpudibs_policy::HostView;
 use gpudibs_pool::Timestamp;
 use gpudibs_pool::load_history::{self, LastProbe};
-use gpudibs_protocol::{CleanLocks, Cleaned, Settle, Settled, Survey};
+use gpudibs_protocol::{AskSupervisor, CleanLocks, Cleaned, Settle, Settled, Survey};
 
 use super::host::SyncedHost;
 use super::watch::{RemoteRun, RunUpdate};
@@ -34,12 +34,26 @@ impl SyncedHost {
     /// Sends the jobs' code, then tells the runner. Sending it now lets the submit report a failure.
     pub fn push_and_hand_over(&mut self, attempts: &[AttemptId]) -> Result<(), HostError> {
         for id in attempts {
-            let spec = Attempt::open_mine(&self.pool, id)?.spec()?;
+            let spec = Attempt::open_mine(&self.pool, id)?.current_spec()?;
             if self.host.takes(&spec.needs) {
                 self.push(&spec)?;
             }
         }
         self.hand_over(attempts).map(drop)
+    }
+
+    /// The host records new limits in its own copy of the job, so they are recorded here too, for later attempts.
+    pub fn ask_supervisor(&mut self, asked: AskSupervisor) -> Result<Answer, HostError> {
+        let (attempt, request) = (Attempt::open_mine(&self.pool, &asked.attempt)?, asked.request);
+        Ok(match self.ask(asked)? {
+            answer @ Answer::Granted { time_limit_ms, idle_timeout_ms }
+                if matches!(request, Request::Limits { .. }) =>
+            {
+                let terms = Terms { time_limit_ms, idle_timeout_ms, ..attempt.current_spec()?.terms() };
+                attempt.record_change(&Change::Terms(terms.into())).map(|_| answer)?
+            }
+            answer => answer,
+        })
     }
 
     pub fn cancel(&mut self, attempts: &[AttemptId]) -> Result<(), HostError> {

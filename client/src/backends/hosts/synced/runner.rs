@@ -9,9 +9,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{AttemptId, Ticket, index, settle};
-use gpudibs_policy::HostView;
+use gpudibs_policy::{HostView, YieldRequest};
 use gpudibs_pool::{Host, OrLog, Pool, Timestamp};
-use gpudibs_protocol::{Start, StartOutcome};
+use gpudibs_protocol::{AskToYield, Start, StartOutcome};
 use gpudibs_queue::{
     HostLook, HostScheduler, Runner, RunnerError, RunnerHost, RunnerSlot, TicketNews, Wakeup,
 };
@@ -132,6 +132,12 @@ impl RunnerHost for SyncedRunnerHost {
         })
     }
 
+    fn ask_to_yield(&mut self, request: YieldRequest) -> Result<(), RunnerError> {
+        (self.probe, self.pause) = (None, SHORTEST_PAUSE);
+        let asked = self.synced.ask(AskToYield { request, patience: Duration::ZERO });
+        asked.map(drop).map_err(|error| RunnerError::Host(error.to_string()))
+    }
+
     fn start(&mut self, scheduler: &mut HostScheduler, start: Start, _ticket: &Ticket) {
         let outcome =
             self.synced.start(&start).unwrap_or_else(|error| StartOutcome::Failed(error.to_string()));
@@ -215,7 +221,11 @@ impl SyncedRunnerHost {
             None => HostLook::default(),
         };
         if scheduler.tickets().any(|ticket| ticket.needs.gpus == 0) {
-            look.view.free_cores = self.synced.survey(false, false)?.free_cores;
+            look.view = HostView {
+                cards: look.view.cards,
+                machine: look.view.machine,
+                ..self.synced.survey(false, false)?
+            };
         }
         Ok(look)
     }
@@ -230,11 +240,9 @@ impl SyncedRunnerHost {
             return false;
         }
         let is_wanted = host.enabled
-            && scheduler
-                .mine()
-                .entries
-                .iter()
-                .any(|entry| entry.is_ready(now) && host.takes(&entry.ticket.needs));
+            && scheduler.mine().entries.iter().any(|entry| {
+                (entry.is_ready(now) || entry.is_under_way()) && host.takes(&entry.ticket.needs)
+            });
         self.probe.as_ref().is_none_or(|probe| match is_wanted {
             true => probe.taken_at.elapsed() >= PROBE_WAITING || probe.locks_changed_at != locks_changed_at,
             false => probe.taken_at.elapsed() >= PROBE_RUNNING,

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::index::Heartbeat;
-use gpudibs_jobs::{Attempt, Claim, Claimant, Holdings, Node, Run, Tickets, claim_for_run};
+use gpudibs_jobs::{Attempt, Claim, Claimant, Holdings, Node, Run, RunTerms, Tickets, claim_for_run};
 use gpudibs_pool::OrLog;
 use gpudibs_protocol::synced::{Forget, Reserve};
 use gpudibs_protocol::{Start, StartOutcome};
@@ -24,14 +24,18 @@ impl SyncedHost {
         let attempt = Attempt::open_mine(pool, id)?;
         if attempt.has_claim()? {
             return Ok(StartOutcome::Claimed);
-        } else if let Some(why) = Holdings::over_limit(pool, start.gpus.len() as u32)? {
+        } else if let Some(why) = Holdings::over_limit(pool, start.needs.counted_gpus())? {
             return Ok(StartOutcome::OverLimit(why));
         }
-        let spec = attempt.spec()?;
+        let spec = attempt.current_spec()?;
+        if spec.revision != start.revision {
+            return Ok(attempt.mend_ticket(pool).map(|()| StartOutcome::Outdated)?);
+        }
         let pushed = self.push(&spec)?;
         let payload =
             payload::pack(&spec, attempt.environment()?, &pushed, self.send_inheritance(&spec, &pushed)?);
-        let offer = Reserve { payload, start: start.clone() };
+        // The host's copy of the job has the changes in its `job.json`.
+        let offer = Reserve { payload, start: Start { revision: 0, ..start.clone() } };
         let (token, offered) = match self.insist(|synced| synced.ask(offer.clone()))? {
             StartOutcome::Offered(claim) => match *claim {
                 Claim { token, by: Claimant::Run(run) } if is_token(&token) && run.unshared.is_some() => {
@@ -49,6 +53,14 @@ impl SyncedHost {
         let node = Node { host: self.host.name.clone(), gpus: offered.gpus().into() };
         let mut run = Run::new(node, offered.holder, offered.helper);
         (run.started_at, run.unshared) = (offered.started_at, offered.unshared);
+        run.terms = Some(
+            RunTerms {
+                revision: spec.revision,
+                preemptible: spec.needs.preemptible,
+                ..*offered.terms.unwrap_or_default()
+            }
+            .into(),
+        );
         let heartbeat =
             Heartbeat { attempt: id.clone(), host: Some(run.host().to_owned()), token: token.clone() };
         let claim = Claim { token: token.clone(), by: Claimant::Run(run.clone()) };
@@ -67,8 +79,10 @@ impl SyncedHost {
             .map(|git| attempt.set_code_state(&git, spec.file_mode).or_log("record a job's commit"));
         self.see_it_begin(&attempt);
         self.hand_over(std::slice::from_ref(id)).or_log("start a runner");
-        gpudibs_jobs::note_start(pool).or_log("note the time of a start");
-        if !spec.may_retry() {
+        if !run.is_preemptible() {
+            gpudibs_jobs::note_start(pool).or_log("note the time of a start");
+        }
+        if !spec.may_run_again() {
             Tickets::mine(pool).and_then(|tickets| tickets.remove(id)).or_log("remove a ticket");
         }
         run.unshared.iter().for_each(|place| note_root(pool, &self.host, &place.remote_root));

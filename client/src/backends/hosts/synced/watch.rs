@@ -57,6 +57,7 @@ impl SyncedHost {
             holder: run.holder.clone(),
             remote_root: place.remote_root.clone(),
             is_cancelled: attempt.is_cancel_requested(),
+            is_outdated: attempt.revision()? != run.revision(),
             offsets: Stream::BOTH.map(length),
         };
         let (heartbeat, status) = (

@@ -44,6 +44,16 @@ impl<'a> Placement<'a> {
     }
 }
 
+/// The host on which victims have been asked.
+#[derive(Clone, Copy)]
+pub(super) struct Yielding {
+    /// The host's position among the candidates.
+    pub at: usize,
+    pub began: Instant,
+    /// When the victims were seen to have gone.
+    pub gone_at: Option<Instant>,
+}
+
 pub struct Chooser<'a> {
     pub(super) context: &'a Context,
     pub(super) placement: Placement<'a>,
@@ -61,6 +71,7 @@ pub struct Chooser<'a> {
     pub(super) widen_at: Instant,
     /// A request to start the job was sent, and its outcome is unknown, so the job may be running.
     pub(super) unsure: bool,
+    pub(super) yielding: Option<Yielding>,
     pub(super) journal: String,
 }
 
@@ -102,6 +113,7 @@ impl<'a> Chooser<'a> {
             wave: 1,
             widen_at: Instant::now(),
             unsure: false,
+            yielding: None,
             journal: String::new(),
         };
         if chooser.allocation.is_due() {

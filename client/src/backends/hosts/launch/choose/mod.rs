@@ -5,6 +5,7 @@
 
 mod chooser;
 mod place;
+mod preempt;
 mod report;
 mod start;
 

@@ -1,11 +1,12 @@
 //! The search itself: until the job has a host, or it is clear that it gets none now.
 
 use gpudibs_jobs::Attempt;
-use gpudibs_policy::Offer;
+use gpudibs_policy::{Offer, Preemption};
 use gpudibs_pool::Host;
 
 use super::chooser::{Chooser, Goal, is_claimed};
 use crate::failure::{Failure, Kind, Result};
+use crate::job::describe_wait_for_victims;
 use crate::reasons;
 
 impl Chooser<'_> {
@@ -29,6 +30,7 @@ impl Chooser<'_> {
                     self.listen();
                 }
                 (false, Some(_)) if self.allocation.is_due() => self.consult_allocator(),
+                (false, None) if self.make_room(attempt)? => {}
                 (false, None) => return Err(self.refusal()),
                 (false, Some((at, offer))) if self.start(at, &offer, attempt) => return Ok(()),
                 (false, Some(_)) => {}
@@ -38,8 +40,12 @@ impl Chooser<'_> {
 
     /// Why the job must wait, if the failure to place it means only that. `None` for any other failure.
     pub fn reason_to_wait(&self, failure: &Failure) -> Option<String> {
-        let why = if let Goal::Wait(why) = &self.goal { why } else { &failure.message };
-        (failure.kind == Kind::NoGpuNow).then(|| why.clone())
+        let why = match (&self.goal, self.yielding) {
+            (Goal::Wait(why), _) => why.clone(),
+            (_, Some(yielding)) => describe_wait_for_victims(&self.candidates[yielding.at].host.name),
+            (_, None) => failure.message.clone(),
+        };
+        (failure.kind == Kind::NoGpuNow).then_some(why)
     }
 
     /// For a job that must wait: asks until a host could run it, or none can.
@@ -67,16 +73,24 @@ impl Chooser<'_> {
         Ok((self.candidates[at].host.name.clone(), offer))
     }
 
+    /// After [`Chooser::hear_everyone`] has found no free cards: where pre-emptible jobs would give way.
+    pub fn would_preempt(&self) -> Option<(String, Preemption)> {
+        let (at, preemption) = self.best_preemption().filter(|_| !matches!(self.goal, Goal::Wait(_)))?;
+        Some((self.candidates[at].host.name.clone(), preemption))
+    }
+
     /// The hosts that have answered, and could run the job.
     pub fn able_hosts(&self) -> Vec<Host> {
         let able = self.candidates.iter().filter(|candidate| candidate.could_ever_fit(self.criteria()));
         able.map(|candidate| candidate.host.clone()).collect()
     }
 
-    /// Tells a runner of the attempt's ticket: on the host where it runs, or on any that could run it.
+    /// Tells a runner of the attempt's ticket: on the host where it runs or has asked for room, or on any that could run it.
     pub fn hand_over(&mut self, attempt: &Attempt) -> Result<()> {
         let running_on = attempt.state()?.run().map(|run| self.context.pool.settings.host(run.host()));
 
+        let running_on =
+            running_on.or(self.yielding.map(|yielding| self.candidates[yielding.at].host.clone()));
         let mut errors = Vec::new();
         for host in running_on.into_iter().chain(self.able_hosts()).collect::<Vec<_>>() {
             let pending = self.drivers.of(&host).hand_over(vec![attempt.id.clone()]);

@@ -23,7 +23,8 @@ impl Chooser<'_> {
                 gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>()
             ),
         );
-        let start = Start { attempt: attempt.id.clone(), gpus, needs: self.criteria().spelled_out() };
+        let start =
+            Start { attempt: attempt.id.clone(), gpus, needs: self.criteria().spelled_out(), revision: 0 };
         let mut driver = self.drivers.of(&self.candidates[at].host);
         let (pending, starts_on_claim) = (driver.start(start), driver.starts_on_claim());
         drop(driver);
@@ -66,6 +67,13 @@ impl Chooser<'_> {
             StartOutcome::MaxRunning(most) => self.goal = Goal::Wait(describe_wait(&Wait::MaxRunning(most))),
             StartOutcome::OnHold => self.goal = Goal::Wait(describe_wait(&Wait::OnHold)),
             StartOutcome::NoFreeCore => self.candidates[at].stage = Stage::Answered(HostView::default()),
+            StartOutcome::Outdated => self.goal = Goal::Wait("it has just been updated".into()),
+            StartOutcome::Lacks(why) if self.candidates[at].setbacks < MOST_SETBACKS => {
+                self.note(at, &format!("refused: {why}"));
+                self.candidates[at].setbacks += 1;
+                self.candidates[at].stage = Stage::Unasked;
+            }
+            StartOutcome::Lacks(why) => self.take_error(at, HostError::Fault(why)),
             StartOutcome::Changed(_) if self.candidates[at].setbacks < MOST_SETBACKS => {
                 self.note(at, "refused: a card was no longer free when probed again");
                 self.candidates[at].setbacks += 1;

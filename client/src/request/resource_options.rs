@@ -1,16 +1,18 @@
-//! The options that only Slurm knows, and the nodes and GPUs that follow from them.
+//! What a job asks for beside its cards, and the nodes and GPUs that follow from that.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use gpudibs_policy::{Needs, count};
+use gpudibs_policy::{Needs, count, parse_size};
 
 use super::gpu_options::parse_count;
 use crate::failure::{Failure, Result};
 
 /// Each field is the option of `gpudibs submit` that has its name.
 #[derive(Clone, Default, PartialEq)]
-pub struct SlurmOptions {
+pub struct ResourceOptions {
+    /// `None` leaves it as it was for the job's last attempt.
+    pub preemptible: Option<bool>,
     pub partition: Option<String>,
     pub qos: Option<String>,
     pub account: Option<String>,
@@ -22,7 +24,7 @@ pub struct SlurmOptions {
     pub sbatch_template: Option<PathBuf>,
 }
 
-impl SlurmOptions {
+impl ResourceOptions {
     /// Those that may hold a sweep's placeholders.
     pub fn templates(&mut self) -> impl Iterator<Item = &mut OsString> {
         [&mut self.cpus, &mut self.mem, &mut self.nodes, &mut self.total_gpus].into_iter().flatten()
@@ -35,15 +37,31 @@ impl SlurmOptions {
             .chain(&mut self.sbatch_option)
     }
 
-    /// For a back end that runs a job on one host, and sets only its GPUs aside.
+    /// For a back end that runs a job on one host.
     pub(crate) fn apply_to_one_host(&self, needs: &mut Needs, has_gpu_count: bool) -> Result<()> {
         let (nodes, total) = self.nodes_and_total_gpus()?;
-        if (SlurmOptions { total_gpus: None, nodes: None, ..self.clone() }) != SlurmOptions::default()
-            || nodes > Some(1)
-        {
-            return Err(Failure::usage("--partition, --qos, --account, --cpus, --mem, --nodes and --sbatch-… need a Slurm pool")
-                .hint("here a job runs on one host, and only its GPUs are set aside; for their memory there is --min-free-mem-gb"));
+        let for_slurm = ResourceOptions {
+            preemptible: None,
+            cpus: None,
+            mem: None,
+            total_gpus: None,
+            nodes: None,
+            ..self.clone()
+        };
+        if for_slurm != ResourceOptions::default() || nodes > Some(1) {
+            return Err(Failure::usage(
+                "--partition, --qos, --account, --nodes and --sbatch-… need a Slurm pool",
+            )
+            .hint("here a job runs on one host"));
         }
+        needs.cpus =
+            self.cpus.as_deref().map(|text| parse_count(text, "processors", 0)).transpose()?.or(needs.cpus);
+        needs.memory_mb = self
+            .mem
+            .as_ref()
+            .map(|text| parse_size(&text.to_string_lossy()))
+            .transpose()?
+            .or(needs.memory_mb);
         if let Some(total) = total {
             needs.gpus = shape(total, Some(1), has_gpu_count.then_some(needs.gpus), || Ok(total))?.1;
         }

@@ -1,0 +1,119 @@
+//! `requests.d/`: what a running attempt's user has asked of its supervisor.
+//!
+//! `<n>` is a request, and `<n>.answer` its answer. Both are made by `link`. An asker who tires of waiting links the
+//! answer [`Answer::Withdrawn`] itself, so each request is granted or not, and its asker knows which.
+
+use std::time::{Duration, Instant};
+
+use gpudibs_locks::Life;
+use gpudibs_pool::{Dir, Result, random_hex, record};
+use nix::sys::signal::{Signal, kill};
+use serde::{Deserialize, Serialize};
+
+use crate::numbered::{self, count_numbered};
+use crate::{Attempt, Claimant, TimeChange, files};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// What is `None` stays as it is.
+    Limits { time: Option<TimeChange>, idle_timeout_ms: Option<u64> },
+    /// A job that asks for itself has saved already, and is not warned.
+    Requeue { is_from_inside: bool },
+}
+
+impl Request {
+    /// How long a supervisor gets to answer.
+    pub const PATIENCE: Duration = Duration::from_secs(20);
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "answer", rename_all = "snake_case")]
+pub enum Answer {
+    /// With the limits that the attempt has now.
+    Granted {
+        time_limit_ms: Option<u64>,
+        idle_timeout_ms: Option<u64>,
+    },
+    Refused {
+        why: String,
+    },
+    /// The supervisor did not answer in time, or the attempt ended first.
+    Withdrawn,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Posted {
+    /// Tells two equal requests apart.
+    token: String,
+    request: Request,
+}
+
+/// A request that has been made, and its place for an answer.
+pub struct OpenRequest {
+    pub request: Request,
+    folder: Dir,
+    number: u32,
+}
+
+impl OpenRequest {
+    /// Returns the answer that stands, which is another if that came first.
+    pub fn answer(&self, answer: &Answer) -> Result<Answer> {
+        record::publish_once(&self.folder, &answer_file(self.number), answer)
+    }
+}
+
+impl Attempt {
+    /// Makes a request, and waits for the answer. Only on Slurm does a supervisor on another machine look for one.
+    pub fn ask_supervisor(&self, request: Request) -> Result<Answer> {
+        let refused = |why: &str| Ok(Answer::Refused { why: why.into() });
+        let run = match self.claimant()? {
+            Some(Claimant::Run(run)) if run.terms.is_some() => run,
+            Some(Claimant::Run(_)) => return refused("an earlier release of gpudibs has started it"),
+            _ => return refused("it is not running"),
+        };
+        if self.dir.has(files::END)? {
+            return Ok(Answer::Withdrawn);
+        } else if run.holder.machine.judge(|| run.holder.supervisor.is_gone()) == Life::Dead {
+            return refused("its supervisor has died");
+        }
+        let (posted, folder) =
+            (Posted { token: random_hex(), request }, self.dir.ensure_child(files::REQUESTS, 0o755)?);
+        let mut number = count_numbered(&folder)?;
+        while !numbered::add(&self.dir, files::REQUESTS, number, &posted)? {
+            number += 1;
+        }
+        if let Some(pid) = run.holder.supervisor_here() {
+            // A supervisor that has just exited does not answer, and the request is withdrawn.
+            let _ = kill(pid, Signal::SIGHUP).and(kill(pid, Signal::SIGCONT));
+        }
+        let began = Instant::now();
+        while began.elapsed() < Request::PATIENCE && !self.dir.has(files::END)? {
+            if let Some(answer) = record::read(&folder, &answer_file(number))? {
+                return Ok(answer);
+            }
+            std::thread::sleep(
+                (began.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(100)),
+            );
+            [&self.dir, &folder].into_iter().for_each(Dir::refresh);
+        }
+        OpenRequest { request, folder, number }.answer(&Answer::Withdrawn)
+    }
+
+    /// The first request from `next` on that has no answer. Moves `next` on to it.
+    pub fn open_request(&self, next: &mut u32) -> Result<Option<OpenRequest>> {
+        let has_any = self.dir.has(files::REQUESTS)?;
+        let Some(folder) = has_any.then(|| self.dir.child(files::REQUESTS)).transpose()?.flatten() else {
+            return Ok(None);
+        };
+        while folder.has(&answer_file(*next))? {
+            *next += 1;
+        }
+        let posted = record::read::<Posted>(&folder, &next.to_string())?;
+        Ok(posted.map(|Posted { request, .. }| OpenRequest { request, folder, number: *next }))
+    }
+}
+
+fn answer_file(number: u32) -> String {
+    format!("{number}.answer")
+}

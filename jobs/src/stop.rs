@@ -1,0 +1,28 @@
+//! `stop.json`: why an attempt is being stopped, or that it has been warned.
+//!
+//! A job that is stopped may save and exit with 0. So the record is written before the first signal, and whoever settles
+//! the attempt without its supervisor does not take it for completed.
+
+use gpudibs_pool::{Result, record};
+use serde::{Deserialize, Serialize};
+
+use crate::{Attempt, Stop, files};
+
+#[derive(Serialize, Deserialize)]
+struct Recorded {
+    stop: Stop,
+}
+
+impl Attempt {
+    pub fn recorded_stop(&self) -> Option<Stop> {
+        record::read::<Recorded>(&self.dir, files::STOP).ok()?.map(|recorded| recorded.stop)
+    }
+
+    /// `None` takes a warning back.
+    pub fn record_stop(&self, stop: Option<Stop>) -> Result<()> {
+        match stop {
+            Some(stop) => self.dir.replace(files::STOP, &record::encode(&Recorded { stop })),
+            None => self.dir.remove(files::STOP),
+        }
+    }
+}

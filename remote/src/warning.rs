@@ -1,0 +1,70 @@
+//! Which of a job's processes get its warning signal.
+//!
+//! Most signals kill a process that does not catch them. So a warning passes over shells and launchers such as torchrun
+//! that do not, and goes to the first programs below them that do. What those have started, such as a loader's
+//! workers, gets nothing.
+
+use std::collections::HashSet;
+
+use gpudibs_jobs::shell_text;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use procfs::process::Stat;
+
+use crate::descendants;
+
+/// Warns the job of its time limit. If nothing catches the signal, it goes to the programs that the job's shells have
+/// started, as it would in a terminal.
+pub fn send(signal: Signal, leader: Pid, members: &[Stat]) {
+    if send_if_caught(signal, leader, members) {
+        return;
+    }
+    let mut shells = HashSet::from([leader.as_raw()]);
+    for member in members {
+        if shells.contains(&member.ppid) && is_shell(member) {
+            shells.insert(member.pid);
+        } else if shells.contains(&member.ppid) && !descendants::is_fed_by_another(member, members) {
+            deliver(signal, member);
+        }
+    }
+}
+
+/// Returns whether any process catches the signal, and has been sent it. `members` has each after its parent.
+pub fn send_if_caught(signal: Signal, leader: Pid, members: &[Stat]) -> bool {
+    let (mut reached, mut catchers) = (HashSet::from([leader.as_raw()]), Vec::new());
+    for member in members {
+        if !reached.contains(&member.ppid) {
+            continue;
+        }
+        // A program that blocks the signal waits for it in a thread.
+        let catches = has(member.sigcatch, signal) || (has(member.blocked, signal) && !is_shell(member));
+        catchers.extend(catches.then_some(member));
+        reached.extend((!catches || is_shell(member)).then_some(member.pid));
+    }
+    catchers.iter().for_each(|catcher| deliver(signal, catcher));
+    // A shell runs its trap only once its command has ended. One in the background has QUIT ignored, and is left for
+    // the trap to signal.
+    if catchers.iter().all(|catcher| is_shell(catcher)) {
+        let holds_up_a_trap = |member: &&Stat| {
+            catchers.iter().any(|shell| shell.pid == member.ppid)
+                && !has(member.sigcatch, signal)
+                && !has(member.sigignore, Signal::SIGQUIT)
+                && !descendants::is_fed_by_another(member, members)
+        };
+        members.iter().filter(holds_up_a_trap).for_each(|member| deliver(signal, member));
+    }
+    !catchers.is_empty()
+}
+
+fn is_shell(process: &Stat) -> bool {
+    shell_text::is_shell(descendants::program_of(process).as_ref())
+}
+
+fn has(mask: u64, signal: Signal) -> bool {
+    mask >> (signal as u32 - 1) & 1 == 1
+}
+
+fn deliver(signal: Signal, process: &Stat) {
+    // It may have gone since the scan.
+    let _ = kill(Pid::from_raw(process.pid), signal);
+}
