@@ -43,6 +43,31 @@ pub fn far() -> Vec<Table> {
     latency(["warm, with round trips of 20 ms", "cold, with round trips of 20 ms"], &pools, [5, 5])
 }
 
+/// The victim exits at once on TERM, and takes its card again after each round.
+pub fn preempting() -> Vec<Table> {
+    let [free, one, many] = [1, 1, 16].map(ours::hosts_over_ssh);
+    let victims = [(&one, 1), (&many, 16)];
+    for (lab, hosts) in victims {
+        (0..hosts).for_each(|_| drop(lab.submit("--preemptible --gpus 4", "exec sleep 3600")));
+    }
+    let preempting = |lab: &Lab, hosts: usize| {
+        eventually("the victims run", || lab.json("ls --status running")["counts"]["running"] == hosts);
+        let took = until_stamp(lab, || drop(lab.submit("", STAMP)));
+        lab.wait("last");
+        took
+    };
+    let cases = vec![
+        case("on a free card", || first_instruction(&free)),
+        case("on a pre-emptible job's card, 1 host", || preempting(&one, 1)),
+        case("the same, 16 hosts", || preempting(&many, 16)),
+    ];
+    let table = Table::interleave("warm: to the first instruction", 31, cases);
+    for lab in [&one, &many] {
+        lab.run("cancel --status queued,starting,running").ok();
+    }
+    vec![table]
+}
+
 pub fn rivals() -> Vec<Table> {
     let (ours, peers) = (Ours("gpudibs, 32 hosts over ssh", ours::hosts_over_ssh(32)), peers::all(4));
     let lab = &ours.1;

@@ -23,9 +23,10 @@ use measure::Table;
 
 type Part = (&'static str, fn() -> Vec<Table>);
 
-const PARTS: [Part; 14] = [
+const PARTS: [Part; 15] = [
     ("launch", launch::near),
     ("far", launch::far),
+    ("preempt", launch::preempting),
     ("rivals", launch::rivals),
     ("handoff", queue::handoff),
     ("throughput", queue::throughput),

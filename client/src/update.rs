@@ -245,7 +245,7 @@ fn with_limits(client: &Client, job: &Job, options: &UpdateOptions) -> Result<Sp
         options.time.map(|time| time.applied_to(&job.spec, &client.pool)).transpose().map_err(refusal)?;
     let new = Spec {
         time_limit_ms: time_limit_ms.or(job.spec.time_limit_ms),
-        idle_timeout_ms: options.idle_timeout.map(millis).or(job.spec.idle_timeout_ms),
+        idle_timeout_ms: options.idle_timeout.map(millis).or(job.spec.idle_timeout_ms).filter(|&ms| ms > 0),
         ..job.spec.clone()
     };
     if options.changes_needs() { Ok(new) } else { resolve::check_idle_timeout(&new).map(|()| new) }

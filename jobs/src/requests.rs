@@ -11,7 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use serde::{Deserialize, Serialize};
 
 use crate::numbered::{self, count_numbered};
-use crate::{Attempt, Claimant, TimeChange, files};
+use crate::{Attempt, Claimant, Stop, TimeChange, files};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -98,6 +98,20 @@ impl Attempt {
             [&self.dir, &folder].into_iter().for_each(Dir::refresh);
         }
         OpenRequest { request, folder, number }.answer(&Answer::Withdrawn)
+    }
+
+    /// The requeue that the supervisor has granted, if any.
+    pub(crate) fn granted_requeue(&self) -> Option<Stop> {
+        let folder = self.dir.child(files::REQUESTS).ok()??;
+        (0..count_numbered(&folder).ok()?).find_map(|number| {
+            let Posted { request, .. } = record::read(&folder, &number.to_string()).ok()??;
+            match (request, record::read(&folder, &answer_file(number)).ok()??) {
+                (Request::Requeue { is_from_inside }, Answer::Granted { .. }) => {
+                    Some(Stop::Requeue { is_from_inside })
+                }
+                _ => None,
+            }
+        })
     }
 
     /// The first request from `next` on that has no answer. Moves `next` on to it.

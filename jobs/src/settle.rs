@@ -223,7 +223,7 @@ pub fn secure_results_late(pool: &Pool, attempt: &Attempt) {
 /// Works out the end of an attempt that has no `end.json`, from the other files in its folder.
 pub fn judge(attempt: &Attempt, host_rebooted: bool, stop: Option<Stop>) -> End {
     // A cancel wins over any other stop, and a stop that the attempt's supervisor has begun over one that came later.
-    let begun = attempt.recorded_stop();
+    let begun = attempt.begun_stop();
     let stop = match begun {
         _ if attempt.is_cancel_requested() => Some(Stop::Cancel),
         None | Some(Stop::Warned(_)) => stop.or(begun),

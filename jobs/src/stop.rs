@@ -18,11 +18,12 @@ impl Attempt {
         record::read::<Recorded>(&self.dir, files::STOP).ok()?.map(|recorded| recorded.stop)
     }
 
-    /// `None` takes a warning back.
-    pub fn record_stop(&self, stop: Option<Stop>) -> Result<()> {
-        match stop {
-            Some(stop) => self.dir.replace(files::STOP, &record::encode(&Recorded { stop })),
-            None => self.dir.remove(files::STOP),
-        }
+    /// The warning or stop that a dead supervisor has left. It may have granted a requeue, and not yet recorded that.
+    pub fn begun_stop(&self) -> Option<Stop> {
+        self.granted_requeue().or_else(|| self.recorded_stop())
+    }
+
+    pub fn record_stop(&self, stop: Stop) -> Result<()> {
+        self.dir.replace(files::STOP, &record::encode(&Recorded { stop }))
     }
 }

@@ -39,6 +39,8 @@ pub struct Promise {
     pub holder: Holder,
     pub since: Timestamp,
     pub gpu_uuids: Vec<String>,
+    /// For each of its cards, the memory that was in use before it started.
+    pub used_before_mb: Vec<u64>,
     /// The processors that the job is pinned to.
     pub cpus: Vec<usize>,
     pub memory_mb: u64,
@@ -88,6 +90,7 @@ impl Promise {
             job_id: self.job_id.clone(),
             user: self.user.clone(),
             gpu_uuids: self.gpu_uuids.clone(),
+            used_before_mb: self.used_before_mb.clone(),
             started_at: self.since.micros(),
             promised: self.amount(),
             memory_used_mb,

@@ -131,6 +131,9 @@ pub struct PreemptibleJob {
     pub job_id: String,
     pub user: String,
     pub gpu_uuids: Vec<String>,
+    /// For each of its cards, the memory that was in use before it started, and so is not its own.
+    #[serde(default)]
+    pub used_before_mb: Vec<u64>,
     /// In microseconds.
     pub started_at: i64,
     pub promised: Amount,

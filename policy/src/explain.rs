@@ -102,11 +102,15 @@ fn shortage_of_cards(view: &HostView, criteria: Criteria) -> String {
     }
     let mut groups: Vec<(String, Vec<String>)> = Vec::new();
     for card in &view.cards {
-        let why = match card.obstacle(criteria) {
-            Some(Obstacle::OtherModel) => format!("another model, {}", card.gpu.model()),
-            Some(obstacle) => card.describe(&obstacle),
-            None => continue,
-        };
+        // Pre-emptible jobs would give way, so what else keeps the job off their card is the real reason.
+        let behind_victims = card.without_preemptible().filter(|_| !criteria.needs.preemptible);
+        let why =
+            match behind_victims.and_then(|card| card.obstacle(criteria)).or_else(|| card.obstacle(criteria))
+            {
+                Some(Obstacle::OtherModel) => format!("another model, {}", card.gpu.model()),
+                Some(obstacle) => card.describe(&obstacle),
+                None => continue,
+            };
         match groups.iter_mut().find(|(known, _)| *known == why) {
             Some((_, indices)) => indices.push(card.gpu.label()),
             None => groups.push((why, vec![card.gpu.label()])),

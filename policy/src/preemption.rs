@@ -121,7 +121,8 @@ impl HostView {
 impl Card {
     /// The card as it will be when its pre-emptible jobs have gone, if it has no others.
     pub fn without_preemptible(&self) -> Option<Card> {
-        let emptied = || Card { gpu: self.gpu.emptied(), hold: None, sharers: Vec::new(), ..self.clone() };
+        let emptied =
+            || Card { gpu: self.gpu.without_jobs(0), hold: None, sharers: Vec::new(), ..self.clone() };
         self.is_preemptible.then(emptied)
     }
 
@@ -134,7 +135,9 @@ impl Card {
         }
         (self.hold, self.just_released) = (None, true);
         if self.sharers.is_empty() && !victim.allow_proc {
-            self.gpu = self.gpu.emptied();
+            let before =
+                victim.gpu_uuids.iter().zip(&victim.used_before_mb).find(|(uuid, _)| **uuid == self.gpu.uuid);
+            self.gpu = self.gpu.without_jobs(before.map_or(0, |(_, &mb)| mb));
             return;
         }
         let is_victims = |process: &mut GpuProcess| match &sharer {
@@ -147,6 +150,23 @@ impl Card {
             gpu.memory_used_mb = gpu.memory_used_mb.map(|used| used.saturating_sub(mb));
             gpu.memory_free_mb = gpu.memory_free_mb.map(|free| free.saturating_add(mb));
             gpu.process_count = gpu.process_count.map(|count| count.saturating_sub(1));
+        }
+    }
+}
+
+impl Gpu {
+    /// The card once its compute processes have gone. A desktop's memory stays, and so does what was in use before
+    /// they came, as far as that can still be there.
+    fn without_jobs(&self, used_before_mb: u64) -> Gpu {
+        let listed = self.processes.iter().filter_map(|process| process.memory_used_mb);
+        let unlisted_mb = listed.fold(self.memory_used_mb.unwrap_or(0), u64::saturating_sub);
+        let staying_mb = used_before_mb.min(unlisted_mb).max(self.graphics_memory_mb.unwrap_or(0));
+        let empty = self.emptied();
+        Gpu {
+            memory_used_mb: Some(staying_mb),
+            memory_free_mb: empty.memory_free_mb.map(|free| free.saturating_sub(staying_mb)),
+            graphics_memory_mb: self.graphics_memory_mb,
+            ..empty
         }
     }
 }

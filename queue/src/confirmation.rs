@@ -8,8 +8,8 @@ pub enum Confirmation {
     /// It has been put on hold, or a job that it depends on has been retried. Its entry now says so.
     NotYet,
     Unfit(String),
-    /// It was to have jobs here give way, and has them do so on another host.
-    PreemptsElsewhere,
+    /// It was to have jobs here give way, but has them do so on another host, or must pause before it asks again.
+    MayNotPreempt,
     Claimed,
     Missing,
 }
@@ -31,8 +31,8 @@ impl Confirmation {
         if attempt.has_claim()? {
             return Ok(Confirmation::Claimed);
         }
-        if preempts_on.map_or(Ok(false), |host| attempt.preempts_elsewhere(host))? {
-            return Ok(Confirmation::PreemptsElsewhere);
+        if !preempts_on.map_or(Ok(true), |host| attempt.may_preempt_on(host))? {
+            return Ok(Confirmation::MayNotPreempt);
         }
         if checks_ticket
             && let Some(mut ticket) =

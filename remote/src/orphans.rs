@@ -32,7 +32,7 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
                 .filter(|_| stop.opens_with_warning() && attempt.recorded_stop().as_ref() != Some(stop));
             if *stop != Stop::Cancel {
                 // On a full disk the job is stopped without the record.
-                let _ = attempt.record_stop(Some(stop.clone()));
+                let _ = attempt.record_stop(stop.clone());
             }
             end_orphans(&run, spec.grace(pool), warning.and_then(Warning::signal));
         }
@@ -56,7 +56,7 @@ pub fn settle(pool: &Pool, attempt: &Attempt) -> Result<Option<End>> {
 
 /// Why a job that has lost its supervisor is to be stopped now, if it is.
 pub fn stop_due(attempt: &Attempt, spec: &Spec, run: &Run) -> Option<Stop> {
-    let begun = || attempt.recorded_stop().filter(|stop| !matches!(stop, Stop::Warned(_)));
+    let begun = || attempt.begun_stop().filter(|stop| !matches!(stop, Stop::Warned(_)));
     let overdue = spec.time_limit().filter(|&limit| run.started_at.age() > limit).map(Stop::TimeLimit);
     let unable_to_give_way = run.is_preemptible().then(|| Stop::Preempted("its supervisor has died".into()));
     attempt.is_cancel_requested().then_some(Stop::Cancel).or_else(begun).or(overdue).or(unable_to_give_way)

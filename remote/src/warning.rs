@@ -2,14 +2,15 @@
 //!
 //! Most signals kill a process that does not catch them. So a warning passes over shells and launchers such as torchrun
 //! that do not, and goes to the first programs below them that do. What those have started, such as a loader's
-//! workers, gets nothing.
+//! workers, gets nothing, unless it is a further rank of the same training.
 
 use std::collections::HashSet;
+use std::ffi::OsStr;
 
 use gpudibs_jobs::shell_text;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use procfs::process::Stat;
+use procfs::process::{Process, Stat};
 
 use crate::descendants;
 
@@ -41,7 +42,10 @@ pub fn send_if_caught(signal: Signal, leader: Pid, members: &[Stat]) -> bool {
         catchers.extend(catches.then_some(member));
         reached.extend((!catches || is_shell(member)).then_some(member.pid));
     }
-    catchers.iter().for_each(|catcher| deliver(signal, catcher));
+    let further_ranks = members.iter().filter(|member| {
+        has(member.sigcatch, signal) && catchers.iter().any(|catcher| is_further_rank(member, catcher))
+    });
+    catchers.iter().copied().chain(further_ranks).for_each(|catcher| deliver(signal, catcher));
     // A shell runs its trap only once its command has ended. One in the background has QUIT ignored, and is left for
     // the trap to signal.
     if catchers.iter().all(|catcher| is_shell(catcher)) {
@@ -54,6 +58,20 @@ pub fn send_if_caught(signal: Signal, leader: Pid, members: &[Stat]) -> bool {
         members.iter().filter(holds_up_a_trap).for_each(|member| deliver(signal, member));
     }
     !catchers.is_empty()
+}
+
+/// Without a launcher, Lightning's first rank starts the others itself. All must be warned, since they save together.
+fn is_further_rank(process: &Stat, first: &Stat) -> bool {
+    process.ppid == first.pid
+        && !is_shell(first)
+        && process.session == first.session
+        && local_rank(process) > local_rank(first)
+}
+
+/// `LOCAL_RANK` as the process was started with it, and 0 if it had none.
+fn local_rank(process: &Stat) -> u32 {
+    let variables = Process::new(process.pid).and_then(|process| process.environ()).unwrap_or_default();
+    variables.get(OsStr::new("LOCAL_RANK")).and_then(|rank| rank.to_str()?.parse().ok()).unwrap_or(0)
 }
 
 fn is_shell(process: &Stat) -> bool {

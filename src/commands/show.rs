@@ -96,6 +96,7 @@ fn facts(job: &Job) -> Table {
         ("setup", spec.setup.as_ref().map(ToString::to_string)),
         ("activates", spec.activation.as_ref().map(ToString::to_string)),
         ("where", run.map(place)),
+        ("GPUs", run.is_none().then(|| format!("asks for {}", spec.needs.gpus))),
         ("pid", run.filter(|_| end.is_none()).map(|run| run.holder.group.pid.to_string())),
         ("submitted", Some(format!("{}, from {}", when(spec.created_at), spec.launcher.machine.host_name))),
         ("started", run.map(|run| when(run.started_at))),

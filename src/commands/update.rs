@@ -19,8 +19,8 @@ pub struct Args {
     /// A new time limit, such as 20h, or a change to it, such as +12h or -2h. Also for a running job
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     time: Option<TimeChange>,
-    /// End the job once all its GPUs have been idle for this long. Also for a running job
-    #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
+    /// End the job once all its GPUs have been idle for this long; 0s turns that off. Also for a running job
+    #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     idle_timeout: Option<Duration>,
     /// Among your own waiting jobs, higher goes first
     #[arg(long, value_name = "N", allow_negative_numbers = true)]

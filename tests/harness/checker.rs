@@ -85,6 +85,7 @@ pub fn judge_bookings(pool: &Path, bookings: &[(Value, String)]) -> Vec<String> 
                     .all(|time| covers(booking, &card["uuid"], time))
                     && spec["created_at"].as_str() > Some(known_at)
                     && spec["user"] != booking["user"]
+                    && claim["terms"]["preemptible"] != true
                     && (booking["share_mb"].is_null() || spec["needs"]["share_mb"].is_null())
             };
             breaches.extend(
@@ -93,6 +94,33 @@ pub fn judge_bookings(pool: &Path, bookings: &[(Value, String)]) -> Vec<String> 
                     .filter(intrudes)
                     .map(|(it, _)| format!("{DOUBLE_BOOKED}: {attempt} began in {it}")),
             );
+        }
+    }
+    breaches
+}
+
+/// `updates` are the jobs for which `update` has returned 0, each with its options and the time by which it had.
+pub fn judge_updates(pool: &Path, updates: &[(String, &str, String)]) -> Vec<String> {
+    let mut breaches = Vec::new();
+    for (id, options, returned_at) in updates {
+        for attempt in (1..).map(|n| if n == 1 { id.clone() } else { format!("{id}.{n}") }) {
+            let folder = pool.join("jobs").join(&attempt);
+            let json = |file| serde_json::from_str(&text(&folder.join(file))).unwrap_or(Value::Null);
+            let (claim, end) = (json("claim.json"), json("end.json"));
+            let is_later = |time: &Value| time.as_str() > Some(returned_at);
+            let is_broken = match *options {
+                "--time 1h" => {
+                    is_later(&end["finished_at"]) && end["reason"].to_string().contains("reached its time")
+                }
+                "--gpus 3" => is_later(&claim["started_at"]) && claim["gpus"].as_array().unwrap().len() != 3,
+                other => panic!("{other}"),
+            };
+            breaches.extend(
+                is_broken.then(|| format!("{UNTRUE}: {attempt} ran without {options}: {claim}, {end}")),
+            );
+            if !folder.exists() {
+                break;
+            }
         }
     }
     breaches
@@ -148,6 +176,13 @@ impl Verdict {
 
         require(word("status") == status, UNTRUE, &format!("has the status `{}`", word("status")));
         require(status != "completed" || saw("exited with 0"), UNTRUE, "did not complete");
+        require(status != "completed" || !saw("was cut short"), UNTRUE, "quit after its warning");
+        let has_given_way = end["reason"].as_str().is_some_and(|reason| reason.starts_with("gave way"));
+        require(
+            !has_given_way || claim["terms"]["preemptible"] == true,
+            LOST,
+            "was pre-empted, and is not pre-emptible",
+        );
         require(runs.iter().all(|(host, _)| claim["host"] == **host), UNTRUE, "ran elsewhere");
         for left in
             runs.iter().flat_map(|(_, record)| record.lines()).filter_map(|line| line.strip_prefix("left "))

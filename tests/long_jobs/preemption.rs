@@ -64,6 +64,18 @@ fn the_fewest_cards_go_then_the_youngest_and_none_for_a_job_that_could_not_start
 }
 
 #[test]
+fn memory_that_is_not_the_victims_is_not_counted_on() {
+    for graphics_mb in [None, Some(600)] {
+        let lab = Lab::with_one_gpu();
+        lab.change_gpu("a", 0, serde_json::json!({"memory_used_mb": 600, "memory_free_mb": 23_976, "graphics_memory_mb": graphics_mb}));
+        let victim = [lab.hold("--preemptible")];
+        lab.run("submit --now --min-free-mem-gb 23.7 -- true").exits(75);
+        assert_eq!(attempts(&lab, &victim), [1]);
+        lab.run("run --now --min-free-mem-gb 23 -- true").ok();
+    }
+}
+
+#[test]
 fn a_waiting_job_stops_one_job_on_one_host_and_none_if_a_card_is_free() {
     let lab = Lab::new(&[("a", &[24]), ("b", &[24]), ("c", &[24]), ("d", &[24])]);
     let victims = ["a", "b", "c"].map(|host| lab.hold(&format!("--preemptible --host {host}")));

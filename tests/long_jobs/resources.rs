@@ -123,6 +123,22 @@ fn shared_pages_count_once_and_those_of_files_not_at_all() {
     assert!(job["status"] == "completed" && job["peak_ram_mb"].as_u64() < Some(250), "{job:#}");
 }
 
+#[test]
+fn workers_that_come_and_go_do_not_multiply_a_jobs_memory() {
+    let lab = Lab::new(&[("a", &[24; 2])]);
+    let churns = [
+        "with multiprocessing.get_context(\"fork\").Pool(6) as pool: pool.map(abs, range(6))",
+        "subprocess.run(\"true\")",
+    ];
+    let ids = churns.map(|churn| {
+        let rest = format!("import multiprocessing, subprocess\nwhile time.process_time() < 2:\n {churn}");
+        lab.submit("--mem 280M", &filling(200, &rest))
+    });
+    for job in ids.map(|id| lab.wait(&id)) {
+        assert!(job["status"] == "completed" && job["peak_ram_mb"].as_u64() < Some(280), "{job:#}");
+    }
+}
+
 on_all! {
     fn show_has_the_peak_ram_and_the_cpu_use_of_even_a_short_job(lab) {
         let id = lab.submit("--host n1", &filling(80, "while time.process_time() < 0.3: pass"));

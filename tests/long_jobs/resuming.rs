@@ -101,15 +101,15 @@ fn without_a_resume_left_an_exit_after_the_warning_is_a_timeout_even_without_a_s
 }
 
 #[test]
-fn a_job_that_outlives_the_limit_it_was_warned_of_can_complete() {
+fn a_job_that_saves_only_after_the_limit_it_was_warned_of_is_still_resumed() {
     let lab = Lab::with_one_gpu();
-    let extend = format!("trap '{GPUDIBS} update $GPUDIBS_JOB_ID --time 1h' USR1; {AWAIT_GATE}");
-    let id = lab.submit("--time 12s --signal USR1@8s", &extend);
-    let record = lab.path(&format!("pool/jobs/{id}/stop.json"));
-    eventually("it is warned", || record.exists());
-    eventually("the warning lapses", || !record.exists());
-    lab.open_gate();
-    assert_eq!(standing(&lab.wait(&id)), "completed 1");
+    let save = format!(
+        "{GPUDIBS} update $GPUDIBS_JOB_ID --time 1h; until [ $SECONDS -gt 9 ]; do sleep 0.1; done; exit 0"
+    );
+    let text = format!("[ $GPUDIBS_ATTEMPT = 1 ] || exit 0; trap '{save}' USR1; sleep 600 & wait");
+    let id = lab.submit("--time 8s --signal USR1@6s --resumes 1", &text);
+    assert_eq!(standing(&lab.wait(&id)), "completed 2");
+    assert_has(&end_of(&lab, &id)["reason"], "exited after the warning");
 }
 
 #[test]

@@ -86,3 +86,47 @@ fn a_training_is_warned_preempted_and_timed_out_and_ends_with_the_same_weights()
     assert_has(lab.file(&unbroken, "stdout.log"), "weights");
     assert_eq!(lab.file(&format!("{id}.4"), "stdout.log"), lab.file(&unbroken, "stdout.log"));
 }
+
+/// Says in each rank and each of its loader's workers when it is warned. The ranks then agree to save together.
+const LIGHTNING: &str = r#"import lightning, os, signal, sys, time, torch
+
+warned = []
+def note(*_):
+    warned.append(1)
+    who = "worker" if torch.utils.data.get_worker_info() else "rank"
+    os.write(1, f"warned {who} {os.environ.get('LOCAL_RANK', 0)}\n".encode())
+signal.signal(signal.SIGUSR1, note)
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+    def training_step(self, batch, step):
+        print("training", flush=True)
+        time.sleep(0.2)
+        return self.layer(batch).sum()
+    def on_train_batch_end(self, *_):
+        if self.trainer.strategy.reduce_boolean_decision(bool(warned), all=True):
+            self.trainer.save_checkpoint(os.environ["GPUDIBS_OUTPUT"] + "/last.ckpt")
+            sys.exit()
+
+trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", barebones=True, max_epochs=1)
+trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(9999, 1), num_workers=1))
+"#;
+
+#[test]
+fn under_lightning_every_rank_is_warned_and_no_loaders_worker() {
+    let lab = Lab::with_one_gpu();
+    lab.write("work/train.py", LIGHTNING);
+    let id = lab.submit(WARNABLE, &format!("{PYTHON_BIN}/python train.py"));
+    await_output(&lab, &id, "training");
+    warn(&lab, &id);
+    assert_eq!(standing(&lab.wait(&id)), "timeout 1");
+    let log = lab.file(&id, "stdout.log");
+    let mut warned = Vec::from_iter(log.lines().filter_map(|line| Some(line.split_once("warned ")?.1)));
+    warned.sort();
+    assert_eq!(warned, ["rank 0", "rank 1"]);
+    assert_eq!(lab.names_in(&format!("pool/jobs/{id}/output")), ["last.ckpt"]);
+}

@@ -65,6 +65,10 @@ fn a_running_job_gets_a_first_limit_or_an_idle_timeout_and_keeps_a_new_limit_wit
     lab.run(&format!("update {orphan} --time +1h")).exits(2).says("no time limit to add to");
     lab.run(&format!("update {orphan} --time 8s")).ok();
     end_process(lab.supervisor(&orphan));
+    for (timeout, is_set) in [("1h", true), ("0s", false)] {
+        lab.run(&format!("update {idler} --idle-timeout {timeout}")).ok();
+        assert_eq!(lab.run(&format!("show {idler}")).stdout.contains("idle timeout"), is_set);
+    }
     lab.run(&format!("update {idler} --idle-timeout 1s")).ok();
     assert_has(&lab.wait(&idler)["reason"], "idle for 1s");
     assert_eq!(end_of(&lab, &orphan)["reason"], "reached its time limit of 8s");

@@ -21,7 +21,7 @@ fn a_booked_card_is_borrowed_until_its_booker_wants_it() {
     assert_eq!([state_for(RAJ), state_for(USERS[2])], ["preemptible", "job"]);
 
     // The booking keeps a third user out, so nothing is stopped for them.
-    lab.command_as(USERS[2], "submit --now -- true").run().exits(75);
+    lab.command_as(USERS[2], "submit --now -- true").run().exits(75).says("booked by user2");
     assert_eq!(lab.file(&borrower, "stop.json"), "");
     lab.command_as(RAJ, "run --now -- true").run().ok();
     lab.await_status(&format!("{borrower}.2"), "running");
@@ -71,4 +71,15 @@ fn one_user_sees_how_much_of_its_memory_anothers_job_uses() {
         table.lines().find_map(|line| line.split_once(&format!("memory/{token}/"))?.1.parse::<u64>().ok())
     };
     eventually("the figure is shown", || shown_mb() >= Some(200));
+}
+
+/// The lab's accounts come with a mount namespace, in which sysfs can be made up.
+#[test]
+fn a_job_is_pinned_near_its_card_where_the_host_says() {
+    let lab = Lab::with_one_gpu().with_accounts();
+    lab.change_gpu("a", 0, serde_json::json!({"pci_path": "pci0000:00/0000:3b:00.0"}));
+    let last = gpudibs_locks::capacity::cpus().last().unwrap();
+    lab.write("bus/pci/devices/0000:3b:00.0/local_cpulist", format!("{last}-4000\n"));
+    lab.shell("mount --bind ../bus /sys/bus").ok();
+    lab.run("run --cpus 1 -- grep Cpus_allowed_list /proc/self/status").ok().prints(&format!("\t{last}\n"));
 }

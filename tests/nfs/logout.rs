@@ -17,6 +17,7 @@ pub fn jobs_and_runners_outlive_a_logout_or_are_refused(cluster: &Cluster) -> St
     log_out(cluster);
     with_linger_a_job_and_a_runner_go_on(cluster);
     a_kill_for_memory_is_oom_and_stops_nothing_else(cluster);
+    with_linger_a_cgroup_keeps_a_job_to_its_memory(cluster);
     cluster.judge();
     String::new()
 }
@@ -60,6 +61,16 @@ fn a_kill_for_memory_is_oom_and_stops_nothing_else(cluster: &Cluster) {
         let id = cluster.submit(ME, "--host host3", &text);
         assert_eq!(cluster.json(ME, &format!("wait {id}"))["jobs"][0]["status"], status);
     }
+}
+
+fn with_linger_a_cgroup_keeps_a_job_to_its_memory(cluster: &Cluster) {
+    let text = "cat /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/memory.max; tail /dev/zero; exit 0";
+    let id = cluster.submit(ME, "--host host3 --mem 60M", text);
+    assert_eq!(
+        cluster.json(ME, &format!("wait {id}"))["jobs"][0]["reason"],
+        "used more RAM than its --mem of 60 MB"
+    );
+    cluster.sh(ME, &format!("gpudibs logs {id}")).prints(&(60 << 20).to_string());
 }
 
 /// Closes all of alice's connections to host3, and waits until logind has cleared their sessions away.

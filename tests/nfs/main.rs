@@ -9,6 +9,7 @@ mod crowd;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod logout;
+mod long_jobs;
 mod mounts;
 mod news;
 mod outages;
@@ -43,6 +44,7 @@ const SCENARIOS: &[Scenario] = &scenarios![
     races::bookings_never_overlap_and_sharers_never_get_more_than_fits: Whole,
     races::one_user_clears_anothers_dead_lock_and_never_a_live_one: Whole,
     news::starts_output_and_ends_show_on_other_machines_at_once: Short,
+    long_jobs::jobs_are_warned_preempted_updated_and_promised_memory: Short,
     calls::each_thing_takes_few_calls: Short,
     crowd::many_hosts_and_users_keep_to_the_model: Once,
     outages::the_queue_drains_after_the_login_node_loses_power: Short,

@@ -40,6 +40,10 @@ fn the_promises_hold() {
     assert_eq!(checker::judge_bookings(&lab.path("pool"), &bookings), [""; 0]);
     println!("{} bookings", bookings.len());
     assert!(!bookings.is_empty());
+    let updates = chaos.updates.lock().unwrap();
+    assert_eq!(checker::judge_updates(&lab.path("pool"), &updates), [""; 0]);
+    println!("{} updates", updates.len());
+    assert!(!updates.is_empty());
 
     let (verdict, faults) = (lab.judge(&accepted), &chaos.dice.lock().unwrap().faults);
     let total: usize = faults.values().sum();
@@ -90,6 +94,7 @@ struct Chaos {
     dice: Arc<Mutex<Dice>>,
     accepted: Mutex<Vec<String>>,
     bookings: Mutex<Vec<(serde_json::Value, String)>>,
+    updates: Mutex<Vec<(String, &'static str, String)>>,
 }
 
 struct Dice {
@@ -138,7 +143,14 @@ impl Chaos {
         let faults = Faults::serve(&lab, &ACTS, move |step| {
             sabotage(step).unwrap_or_else(|| shared.lock().unwrap().decide(step))
         });
-        Chaos { _faults: faults, lab, dice, accepted: Mutex::default(), bookings: Mutex::default() }
+        Chaos {
+            _faults: faults,
+            lab,
+            dice,
+            accepted: Mutex::default(),
+            bookings: Mutex::default(),
+            updates: Mutex::default(),
+        }
     }
 
     fn rage(&self, pace: Pace, is_enough: impl Fn() -> bool) {
@@ -167,7 +179,10 @@ impl Chaos {
         while !stop.load(Relaxed) {
             let recent = rng.choice(&mine[mine.len().saturating_sub(BACKLOG)..]).cloned();
             let is_busy = self.lab.names_in(&format!("pool/users/user{}/tickets", uid % 10)).len() > BACKLOG;
-            let arguments = match (rng.u8(..20), recent) {
+            let (updated, update) = (recent.clone(), ["--time 1h", "--gpus 3"].get(rng.usize(..10)).copied());
+            let arguments = match (rng.u8(..21), recent) {
+                (_, Some(id)) if update.is_some() => format!("update {id} {}", update.unwrap_or_default()),
+                (20, Some(_)) => format!("requeue {}", mine[mine.len() - 1]),
                 (0..2, Some(id)) if !is_busy => format!("cancel {id}"),
                 (2..4, Some(id)) if !is_busy => format!("retry {id}"),
                 (4, _) => "clean-locks".into(),
@@ -187,6 +202,9 @@ impl Chaos {
             assert_ne!(ran.code, Some(101), "{ran:?}");
             if arguments.starts_with("book") && ran.code == Some(0) {
                 self.bookings.lock().unwrap().push((ran.json(), gpudibs_pool::Timestamp::now().to_string()));
+            }
+            if let Some((id, options)) = updated.zip(update).filter(|_| ran.code == Some(0)) {
+                self.updates.lock().unwrap().push((id, options, gpudibs_pool::Timestamp::now().to_string()));
             }
             if arguments.starts_with("submit") && !ran.stdout.is_empty() {
                 mine.extend(ran.stdout.lines().map(Into::into));
@@ -243,9 +261,15 @@ fn submission(rng: &mut Rng, recent: Option<String>, pace: Pace) -> String {
         (6..9, _) => format!("--sweep n=1..{}", rng.u8(2..20)),
         _ => String::new(),
     };
-    for option in [" --gpus 2", " --retries 1", " --time 150ms", " --setup :"] {
+    for option in [" --gpus 2", " --retries 1", " --setup :", " --preemptible"] {
         options += if rng.u8(..6) == 0 { option } else { "" };
     }
+    options += match rng.u8(..16) {
+        0..2 => " --time 150ms",
+        2..4 => " --time 250ms --signal USR1@150ms --resumes 1",
+        4 => " --cpus 1 --mem 100M",
+        _ => "",
+    };
     if rng.u8(..4) == 0 {
         options += &format!(" --share {0} --env SHARE={0}", [5, 10, 15][rng.usize(..3)]);
     }
@@ -254,7 +278,7 @@ fn submission(rng: &mut Rng, recent: Option<String>, pace: Pace) -> String {
         if rng.u8(..5) == 0 { "keep kept-$GPUDIBS_JOB_ID; keep $GPUDIBS_OUTPUT/model; " } else { "" };
     options += if results.is_empty() { "" } else { " --artifact kept-{gpudibs.id}" };
     format!(
-        "submit {options} -- ../witness '{results}sleep 0.{:03}; exit {code}'",
+        "submit {options} -- ../witness '{results}work 0.{:03}; exit {code}'",
         rng.u16(..pace.longest_job_ms)
     )
 }

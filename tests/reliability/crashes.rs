@@ -21,7 +21,7 @@ const LEAVE_RESULTS: &str = "keep kept; keep $GPUDIBS_OUTPUT/model";
 
 type Story = (&'static str, fn(&Telling));
 
-const STORIES: [Story; 8] = [
+const STORIES: [Story; 11] = [
     ("results", |it| {
         it.begin();
         it.submit(&format!("--snapshot --artifact kept -- ../witness '{LEAVE_RESULTS}'"));
@@ -63,6 +63,42 @@ const STORIES: [Story; 8] = [
         if it.run(&format!("cancel {}", ids.join(" "))).code == Some(0) {
             assert_eq!(ids.map(|id| it.lab.file(&id, "end.json").contains("cancelled")), [true; 2]);
         }
+    }),
+    ("a warning", |it| {
+        let options = "--time 2h --signal USR1@1h --resumes 1";
+        let id = it
+            .submit(&format!("{options} -- ../witness '[ $GPUDIBS_ATTEMPT = 2 ] || save_when_warned'"))
+            .remove(0);
+        eventually("it runs", || it.lab.path("ready").exists());
+        let supervisor = it.lab.supervisor(&id);
+        it.begin();
+        if it.run(&format!("update {id} --time 1h1ms")).code == Some(0) {
+            eventually("it is warned, unless its supervisor has died", || {
+                it.lab.path("warned").exists() || !is_alive(supervisor)
+            });
+            // Otherwise the next attempt would be warned as it starts.
+            it.run(&format!("update {id} --time 2h"));
+        }
+    }),
+    ("a pre-emption", |it| {
+        it.submit(&format!("--gpus 2 --preemptible -- {HOLD}"));
+        eventually("it runs", || it.lab.names_in("records").len() == 1);
+        it.begin();
+        it.submit("--cpus 1 --mem 100M -- ../witness :");
+    }),
+    ("an update and a requeue", |it| {
+        let [running, waiting] =
+            [HOLD, "../witness :"].map(|job| it.submit(&format!("--gpus 2 -- {job}")).remove(0));
+        eventually("the first runs", || it.lab.names_in("records").len() == 1);
+        it.begin();
+        let is_updated = it.run(&format!("update {waiting} --gpus 1")).code == Some(0);
+        let is_requeued = it.run(&format!("requeue {running}")).code == Some(0);
+        it.end();
+        assert!(
+            !is_updated
+                || it.lab.show(&waiting)["gpu_indices"].as_array().is_none_or(|cards| cards.len() == 1)
+        );
+        assert!(!is_requeued || it.lab.show(&running)["attempt"] == 2);
     }),
     ("settling", |it| {
         let id = it.submit(&format!("--retries 1 -- {HOLD}")).remove(0);
@@ -254,7 +290,9 @@ impl Telling {
         );
         self.faults.take();
         if !lab.locks().is_empty() {
-            lab.run("run --now --gpus 2 -- ../witness :").ok();
+            // Cards stay kept for moments after an asker has died.
+            let now = if lab.locks().iter().any(|name| name.ends_with(".promises")) { "" } else { "--now" };
+            lab.run(&format!("run {now} --gpus 2 -- ../witness :")).ok();
             lab.await_no_process();
         }
         assert!(lab.read("told").len() <= 1, "--on-end ran twice");

@@ -76,3 +76,25 @@ fn the_two_releases_respect_each_others_locks_and_read_and_cancel_each_others_jo
     lab.run(&format!("cancel {old}")).ok();
     assert_eq!([&old, &new].map(|id| lab.file(id, "status")), ["cancelled\n"; 2]);
 }
+
+#[test]
+fn the_last_release_lists_a_long_job_and_respects_its_lock_but_does_not_start_it() {
+    let lab = Lab::with_one_gpu();
+    let borrower = lab.hold("--preemptible --cpus 1");
+    let limited = lab.queue("limited", "--hold --mem 1G");
+    released(&lab, "submit --now -- true").exits(75);
+    released(&lab, &format!("release {limited}")).exits(1);
+    let listed = released(&lab, "ls --json").ok().json();
+    assert_eq!(facts(&listed)[0], facts(&lab.json("ls"))[0]);
+    released(&lab, "usage").ok();
+
+    let old = submit_released(&lab, "--name old -- true");
+    lab.run(&format!("cancel {borrower}")).ok();
+    assert_eq!((lab.wait(&old)["status"].as_str(), lab.read("ran").as_str()), (Some("completed"), ""));
+
+    let running = submit_released(&lab, &format!("--time 1h --cmd '{AWAIT_GATE}'"));
+    lab.await_status(&running, "running");
+    lab.run(&format!("update {running} --time 2h"))
+        .exits(1)
+        .says("an earlier release of gpudibs has started it");
+}

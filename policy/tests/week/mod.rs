@@ -1,7 +1,9 @@
-//! A simulated week on 16 GPUs, under gpudibs's order and under two kinds of first-come order.
+//! A simulated week on 16 GPUs, under gpudibs's order and under two kinds of first-come order. Then the same week with
+//! bookings and a limit for each user, with and without pre-emptible jobs.
 //!
-//! `cargo test -p gpudibs-policy week -- --nocapture` prints the table.
+//! `cargo test -p gpudibs-policy week -- --nocapture` prints the tables.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gpudibs_policy::*;
@@ -14,6 +16,10 @@ const HOSTS: [&str; 4] = ["h0", "h1", "h2", "h3"];
 const USERS: [&str; 5] = ["sweeps", "large", "casual 1", "casual 2", "casual 3"];
 const HOUR: i64 = 60 * MINUTE;
 const WEEK: i64 = 7 * 24 * HOUR;
+
+/// The work that a job loses each time it gives way: its save, its start-up, and loading its checkpoint.
+const LOST: i64 = 5 * MINUTE;
+const GPUS_PER_USER: u32 = 8;
 
 struct Job {
     user: usize,
@@ -58,6 +64,8 @@ fn workload() -> Vec<Job> {
 #[derive(Clone, Copy, PartialEq)]
 enum Order {
     Gpudibs,
+    /// The same, with bookings and a limit for each user.
+    WithLimits,
     /// Nobody passes the first job.
     FirstCome,
     /// The oldest job that fits.
@@ -67,7 +75,14 @@ enum Order {
 struct Lab<'a> {
     jobs: &'a [Job],
     now: i64,
+    order: Order,
+    /// When each job last started, unless it has given way since.
     started: Vec<Option<i64>>,
+    /// How long each job had yet to run then.
+    left: Vec<i64>,
+    /// The GPU time within the week in which jobs have done work that they keep.
+    used: i64,
+    preemptions: usize,
     /// For each host, the job on each card.
     cards: [[Option<usize>; 4]; 4],
     keeps: [Option<Reservation>; 4],
@@ -83,19 +98,26 @@ impl Lab<'_> {
     }
 
     fn end_of(&self, job: usize) -> i64 {
-        self.started[job].unwrap() + self.jobs[job].lasts
+        self.started[job].unwrap() + self.left[job]
     }
 
-    fn start(&mut self, job: usize, host: usize) {
+    fn start(&mut self, job: usize, host: usize, cards: impl IntoIterator<Item = usize>) {
         self.started[job] = Some(self.now);
-        let free = self.cards[host].iter_mut().filter(|card| card.is_none());
-        assert_eq!(
-            free.take(self.jobs[job].needs.gpus as usize)
-                .map(|card| *card = Some(job))
-                .collect::<Vec<_>>()
-                .len(),
-            self.jobs[job].needs.gpus as usize
-        );
+        cards.into_iter().for_each(|card| assert_eq!(self.cards[host][card].replace(job), None));
+    }
+
+    /// Takes a job off its cards, at its end or because it gives way.
+    fn stop(&mut self, job: usize) {
+        let started = self.started[job].unwrap();
+        let is_done = self.end_of(job) <= self.now;
+        let worked = if is_done { self.left[job] } else { (self.now - started - LOST).max(0) };
+        self.used +=
+            ((started + worked).min(WEEK) - started.min(WEEK)) * i64::from(self.jobs[job].needs.gpus);
+        self.cards.as_flattened_mut().iter_mut().for_each(|card| _ = card.take_if(|on_it| *on_it == job));
+        if !is_done {
+            (self.started[job], self.left[job]) = (None, self.left[job] - worked);
+            self.preemptions += 1;
+        }
     }
 
     fn view(&self, host: usize) -> HostView {
@@ -109,6 +131,22 @@ impl Lab<'_> {
                 ends_by: ends_by(job),
             });
         }
+        for job in BTreeSet::from_iter(self.cards[host].into_iter().flatten()) {
+            let cards = view.cards.iter().zip(self.cards[host]).filter(|(_, on_it)| *on_it == Some(job));
+            view.preemptible.extend(self.jobs[job].needs.preemptible.then(|| PreemptibleJob {
+                token: job.to_string(),
+                gpu_uuids: cards.map(|(card, _)| card.gpu.uuid.clone()).collect(),
+                started_at: self.started[job].unwrap(),
+                ..PreemptibleJob::default()
+            }));
+        }
+        // On each day, each casual user in turn books the first host from 9 to 17.
+        let bookings = (0..7).filter(|_| host == 0 && self.order == Order::WithLimits).map(|day| Booked {
+            user: USERS[2 + day as usize % 3].into(),
+            time: (day * 24 + 9) * HOUR..(day * 24 + 17) * HOUR,
+            share_mb: None,
+        });
+        view.cards.iter_mut().for_each(|card| card.bookings = bookings.clone().collect());
         view
     }
 
@@ -118,24 +156,31 @@ impl Lab<'_> {
                 cards.iter().filter(|card| card.is_none()).count() >= self.jobs[job].needs.gpus as usize
             };
             match self.cards.iter().position(fits) {
-                Some(host) => self.start(job, host),
+                Some(host) => {
+                    let (cards, wanted) = (self.cards[host], self.jobs[job].needs.gpus as usize);
+                    self.start(job, host, (0..4).filter(|&card| cards[card].is_none()).take(wanted));
+                }
                 None if may_pass => {}
                 None => break,
             }
         }
     }
 
-    fn serve_as_runners_do(&mut self, host: usize) {
+    /// Returns whether a job has given way, and so waits again.
+    fn serve_as_runners_do(&mut self, host: usize) -> bool {
         let (jobs, waiting, rules) = (self.jobs, self.waiting(), Rules::default());
+        let cards_of = |user, preemptible| {
+            let running = self.cards.iter().flatten().flatten().map(|&job| &jobs[job]);
+            running.filter(|job| (job.user, job.needs.preemptible) == (user, preemptible)).count() as u32
+        };
         let contender = |(user, name): (usize, &'static str)| Contender {
             user: name,
-            borrows: 0,
-            holds: self.cards.iter().flatten().flatten().filter(|&&job| jobs[job].user == user).count()
-                as u32,
+            borrows: cards_of(user, true),
+            holds: cards_of(user, false),
             last_start: jobs
                 .iter()
                 .zip(&self.started)
-                .filter(|(job, _)| job.user == user)
+                .filter(|(job, _)| job.user == user && !job.needs.preemptible)
                 .filter_map(|(_, at)| *at)
                 .max()
                 .unwrap_or(0),
@@ -160,7 +205,7 @@ impl Lab<'_> {
             rules: &rules,
             now: self.now,
             grace: Duration::from_secs(35),
-            gpus_per_user: None,
+            gpus_per_user: (self.order == Order::WithLimits).then_some(GPUS_PER_USER),
             reservation: self.keeps[host],
         };
         let keeper_of =
@@ -176,23 +221,37 @@ impl Lab<'_> {
             (self.keeps[at], self.moves[turn.key]) = (None, self.moves[turn.key] + 1);
         }
         self.keeps[host] = plan.reservation;
-        plan.starts.into_iter().for_each(|(turn, _)| self.start(turn.key, host));
+        let victims = plan.preemptions.iter().flat_map(|(_, preemption)| &preemption.victims);
+        let victims = BTreeSet::from_iter(victims.map(|victim| victim.token.parse::<usize>().unwrap()));
+        victims.iter().for_each(|&victim| self.stop(victim));
+        for (turn, gpus) in
+            plan.starts.into_iter().chain(plan.preemptions.into_iter().map(|(turn, it)| (turn, it.gpus)))
+        {
+            self.start(turn.key, host, gpus.iter().map(|gpu| gpu.index as usize));
+        }
+        !victims.is_empty()
     }
 }
 
 struct Figures {
     /// The share of the week's GPU time that was used, in percent.
     used: f64,
-    /// The longest wait in hours: of a sweep's job, of a 4-GPU job, and of a casual user's.
+    /// The longest wait in hours: of a sweep's job, of a 4-GPU job, and of a casual user's. A job that gives way
+    /// waits for all the time by which its end is later for it.
     longest: [f64; 3],
     /// The same for the mean.
     mean: [f64; 3],
+    preemptions: usize,
 }
 
 fn simulate(jobs: &[Job], order: Order) -> Figures {
     let mut lab = Lab {
         jobs,
+        order,
         now: 0,
+        left: jobs.iter().map(|job| job.lasts).collect(),
+        used: 0,
+        preemptions: 0,
         started: vec![None; jobs.len()],
         moves: vec![0; jobs.len()],
         cards: Default::default(),
@@ -200,32 +259,64 @@ fn simulate(jobs: &[Job], order: Order) -> Figures {
     };
     loop {
         let ends = lab.cards.iter().flatten().flatten().map(|&job| lab.end_of(job));
-        let Some(next) = ends.chain(jobs.iter().map(|job| job.arrives)).filter(|&time| time > lab.now).min()
+        let bookings_end = (0..7).map(|day| (day * 24 + 17) * HOUR).filter(|_| order == Order::WithLimits);
+        let Some(next) = ends
+            .chain(jobs.iter().map(|job| job.arrives))
+            .chain(bookings_end)
+            .filter(|&time| time > lab.now)
+            .min()
         else {
             break;
         };
         lab.now = next;
-        lab.cards = lab.cards.map(|cards| cards.map(|job| job.filter(|&job| lab.end_of(job) > next)));
+        for job in BTreeSet::from_iter(lab.cards.into_iter().flatten().flatten()) {
+            if lab.end_of(job) <= next {
+                lab.stop(job);
+            }
+        }
         match order {
-            Order::Gpudibs => (0..4).for_each(|host| lab.serve_as_runners_do(host)),
+            Order::Gpudibs | Order::WithLimits => {
+                while (0..4).filter(|&host| lab.serve_as_runners_do(host)).count() > 0 {}
+            }
             _ => lab.serve_in_order_of_arrival(order == Order::FirstFit),
         }
     }
-    let runs = || {
-        jobs.iter().zip(&lab.started).map(|(job, start)| (job, start.expect("every job starts in the end")))
-    };
-    let used: i64 = runs()
-        .map(|(job, start)| ((start + job.lasts).min(WEEK) - start.min(WEEK)) * i64::from(job.needs.gpus))
-        .sum();
+
     let waits = [0, 1, 2].map(|kind| {
-        let of_kind = runs().filter(|(job, _)| job.user.min(2) == kind);
-        of_kind.map(|(job, start)| (start - job.arrives) as f64 / HOUR as f64).collect::<Vec<_>>()
+        let of_kind = jobs.iter().enumerate().filter(|(_, job)| job.user.min(2) == kind);
+        Vec::from_iter(
+            of_kind.map(|(at, job)| (lab.end_of(at) - job.lasts - job.arrives) as f64 / HOUR as f64),
+        )
     });
     Figures {
-        used: 100.0 * used as f64 / (16 * WEEK) as f64,
+        used: 100.0 * lab.used as f64 / (16 * WEEK) as f64,
         longest: waits.each_ref().map(|waits| waits.iter().copied().fold(0.0, f64::max)),
         mean: waits.each_ref().map(|waits| waits.iter().sum::<f64>() / waits.len() as f64),
+        preemptions: lab.preemptions,
     }
+}
+
+fn print_table(title: &str, rows: &[(&str, &Figures)]) {
+    println!(
+        "| {title} | GPUs in use | a sweep's job | a 4-GPU job | a casual user's job |\n|---|---|---|---|---|"
+    );
+    for (name, figures) in rows {
+        let waits =
+            [0, 1, 2].map(|kind| format!("{:.1} h ({:.1})", figures.longest[kind], figures.mean[kind]));
+        println!("| {name} | {:.1} % | {} |", figures.used, waits.join(" | "));
+    }
+}
+
+#[test]
+fn under_bookings_and_limits_a_preemptible_sweep_uses_the_idle_gpus_and_delays_nobody() {
+    let mut jobs = workload();
+    let without = simulate(&jobs, Order::WithLimits);
+    jobs.iter_mut().for_each(|job| job.needs.preemptible = job.user == 0);
+    let with = simulate(&jobs, Order::WithLimits);
+    print_table("the sweeps are", &[("ordinary", &without), ("pre-emptible", &with)]);
+    println!("Jobs gave way {} times.", with.preemptions);
+    assert!(with.used > without.used + 10.0 && with.preemptions > 0);
+    assert!((0..3).all(|kind| with.mean[kind] < without.mean[kind]));
 }
 
 #[test]
@@ -233,16 +324,10 @@ fn over_a_week_casual_users_and_large_jobs_wait_less_and_the_gpus_stay_in_use() 
     let jobs = workload();
     let [ours, first_come, first_fit] =
         [Order::Gpudibs, Order::FirstCome, Order::FirstFit].map(|order| simulate(&jobs, order));
-    println!(
-        "| order | GPUs in use | a sweep's job | a 4-GPU job | a casual user's job |\n|---|---|---|---|---|"
+    print_table(
+        "order",
+        &[("gpudibs", &ours), ("first come, no passing", &first_come), ("oldest job that fits", &first_fit)],
     );
-    for (name, figures) in
-        [("gpudibs", &ours), ("first come, no passing", &first_come), ("oldest job that fits", &first_fit)]
-    {
-        let waits =
-            [0, 1, 2].map(|kind| format!("{:.1} h ({:.1})", figures.longest[kind], figures.mean[kind]));
-        println!("| {name} | {:.1} % | {} |", figures.used, waits.join(" | "));
-    }
     for other in [first_come, first_fit] {
         assert!(ours.longest[1] < other.longest[1] && ours.longest[2] < other.longest[2]);
         assert!(ours.used > other.used - 3.0);

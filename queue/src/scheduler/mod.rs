@@ -347,7 +347,7 @@ impl HostScheduler {
         let entry = &mut list.entries[turn.key];
         match confirmation.unwrap_or_else(|error| Confirmation::Unfit(error.to_string())) {
             Confirmation::Ready => return true,
-            Confirmation::PreemptsElsewhere => entry.await_victims(),
+            Confirmation::MayNotPreempt => entry.await_victims(),
             Confirmation::NotYet => list.conditions_are_stale = true,
             Confirmation::Unfit(why) if is_mine => self.back_off(&id, Some(why)),
             Confirmation::Unfit(_) => entry.back_off(),

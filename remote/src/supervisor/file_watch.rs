@@ -20,7 +20,7 @@ pub enum Message {
     /// The supervisor has been called.
     Look,
     /// The sender is dropped once `stop.json` says this.
-    Record(Option<Stop>, Sender<()>),
+    Record(Stop, Sender<()>),
     Stopping,
 }
 

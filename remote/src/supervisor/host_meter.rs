@@ -12,7 +12,7 @@ use gpudibs_locks::{Held, capacity};
 use gpudibs_pool::OrLog;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
-use procfs::process::Stat;
+use procfs::process::{Stat, StatFlags};
 
 use super::control::Control;
 use super::running_job::RunningJob;
@@ -25,6 +25,9 @@ const PAUSE_WITH_PROMISE: Duration = Duration::from_secs(3);
 const LONGEST_PAUSE: Duration = Duration::from_secs(20);
 /// Processes that are smaller than this together, such as shells, are not worth a count of shared pages.
 const SMALL_KB: u64 = 4096;
+
+/// A new process with fewer page faults than this may still run in its parent's memory, as after `vfork`.
+const FEW_FAULTS: u64 = 32;
 
 pub struct HostMeter {
     /// The limit that this meter keeps, if no cgroup does.
@@ -91,7 +94,7 @@ impl HostMeter {
         let (mut pause, mut count_due_at) = (SHORTEST_PAUSE, Instant::now());
         while !self.state().is_over {
             let began = Instant::now();
-            // A fork between the reads of two processes can have a page counted twice, so it takes two measures.
+            // A kill cannot be taken back, so it takes two measures.
             let mut is_above = |limit_mb: &u64| self.measure(&mut count_due_at) > *limit_mb;
             match self.limit_mb {
                 Some(limit_mb) if is_above(&limit_mb) && is_above(&limit_mb) => {
@@ -116,9 +119,7 @@ impl HostMeter {
         let used_mb = if !may_share {
             Some(sum_kb >> 10)
         } else if began >= *count_due_at || self.limit_mb.is_some_and(|limit_mb| sum_kb >> 10 > limit_mb) {
-            let shares =
-                members.iter().zip(&sizes).map(|(member, size)| share_kb(member).unwrap_or(size.own_kb));
-            let used_kb: u64 = shares.sum();
+            let used_kb = count_shared_pages_once(&members, &sizes);
             *count_due_at = began + began.elapsed() * 100;
             Some(used_kb >> 10)
         } else {
@@ -143,6 +144,20 @@ impl HostMeter {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Returns the memory of these processes in kilobytes, and never more than they have. `sizes` were read before.
+fn count_shared_pages_once(members: &[Stat], sizes: &[Resident]) -> u64 {
+    let has_own_memory =
+        |process: &Stat| process.minflt >= FEW_FAULTS || process.flags & StatFlags::PF_FORKNOEXEC.bits() == 0;
+    let counted = members.iter().zip(sizes).filter(|(member, _)| has_own_memory(member));
+    let shares =
+        Vec::from_iter(counted.map(|(member, size)| (member, size, share_kb(member).unwrap_or(size.own_kb))));
+    // What a process gives up during the count, as by its exit, is in the shares of those that are read after it.
+    let kept = shares.into_iter().map(|(member, before, share_kb)| {
+        share_kb.saturating_sub(before.own_kb.saturating_sub(resident(member).own_kb))
+    });
+    sizes.iter().map(|size| size.own_kb).fold(kept.sum(), u64::max)
 }
 
 fn resident(process: &Stat) -> Resident {

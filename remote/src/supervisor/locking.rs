@@ -57,6 +57,7 @@ impl Launch<'_> {
             holder: self.holder.clone(),
             since: Timestamp::now(),
             gpu_uuids: start.gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
+            used_before_mb: start.gpus.iter().map(|gpu| gpu.memory_used_mb.unwrap_or(0)).collect(),
             cpus: pinning::choose(amount.cpus, &start.gpus, promises),
             memory_mb: amount.memory_mb,
             allow_proc: start.needs.allow_proc,

@@ -52,7 +52,7 @@ impl<'a> Requests<'a> {
         };
         if open.answer(&granted(&self.spec))? == granted(&self.spec) && !is_requeued_anyway {
             self.control.impose(stop.clone());
-            self.job.attempt.record_stop(Some(stop))?;
+            self.job.attempt.record_stop(stop)?;
         }
         Ok(())
     }
@@ -70,7 +70,7 @@ impl<'a> Requests<'a> {
                 .map(|time| time.applied_to(&self.spec, &pool))
                 .transpose()?
                 .or(self.spec.time_limit_ms),
-            idle_timeout_ms: idle_timeout_ms.or(self.spec.idle_timeout_ms),
+            idle_timeout_ms: idle_timeout_ms.or(self.spec.idle_timeout_ms).filter(|&ms| ms > 0),
             ..self.spec.clone()
         };
         let elapsed = self.began.elapsed();

@@ -107,7 +107,7 @@ struct Watch<'a> {
 struct Warnings {
     /// It has been sent for the present limit.
     is_sent: bool,
-    /// The limit of which the job was last warned, unless it has outlived that.
+    /// The limit of which the job was last warned. An extension leaves it, since the job may still mean to save and quit.
     warned_of: Option<Duration>,
 }
 
@@ -161,14 +161,10 @@ impl Watch<'_> {
         let warns_after = limits.stops_after?.saturating_sub(warning.lead());
         if elapsed < warns_after {
             warnings.is_sent = false;
-            // After an extension the job may still be saving. One that outlives the old limit has gone on working.
-            if warnings.warned_of.take_if(|limit| elapsed >= *limit).is_some() {
-                self.record(None);
-            }
-            return warnings.warned_of.into_iter().chain([warns_after]).min();
+            return Some(warns_after);
         } else if !std::mem::replace(&mut warnings.is_sent, true) {
             warnings.warned_of = limits.time_limit;
-            self.record(limits.time_limit.map(Stop::Warned));
+            self.record(Stop::Warned(limits.time_limit?));
             let members = self.children.to_signal(descendants::of_myself().members);
             warning::send(warning.signal()?, self.job.leader, &members);
         }
@@ -182,7 +178,7 @@ impl Watch<'_> {
             None => self.children.end_watchdog(),
             // A cancel has a file of its own.
             Some(Stop::Signal | Stop::Cancel) => {}
-            Some(_) => self.record(stop.clone()),
+            Some(stop) => self.record(stop.clone()),
         }
         if stop.is_some() {
             tell(&self.to_files, Message::Stopping);
@@ -200,7 +196,7 @@ impl Watch<'_> {
         self.children.end_all(waves, self.control, || tell(&self.to_files, Message::Look));
     }
 
-    fn record(&mut self, stop: Option<Stop>) {
+    fn record(&mut self, stop: Stop) {
         (self.start_threads)();
         let (done, written) = mpsc::channel();
         tell(&self.to_files, Message::Record(stop, done));

@@ -97,7 +97,7 @@ pub(crate) fn keep_time_limit(pool: &Path, job_dir: &Path) -> Result<(), Box<dyn
             && sleep_until(limit.saturating_sub(warning.lead()))
         {
             // Without the record, a job that saves and exits with 0 would pass for completed.
-            if attempt.record_stop(Some(Stop::Warned(limit))).is_ok() {
+            if attempt.record_stop(Stop::Warned(limit)).is_ok() {
                 warning::send(
                     signal,
                     Pid::from_raw(run.holder.group.pid),
