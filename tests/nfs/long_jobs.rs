@@ -39,7 +39,7 @@ pub fn jobs_are_warned_preempted_updated_and_promised_memory(cluster: &Cluster) 
     cluster.sh(ALICE, &format!("gpudibs wait {}", victims.join(" "))).ok();
 
     // The next attempt finds what this one saves after its warning.
-    let text = "[ ! -e $GPUDIBS_OUTPUT/saved ] || exit 0; trap 'keep $GPUDIBS_OUTPUT/saved; await ${GATE}exit; exit' USR1; \
+    let text = "[ ! -e $GPUDIBS_OUTPUT/saved ] || exit 0; trap ': >$GPUDIBS_OUTPUT/saved; await ${GATE}exit; exit' USR1; \
                 : >${GATE}ready; await /never";
     let warned = cluster.submit(ALICE, "--host host2 --time 2h --signal USR1@1h --resumes 1", text);
     cluster.until("root@host2", "[ -e ${GATE}ready ]");
