@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::harness::{Lab, Run, eventually};
+use nix::sys::signal::Signal;
+
+use crate::harness::{Lab, Run, eventually, is_alive, signal};
 use crate::measure::{Case, Table, case, now_ms, time};
 use crate::network;
 use crate::ours::{self, Ours};
@@ -50,16 +52,20 @@ pub fn preempting() -> Vec<Table> {
     for (lab, hosts) in victims {
         (0..hosts).for_each(|_| drop(lab.submit("--preemptible --gpus 4", "exec sleep 3600")));
     }
-    let preempting = |lab: &Lab, hosts: usize| {
+    let preempting = |lab: &Lab, hosts: usize, with_runners: bool| {
         eventually("the victims run", || lab.json("ls --status running")["counts"]["running"] == hosts);
+        let stopped = if with_runners { Vec::new() } else { lab.runners() };
+        stopped.iter().for_each(|&pid| signal(pid, Signal::SIGSTOP));
         let took = until_stamp(lab, || drop(lab.submit("", STAMP)));
+        stopped.iter().filter(|&&pid| is_alive(pid)).for_each(|&pid| signal(pid, Signal::SIGCONT));
         lab.wait("last");
         took
     };
     let cases = vec![
         case("on a free card", || first_instruction(&free)),
-        case("on a pre-emptible job's card, 1 host", || preempting(&one, 1)),
-        case("the same, 16 hosts", || preempting(&many, 16)),
+        case("on a pre-emptible job's card, 1 host", || preempting(&one, 1, true)),
+        case("the same, 16 hosts", || preempting(&many, 16, true)),
+        case("the same, with their runners stopped", || preempting(&many, 16, false)),
     ];
     let table = Table::interleave("warm: to the first instruction", 31, cases);
     for lab in [&one, &many] {
