@@ -4,15 +4,16 @@ use std::path::PathBuf;
 
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser, Subcommand};
-use gpudibs_client::failure::RUN_FAULT;
+use gpudibs_client::failure::{Failure, RUN_FAULT};
 use gpudibs_client::refusals;
 use gpudibs_pool::Timestamp;
 
 use crate::commands::{
     advise, autostart, background, batch, book, bookings, cancel, clean_locks, completions, doctor, end_rest,
-    gpus, harvest, init, logs, ls, prune, reference, reorder, requeue, results, retry, shell, show, submit,
-    top, update, usage, wait,
+    events, gpus, harvest, init, logs, ls, prune, reference, reorder, requeue, results, retry, shell, show,
+    submit, top, update, usage, wait,
 };
+use crate::output;
 
 /// Runs jobs on a lab's idle GPUs, with nothing but ssh and a shared folder.
 #[derive(Parser)]
@@ -41,7 +42,7 @@ pub enum Command {
     #[command(
         after_help = "Examples:\n  gpudibs submit -- python train.py --lr 3e-4\n  gpudibs submit --gpus 2 --conda torch --time 8h --cmd 'make data && torchrun train.py'\n  gpudibs submit --snapshot --sweep lr=0.1,0.01 --sweep seed=1..3 -- python train.py {lr} {seed}"
     )]
-    Submit(submit::Args),
+    Submit(submit::ManyArgs),
     /// Start a job, stream its output, and exit as it does
     #[command(
         after_help = "Ctrl-C cancels the job; a hang-up leaves it running. Exit status 125 is a fault of gpudibs.\n\nExample:\n  gpudibs run -- python eval.py"
@@ -68,9 +69,14 @@ pub enum Command {
     Logs(logs::Args),
     /// Wait for jobs to end
     #[command(
-        after_help = "Exit status: 0 if all completed, 1 if not, 124 on time-out.\n\nExample:\n  gpudibs wait 9f3c 51be --timeout 2h"
+        after_help = "Exit status: 0 if all completed, or with --any all that have ended; 1 if not; 124 on time-out.\n\nExample:\n  gpudibs wait 9f3c 51be --timeout 2h"
     )]
     Wait(wait::Args),
+    /// Print a line of JSON for each job, and another whenever its state changes
+    #[command(
+        after_help = "It ends when the jobs have. With none selected, it follows all your unfinished and new jobs until Ctrl-C.\n\nExample:\n  gpudibs events --batch train"
+    )]
+    Events(events::Args),
     /// End jobs, and every process that they started
     #[command(after_help = "Examples:\n  gpudibs cancel 9f3c\n  gpudibs cancel --status running")]
     Cancel(cancel::Args),
@@ -167,6 +173,8 @@ pub enum Command {
     Reference(reference::Args),
     #[command(hide = true)]
     Background(background::Args),
+    #[command(hide = true)]
+    KeepInput,
 }
 
 /// What people type who are used to other tools, and what does that here.
@@ -204,11 +212,29 @@ fn suggest(error: &mut clap::Error) {
     }
 }
 
+/// clap's message has the cause in its first paragraph, and may have a tip.
+fn as_failure(error: &clap::Error) -> Failure {
+    let text = error.render().to_string();
+    let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+    let tip = text.lines().find_map(|line| line.trim_start().strip_prefix("tip: "));
+    Failure {
+        hint: tip.map(Into::into),
+        ..Failure::usage(Vec::from_iter(cause.lines().map(str::trim)).join(" "))
+    }
+}
+
+fn has_option(name: &str) -> bool {
+    std::env::args_os().take_while(|word| word != "--").any(|word| word == name)
+}
+
 pub fn parse() -> Cli {
     Cli::try_parse().unwrap_or_else(|mut error| {
         suggest(&mut error);
         // There is nowhere else to report that standard error is closed.
         let _ = error.print();
+        if error.use_stderr() && has_option("--json") {
+            output::report_as_json(&as_failure(&error));
+        }
         // A wrong call of `run` must not look like a job that exited with 2.
         let lenient = Cli::command().ignore_errors(true).try_get_matches();
         let verb = lenient.as_ref().ok().and_then(|matches| matches.subcommand_name());
@@ -225,8 +251,7 @@ pub fn parse() -> Cli {
 
 /// Has the pool remember that a submit was refused, unless it was only a trial.
 pub fn note_refusal(pool: Option<PathBuf>, began_at: Timestamp) {
-    let mut options = std::env::args_os().take_while(|word| word != "--");
-    if !options.any(|word| word == "--dry-run" || word == "--check") {
+    if !has_option("--dry-run") && !has_option("--check") {
         refusals::note(pool, began_at);
     }
 }

@@ -28,6 +28,7 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Show(args) => in_pool(&|session| show::run(session, args)),
         Command::Logs(args) => in_pool(&|session| logs::run(session, args)),
         Command::Wait(args) => in_pool(&|session| wait::run(session, args)),
+        Command::Events(args) => in_pool(&|session| events::run(session, args)),
         Command::Cancel(args) => in_pool(&|session| cancel::run(session, args)),
         Command::Retry(args) => in_pool(&|session| retry::run(session, args)),
         Command::Requeue(args) if args.jobs.is_empty() => requeue::run_inside_a_job(json),
@@ -51,6 +52,7 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::CleanLocks(args) => in_pool(&|session| clean_locks::run(session, args)),
         Command::Autostart(args) => in_pool(&|session| autostart::run(session, args)),
         Command::EndRest(args) => in_pool(&|session| end_rest::run(session, args)),
+        Command::KeepInput => in_pool(&keep_input::run),
         Command::Background(args) => background::run(&pool.unwrap_or_default(), args),
     }
 }

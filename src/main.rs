@@ -22,12 +22,15 @@ fn main() -> ExitCode {
     let cli = cli::parse();
     let is_run = matches!(cli.command, cli::Command::Run(_) | cli::Command::Shell(_));
     let submits = is_run || matches!(cli.command, cli::Command::Submit(_) | cli::Command::Batch(_));
-    let (pool, began) = (cli.pool.clone(), gpudibs_pool::Timestamp::now());
+    let (pool, json, began) = (cli.pool.clone(), cli.json, gpudibs_pool::Timestamp::now());
     ExitCode::from(dispatch::dispatch(cli).unwrap_or_else(|failure| {
         if submits {
             cli::note_refusal(pool, began);
         }
         output::report(&failure);
+        if json {
+            output::report_as_json(&failure);
+        }
         if is_run { failure.exit_code_of_run() } else { failure.exit_code() }
     }))
 }

@@ -4,6 +4,8 @@
 use std::collections::BTreeSet;
 use std::io::{self, IsTerminal, Write};
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anstyle::{AnsiColor, Style};
 use gpudibs_client::failure::{Failure, Kind, Result};
@@ -20,6 +22,8 @@ pub const NOTE: Style = AnsiColor::Cyan.on_default();
 pub const CAUTION: Style = AnsiColor::Yellow.on_default();
 pub const ODD: Style = AnsiColor::Magenta.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default();
+
+static HAS_PRINTED_JSON: AtomicBool = AtomicBool::new(false);
 
 /// The terminal's, or else `$COLUMNS`, or 80.
 pub fn width() -> usize {
@@ -52,7 +56,29 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 }
 
 pub fn json_between(before: &str, value: &impl Serialize, after: &str) -> Result<()> {
-    let json = serde_json::to_string_pretty(value).map_err(|error| Failure::failed(error.to_string()))?;
+    print_json(before, serde_json::to_string_pretty(value), after)
+}
+
+pub fn json_line(value: &impl Serialize) -> Result<()> {
+    print_json("", serde_json::to_string(value), "\n")
+}
+
+/// For `--json`: prints the failure, unless the command has printed its one object.
+pub fn report_as_json(failure: &Failure) {
+    if !HAS_PRINTED_JSON.load(Relaxed) {
+        // The failure goes to standard error too.
+        let _ = json(&serde_json::json!({"error": failure.object()}));
+    }
+}
+
+/// The start or the end of an object that is printed piece by piece.
+pub fn json_piece(text: &str) -> Result<()> {
+    print_json(text, Ok(String::new()), "")
+}
+
+fn print_json(before: &str, json: serde_json::Result<String>, after: &str) -> Result<()> {
+    let json = json.map_err(|error| Failure::failed(error.to_string()))?;
+    HAS_PRINTED_JSON.store(true, Relaxed);
     // JSON allows the upper control characters unescaped, and terminals obey them.
     let mut escaped = String::from(before);
     for c in json.chars() {

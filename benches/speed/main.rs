@@ -14,6 +14,7 @@ mod memory;
 mod network;
 mod ours;
 mod peers;
+mod python;
 mod queue;
 mod reports;
 mod sweep;
@@ -23,7 +24,7 @@ use measure::Table;
 
 type Part = (&'static str, fn() -> Vec<Table>);
 
-const PARTS: [Part; 15] = [
+const PARTS: [Part; 16] = [
     ("launch", launch::near),
     ("far", launch::far),
     ("preempt", launch::preempting),
@@ -31,6 +32,7 @@ const PARTS: [Part; 15] = [
     ("handoff", queue::handoff),
     ("throughput", queue::throughput),
     ("growth", growth::all),
+    ("python", python::mapping),
     ("ls", reports::waiting),
     ("history", reports::history),
     ("gpus", reports::gpus),

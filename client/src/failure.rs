@@ -20,10 +20,21 @@ pub enum Kind {
     ClosedPipe,
 }
 
+/// A cause that a program may want to tell from the others of its [`Kind`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    NoPool,
+    BadSettings,
+    NoSuchJob,
+    LaterFormat,
+    DiskFull,
+}
+
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
     pub kind: Kind,
+    pub cause: Option<Cause>,
     pub message: String,
     pub details: Vec<String>,
     pub hint: Option<String>,
@@ -31,7 +42,7 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(kind: Kind, message: impl Into<String>) -> Failure {
-        Failure { kind, message: message.into(), details: Vec::new(), hint: None }
+        Failure { kind, cause: None, message: message.into(), details: Vec::new(), hint: None }
     }
 
     pub fn failed(message: impl Into<String>) -> Failure {
@@ -58,9 +69,34 @@ impl Failure {
         Failure { hint: Some(hint.into()), ..self }
     }
 
+    pub fn caused_by(self, cause: Cause) -> Failure {
+        Failure { cause: Some(cause), ..self }
+    }
+
+    /// The word for it in JSON. Programs rely on these.
+    pub fn code(&self) -> &'static str {
+        match (self.cause, self.kind) {
+            (Some(Cause::NoPool), _) => "no_pool",
+            (Some(Cause::BadSettings), _) => "bad_settings",
+            (Some(Cause::NoSuchJob), _) => "no_such_job",
+            (Some(Cause::LaterFormat), _) => "later_format",
+            (Some(Cause::DiskFull), _) => "disk_full",
+            (None, Kind::Failed | Kind::ClosedPipe) => "failed",
+            (None, Kind::Usage) => "usage",
+            (None, Kind::NoGpuNow) => "no_gpu_now",
+            (None, Kind::TimedOut) => "timed_out",
+            (None, Kind::Interrupted) => "interrupted",
+        }
+    }
+
+    /// The value of `error` in JSON.
+    pub fn object(&self) -> serde_json::Value {
+        serde_json::json!({"code": self.code(), "message": self.message, "details": self.details, "hint": self.hint})
+    }
+
     /// Blames the call: for a file that the user named.
     pub fn as_usage(error: Error) -> Failure {
-        Failure { kind: Kind::Usage, ..error.into() }
+        Failure { kind: Kind::Usage, cause: None, ..error.into() }
     }
 
     /// As one entry in a list of faults.
@@ -97,14 +133,17 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
         let message = error.to_string();
         match error {
-            Error::Settings { .. } => Failure::usage(message),
-            Error::NoPool { path, .. } => Failure::usage(message).hint(format!(
+            Error::Settings { .. } => Failure::usage(message).caused_by(Cause::BadSettings),
+            Error::NoPool { path, .. } => Failure::usage(message).caused_by(Cause::NoPool).hint(format!(
                 "check that its disk is mounted, or make it: gpudibs init {} HOST...",
                 path.display()
             )),
             Error::Untrusted { fix, .. } => Failure::usage(message).hint(fix),
-            Error::LaterFormat { .. } => Failure::failed(message).hint("install a later release of gpudibs"),
+            Error::LaterFormat { .. } => Failure::failed(message)
+                .caused_by(Cause::LaterFormat)
+                .hint("install a later release of gpudibs"),
             _ if error.is_disk_full() => Failure::failed(message)
+                .caused_by(Cause::DiskFull)
                 .hint("the disk is full, or you are over quota: make room and try again"),
             _ if error.io_kind() == Some(std::io::ErrorKind::PermissionDenied) => Failure::failed(message)
                 .hint("if the pool is for a group, check with `id` that you are in it"),

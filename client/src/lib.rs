@@ -55,6 +55,7 @@ pub mod follow;
 pub mod harvest;
 mod helper;
 pub mod init;
+mod inputs;
 pub mod job;
 pub mod link;
 pub mod logs;
@@ -90,6 +91,7 @@ pub mod update;
 pub mod usage;
 pub mod user_settings;
 mod wait;
+pub mod watch;
 
 pub use client::Client;
 pub use context::Context;

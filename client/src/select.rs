@@ -6,7 +6,7 @@ use gpudibs_jobs::{AttemptId, Batch, JobId, JobOutcome, Status, Tickets, history
 use gpudibs_pool::{Dir, Error, account, parallel_map, text};
 
 use crate::context::Context;
-use crate::failure::{Failure, Result};
+use crate::failure::{Cause, Failure, Result};
 use crate::job::Job;
 
 /// Before a batch's name, wherever a job can be named.
@@ -60,6 +60,7 @@ fn one_or_pruned(context: &Context, word: &str) -> Result<Job> {
         let nearest =
             nearest.map(|name| format!("the nearest name of yours is {name}; ")).unwrap_or_default();
         Failure::usage(format!("there is no job `{word}`"))
+            .caused_by(Cause::NoSuchJob)
             .hint(format!("{nearest}`gpudibs ls --all` lists your jobs, and `ls --everyone` all users'"))
     };
     if let Some(id) = AttemptId::parse(word) {
@@ -75,7 +76,8 @@ fn one_or_pruned(context: &Context, word: &str) -> Result<Job> {
     let active = active_ids(context, &account::my_name())?;
     let Search { ids, newest } = Search::of(context, &folder, word, &active)?;
     if word == "last" {
-        return newest.ok_or_else(|| Failure::usage("you have no job in this pool yet"));
+        return newest
+            .ok_or_else(|| Failure::usage("you have no job in this pool yet").caused_by(Cause::NoSuchJob));
     }
     let named = || ids.iter().filter(|id| id.name() == safe_name);
     let has_name = |job: &Job| is_called(job, word);
@@ -238,7 +240,7 @@ pub fn batch_named(context: &Context, user: &str, name: &str) -> Result<Vec<Job>
     let Some(batch) = Batch::newest(&context.pool, user, name)? else {
         let batches = Batch::all(&context.pool, user)?;
         let nearest = text::nearest(name, batches.iter().map(|(_, about)| about.name.as_str()));
-        return Err(Failure::usage(format!("there is no batch `{name}`")).hint(
+        return Err(Failure::usage(format!("there is no batch `{name}`")).caused_by(Cause::NoSuchJob).hint(
             nearest.map_or("a sweep or `gpudibs batch` makes one".into(), |nearest| {
                 format!("the nearest is {nearest}")
             }),
@@ -261,7 +263,7 @@ pub fn history(context: &Context, user: Option<&str>) -> Result<Vec<Job>> {
 }
 
 /// The heartbeats are read twice, since a job may pass from a heartbeat to a ticket or back meanwhile.
-fn active_ids(context: &Context, user: &str) -> Result<BTreeSet<JobId>> {
+pub(crate) fn active_ids(context: &Context, user: &str) -> Result<BTreeSet<JobId>> {
     let heartbeats = || index::attempts(&context.pool, user);
     let before = heartbeats()?;
     let tickets =

@@ -64,8 +64,15 @@ const BOUND: [&str; 24] = [
     "XDG_SEAT",
     "XDG_VTNR",
 ];
-const BOUND_PREFIXES: [&str; 6] =
-    ["SSH_", "TMUX", "VSCODE_", "XDG_SESSION_", "CUDA_MPS_", variables::PARAMETER_PREFIX];
+const BOUND_PREFIXES: [&str; 7] = [
+    "SSH_",
+    "TMUX",
+    "VSCODE_",
+    "XDG_SESSION_",
+    "CUDA_MPS_",
+    variables::PARAMETER_PREFIX,
+    variables::VALUE_PREFIX,
+];
 
 /// Variables by which a launcher, a scheduler or a GPU's runtime tells one process its rank or place. A job that
 /// inherited them would take itself for that process, and wait for its peers. An entry that ends in `_` is a prefix.

@@ -20,7 +20,8 @@ const RECENT: &str = "recent";
 const OLDER: &str = "older";
 const NEWEST: &str = "newest";
 const NAMES: &str = "names";
-const RECENT_KEPT: usize = 200;
+/// `recent/` has at least this many of the latest ends.
+pub const RECENT_KEPT: usize = 200;
 
 /// Adds an ended job to `recent/`. `spare` is an empty file that can be renamed to become the entry.
 pub(crate) fn enter(

@@ -220,7 +220,7 @@ impl Spec {
     pub fn redacted(&self) -> Spec {
         Spec {
             command: Command::Argv(Vec::new()),
-            workdir: Workdir { path: OsText::new(""), identity: None },
+            workdir: Workdir::unidentified(OsText::new("")),
             git_commit: None,
             setup: None,
             activation: None,

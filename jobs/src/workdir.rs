@@ -12,6 +12,9 @@ pub struct Workdir {
     pub path: OsText,
     /// `None` under one of the pool's `shared_roots`, where the path alone is trusted.
     pub identity: Option<Identity>,
+    /// Further paths that a host must have, from `--require`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requires: Vec<OsText>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -40,24 +43,51 @@ impl Identity {
     }
 }
 
-/// Why a host would not run a job in the folder that was meant.
+/// Why a host would not run a job among the files that were meant.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
-#[error("does not see the workdir: {0}")]
-pub struct WorkdirNotSeen(String);
+pub enum WorkdirNotSeen {
+    #[error("does not see the workdir: {0}")]
+    Folder(String),
+    #[error("lacks {0}")]
+    Required(OsText),
+}
 
 impl Workdir {
+    /// One that any host is trusted to have under this path.
+    pub fn unidentified(path: OsText) -> Workdir {
+        Workdir { path, identity: None, requires: Vec::new() }
+    }
+
     pub fn identified(path: &Path) -> Result<Workdir> {
-        Ok(Workdir { path: OsText::new(path), identity: Some(Identity::of(path)?) })
+        Ok(Workdir { identity: Some(Identity::of(path)?), ..Workdir::unidentified(OsText::new(path)) })
     }
 
     /// Identifies the folder anew, in case another now has its path.
     pub fn renewed(self) -> Result<Workdir> {
-        let now = Workdir::identified(self.path.as_path())?;
-        Ok(if self.identity.is_some() { now } else { self })
+        let now = Identity::of(self.path.as_path())?;
+        Ok(Workdir { identity: self.identity.and(Some(now)), ..self })
     }
 
-    /// Whether this machine sees the folder, and if not, why.
+    /// What is left to check on a host that is sent the folder, if anything.
+    pub fn required_paths_only(&self) -> Option<Workdir> {
+        let requires = Some(self.requires.clone()).filter(|paths| !paths.is_empty())?;
+        Some(Workdir { requires, ..Workdir::unidentified(OsText::new("/")) })
+    }
+
+    /// Whether this machine sees the folder and has the required paths, and if not, why.
     pub fn check_here(&self) -> Result<(), WorkdirNotSeen> {
+        self.check_folder_here()?;
+        let exists = |path: &Path| {
+            path.exists() || {
+                folders::refresh_parents(path);
+                path.exists()
+            }
+        };
+        let missing = self.requires.iter().find(|path| !exists(path.as_path()));
+        missing.map_or(Ok(()), |path| Err(WorkdirNotSeen::Required(path.clone())))
+    }
+
+    pub fn check_folder_here(&self) -> Result<(), WorkdirNotSeen> {
         self.look().or_else(|_| {
             folders::refresh_parents(self.path.as_path());
             self.look()
@@ -65,9 +95,10 @@ impl Workdir {
     }
 
     fn look(&self) -> Result<(), WorkdirNotSeen> {
-        let here = Identity::of(self.path.as_path()).map_err(|error| WorkdirNotSeen(error.to_string()))?;
+        let here =
+            Identity::of(self.path.as_path()).map_err(|error| WorkdirNotSeen::Folder(error.to_string()))?;
         if self.identity.as_ref().is_some_and(|there| !there.matches(&here)) {
-            return Err(WorkdirNotSeen(format!("its {} is another folder", self.path)));
+            return Err(WorkdirNotSeen::Folder(format!("its {} is another folder", self.path)));
         }
         Ok(())
     }

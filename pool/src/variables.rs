@@ -14,6 +14,8 @@ pub const CONDA: &str = "GPUDIBS_CONDA";
 pub const FAULTS: &str = "GPUDIBS_FAULTS";
 /// Set by the shell's completion script, to the shell's name.
 pub const COMPLETE: &str = "GPUDIBS_COMPLETE";
+/// Before a variable's name: the value that `--env NAME` passes on, in place of the variable's own.
+pub const VALUE_PREFIX: &str = "GPUDIBS_VALUE_OF_";
 
 // Set for a job. A custom probe gets `HOST` too.
 

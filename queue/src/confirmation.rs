@@ -15,14 +15,15 @@ pub enum Confirmation {
 }
 
 impl Confirmation {
-    /// `key` is the attempt's position in the list. `preempts_on` is the host, if it is to have jobs there give way.
+    /// `key` is the attempt's position in the list. `preempts` says that it is to have jobs on the host give way.
     pub fn of(
         pool: &Pool,
         list: &mut Waitlist,
         key: usize,
+        host: &str,
         checks_workdir: bool,
         checks_ticket: bool,
-        preempts_on: Option<&str>,
+        preempts: bool,
     ) -> Result<Confirmation> {
         let (jobs, id) = (pool.cached_jobs()?, list.entries[key].id.clone());
         let Some(attempt) = Attempt::open(&jobs, &id)?.filter(|attempt| attempt.user() == list.user) else {
@@ -31,7 +32,7 @@ impl Confirmation {
         if attempt.has_claim()? {
             return Ok(Confirmation::Claimed);
         }
-        if !preempts_on.map_or(Ok(true), |host| attempt.may_preempt_on(host))? {
+        if preempts && !attempt.may_preempt_on(host)? {
             return Ok(Confirmation::MayNotPreempt);
         }
         if checks_ticket
@@ -42,7 +43,12 @@ impl Confirmation {
             list.entries[key].ticket = ticket;
             return Ok(Confirmation::NotYet);
         }
-        let seen = if checks_workdir { attempt.spec()?.workdir.check_here() } else { Ok(()) };
+        let seen = match checks_workdir {
+            true if pool.settings.host(host).shared => attempt.spec()?.workdir.check_here(),
+            // The runner of a host without the shared disk is not on that host.
+            true => attempt.spec()?.workdir.check_folder_here(),
+            false => Ok(()),
+        };
         Ok(seen.map_or_else(|error| Confirmation::Unfit(error.to_string()), |()| Confirmation::Ready))
     }
 }

@@ -1,7 +1,6 @@
 //! `gpudibs batch`
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,11 +10,11 @@ use gpudibs_client::batch::{
 use gpudibs_client::failure::{Failure, Kind, Result};
 use gpudibs_client::job::{describe_params, short_place};
 use gpudibs_policy::count;
-use gpudibs_pool::{WithPath, text};
+use gpudibs_pool::text;
 use indicatif::ProgressBar;
 use serde_json::json;
 
-use crate::options::BatchArgs;
+use crate::options::{BatchArgs, read_jobs};
 use crate::render::jobs::JobStream;
 use crate::render::table::{Table, cell};
 use crate::session::Session;
@@ -52,24 +51,7 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
             Err(Failure::usage("--watch never ends, so it cannot print one JSON object"))
         }
         (true, false) => watch(session, args, most),
-        (false, true) => {
-            let mut bytes = Vec::new();
-            std::io::stdin()
-                .take(text::JOBS_CAP + 1)
-                .read_to_end(&mut bytes)
-                .with_path("read", "standard input")?;
-            run_once(
-                session,
-                args,
-                &text::decode_exactly(&bytes, Path::new("standard input")).map_err(Failure::as_usage)?,
-                most,
-            )
-            .map(|_| 0)
-        }
-        (false, false) => {
-            run_once(session, args, &text::read_exactly(&args.file).map_err(Failure::as_usage)?, most)
-                .map(|_| 0)
-        }
+        (false, _) => run_once(session, args, &read_jobs(&args.file)?, most).map(|_| 0),
     }
 }
 

@@ -1,5 +1,7 @@
 //! `gpudibs submit`
 
+use std::path::PathBuf;
+
 use gpudibs_client::backend::DryRun;
 use gpudibs_client::batch::BatchPlan;
 use gpudibs_client::failure::{Failure, Kind, Result};
@@ -9,7 +11,7 @@ use gpudibs_jobs::JobId;
 use serde_json::json;
 
 use super::batch;
-use crate::options::{JobArgs, read_input};
+use crate::options::{JobArgs, MANY, read_input, read_jobs};
 use crate::output;
 use crate::render::jobs::announce;
 use crate::session::Session;
@@ -44,17 +46,36 @@ impl Args {
     }
 }
 
-pub fn run(session: &Session, args: &Args) -> Result<u8> {
-    let request = args.request(false)?;
+/// The options of `submit` alone, which `run` and `shell` lack.
+#[derive(clap::Args)]
+pub struct ManyArgs {
+    #[command(flatten)]
+    common: Args,
+    /// For programs: one job for each line of JSON, with its parameters and its input; - is standard input
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["now", "stdin", "sweep", "each", "table"], help_heading = MANY)]
+    jobs_from: Option<PathBuf>,
+    /// Add the sweep to this job's batch, and make no new one
+    #[arg(long, value_name = "JOB", conflicts_with = "batch", help_heading = MANY)]
+    join: Option<String>,
+}
+
+pub fn run(session: &Session, ManyArgs { common: args, jobs_from, join }: &ManyArgs) -> Result<u8> {
+    let request = if jobs_from.is_some() { args.job.clone().into() } else { args.request(false)? };
     session.warn_of_logout();
-    if !request.sweep.is_empty() {
-        let plan = BatchPlan::of_sweep(session, &request)?;
+    let plan = match jobs_from {
+        Some(file) => Some(BatchPlan::of_job_lines(&request, &read_jobs(file)?, "--jobs-from")?),
+        None => (!request.sweep.is_empty()).then(|| BatchPlan::of_sweep(session, &request)).transpose()?,
+    };
+    if let Some(mut plan) = plan {
+        join.iter().try_for_each(|job| plan.join(session, job))?;
         let done = if args.dry_run {
             batch::dry_run(session, plan, usize::MAX)
         } else {
             batch::submit(session, plan, usize::MAX).map(drop)
         };
         return done.map(|()| 0);
+    } else if join.is_some() {
+        return Err(Failure::usage("--join is for a sweep").hint("one job joins a batch with --batch NAME"));
     }
     let Some(job) = submit(session, args, &request)? else { return Ok(0) };
     if session.json {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gpudibs_client::Job;
 use gpudibs_client::failure::{Failure, Kind, Result};
 use gpudibs_client::job::{JobList, count_by_status};
 use gpudibs_client::selection::{Reading, Selected};
@@ -25,11 +26,17 @@ pub struct Args {
     /// Give up after this long, and leave the jobs as they are
     #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
     timeout: Option<Duration>,
+    /// Return as soon as one has ended, and print the ids of those that have
+    #[arg(long)]
+    any: bool,
 }
 
 pub fn run(session: &Session, args: &Args) -> Result<u8> {
     let Selected { mut jobs, in_groups } = args.selection.get().resolve(session, Reading::WholeSweep)?;
 
+    if args.any {
+        return wait_for_any(session, jobs, args.timeout);
+    }
     let is_batch = args.selection.get().batch.is_some() || !in_groups.is_empty();
     let progress = if is_batch { output::progress("waiting", jobs.len()) } else { ProgressBar::hidden() };
     let mut failures = 0;
@@ -56,8 +63,25 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
     }
     match jobs.iter().filter(|job| !job.is_finished()).count() {
         0 => Ok(u8::from(jobs.iter().any(|job| job.status() != Status::Completed))),
-        left => {
-            Err(Failure::new(Kind::TimedOut, format!("timed out, with {} unfinished", count(left, "job"))))
-        }
+        left => Err(timed_out(left)),
     }
+}
+
+fn wait_for_any(session: &Session, mut jobs: Vec<Job>, timeout: Option<Duration>) -> Result<u8> {
+    session.wait_for_any(&mut jobs, timeout)?;
+    let ended = Vec::from_iter(jobs.iter().filter(|job| job.is_finished()));
+    if session.json {
+        output::json(&JobList::of(&jobs))?;
+    } else {
+        ended.iter().for_each(|job| output::say(job.summary()));
+        ended.iter().try_for_each(|job| output::line(job.id().as_str()))?;
+    }
+    if ended.is_empty() && !jobs.is_empty() {
+        return Err(timed_out(jobs.len()));
+    }
+    Ok(u8::from(ended.iter().any(|job| job.status() != Status::Completed)))
+}
+
+fn timed_out(unfinished: usize) -> Failure {
+    Failure::new(Kind::TimedOut, format!("timed out, with {} unfinished", count(unfinished, "job")))
 }

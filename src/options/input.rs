@@ -2,16 +2,15 @@
 
 use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
+use std::path::Path;
 
 use gpudibs_client::failure::{Failure, Result};
 use gpudibs_client::request::JobInput;
-use gpudibs_pool::WithPath;
+use gpudibs_pool::{WithPath, text};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::{SFlag, fstat};
 
 use crate::output;
-
-const MOST_BYTES: u64 = 8 << 20;
 
 /// `is_implied` says that the command would run its input, and `is_followed` that it is `gpudibs run`.
 pub fn read_input(is_asked: bool, is_implied: bool, is_followed: bool) -> Result<JobInput> {
@@ -20,18 +19,28 @@ pub fn read_input(is_asked: bool, is_implied: bool, is_followed: bool) -> Result
     }
     let mut bytes = Vec::new();
     if is_asked || !io::stdin().is_terminal() {
-        io::stdin().take(MOST_BYTES + 1).read_to_end(&mut bytes).with_path("read", "standard input")?;
+        io::stdin()
+            .take(JobInput::MOST_BYTES as u64 + 1)
+            .read_to_end(&mut bytes)
+            .with_path("read", "standard input")?;
     }
-    if bytes.len() as u64 > MOST_BYTES {
-        return Err(Failure::usage("standard input is larger than 8 MB")
-            .hint("put it into a file, and read that, as in --cmd 'PROGRAM <FILE'"));
-    } else if bytes.is_empty() && !is_asked {
+    if bytes.is_empty() && !is_asked {
         output::warn(
             "the command is only an interpreter, and has no input to run; name a script or pipe one in, or use `gpudibs shell` to type",
         );
         return Ok(JobInput::Empty);
     }
-    Ok(JobInput::Given(bytes.into()))
+    JobInput::given(bytes)
+}
+
+/// A file of jobs, or for `-` standard input.
+pub fn read_jobs(file: &Path) -> Result<String> {
+    if file != Path::new("-") {
+        return text::read_exactly(file).map_err(Failure::as_usage);
+    }
+    let mut bytes = Vec::new();
+    io::stdin().take(text::JOBS_CAP + 1).read_to_end(&mut bytes).with_path("read", "standard input")?;
+    text::decode_exactly(&bytes, Path::new("standard input")).map_err(Failure::as_usage)
 }
 
 /// Whether standard input is a file or a pipe that has something in it, or yet may.

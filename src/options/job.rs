@@ -33,6 +33,9 @@ pub struct JobArgs {
     /// The folder to run in [default: the current one]
     #[arg(long, value_name = "DIR")]
     workdir: Option<OsString>,
+    /// Use only hosts that have this path, such as the job's interpreter or its data. Slurm's nodes are taken to have it
+    #[arg(long, value_name = "PATH")]
+    require: Vec<OsString>,
     /// End the job after this long, such as 90m, 2h30m or 1-12:00:00
     #[arg(long, value_name = "DURATION", value_parser = duration::parse_positive)]
     time: Option<Duration>,
@@ -96,6 +99,7 @@ impl From<JobArgs> for JobRequest {
             cmd: args.cmd,
             name: args.name,
             workdir: args.workdir,
+            require: args.require,
             time: args.time,
             idle_timeout: args.idle_timeout,
             grace: args.grace,

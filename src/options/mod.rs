@@ -9,7 +9,7 @@ mod resources;
 mod selection;
 
 pub use gpus::GpuArgs;
-pub use input::read_input;
+pub use input::{read_input, read_jobs};
 pub use job::JobArgs;
 pub use many::{BatchArgs, MANY};
 pub use resources::{AllResourceArgs, ResourceArgs};

@@ -62,7 +62,7 @@ pub struct JobStream {
 impl JobStream {
     pub fn open(json: bool) -> Result<JobStream> {
         if json {
-            output::styled("{\"jobs\": [")?;
+            output::json_piece("{\"jobs\": [")?;
         }
         Ok(JobStream { separator: json.then_some("") })
     }
@@ -75,7 +75,7 @@ impl JobStream {
     }
 
     pub fn close(self) -> Result<()> {
-        self.separator.map_or(Ok(()), |_| output::line("]}"))
+        self.separator.map_or(Ok(()), |_| output::json_piece("]}\n"))
     }
 }
 

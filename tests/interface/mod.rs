@@ -2,6 +2,7 @@
 
 mod commands;
 mod completions;
+mod drivers;
 mod manual;
 mod overview;
 mod shell;

@@ -23,7 +23,7 @@ pub trait Scheduler {
     }
 }
 
-fn folder() -> Option<PathBuf> {
+pub fn folder() -> Option<PathBuf> {
     std::env::var_os("GPUDIBS_BENCH_PEERS").map(Into::into)
 }
 

@@ -4,14 +4,15 @@ use std::path::Path;
 use std::rc::Rc;
 
 use gpudibs_jobs::Batch;
+use gpudibs_jobs::placeholders::Point;
 
 use super::planned::PlannedJob;
-use super::{job_file, lints};
+use super::{job_file, job_lines, lints};
 use crate::context::Context;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::faults::Faults;
 use crate::request::{BatchOptions, JobRequest};
-use crate::sweep;
+use crate::{select, sweep};
 
 pub struct BatchPlan {
     pub name: String,
@@ -32,9 +33,33 @@ impl BatchPlan {
         lints::check(request, &points)?;
         lints::warnings(request, &points).iter().for_each(|warning| context.warn(warning));
 
-        let (shared, after) = (Rc::new(request.clone()), Rc::<[_]>::from([]));
-        let job = |point| PlannedJob {
-            request: shared.clone(),
+        let shared = Rc::new(request.clone());
+        BatchPlan::of_jobs(request, points.into_iter().map(|point| (shared.clone(), point)))
+    }
+
+    /// A sweep whose jobs are [lines of JSON](job_lines). `label` is what to call the text.
+    pub fn of_job_lines(request: &JobRequest, text: &str, label: &str) -> Result<BatchPlan> {
+        let job = |(point, input)| (Rc::new(JobRequest { input, ..request.clone() }), point);
+        BatchPlan::of_jobs(request, job_lines::read(text, label)?.into_iter().map(job))
+    }
+
+    /// Has the jobs join the batch of one of the user's jobs, in place of a new one.
+    pub fn join(&mut self, context: &Context, word: &str) -> Result<()> {
+        let job = select::job_or_sweep(context, word)?.into_iter().find(|job| job.attempt.is_mine());
+        let batch = job
+            .and_then(|job| job.spec.batch)
+            .ok_or_else(|| Failure::usage(format!("`{word}` is in no batch of yours")))?;
+        (self.id, self.name) = (batch.id, batch.name);
+        Ok(())
+    }
+
+    fn of_jobs(
+        request: &JobRequest,
+        jobs: impl Iterator<Item = (Rc<JobRequest>, Point)>,
+    ) -> Result<BatchPlan> {
+        let after = Rc::<[_]>::from([]);
+        let job = |(request, point)| PlannedJob {
+            request,
             point,
             origin: None,
             after: after.clone(),
@@ -46,7 +71,7 @@ impl BatchPlan {
             id: Batch::new_id(),
             options: request.batch.clone(),
             source: None,
-            jobs: points.into_iter().map(job).collect(),
+            jobs: jobs.map(job).collect(),
             faults: Faults::default(),
         })
     }

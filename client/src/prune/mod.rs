@@ -20,7 +20,7 @@ use self::trees::Trees;
 use crate::client::Client;
 use crate::failure::Result;
 use crate::job::Job;
-use crate::select;
+use crate::{inputs, select};
 
 pub struct PruneOptions {
     pub older_than: Duration,
@@ -49,7 +49,7 @@ fn prune(client: &Client, options: &PruneOptions) -> Result<PruneReport> {
     let mut rule =
         Pruning { with_results: options.with_results, dry_run: options.dry_run, saved: BTreeSet::new() };
     let (mut live, mut freed) = (Trees::default(), Trees::default());
-    let (mut may_be_removed, mut lists) = (Vec::new(), BTreeSet::new());
+    let (mut may_be_removed, mut lists, mut required) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
     for job in &jobs {
         let is_old = job.state.end().is_some_and(|end| end.finished_at.age() >= options.older_than);
         if is_old && awaited.contains(job.id()) {
@@ -77,12 +77,15 @@ fn prune(client: &Client, options: &PruneOptions) -> Result<PruneReport> {
             && (options.dry_run || folders::remove(pool, &folder, job, &attempts)?);
         report.removed.extend(goes.then(|| job.id().clone()));
         lists.extend(specs.iter().filter(|_| !goes).filter_map(|spec| Some(spec.after_list.clone()?.id)));
+        let paths = job.spec.workdir.requires.iter().filter(|_| !goes);
+        required.extend(paths.filter_map(|path| path.as_path().file_name()?.to_str()));
         specs.iter().for_each(|spec| if goes { freed.add(spec) } else { live.add(spec) });
     }
     if !options.dry_run {
         history::forget(pool, &report.removed)?;
         folders::remove_leftovers(&folder)?;
         dependency_list::prune(pool, &report.removed, |id| lists.contains(id) || spared.contains(id))?;
+        inputs::prune(pool, |name| required.contains(name) || spared.contains(name))?;
         forget_batch_variables(pool, &jobs, &report.removed)?;
     }
     let unused = Vec::from_iter(

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use gpudibs_jobs::Activation;
 use gpudibs_jobs::environment::{self, Environment};
-use gpudibs_pool::OsText;
+use gpudibs_pool::{OsText, variables};
 
 use crate::failure::{Failure, Result};
 use crate::paths::absolute;
@@ -77,7 +77,8 @@ impl EnvironmentOptions {
 /// From the values of `--env`.
 pub fn add_variables(environment: &mut Environment, entries: &[OsString]) -> Result<()> {
     for entry in entries {
-        let own = || Some((entry.clone(), std::env::var_os(entry)?));
+        let given = || std::env::var_os([OsStr::new(variables::VALUE_PREFIX), entry].join(OsStr::new("")));
+        let own = || Some((entry.clone(), given().or_else(|| std::env::var_os(entry))?));
         let (name, value) = environment::split(entry).or_else(own).ok_or_else(|| {
             Failure::usage(format!("--env {} has no value, and is not set here", entry.display()))
                 .hint("write --env KEY=VALUE, or export it first")

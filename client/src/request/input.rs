@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use gpudibs_jobs::{frozen, shell_text};
 
+use crate::failure::{Failure, Result};
+
 const INTERPRETERS: [&str; 9] = ["python", "pypy", "ipython", "perl", "ruby", "node", "julia", "lua", "R"];
 /// Words that may stand before the interpreter.
 const WRAPPERS: [&str; 15] = [
@@ -35,6 +37,18 @@ pub enum JobInput {
     Given(Arc<[u8]>),
     /// Something has been piped to the command, and is not handed on.
     Withheld,
+}
+
+impl JobInput {
+    pub const MOST_BYTES: usize = 8 << 20;
+
+    pub fn given(bytes: Vec<u8>) -> Result<JobInput> {
+        if bytes.len() > JobInput::MOST_BYTES {
+            return Err(Failure::usage("standard input is larger than 8 MB")
+                .hint("put it into a file, and read that, as in --cmd 'PROGRAM <FILE'"));
+        }
+        Ok(JobInput::Given(bytes.into()))
+    }
 }
 
 /// Whether these words start a shell or an interpreter that takes its program from standard input.

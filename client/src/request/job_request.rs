@@ -23,6 +23,7 @@ pub struct JobRequest {
     pub cmd: Option<OsString>,
     pub name: Option<OsString>,
     pub workdir: Option<OsString>,
+    pub require: Vec<OsString>,
     pub time: Option<Duration>,
     pub idle_timeout: Option<Duration>,
     pub grace: Option<Duration>,
@@ -71,6 +72,7 @@ impl JobRequest {
             .chain(&mut self.name)
             .chain(plain)
             .chain(&mut self.workdir)
+            .chain(&mut self.require)
             .chain(&mut self.gpus.gpus)
             .chain(self.resources.templates());
         let shell =

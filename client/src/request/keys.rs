@@ -42,6 +42,7 @@ pub const OPTIONS: &[(&str, Setter)] = &[
     ("conda-activate", One(|job, text| set(&mut job.environment.conda_activate, text))),
     ("setup", One(|job, text| set(&mut job.environment.setup, text))),
     ("artifact", Many(|job, text| push(&mut job.artifact, text))),
+    ("require", Many(|job, text| push(&mut job.require, not_empty(text)?))),
     ("after-ok", Many(|job, text| push(&mut job.after_ok, text))),
     ("after-any", Many(|job, text| push(&mut job.after_any, text))),
     ("host", Many(|job, text| push(&mut job.gpus.host, text))),

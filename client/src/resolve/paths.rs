@@ -22,7 +22,7 @@ pub fn workdir(path: &Path, shared_roots: &[PathBuf]) -> Result<Workdir> {
         Some(root.join(real.strip_prefix(root.canonicalize().ok()?).ok()?).components().collect::<PathBuf>())
     };
     match shared_roots.iter().find_map(under_root) {
-        Some(path) => Ok(Workdir { path: OsText::new(path), identity: None }),
+        Some(path) => Ok(Workdir::unidentified(OsText::new(path))),
         None => {
             let roots =
                 shared_roots.iter().map(|root| root.display().to_string()).collect::<Vec<_>>().join(" or ");

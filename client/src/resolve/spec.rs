@@ -47,10 +47,13 @@ impl JobRequest {
         let (settings, (needs, slurm)) =
             (&client.pool.settings, needs_and_resources(client, &self.gpus, &self.resources, None)?);
         let path = absolute(self.workdir.as_deref().map_or(Path::new("."), Path::new))?;
-        let workdir = match workdir(&path, &settings.shared_roots) {
+        let mut workdir = match workdir(&path, &settings.shared_roots) {
             Err(_) if settings.unshared_hosts().any(|host| host.takes(&needs)) => workdir(&path, &[]),
             other => other,
         }?;
+        for path in &self.require {
+            workdir.requires.push(OsText::new(absolute(Path::new(path))?));
+        }
         let sync = resolver.sync(&workdir, variable_names(&self.environment.env))?;
 
         if self.priority != 0 {

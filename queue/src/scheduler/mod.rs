@@ -332,7 +332,7 @@ impl HostScheduler {
     /// cannot run here, it is left out of the next plan.
     fn confirm(&mut self, pool: &Pool, turn: Turn, plan: &Plan) -> bool {
         let is_start = plan.starts.iter().any(|(start, _)| *start == turn);
-        let preempts_on = plan.preemptions.iter().any(|(asker, _)| *asker == turn).then(|| self.host.clone());
+        let (host, preempts) = (self.host.clone(), plan.preemptions.iter().any(|(asker, _)| *asker == turn));
         let (id, is_mine) = (self.id_of(turn).clone(), turn.user == 0);
         if self.newcomer.as_ref() == Some(&id) {
             return true;
@@ -343,7 +343,7 @@ impl HostScheduler {
         // The supervisor of the caller's own start reads the ticket for a hold.
         let checks_ticket = !(is_mine && is_start) || list.entries[turn.key].has_dependencies;
         let confirmation =
-            Confirmation::of(pool, list, turn.key, checks_workdir, checks_ticket, preempts_on.as_deref());
+            Confirmation::of(pool, list, turn.key, &host, checks_workdir, checks_ticket, preempts);
         let entry = &mut list.entries[turn.key];
         match confirmation.unwrap_or_else(|error| Confirmation::Unfit(error.to_string())) {
             Confirmation::Ready => return true,

@@ -30,8 +30,8 @@ const CHECK_RUNNERS: Duration = Duration::from_secs(1);
 /// Jobs that need the same.
 struct Class {
     needs: Needs,
-    /// For each workdir of these jobs, the hosts that have seen it.
-    workdirs: HashMap<OsString, Vec<String>>,
+    /// For each workdir of these jobs with its required paths, the hosts that have seen it.
+    workdirs: HashMap<Vec<OsString>, Vec<String>>,
     /// A host that could run these jobs.
     able_host: Option<Host>,
     has_queued: bool,
@@ -89,7 +89,7 @@ impl<'a> HostsBatch<'a> {
                 Ok(job)
             }
             class => {
-                let seen_by = class.and_then(|class| class.workdirs.get(&spec.workdir.path.0)).cloned();
+                let seen_by = class.and_then(|class| class.workdirs.get(&paths_of(&spec.workdir))).cloned();
                 let ticket = Ticket {
                     held: mode == QueueMode::Hold,
                     workdir_seen_by: seen_by.unwrap_or_default(),
@@ -131,7 +131,7 @@ impl BatchSubmitter for HostsBatch<'_> {
                 });
                 self.classes.len() - 1
             });
-        let workdir = spec.workdir.path.0.clone();
+        let workdir = paths_of(&spec.workdir);
         if self.classes[at].workdirs.contains_key(&workdir) {
             return Ok(());
         }
@@ -168,4 +168,8 @@ impl BatchSubmitter for HostsBatch<'_> {
         }
         Ok(Vec::new())
     }
+}
+
+fn paths_of(workdir: &Workdir) -> Vec<OsString> {
+    [&workdir.path].into_iter().chain(&workdir.requires).map(|path| path.0.clone()).collect()
 }

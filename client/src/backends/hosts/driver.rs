@@ -109,9 +109,8 @@ impl HostDriver for Synced<'_> {
         self.0.run(|host| host.survey_for(request))
     }
 
-    /// Always succeeds, since the workdir is sent to the host with the job.
-    fn check_workdir(&mut self, _workdir: Workdir) -> Pending<()> {
-        Pending::ready(())
+    fn check_workdir(&mut self, workdir: Workdir) -> Pending<()> {
+        self.0.run(move |host| host.check_required_paths(&workdir))
     }
 
     fn start(&mut self, start: Start) -> Pending<StartOutcome> {

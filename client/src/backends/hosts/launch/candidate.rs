@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use gpudibs_jobs::WorkdirNotSeen;
 use gpudibs_locks::{Glance, LockName, Locks};
 use gpudibs_policy::{Criteria, Grade, HostView, Offer, best_offer, best_possible_grade, shortage};
 use gpudibs_pool::{Hints, Host, LastFailure};
@@ -27,7 +28,7 @@ pub enum Stage {
     Unasked,
     Asked(Instant),
     Answered(HostView),
-    NoWorkdir(String),
+    NoWorkdir(WorkdirNotSeen),
     Failed(HostError),
 }
 
@@ -91,7 +92,7 @@ impl Candidate {
             Stage::Unasked => "not asked".into(),
             Stage::Asked(_) => "unreachable: no answer in time".into(),
             Stage::Answered(view) => shortage(view, criteria),
-            Stage::NoWorkdir(why) => why.clone(),
+            Stage::NoWorkdir(why) => why.to_string(),
             Stage::Failed(error) => error.to_string(),
         }
     }

@@ -1,5 +1,6 @@
 //! Why no host took a job. "Busy", "never" and "unreachable" are three different answers.
 
+use gpudibs_jobs::WorkdirNotSeen;
 use gpudibs_policy::{Amount, Criteria, Obstacle, count, gigabytes, memory_size};
 
 use super::candidate::{Candidate, Stage};
@@ -62,8 +63,16 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
         };
         Failure::failed(message).hint("`gpudibs doctor` gives the fix for each")
     } else if heard.iter().all(|candidate| candidate.view().is_none()) {
-        Failure::usage(format!("{host} sees the workdir"))
-            .hint("submit from a folder on the shared disk, or name one with --workdir")
+        let lacked = heard.iter().find_map(|candidate| match &candidate.stage {
+            Stage::NoWorkdir(WorkdirNotSeen::Required(path)) => Some(path),
+            _ => None,
+        });
+        match lacked {
+            Some(path) => Failure::usage(format!("{host} has {path}, which the job requires"))
+                .hint("put it on the shared disk, or at the same path on a host"),
+            None => Failure::usage(format!("{host} sees the workdir"))
+                .hint("submit from a folder on the shared disk, or name one with --workdir"),
+        }
     } else if let Some(why) = lack_of_every_host(candidates, criteria) {
         Failure::usage(why).hint("ask for less with --cpus or --mem")
     } else if let Some(share_mb) = criteria.needs.share_mb.filter(|_| gpus == 1) {

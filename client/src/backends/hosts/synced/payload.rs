@@ -46,7 +46,7 @@ pub fn pack(
     JobPayload {
         activation_paths: spec.activation.iter().flat_map(|it| places_of(it, pushed)).collect(),
         spec: Spec {
-            workdir: Workdir { path: under(&tree.project), identity: None },
+            workdir: Workdir::unidentified(under(&tree.project)),
             snapshot: Some(Snapshot {
                 original: tree.project.clone(),
                 copy: tree.path.clone(),

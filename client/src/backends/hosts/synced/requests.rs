@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use gpudibs_jobs::{Answer, Attempt, AttemptId, Change, Request, Terms, index};
+use gpudibs_jobs::{Answer, Attempt, AttemptId, Change, Request, Terms, Workdir, index};
 use gpudibs_policy::HostView;
 use gpudibs_pool::Timestamp;
 use gpudibs_pool::load_history::{self, LastProbe};
-use gpudibs_protocol::{AskSupervisor, CleanLocks, Cleaned, Settle, Settled, Survey};
+use gpudibs_protocol::{AskSupervisor, CheckWorkdir, CleanLocks, Cleaned, Settle, Settled, Survey};
 
 use super::host::SyncedHost;
 use super::watch::{RemoteRun, RunUpdate};
@@ -14,11 +14,17 @@ use crate::backends::hosts::ssh::HostError;
 
 impl SyncedHost {
     pub fn survey_for(&mut self, request: Survey) -> Result<HostView, HostError> {
+        request.workdir.iter().try_for_each(|workdir| self.check_required_paths(workdir))?;
         let mut view = self.survey(request.probe, request.expects_start)?;
         if let Some((id, ticket)) = request.newcomer.map(|boxed| *boxed) {
             gpudibs_queue::admit(&self.pool, &self.host.name, &mut view, id, ticket)?;
         }
         Ok(view)
+    }
+
+    /// The workdir itself is sent to the host with the job.
+    pub fn check_required_paths(&mut self, workdir: &Workdir) -> Result<(), HostError> {
+        workdir.required_paths_only().map_or(Ok(()), |paths| self.ask(CheckWorkdir(paths)))
     }
 
     pub(super) fn survey(&mut self, probe: bool, expects_start: bool) -> Result<HostView, HostError> {

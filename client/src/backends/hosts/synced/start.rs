@@ -31,6 +31,7 @@ impl SyncedHost {
         if spec.revision != start.revision {
             return Ok(attempt.mend_ticket(pool).map(|()| StartOutcome::Outdated)?);
         }
+        self.check_required_paths(&spec.workdir)?;
         let pushed = self.push(&spec)?;
         let payload =
             payload::pack(&spec, attempt.environment()?, &pushed, self.send_inheritance(&spec, &pushed)?);

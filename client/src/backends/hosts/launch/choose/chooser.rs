@@ -284,7 +284,7 @@ impl<'a> Chooser<'a> {
                 Ok(view) => self.take_view(at, view),
                 Err(HostError::Helper(HostFault::NoWorkdir(why))) => {
                     self.note(at, &why.to_string());
-                    self.candidates[at].stage = Stage::NoWorkdir(why.to_string());
+                    self.candidates[at].stage = Stage::NoWorkdir(why);
                 }
                 Err(error) => self.take_error(at, error),
             }

@@ -1,0 +1,1 @@
+"""`python app.py --multirun hydra/launcher=gpudibs`. Hydra finds it through `hydra_plugins.gpudibs_launcher`."""

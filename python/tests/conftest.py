@@ -1,0 +1,9 @@
+import pytest
+from lab import gpudibs_json
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    gpudibs_json("cancel", "--status", "queued,starting,running")
