@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
+use gpudibs_client::batch::job_lines;
 use gpudibs_jobs::placeholders::{Medium, Point, fill};
 use gpudibs_jobs::python_json::{self, Datum};
 use gpudibs_jobs::{TimeChange, Warning, shell_text, sweep_values, yaml};
@@ -25,10 +26,11 @@ use serde::de::DeserializeOwned;
 pub type Check = fn(&[u8]) -> bool;
 
 /// Each has a file of that name in `fuzz/seeds`, with one acceptable input a line.
-pub const TARGETS: [(&str, Check); 11] = [
+pub const TARGETS: [(&str, Check); 12] = [
     ("durations", durations),
     ("frames", frames),
     ("hosts", host_lists),
+    ("job-lines", lines_of_jobs),
     ("limits", limits),
     ("placeholders", placeholders),
     ("probe-json", probe_json),
@@ -48,6 +50,21 @@ fn durations(input: &[u8]) -> bool {
     assert_eq!(length.subsec_nanos() % 1_000_000, 0, "records hold whole milliseconds");
     let shown = duration::parse(&duration::format(length)).expect("what is shown can be typed");
     assert!(shown <= length && length - shown <= (length / 24).max(Duration::from_secs(1)));
+    true
+}
+
+/// The file of `--jobs-from`.
+fn lines_of_jobs(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let line = serde_json::json!({"params": [["key", text]]}).to_string();
+    let value = job_lines::read(&line, "").ok().map(|jobs| jobs[0].0[0].1.to_string());
+    assert_eq!(value.as_deref(), Some(&*text).filter(|text| !text.contains('\0')), "a value stays as it is");
+
+    let Ok(jobs) = job_lines::read(&text, "") else { return false };
+    assert_eq!(jobs.len(), text.lines().filter(|line| !line.trim().is_empty()).count());
+    for (point, _) in &jobs {
+        assert_eq!(HashSet::<_>::from_iter(point.iter().map(|(key, _)| key)).len(), point.len());
+    }
     true
 }
 

@@ -1,6 +1,6 @@
 //! `gpudibs events`
 
-use std::io;
+use std::io::{self, BufRead};
 use std::os::fd::AsFd;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 use std::time::{Duration, Instant};
@@ -84,8 +84,9 @@ fn print_failure(job: &str, failure: &Failure) -> Result<()> {
 fn read_lines() -> Receiver<String> {
     let (sender, lines) = mpsc::channel();
     std::thread::spawn(move || {
-        let mut words = io::stdin().lines().map_while(io::Result::ok).filter(|line| !line.trim().is_empty());
-        words.try_for_each(|line| sender.send(line))
+        let lines = io::stdin().lock().split(b'\n').map_while(io::Result::ok);
+        let words = lines.map(|line| String::from_utf8_lossy(&line).into_owned());
+        words.filter(|word| !word.trim().is_empty()).try_for_each(|word| sender.send(word))
     });
     lines
 }

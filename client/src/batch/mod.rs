@@ -5,7 +5,7 @@
 
 mod artifact_paths;
 mod job_file;
-mod job_lines;
+pub mod job_lines;
 mod ledger;
 mod lints;
 mod plan;
