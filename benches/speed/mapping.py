@@ -1,6 +1,7 @@
 """Times a map over short calls, for the benchmark. Arguments: how to run them, and how many. Prints milliseconds."""
 
 import functools
+import logging
 import subprocess
 import sys
 import time
@@ -25,6 +26,8 @@ def executor(function: Callable[[int], int], count: int) -> None:
 def with_submitit(cluster: str, count: int) -> None:
     import submitit
 
+    # It warns on standard output that this Slurm has no accounting.
+    logging.getLogger("submitit").disabled = True
     pool = submitit.AutoExecutor("logs", cluster=cluster)
     pool.update_parameters(timeout_min=30, **({"slurm_gres": "gpu:1"} if cluster == "slurm" else {}))
     assert sum(job.result() for job in pool.map_array(abs, range(count))) == sum(range(count))

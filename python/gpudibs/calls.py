@@ -14,7 +14,7 @@ from typing import Any
 
 from . import pickling, program, worker
 from .jobs import Job
-from .options import as_list
+from .options import as_list, variables_of
 from .submitting import Member, submit_batch
 
 #: Pickles go as the jobs' standard input, up to this much for one job and for all together. Larger ones go by a file.
@@ -40,6 +40,8 @@ class Submitted:
 def submit(
     function: Callable[..., object], calls: Sequence[Call], options: Mapping[str, Any], join: Job | None
 ) -> Submitted:
+    if not callable(function):
+        raise TypeError(f"{function!r} is no function; `gpudibs.submit` runs a command")
     pickles = [pickling.dumps(function, f"the function {name_of(function)}")]
     pickles += [pickling.dumps((call.args, call.kwargs), f"an argument of {name_of(function)}") for call in calls]
     sizes = [len(pickles[0]) + len(arguments) for arguments in pickles[1:]]
@@ -75,7 +77,7 @@ def in_this_interpreter(options: Mapping[str, Any], paths: Sequence[str | Path])
     def is_found_anyway(folder: str) -> bool:
         return folder not in given and any(map(Path(folder).is_relative_to, libraries))
 
-    variables = dict(options.get("env") or {})
+    variables = {**variables_of(options)}
     folders = [os.path.abspath(folder) for folder in sys.path]
     folders = [folder for folder in folders if os.path.exists(folder) and not is_found_anyway(folder)]
     variables["PYTHONPATH"] = os.pathsep.join([*map(str, as_list(variables.get("PYTHONPATH"))), *folders])

@@ -69,7 +69,7 @@ _BY_STATUS: dict[str, type[JobError]] = {
 def job_error(info: Mapping[str, Any]) -> JobError:
     """The error for a job that has ended without a result. `info` is its job object."""
     status, job_id = info["status"], info["job_id"]
-    reason = info["reason"] or "it has left no result"
+    reason = info["reason"] or "it has exited without returning from a function"
     hint = f"its output: gpudibs logs {job_id.rsplit('_', 1)[-1]}" if info["started_at"] else None
     error = _BY_STATUS.get(status, JobFailed)(f"job {job_id} ended as {status}: {reason}", status, hint)
     error.job_id = job_id

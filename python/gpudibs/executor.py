@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -195,4 +196,6 @@ def _results_in_order(futures: list[Future[T]], deadline: float | None) -> Itera
             yield futures[-1].result(None if deadline is None else deadline - time.monotonic())
             futures.pop()
     finally:
-        _cancel(futures[::-1], only_queued=True)
+        # A driver that dies leaves its jobs.
+        if not sys.is_finalizing():
+            _cancel(futures[::-1], only_queued=True)

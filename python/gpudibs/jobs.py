@@ -59,6 +59,8 @@ class Job:
 
     def logs(self, stream: Literal["stdout", "stderr"] | None = None) -> str:
         """What its last attempt has printed so far: one stream, or both in their order."""
+        if stream not in ("stdout", "stderr", None):
+            raise ValueError(f"the streams are 'stdout' and 'stderr', and not {stream!r}")
         if stream is not None:
             path = Path(self.info()[f"{stream}_log"])
             return path.read_bytes().decode(errors="replace") if path.exists() else ""
@@ -69,7 +71,7 @@ class Job:
 
     def _final_info(self, timeout: float | timedelta | None) -> dict[str, Any]:
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        limit = [] if seconds is None else [f"--timeout={max(0, math.ceil(seconds * 1000))}ms"]
+        limit = [] if seconds is None or seconds == math.inf else [f"--timeout={max(0, math.ceil(seconds * 1000))}ms"]
         info: dict[str, Any] = program.run(self.pool, ["wait", *limit, self.id]).json()["jobs"][0]
         if not info["finished"]:
             raise TimeoutError(f"job {self.id} is still {info['status']}")

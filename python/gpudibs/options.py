@@ -108,11 +108,11 @@ ALL_NAMES = (*SweepOptions.__annotations__, "dry_run")
 SWEEP_NAMES = ("sweep", "each", "table", "jobs_from")
 
 
-def check_names(options: Iterable[str], known: Collection[str] = NAMES) -> None:
+def check_names(options: Iterable[str], known: Collection[str] = NAMES, error: type[Exception] = TypeError) -> None:
     for name in options:
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, 1)
-            raise TypeError(f"there is no option {name!r} here" + "".join(f"; did you mean {it!r}?" for it in nearest))
+            nearest = ["max_running"] if name == "max_workers" else difflib.get_close_matches(name, known, 1)
+            raise error(f"there is no option {name!r} here" + "".join(f"; did you mean {it!r}?" for it in nearest))
 
 
 @dataclass
@@ -129,12 +129,14 @@ def invocation(options: Mapping[str, Any]) -> Invocation:
     is_sweep = any(options.get(name) for name in ("sweep", "each", "table"))
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
+        if isinstance(value, bool) and name in NAMES and name not in FLAGS:
+            raise TypeError(f"{name} takes a value, and not {value}")
         if value is None or value is False or name in ("pool", "stdin"):
             continue
         if value is True:
             made.arguments.append(flag)
         elif name == "env":
-            _add_variables(made, value, is_sweep)
+            _add_variables(made, variables_of(options), is_sweep)
         elif isinstance(value, Mapping):
             made.arguments += [f"{flag}={key}={_axis(name, values)}" for key, values in value.items()]
         else:
@@ -149,9 +151,14 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, (str, bytes)) else [value]
 
 
-def _add_variables(made: Invocation, variables: Mapping[str, object], is_sweep: bool) -> None:
+def variables_of(options: Mapping[str, Any]) -> Mapping[str, object]:
+    variables = options.get("env") or {}
     if not isinstance(variables, Mapping):
         raise TypeError("env must be a mapping of names to values")
+    return variables
+
+
+def _add_variables(made: Invocation, variables: Mapping[str, object], is_sweep: bool) -> None:
     for name, value in variables.items():
         if value is not None and is_sweep and "{" in str(value):
             made.arguments.append(f"--env={name}={value}")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 #: A program with its arguments, or shell text.
-Command = Union[Sequence[Union[PathLike, float]], str, None]
+Command = Union[Sequence[Union[PathLike, float]], PathLike, None]
 
 
 @overload
@@ -35,6 +35,8 @@ def submit(command: Command = None, **options: Any) -> Job | list[Job] | dict[st
     A sweep returns a list of jobs, and a dry run the object that the program prints.
     """
     check_names(options, ALL_NAMES)
+    if callable(command):
+        raise TypeError("a command is needed here; `gpudibs.Executor` runs a function")
     stdin = options.get("stdin")
     if stdin is not None and not isinstance(stdin, (str, bytes)):
         raise TypeError("stdin must be the text or the bytes that the job is to read")
@@ -74,6 +76,8 @@ def _run(command: Command, options: Mapping[str, Any], flags: list[str], stdin: 
         with contextlib.suppress(Error):
             jobs.cancel([] if options.get("dry_run") else _jobs_in(reply.json()))
 
+    if isinstance(command, os.PathLike):
+        command = [command]
     if isinstance(command, str):
         words = [f"--cmd={command}"]
     else:

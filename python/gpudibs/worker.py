@@ -5,9 +5,10 @@ It is run by its path and imports as little as it can, since that time is paid f
 
 from __future__ import annotations
 
+# This is `pickle` less its Python half, which would add a third to the start of an interpreter.
+import _pickle as pickle
 import io
 import os
-import pickle
 import sys
 
 #: In the job's folder for results: a pickled header, and after it the pickled value or exception.
@@ -31,10 +32,14 @@ def is_further_rank() -> bool:
     return os.environ.get(_CALL_VARIABLE, "").startswith(f"{os.getppid()}:")
 
 
+def _read_kept_call() -> bytes:
+    with open("/proc/{}/fd/{}".format(*os.environ[_CALL_VARIABLE].split(":")), "rb") as file:
+        return file.read()
+
+
 def _read_call() -> bytes:
     if is_further_rank():
-        with open("/proc/{}/fd/{}".format(*os.environ[_CALL_VARIABLE].split(":")), "rb") as file:
-            return file.read()
+        return _read_kept_call()
     call = sys.stdin.buffer.read()
     if sys.stdin.seekable():
         kept = os.dup(0)
@@ -48,22 +53,34 @@ def _read_call() -> bytes:
     return call
 
 
-def _load(part: bytes | tuple[str, int]) -> object:
-    """A part is a pickle, or a file and the position of one there."""
-    if isinstance(part, bytes):
-        return pickle.loads(part)
-    with open_own(part[0]) as file:
-        file.seek(part[1])
-        return pickle.load(file)
+def _load(part: bytes | tuple[str, int], main_names: dict[str, object]) -> object:
+    """A part is a pickle, or a file and the position of one there. What it has of the main script joins `main_names`."""
+    with io.BytesIO(part) if isinstance(part, bytes) else open_own(part[0]) as file:
+        file.seek(0 if isinstance(part, bytes) else part[1])
+        unpickler = pickle.Unpickler(file)
+        value = unpickler.load()
+        main_names.update(unpickler.load())
+    return value
 
 
 def _call() -> object:
     version, function_part, arguments_part = pickle.loads(_read_call())
     if version != sys.version_info[:2]:
         raise RuntimeError(f"{sys.executable} is Python {sys.version.split()[0]} here, and was {version} at the submit")
-    function, arguments = _load(function_part), _load(arguments_part)
+    # `torch.save` and `multiprocessing` look the script's classes up in `__main__`, where they must not replace our names.
+    script = sys.modules["__main__"] = type(sys)("__main__")
+    script.__file__ = __file__
+    arguments, function = _load(arguments_part, vars(script)), _load(function_part, vars(script))
     assert callable(function) and isinstance(arguments, tuple)
     return function(*arguments[0], **arguments[1])
+
+
+def _names_of_script() -> dict[str, object]:
+    """For a process that the job has started by `spawn` or `forkserver`, which runs this file as its main module."""
+    names: dict[str, object] = {}
+    for part in reversed(pickle.loads(_read_kept_call())[1:]):
+        _load(part, names)
+    return names
 
 
 def _dump(value: object, file: io.BufferedWriter) -> None:
@@ -71,13 +88,16 @@ def _dump(value: object, file: io.BufferedWriter) -> None:
     if "cloudpickle" not in sys.modules:
         start = file.tell()
         try:
-            return pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+            return pickle.dump(value, file, protocol=-1)
         except (pickle.PicklingError, AttributeError, TypeError):
             file.seek(start)
             file.truncate()
     import cloudpickle
 
-    cloudpickle.dump(value, file)
+    try:
+        cloudpickle.dump(value, file)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise pickle.PicklingError(f"the function has returned, but its value cannot be pickled: {error}") from error
 
 
 def _pickled_or_none(value: object) -> bytes | None:
@@ -122,3 +142,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":
+    globals().update(_names_of_script())

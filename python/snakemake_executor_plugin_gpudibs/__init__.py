@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
-from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 from snakemake_interface_executor_plugins.jobs import JobExecutorInterface
@@ -21,6 +20,8 @@ from gpudibs.submitting import Member, submit_batch
 _PREFIX = "gpudibs_"
 #: Each job runs Snakemake again, whose own memory is no part of what a rule asks for.
 _SNAKEMAKE_MB = 500
+#: On TERM, the Snakemake in a job only waits for its rule's command. So a shell around it passes TERM on to that.
+_WITH_TERM_FOR_ALL = ("bash", "-c", """trap 'trap "" TERM; kill -TERM 0; wait' TERM; "$0" & wait $!""")
 #: The events are in memory, so looking at them costs nothing.
 _PAUSE_S = 0.1
 
@@ -54,9 +55,11 @@ class Executor(RemoteExecutor):
         try:
             given = {**settings, "name": job.name, "env": self.envvars(), **_options_of(job)}
             given["require"] = [script, *options.as_list(given.get("require"))]
-            [submitted] = submit_batch([script], [Member(_params_of(job))], given, self._first_job)
+            [submitted] = submit_batch([*_WITH_TERM_FOR_ALL, script], [Member(_params_of(job))], given, self._first_job)
         except (gpudibs.Error, TypeError) as error:
-            raise WorkflowError(f"gpudibs cannot run a job of {job.name}: {error}") from None
+            # An exception would have Snakemake cancel the workflow's other jobs too.
+            self.report_job_error(SubmittedJobInfo(job), msg=f"gpudibs cannot run a job of {job.name}: {error}. ")
+            return
         self._first_job = self._first_job or submitted
         self._unfinished[submitted.id] = submitted
         self._watcher.add([submitted])

@@ -81,7 +81,7 @@ def test_an_exception_comes_back_as_itself_with_its_traceback():
     assert (type(builtin), builtin.filename) == (FileNotFoundError, "missing")
     assert "cannot pickle" in str(unpicklable)
     assert isinstance(crash, gpudibs.JobFailed) and "exit code 3" in str(crash)
-    assert isinstance(quit, gpudibs.JobFailed) and "left no result" in str(quit)
+    assert isinstance(quit, gpudibs.JobFailed) and "without returning" in str(quit)
 
 
 def test_each_bad_end_has_an_error_of_its_own():
@@ -200,3 +200,51 @@ def test_a_shutdown_can_cancel_what_has_not_started():
     executor.shutdown(wait=False, cancel_futures=True)
     eventually(second.cancelled)
     assert first.running() and first.cancel()
+
+
+def test_a_job_can_pickle_its_scripts_classes_and_hand_them_to_processes_that_it_starts():
+    script = """
+        import dataclasses, multiprocessing, pickle, gpudibs
+
+        @dataclasses.dataclass
+        class Net:
+            width: int
+
+        def widen(net):
+            return Net(net.width * 2)
+
+        def main(method):
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                return pickle.dumps(Net(1)), pool.map(widen, [Net(2)])
+
+        with gpudibs.Executor() as executor:
+            for saved, widened in executor.map(main, ["fork", "spawn", "forkserver"]):
+                assert (pickle.loads(saved), widened) == (Net(1), [Net(4)])
+    """
+    run(script)
+
+
+def test_a_driver_that_dies_of_an_exception_leaves_its_waiting_jobs():
+    script = """
+        import gpudibs
+        results = gpudibs.Executor(name="left", max_running=1).map(__import__("time").sleep, [0, 600, 0])
+        next(results)
+        raise ValueError
+    """
+    run(script, code=1)
+    assert jobs_in("left")[2]["status"] == "queued"
+    gpudibs_json("cancel", "--batch", "left")
+
+
+def test_common_mistakes_are_named():
+    with pytest.raises(TypeError, match="max_running"):
+        gpudibs.Executor(max_workers=2)
+    with pytest.raises(TypeError, match="gpus takes a value"):
+        gpudibs.submit("true", gpus=False)
+    with pytest.raises(TypeError, match="runs a function"):
+        gpudibs.submit(abs)
+    with gpudibs.Executor() as executor:
+        with pytest.raises(TypeError, match="runs a command"):
+            executor.submit("python train.py")
+        with pytest.raises(pickle.PicklingError, match="its value cannot be pickled"):
+            executor.submit(lambda: threading.Lock()).result()

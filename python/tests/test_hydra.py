@@ -13,6 +13,8 @@ APP = """
             raise ArithmeticError("unlucky")
         if config.lr == 14:
             os.abort()
+        if config.lr == 15:
+            raise SystemExit(0)
         open(hydra.core.hydra_config.HydraConfig.get().runtime.output_dir + "/seen", "w").write(os.environ["COLOUR"])
         return (config.lr - 2) ** 2
 
@@ -40,9 +42,9 @@ def test_a_multirun_is_one_batch_whose_overrides_are_its_parameters():
 
 
 def test_a_run_that_fails_is_a_failed_job_and_the_others_go_on():
-    output = multirun("mixed", "lr=13,14,1", code=1)
+    output = multirun("mixed", "lr=13,14,15,1", code=1)
     assert "ArithmeticError: unlucky" in output
-    assert [job["status"] for job in jobs_in("mixed")] == ["failed", "failed", "completed"]
+    assert [job["status"] for job in jobs_in("mixed")] == ["failed", "failed", "completed", "completed"]
 
 
 def test_the_optuna_sweepers_rounds_are_one_batch():

@@ -21,10 +21,10 @@ class TestWorkflows(snakemake.common.tests.TestWorkflowsLocalStorageBase):
         return ExecutorSettings()
 
 
-def start(batch, rules):
+def start(batch, rules, *arguments):
     Path("Snakefile").write_text(rules)
     command = [sys.executable, "-m", "snakemake", "--executor", "gpudibs", "--jobs", "4", "--gpudibs-batch", batch]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    return subprocess.Popen([*command, *arguments], stderr=subprocess.PIPE, text=True, start_new_session=True)
 
 
 def test_resources_are_mapped_and_a_guessed_memory_is_no_limit():
@@ -54,13 +54,17 @@ rule train:
 def test_a_failure_and_a_refusal_say_why():
     failing = start("failing", 'rule a:\n    output: "a"\n    shell: "exit 3"')
     assert "ended as failed" in failing.communicate()[1] and failing.returncode == 1
-    refused = start("refused", 'rule a:\n    output: "a"\n    resources: gpu=1, gpu_model="Z9"\n    shell: "true"')
+    rules = 'rule a:\n    output: "a"\n    resources: gpu=1, gpu_model="Z9"\n    shell: "true"\n'
+    refused = start("refused", rules + 'rule b:\n    output: "b"\n    shell: "touch b"', "a", "b", "--keep-going")
     assert "gpudibs cannot run a job of a" in refused.communicate()[1] and refused.returncode == 1
+    assert Path("b").exists()
 
 
 def test_ctrl_c_cancels_the_jobs():
-    workflow = start("stopped", 'rule a:\n    output: "a"\n    shell: "touch runs; sleep 600"')
+    workflow = start(
+        "stopped", 'rule a:\n    output: "a"\n    resources: gpudibs_grace="10m"\n    shell: "touch runs; sleep 600"'
+    )
     eventually(Path("runs").exists)
     os.killpg(workflow.pid, signal.SIGINT)
-    workflow.communicate()
+    workflow.communicate(timeout=180)
     assert [job["status"] for job in jobs_in("stopped")] == ["cancelled"]

@@ -26,7 +26,7 @@ def test_a_job_has_its_parameters_its_environment_and_its_logs():
         return submitit.JobEnvironment().job_id, os.environ["GPUDIBS_GPU_COUNT"], os.environ["SET_UP"]
 
     executor = executor_with("logs/%j", name="report", timeout_min=60, gpus_per_node=2, cpus_per_task=1, mem_gb=0.5)
-    executor.update_parameters(gpudibs_setup=["A=1", "export SET_UP=$A"], slurm_partition="another cluster's")
+    executor.update_parameters(gpudibs_setup=["A=1", "export SET_UP=$A"])
     job = executor.submit(report, "hello")
     assert (job.result(), job.state, job.submission().args) == ((job.job_id, "2", "1"), "COMPLETED", ("hello",))
     assert job.paths.stdout == Path(f"logs/{job.job_id}/{job.job_id}_0_log.out").absolute()
@@ -34,6 +34,20 @@ def test_a_job_has_its_parameters_its_environment_and_its_logs():
     assert gpudibs_json("show", job.job_id)["time_limit_seconds"] == 3600
     assert {path.stat().st_mode & 0o777 for path in job.paths.folder.glob("*.pkl")} == {0o600}
     assert pickle.loads(pickle.dumps(job)).result() == job.result()
+
+
+def test_parameters_for_slurm_are_honoured_or_named():
+    with pytest.warns(UserWarning, match="left out.*slurm_partition"):
+        executor = executor_with(slurm_gres="gpu:a100:2", slurm_time=30, slurm_partition="another cluster's")
+    job = executor.submit(os.getenv, "GPUDIBS_GPU_COUNT")
+    assert (job.result(), job.gpudibs_job.info()["time_limit_seconds"]) == ("2", 1800)
+    with pytest.raises(ValueError, match="slurm_dependency"):
+        executor_with(slurm_dependency="afterok:7")
+
+
+def test_a_task_that_fails_ends_the_others():
+    job = executor_with(tasks_per_node=2).submit(lambda: time.sleep(600 / (1 - submitit.JobEnvironment().global_rank)))
+    assert "ZeroDivisionError" in str(job.exception()) and job.gpudibs_job.info()["exit_code"] == 1
 
 
 def test_an_array_is_one_batch():
@@ -45,6 +59,7 @@ def test_an_array_is_one_batch():
         (33, "2"),
     ]
     assert len(jobs_in("array")) == 3
+    assert type(jobs[2])("logs", jobs[2].job_id).result() == (33, "2")
     with executor.batch():
         later = [executor.submit(abs, -number) for number in range(2)]
     assert [job.result() for job in later] == [0, 1]

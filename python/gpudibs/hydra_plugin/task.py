@@ -47,7 +47,7 @@ class Task:
                 config.hydra.output_subdir = None
         returned = run_job(
             hydra_context=self.context,
-            task_function=self.function,
+            task_function=self._call_function,
             config=config,
             job_dir_key="hydra.sweep.dir",
             job_subdir_key="hydra.sweep.subdir",
@@ -63,12 +63,22 @@ class Task:
             _write_metrics(value, output)
         return returned
 
+    def _call_function(self, config: DictConfig) -> Any:
+        """A task that ends with `sys.exit(0)` has completed."""
+        try:
+            return self.function(config)
+        except SystemExit as error:
+            if error.code:
+                raise
+
 
 def _write_metrics(value: object, output: Path) -> None:
     """Has `gpudibs results` show the numbers that the task returns, unless it has written its own."""
     if isinstance(value, (list, tuple)):
         value = {f"return_value.{at}": item for at, item in enumerate(value)}
     named = value if isinstance(value, Mapping) else {"return_value": value}
-    metrics = {str(name): float(it) for name, it in named.items() if isinstance(it, numbers.Real)}
+    # A loss is often still a tensor.
+    plain = {str(name): it.item() if getattr(it, "shape", None) == () else it for name, it in named.items()}
+    metrics = {name: float(it) for name, it in plain.items() if isinstance(it, numbers.Real)}
     if metrics and not any(output.glob("metrics.*")):
         (output / "metrics.json").write_text(json.dumps(metrics))

@@ -9,10 +9,11 @@ import pickle
 import secrets
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from submitit.auto.auto import AutoExecutor
 from submitit.core import core, utils
 from submitit.core.job_environment import JobEnvironment
 
@@ -20,9 +21,10 @@ from .. import calls, options
 from ..errors import Error
 from ..events import Event, Watcher, is_last
 from ..jobs import Job
+from ..jobs import job as find_job
 from ..submitting import Member, submit_batch
 from ..worker import open_own
-from . import launcher
+from . import launcher, slurm_parameters
 
 #: Slurm's words, by which submitit and its users' code tell whether a job is done.
 _STATES = {
@@ -39,10 +41,10 @@ _STATES = {
 #: submitit's own parameters, which `_job_options` maps.
 _MAPPED = (
     *("timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node", "tasks_per_node", "stderr_to_stdout"),
-    *("array_parallelism", "signal_delay_s"),
+    *("array_parallelism", "signal_delay_s", "gpus_per_task"),
 )
-#: submitit's checkpoints take the place of these options.
-_PARAMETERS = (*_MAPPED, *(name for name in options.NAMES if name not in ("signal", "resumes")))
+#: submitit's checkpoints, which go by `timeout_min`, take the place of these options.
+_PARAMETERS = (*_MAPPED, *(name for name in options.NAMES if name not in ("signal", "resumes", "time")))
 
 
 class GpudibsWatcher(core.InfoWatcher):
@@ -101,10 +103,18 @@ class GpudibsJob(core.Job[core.R]):
 
     def __init__(self, folder: Path | str, job_id: str, tasks: Sequence[int] = (0,), job: Job | None = None):
         super().__init__(folder, job_id, tasks)
+        if job is None and self._id_file.exists():
+            pool, _, full_id = self._id_file.read_text().rpartition("\n")
+            job = find_job(full_id, pool=pool)
         if job is not None:
             for each in (self, *self._sub_jobs):
                 vars(each)["gpudibs_job"] = job
             self._register_in_watcher()
+
+    @property
+    def _id_file(self) -> Path:
+        """It has the job's pool and id, so that `GpudibsJob(folder, job_id)` works in any process."""
+        return self.paths.folder / f"{self.job_id}_gpudibs.txt"
 
     def _register_in_watcher(self) -> None:
         if hasattr(self, "gpudibs_job"):
@@ -153,6 +163,7 @@ class GpudibsExecutor(core.Executor):
     def __init__(self, folder: Path | str, max_num_timeout: int = 3):
         super().__init__(folder)
         self.max_num_timeout = max_num_timeout
+        self.from_slurm: dict[str, Any] = {}
 
     @classmethod
     def affinity(cls) -> int:
@@ -170,23 +181,24 @@ class GpudibsExecutor(core.Executor):
     def _internal_process_submissions(self, delayed_submissions: list[utils.DelayedSubmission]) -> list[core.Job[Any]]:
         root = utils.JobPaths.get_first_id_independent_folder(self.folder)
         root.mkdir(parents=True, exist_ok=True)
+        given = {**self.from_slurm, **self.parameters}
         token, is_array = secrets.token_hex(4), len(delayed_submissions) > 1
         submission = launcher.Submission(
             folder=str(self.folder),
             drafts=str(root / f".{token}"),
             array_id=token if is_array else None,
-            tasks_per_node=max(1, self.parameters.get("tasks_per_node", 1)),
-            merges_streams=self.parameters.get("stderr_to_stdout", False),
+            tasks_per_node=max(1, given.get("tasks_per_node", 1)),
+            merges_streams=given.get("stderr_to_stdout", False),
         )
         indices = range(len(delayed_submissions))
         drafts = [submission.draft(index) for index in indices]
         members = [Member({launcher.INDEX_KEY: str(index)} if is_array else {}) for index in indices]
         try:
             for delayed, draft in zip(delayed_submissions, drafts):
-                delayed.set_timeout(self.parameters.get("timeout_min", 0), self.max_num_timeout)
+                delayed.set_timeout(given.get("timeout_min", 0), self.max_num_timeout)
                 draft.touch(0o600, exist_ok=False)
                 delayed.dump(draft)
-            job_options = self._job_options(submission.tasks_per_node)
+            job_options = _job_options(given, submission.tasks_per_node)
             job_options["name"] = job_options.get("name") or calls.name_of(delayed_submissions[0].function)
             job_options = calls.in_this_interpreter(job_options, [launcher.__file__, root])
             jobs = submit_batch(
@@ -198,28 +210,50 @@ class GpudibsExecutor(core.Executor):
             if isinstance(error, Error):
                 raise utils.FailedSubmissionError(str(error)) from error
             raise
-        tasks = range(submission.tasks_per_node * int(self.parameters.get("nodes", 1)))
+        tasks = range(submission.tasks_per_node * int(given.get("nodes", 1)))
         made: list[core.Job[Any]] = []
         for index, job in enumerate(jobs):
-            made.append(GpudibsJob(self.folder, submission.job_id(job.id, index), tasks, job))
-            submission.place_pickle(index, made[-1].paths.submitted_pickle)
+            each: GpudibsJob[Any] = GpudibsJob(self.folder, submission.job_id(job.id, index), tasks, job)
+            submission.place_pickle(index, each.paths.submitted_pickle)
+            each._id_file.write_text(f"{job.pool}\n{job.id}")
+            made.append(each)
+
         return made
 
-    def _job_options(self, tasks_per_node: int) -> dict[str, Any]:
-        """An option under its own name wins over the parameter of submitit's that maps to it."""
-        given = self.parameters
-        mapped: dict[str, Any] = {"gpus": given.get("gpus_per_node"), "max_running": given.get("array_parallelism")}
-        if given.get("mem_gb"):
-            mapped["mem"] = f"{math.ceil(given['mem_gb'] * 1024)}M"
-        if given.get("cpus_per_task"):
-            mapped["cpus"] = given["cpus_per_task"] * tasks_per_node
-        delay_s = given.get("signal_delay_s", 90)
-        if given.get("timeout_min"):
-            mapped["time"] = f"{round(given['timeout_min'] * 60)}s"
-            delay_s = given.get("signal_delay_s", min(delay_s, given["timeout_min"] * 30))
-        mapped.update((name, value) for name, value in given.items() if name not in _MAPPED)
-        if mapped.get("time") or mapped.get("preemptible"):
-            mapped["signal"] = f"{JobEnvironment.USR_SIG}@{round(delay_s)}s"
-        if not isinstance(mapped.get("setup", ""), str):
-            mapped["setup"] = "\n".join(mapped["setup"])
-        return mapped
+
+def _job_options(given: Mapping[str, Any], tasks_per_node: int) -> dict[str, Any]:
+    """An option under its own name wins over the parameter of submitit's that maps to it."""
+    mapped: dict[str, Any] = {"gpus": given.get("gpus_per_node"), "max_running": given.get("array_parallelism")}
+    if mapped["gpus"] is None and "gpus_per_task" in given:
+        mapped["gpus"] = given["gpus_per_task"] * tasks_per_node
+    if given.get("mem_gb"):
+        mapped["mem"] = f"{math.ceil(given['mem_gb'] * 1024)}M"
+    if given.get("cpus_per_task"):
+        mapped["cpus"] = given["cpus_per_task"] * tasks_per_node
+    delay_s = given.get("signal_delay_s", 90)
+    if given.get("timeout_min"):
+        mapped["time"] = f"{round(given['timeout_min'] * 60)}s"
+        delay_s = given.get("signal_delay_s", min(delay_s, given["timeout_min"] * 30))
+    mapped.update((name, value) for name, value in given.items() if name not in _MAPPED)
+    if mapped.get("time") or mapped.get("preemptible"):
+        mapped["signal"] = f"{JobEnvironment.USR_SIG}@{round(delay_s)}s"
+    if not isinstance(mapped.get("setup", ""), str):
+        mapped["setup"] = "\n".join(mapped["setup"])
+    return mapped
+
+
+_update_parameters = AutoExecutor._internal_update_parameters
+
+
+def _update_with_slurm_parameters(self: AutoExecutor, **kwargs: Any) -> None:
+    """`AutoExecutor` would drop `slurm_gres` and its kin unseen. For any other cluster, this changes nothing."""
+    if isinstance(self._executor, GpudibsExecutor):
+        own = [name for name in kwargs if name.startswith("gpudibs_")]
+        options.check_names(own, [f"gpudibs_{name}" for name in _PARAMETERS], NameError)
+        old_names = self._deprecated_args
+        renamed = {old_names.get(name, name): value for name, value in kwargs.items()}
+        self._executor.from_slurm.update(slurm_parameters.translate(renamed))
+    _update_parameters(self, **kwargs)
+
+
+AutoExecutor._internal_update_parameters = _update_with_slurm_parameters  # type: ignore[method-assign, unused-ignore]

@@ -9,6 +9,7 @@ import selectors
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -69,7 +70,9 @@ def _start_task(submission: Submission, index: int, local_rank: int) -> subproce
     )
 
 
-def _copy_output(tasks: list[subprocess.Popen[bytes]], logs: list[tuple[Path, Path]]) -> None:
+def _copy_output(
+    tasks: list[subprocess.Popen[bytes]], logs: list[tuple[Path, Path]], is_stopping: Callable[[], bool]
+) -> None:
     """Returns when the tasks have exited, even if a process that they have left keeps a pipe open."""
     with selectors.DefaultSelector() as pipes, contextlib.ExitStack() as files:
         for task, paths in zip(tasks, logs):
@@ -90,6 +93,9 @@ def _copy_output(tasks: list[subprocess.Popen[bytes]], logs: list[tuple[Path, Pa
                 return
             if tasks[0].poll() == _REQUEUED:
                 _pass_on(tasks, signal.SIGTERM)
+            elif any(task.poll() not in (None, 0, _REQUEUED) for task in tasks) and not is_stopping():
+                # The others may wait for the one that has failed, and hold their cards for ever.
+                _pass_on(tasks, signal.SIGKILL)
 
 
 def _pass_on(tasks: list[subprocess.Popen[bytes]], number: int) -> None:
@@ -109,11 +115,20 @@ def main() -> int:
         # An earlier attempt may have left its error.
         of_task.result_pickle.unlink(missing_ok=True)
     tasks: list[subprocess.Popen[bytes]] = []
-    # TERM would otherwise end this process first, and with it the pipes of a task that saves.
-    signal.signal(signal.SIGTERM, lambda number, _: _pass_on(tasks, number) if tasks else sys.exit(128 + number))
+    is_stopping = False
+
+    def on_term(number: int, frame: object) -> None:
+        """TERM would otherwise end this process first, and with it the pipes of a task that saves."""
+        nonlocal is_stopping
+        is_stopping = True
+        _pass_on(tasks, number) if tasks else sys.exit(128 + number)
+
+    signal.signal(signal.SIGTERM, on_term)
+
     tasks += [_start_task(submission, index, rank) for rank in range(submission.tasks_per_node)]
-    _copy_output(tasks, [(of_task.stdout, of_task.stderr) for of_task in paths])
-    codes = [task.wait() for task in tasks]
+    _copy_output(tasks, [(of_task.stdout, of_task.stderr) for of_task in paths], lambda: is_stopping)
+    # A task that was killed here is not the one that has failed first.
+    codes = sorted((task.wait() for task in tasks), key=lambda code: code == -signal.SIGKILL)
     return next((code if code > 0 else 128 - code for code in codes if code != 0), 0)
 
 
