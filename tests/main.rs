@@ -2,6 +2,7 @@
 //! Only the GPUs are simulated. `scripts/test` provides the tools, and picks suites by module name.
 #![allow(clippy::unwrap_used)]
 
+mod across_hosts;
 mod backends;
 mod by_hand;
 mod gpus;

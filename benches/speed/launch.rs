@@ -74,6 +74,43 @@ pub fn preempting() -> Vec<Table> {
     vec![table]
 }
 
+/// Until the first instruction on the last of a job's nodes.
+pub fn across_hosts() -> Vec<Table> {
+    let lab = &ours::hosts_over_ssh(8);
+    let slurm = peers::folder().map(|_| peers::Slurm::with_nodes(&["n1", "n2"], 4, true));
+    let on_hosts = |nodes: usize| {
+        let option = if nodes > 1 { format!("--nodes {nodes}") } else { String::new() };
+        let took = until_stamps(lab, nodes, || drop(lab.submit(&option, STAMP)));
+        lab.wait("last");
+        eventually("the runners have left", || lab.runners().is_empty());
+        took
+    };
+    let log_in_to_all = || {
+        let began = now_ms();
+        let logins = Vec::from_iter(
+            (1..=8).map(|host| lab.ssh(true).args([&format!("gpu{host:03}"), "true"]).spawn().unwrap()),
+        );
+        logins.into_iter().for_each(|login| drop(login.run().ok()));
+        now_ms() - began
+    };
+    on_hosts(8);
+    let mut cases = vec![
+        case("a launch on one host", || on_hosts(1)),
+        case("on 2 hosts", || on_hosts(2)),
+        case("on 8 hosts", || on_hosts(8)),
+        case("8 multiplexed `ssh host true` at once", log_in_to_all),
+    ];
+    cases.extend(slurm.iter().map(|peers::Slurm { lab, .. }| {
+        let script = lab.write("job", format!("#!/bin/bash\nsrun bash -c '{STAMP}'\n"));
+        case("`sbatch -N2` with `srun`, tuned", move || {
+            until_stamps(lab, 2, || {
+                drop(lab.slurm(&format!("sbatch -N2 --gres=gpu:1 {}", script.display())).ok())
+            })
+        })
+    }));
+    vec![Table::interleave("warm: to the first instruction on the last node", 15, cases)]
+}
+
 pub fn rivals() -> Vec<Table> {
     let (ours, peers) = (Ours("gpudibs, 32 hosts over ssh", ours::hosts_over_ssh(32)), peers::all(4));
     let lab = &ours.1;
@@ -122,10 +159,14 @@ fn first_instruction(lab: &Lab) -> f64 {
 }
 
 fn until_stamp(lab: &Lab, submit: impl FnOnce()) -> f64 {
+    until_stamps(lab, 1, submit)
+}
+
+fn until_stamps(lab: &Lab, count: usize, submit: impl FnOnce()) -> f64 {
     lab.write("ran", "");
     // What the last case left to do in the background is not this one's to pay for.
     std::thread::sleep(Duration::from_millis(50));
     let began = now_ms();
     submit();
-    stamps(lab, 1)[0] - began
+    stamps(lab, count).into_iter().fold(0.0, f64::max) - began
 }

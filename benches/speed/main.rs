@@ -24,10 +24,11 @@ use measure::Table;
 
 type Part = (&'static str, fn() -> Vec<Table>);
 
-const PARTS: [Part; 16] = [
+const PARTS: [Part; 17] = [
     ("launch", launch::near),
     ("far", launch::far),
     ("preempt", launch::preempting),
+    ("nodes", launch::across_hosts),
     ("rivals", launch::rivals),
     ("handoff", queue::handoff),
     ("throughput", queue::throughput),

@@ -17,7 +17,8 @@ pub struct Follower {
 impl Follower {
     /// Without a `view`, it only waits.
     pub fn new(client: &Client, job: Job, view: Option<View>) -> Result<Follower> {
-        let logs = view.map(|view| Logs::open(&job.attempt, view)).transpose()?;
+        let logs =
+            view.map(|view| Logs::open(&job.attempt, job.spec.needs.host_count(), view)).transpose()?;
         Ok(Follower {
             was_queued: job.is_queued(),
             job,

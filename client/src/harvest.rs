@@ -69,6 +69,13 @@ pub fn harvest(job: &Job, to: &Path) -> Result<HarvestReport> {
         } else {
             dir.join(format!("attempt-{}", attempt.id.number))
         };
+        let nodes = attempt.state()?.run().map_or(0, |run| run.node_runs().len());
+        for (rank, name) in (1..nodes).flat_map(|rank| Stream::BOTH.map(|stream| (rank, stream.file()))) {
+            if let Some(file) = attempt.of_rank(rank)?.dir.open_file(name)? {
+                let path = into.join(files::NODES).join(rank.to_string()).join(name);
+                report.copied += usize::from(copy(&file, &path, IfChanging::Accept)?);
+            }
+        }
         for name in RECORDS.into_iter().chain(Stream::BOTH.map(Stream::file)) {
             match attempt.dir.open_file(name)? {
                 Some(file) => {

@@ -5,8 +5,9 @@ use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
+use std::str::FromStr;
 
-use gpudibs_jobs::{Attempt, Stream, files};
+use gpudibs_jobs::{Attempt, NodeFolder, Stream, files};
 use gpudibs_pool::{WithPath, text};
 
 use crate::failure::Result;
@@ -28,17 +29,68 @@ pub struct View {
     pub merges: bool,
     /// What stands before each line.
     pub prefix: Option<String>,
+    pub nodes: Nodes,
+}
+
+/// Whose logs are shown, of a job across hosts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Nodes {
+    One(usize),
+    /// Each line after its node's rank.
+    All,
+}
+
+impl FromStr for Nodes {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Nodes, &'static str> {
+        let rank = || {
+            text.parse::<u16>()
+                .map(|rank| Nodes::One(rank.into()))
+                .map_err(|_| "give a node's rank, from 0, or `all`")
+        };
+        if text == "all" { Ok(Nodes::All) } else { rank() }
+    }
 }
 
 impl View {
     /// All of both logs, each on its own stream.
     pub fn new(sink: impl Fn(Stream, &[u8]) -> Result<()> + 'static) -> View {
-        View { sink: Rc::new(sink), lines: None, merges: false, prefix: None }
+        View { sink: Rc::new(sink), lines: None, merges: false, prefix: None, nodes: Nodes::One(0) }
     }
 }
 
 pub struct Logs {
     pub view: View,
+    /// Each with its rank.
+    nodes: Vec<(usize, NodeLogs)>,
+}
+
+impl Logs {
+    /// The attempt is of a job with this many nodes that have logs of their own.
+    pub fn open(attempt: &Attempt, nodes: usize, view: View) -> Result<Logs> {
+        let open = |rank: usize| {
+            let label = (view.nodes == Nodes::All)
+                .then(|| format!("{}[{rank}] ", view.prefix.as_deref().unwrap_or_default()));
+            let view = View { prefix: label.or(view.prefix.clone()), ..view.clone() };
+            Ok((rank, NodeLogs::open(&attempt.of_rank(rank)?, view)?))
+        };
+        let ranks = match view.nodes {
+            Nodes::One(rank) => rank..rank + 1,
+            Nodes::All => 0..nodes,
+        };
+        Ok(Logs { nodes: ranks.map(open).collect::<Result<_>>()?, view })
+    }
+
+    /// Copies what is new. Until the job `is_over`, what may not be written yet is held back.
+    pub fn copy(&mut self, attempt: &Attempt, is_over: bool) -> Result<()> {
+        self.nodes.iter_mut().try_for_each(|(rank, logs)| logs.copy(&attempt.of_rank(*rank)?, is_over))
+    }
+}
+
+/// The two logs of one node.
+struct NodeLogs {
+    view: View,
     cursors: [Cursor; 2],
     /// How much of `logs.order` has been followed.
     order_offset: u64,
@@ -54,8 +106,8 @@ struct Cursor {
     pending: Vec<u8>,
 }
 
-impl Logs {
-    pub fn open(attempt: &Attempt, view: View) -> Result<Logs> {
+impl NodeLogs {
+    fn open(folder: &NodeFolder, view: View) -> Result<NodeLogs> {
         let mut cursors = Stream::BOTH.map(|stream| Cursor {
             stream,
             offset: 0,
@@ -64,20 +116,19 @@ impl Logs {
             pending: Vec::new(),
         });
         for cursor in &mut cursors {
-            if let Some((lines, file)) = view.lines.zip(attempt.dir.open_file(cursor.stream.file())?) {
+            if let Some((lines, file)) = view.lines.zip(folder.dir.open_file(cursor.stream.file())?) {
                 cursor.skipped =
-                    all_but_last(&file, lines).with_path("read", attempt.dir.join(cursor.stream.file()))?;
+                    all_but_last(&file, lines).with_path("read", folder.dir.join(cursor.stream.file()))?;
             }
         }
-        Ok(Logs { view, cursors, order_offset: 0 })
+        Ok(NodeLogs { view, cursors, order_offset: 0 })
     }
 
-    /// Copies what is new. Until the job `is_over`, what may not be written yet is held back.
-    pub fn copy(&mut self, attempt: &Attempt, is_over: bool) -> Result<()> {
+    fn copy(&mut self, folder: &NodeFolder, is_over: bool) -> Result<()> {
         // Only opening a file anew makes NFS look for more.
         let open = |stream: Stream| -> Result<_> {
-            let Some(file) = attempt.dir.open_file(stream.file())? else { return Ok(None) };
-            Ok(Some((file.metadata().with_path("read", attempt.dir.join(stream.file()))?.len(), file)))
+            let Some(file) = folder.dir.open_file(stream.file())? else { return Ok(None) };
+            Ok(Some((file.metadata().with_path("read", folder.dir.join(stream.file()))?.len(), file)))
         };
         let logs = [open(Stream::Stdout)?, open(Stream::Stderr)?];
         let lengths = logs.each_ref().map(|log| log.as_ref().map_or(0, |(length, _)| *length));
@@ -85,18 +136,18 @@ impl Logs {
             let mut parts = self.cursors.iter_mut().zip(&logs).zip(ends);
             parts.try_for_each(|((cursor, log), end)| {
                 log.iter().try_for_each(|(length, file)| {
-                    cursor.copy(attempt, file, end.min(*length), is_over, &self.view)
+                    cursor.copy(folder, file, end.min(*length), is_over, &self.view)
                 })
             })
         };
         // A turn is noted before the output that follows it, so this has all turns within those lengths.
         if let Some(order) =
-            self.view.merges.then(|| attempt.dir.open_file(files::LOG_ORDER)).transpose()?.flatten()
+            self.view.merges.then(|| folder.dir.open_file(files::LOG_ORDER)).transpose()?.flatten()
         {
             let (mut order, mut line) = (BufReader::new(order), String::new());
             order
                 .seek(SeekFrom::Start(self.order_offset))
-                .with_path("read", attempt.dir.join(files::LOG_ORDER))?;
+                .with_path("read", folder.dir.join(files::LOG_ORDER))?;
             while order.read_line(&mut line).is_ok()
                 && let Some(ends) = turn_in(&line)
             {
@@ -122,7 +173,7 @@ fn turn_in(line: &str) -> Option<[u64; 2]> {
 }
 
 impl Cursor {
-    fn copy(&mut self, attempt: &Attempt, file: &File, end: u64, is_over: bool, view: &View) -> Result<()> {
+    fn copy(&mut self, folder: &NodeFolder, file: &File, end: u64, is_over: bool, view: &View) -> Result<()> {
         let trusts_nul = is_over || self.waits >= NUL_PATIENCE;
         while self.offset < end {
             if let Some(skipped) = self.skipped.pop_if(|range| range.start <= self.offset) {
@@ -133,10 +184,10 @@ impl Cursor {
             let mut buffer = vec![0; CHUNK.min((until - self.offset) as usize)];
             let length = file
                 .read_at(&mut buffer, self.offset)
-                .with_path("read", attempt.dir.join(self.stream.file()))?;
+                .with_path("read", folder.dir.join(self.stream.file()))?;
             // On NFS, later bytes can reach the server first, and the gap reads as NUL.
             let sure = buffer[..length].iter().position(|&byte| byte == 0 && !trusts_nul).unwrap_or(length);
-            if attempt.is_mine() {
+            if folder.is_mine() {
                 self.write(&buffer[..sure], view)?;
             } else {
                 let tamed = String::from_utf8_lossy(&buffer[..sure])

@@ -4,6 +4,7 @@ use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use gpudibs_jobs::index::{self, Heartbeat};
+use gpudibs_jobs::{Run, Usage};
 use gpudibs_policy::gigabytes;
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Pool, Timestamp};
@@ -40,7 +41,19 @@ impl Client {
 }
 
 fn flags(pool: &Pool, job: &Job) -> Vec<(Flag, String)> {
-    let (usage, mut flags) = (job.usage().unwrap_or_default(), Vec::new());
+    let of_part = |(rank, part): (usize, &Run)| {
+        let usage = job.attempt.of_rank(rank).ok().and_then(|folder| folder.usage()).unwrap_or_default();
+        let place =
+            if job.spec.needs.spans_hosts() { format!("on {}: ", part.host()) } else { String::new() };
+        flags_of_node(pool, job, &usage)
+            .into_iter()
+            .map(move |(flag, words)| (flag, format!("{place}{words}")))
+    };
+    job.unfinished_parts().into_iter().flat_map(of_part).collect()
+}
+
+fn flags_of_node(pool: &Pool, job: &Job, usage: &Usage) -> Vec<(Flag, String)> {
+    let mut flags = Vec::new();
     let cards = |indices: &[u32]| {
         let list = indices.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
         format!("{} {list}", if indices.len() == 1 { "GPU" } else { "GPUs" })
@@ -65,12 +78,13 @@ fn flags(pool: &Pool, job: &Job) -> Vec<(Flag, String)> {
 
 /// An unreachable host proves nothing, so its jobs keep their state, and say this.
 fn silence(job: &Job, heartbeats: &[(Heartbeat, Timestamp)]) -> Option<String> {
-    let host = job.state.run()?.host();
-    let age = heartbeats
-        .iter()
-        .filter(|(heartbeat, _)| heartbeat.attempt == job.attempt.id)
-        .map(|(_, shown)| shown.age())
-        .min()?;
+    let age_on = |host| {
+        let own = heartbeats.iter().filter(|(it, _)| {
+            it.attempt == job.attempt.id && it.host.as_deref().is_none_or(|own| own == host)
+        });
+        Some((own.map(|(_, shown)| shown.age()).min()?, host))
+    };
+    let (age, host) = job.unfinished_parts().into_iter().filter_map(|(_, part)| age_on(part.host())).max()?;
     (age > index::STALE)
         .then(|| format!("last sign of life from its supervisor on {host}: {} ago", format_elapsed(age)))
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Answer, Attempt, Request};
+use gpudibs_jobs::{Answer, Attempt, Request, Run};
 use gpudibs_pool::variables;
 
 use crate::failure::{Failure, Result};
@@ -52,7 +52,10 @@ pub fn requeue_own_job() -> Result<Job> {
     })?;
     let job = Job::of(Attempt::at(&folder)?)?;
     check(&job)?;
-    take_answer(&job, job.attempt.ask_supervisor(Request::Requeue { is_from_inside: true })?).map(|()| job)
+    let is_here = |part: &&Run| std::env::var(variables::HOST).is_ok_and(|host| host == part.host());
+    let rank = job.state.run().and_then(|run| run.parts().iter().position(is_here)).unwrap_or(0);
+    take_answer(&job, job.attempt.ask_supervisor(rank, Request::Requeue { is_from_inside: true })?)
+        .map(|()| job)
 }
 
 fn check(job: &Job) -> Result<()> {

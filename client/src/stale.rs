@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, Launcher, Status, Tickets, index, settle};
+use gpudibs_jobs::{Attempt, AttemptId, Claim, Claimant, End, Launcher, Status, Tickets, index, settle};
 use gpudibs_pool::{Pool, account};
 
 use crate::context::Context;
@@ -30,21 +30,29 @@ pub fn classify_stale(context: &Context, attempts: BTreeSet<AttemptId>, dry_run:
 
 impl StaleAttempts {
     fn classify(&mut self, pool: &Pool, id: &AttemptId, dry_run: bool) -> gpudibs_pool::Result<()> {
-        let Some(attempt) = Attempt::open(&pool.jobs()?, id)?.filter(Attempt::is_mine) else {
+        let Some(attempt) = Attempt::open(&pool.jobs()?, id)?.filter(|attempt| attempt.is_mine()) else {
             return if dry_run {
                 Ok(())
             } else {
                 remove_heartbeats(pool, id, |_, age| age > Launcher::PATIENCE)
             };
         };
-        match attempt.claimant()? {
+        match if dry_run { attempt.claimant() } else { attempt.claimant_after_go() }? {
             Some(Claimant::Run(run)) => {
-                self.by_host.entry(run.host().to_owned()).or_default().push(id.clone());
+                let (ranks, parts) = (attempt.unfinished_ranks(&run)?, run.parts());
+                for part in ranks.iter().filter_map(|&rank| parts.get(rank)) {
+                    self.by_host.entry(part.host().to_owned()).or_default().push(id.clone());
+                }
                 if !dry_run {
-                    // Removes the stale heartbeats of a launcher, or of a supervisor that lost the claim and died.
-                    let token = attempt.claim()?.map(|claim| claim.token).unwrap_or_default();
+                    // Removes the stale heartbeats of a launcher, of a supervisor that lost the claim and died, or of a node
+                    // that has ended.
+                    let claim = attempt.claim()?;
+                    let supervisors = Vec::from_iter(claim.iter().flat_map(Claim::supervisors));
+                    let is_needed = |token: &str| {
+                        ranks.iter().any(|&rank| supervisors.get(rank).is_some_and(|(own, _)| *own == token))
+                    };
                     remove_heartbeats(pool, id, |heartbeat, age| {
-                        heartbeat.token != token && age > index::STALE
+                        !is_needed(&heartbeat.token) && age > index::STALE
                     })?;
                 }
             }

@@ -1,38 +1,22 @@
 //! One attempt's folder: publishing it, reading its state, and each step that changes it.
 
-use std::io::{ErrorKind, Read, Seek, SeekFrom};
+use std::io::ErrorKind;
+use std::ops::{Deref, DerefMut};
 use std::path::Path;
-use std::sync::OnceLock;
 use std::time::Duration;
 
-use gpudibs_pool::{Dir, Error, Pool, Result, Timestamp, account, random_hex, record};
+use gpudibs_pool::{Dir, Error, Pool, Result, random_hex, record};
 
 use crate::environment::{self, Environment};
 use crate::{
-    AttemptId, Claim, Claimant, End, Evidence, JobId, JobState, Run, Spec, Status, Usage, files, privacy,
+    AttemptId, Claim, Claimant, End, Evidence, JobId, JobState, NodeFolder, Run, Spec, Status, Stream, Usage,
+    files, privacy,
 };
 
 /// How long a supervisor may need from taking an attempt up to its claim, with a driver that has to wake.
 const STARTING: Duration = Duration::from_secs(5);
 /// How long a supervisor gets to release its GPUs after it has written the end.
 const ENDING: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stream {
-    Stdout,
-    Stderr,
-}
-
-impl Stream {
-    pub const BOTH: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
-
-    pub fn file(self) -> &'static str {
-        match self {
-            Stream::Stdout => files::STDOUT,
-            Stream::Stderr => files::STDERR,
-        }
-    }
-}
 
 #[derive(Clone, Debug)]
 pub enum State {
@@ -72,9 +56,22 @@ impl State {
 #[derive(Debug)]
 pub struct Attempt {
     pub id: AttemptId,
-    pub dir: Dir,
-    owner: u32,
-    draft_exit_code: OnceLock<i32>,
+    folder: NodeFolder,
+}
+
+/// An attempt's folder is also that of its first node.
+impl Deref for Attempt {
+    type Target = NodeFolder;
+
+    fn deref(&self) -> &NodeFolder {
+        &self.folder
+    }
+}
+
+impl DerefMut for Attempt {
+    fn deref_mut(&mut self) -> &mut NodeFolder {
+        &mut self.folder
+    }
 }
 
 impl Attempt {
@@ -111,7 +108,8 @@ impl Attempt {
         let Some(dir) = jobs.child(&id.to_string())? else {
             return Ok(None);
         };
-        Ok(Some(Attempt { id: id.clone(), owner: dir.owner()?, dir, draft_exit_code: OnceLock::new() }))
+        let owner = dir.owner()?;
+        Ok(Some(Attempt { id: id.clone(), folder: NodeFolder::new(dir, owner) }))
     }
 
     /// Opens one of the caller's attempts by the path of its folder.
@@ -121,12 +119,12 @@ impl Attempt {
             path.file_name().unwrap_or_default().to_string_lossy(),
         );
         let found = AttemptId::parse(&name).map(|id| Attempt::open(&jobs, &id)).transpose()?.flatten();
-        found.filter(Attempt::is_mine).ok_or_else(|| no_such(&jobs, &name))
+        found.filter(|attempt| attempt.is_mine()).ok_or_else(|| no_such(&jobs, &name))
     }
 
     /// A placeholder for an attempt whose folder has been deleted.
     pub fn pruned(jobs: &Dir, id: AttemptId, owner: u32) -> Attempt {
-        Attempt { dir: jobs.deleted_child(&id.to_string()), id, owner, draft_exit_code: OnceLock::new() }
+        Attempt { folder: NodeFolder::new(jobs.deleted_child(&id.to_string()), owner), id }
     }
 
     /// All of the job's attempts, oldest first.
@@ -144,7 +142,8 @@ impl Attempt {
     pub fn open_mine(pool: &Pool, id: &AttemptId) -> Result<Attempt> {
         let jobs = pool.cached_jobs()?;
         let attempt = Attempt::open(&jobs, id)?.ok_or_else(|| no_such(&jobs, &id.to_string()))?;
-        Ok(Attempt { dir: attempt.dir.mine_alone()?, ..attempt })
+        let NodeFolder { dir, owner, .. } = attempt.folder;
+        Ok(Attempt { id: attempt.id, folder: NodeFolder::new(dir.mine_alone()?, owner) })
     }
 
     /// The job's last attempt.
@@ -175,15 +174,6 @@ impl Attempt {
         }
     }
 
-    /// The attempt's user, taken from the folder's owner, which unlike `job.json` cannot be forged.
-    pub fn user(&self) -> String {
-        account::name_of(self.owner)
-    }
-
-    pub fn is_mine(&self) -> bool {
-        self.owner == account::my_uid()
-    }
-
     /// Reads the spec. For another user's private job, returns only what [`Spec::redacted`] leaves.
     pub fn spec(&self) -> Result<Spec> {
         let spec = match record::read_final_versioned(&self.dir, files::SPEC) {
@@ -203,11 +193,6 @@ impl Attempt {
     /// The path of `jobs/`.
     pub fn parent(&self) -> &Path {
         self.dir.path().parent().unwrap_or(self.dir.path())
-    }
-
-    /// When one of its files was written, by the same clock as the times of the job's own files.
-    pub fn written_at(&self, name: &str) -> Option<Timestamp> {
-        Some(self.dir.stat(name).ok()??.modified)
     }
 
     pub fn environment(&self) -> Result<Environment> {
@@ -265,7 +250,7 @@ impl Attempt {
     }
 
     pub fn claim(&self) -> Result<Option<Claim>> {
-        Ok(record::read_final(&self.dir, files::CLAIM)?.map(|claim| match claim {
+        Ok(record::read_final_versioned(&self.dir, files::CLAIM)?.map(|claim| match claim {
             Claim { token, by: Claimant::End(end) } => {
                 Claim { token, by: Claimant::End(self.with_full_reason(end)) }
             }
@@ -279,7 +264,7 @@ impl Attempt {
 
     /// Tries to claim the attempt, and returns the winning claim. The caller has won only if that has its token.
     pub fn try_claim(&self, claim: &Claim) -> Result<Claim> {
-        let is_linked = self.dir.publish_once(files::CLAIM, &record::encode(claim), 0o644)?;
+        let is_linked = self.dir.publish_once(files::CLAIM, &record::encode_versioned(claim), 0o644)?;
         let stands = match claim.by {
             Claimant::Run(_) if is_linked => claim.clone(),
             _ => self.claim()?.ok_or_else(|| no_such(&self.dir, files::CLAIM))?,
@@ -331,15 +316,6 @@ impl Attempt {
         End { reason: full.or(end.reason.clone()), has_private_reason: false, ..end }
     }
 
-    /// The attempt's GPU usage. `None` until there has been a sample.
-    pub fn usage(&self) -> Option<Usage> {
-        record::read(&self.dir, files::USAGE).ok()?
-    }
-
-    pub fn set_usage(&self, usage: &Usage) -> Result<()> {
-        self.dir.replace_unsynced(files::USAGE, &record::encode(usage))
-    }
-
     /// Why results are still on a host without the shared disk, if any are.
     pub fn outstanding(&self) -> Option<String> {
         Some(String::from_utf8_lossy(&self.dir.read(files::OUTSTANDING, 1 << 16).ok()??).trim().into())
@@ -358,55 +334,18 @@ impl Attempt {
         self.dir.has(files::CANCEL).unwrap_or(false)
     }
 
-    pub fn status_word(&self) -> Option<Status> {
-        self.word(files::STATUS)?.parse().ok()
+    /// The usage of all the hosts of this run together. `None` until there has been a sample.
+    pub fn usage_of(&self, run: &Run) -> Option<Usage> {
+        let further = (1..run.node_runs().len()).filter_map(|rank| self.of_rank(rank).ok()?.usage());
+        self.usage().into_iter().chain(further).reduce(Usage::with_other_node)
     }
 
-    pub fn set_status(&self, status: Status) -> Result<()> {
-        self.dir.replace_unsynced(files::STATUS, format!("{status}\n").as_bytes())
-    }
-
-    pub fn set_running(&self, pid: i32) -> Result<()> {
-        self.dir.replace_unsynced(files::PID, format!("{pid}\n").as_bytes())?;
-        self.set_status(Status::Running)
-    }
-
-    /// What `launch.sh` recorded, whether or not it has been published.
-    pub fn exit_code(&self) -> Option<i32> {
-        // The draft is renamed to `exit_code`, so reading the draft first cannot miss both.
-        self.draft_exit_code().or_else(|| self.number(files::EXIT_CODE))
-    }
-
-    /// It is written once, so it need not be read twice.
-    fn draft_exit_code(&self) -> Option<i32> {
-        self.draft_exit_code.get().copied().or_else(|| {
-            self.number(files::DRAFT_EXIT_CODE).map(|code| *self.draft_exit_code.get_or_init(|| code))
-        })
-    }
-
-    /// Makes sure that `exit_code` exists. It need not be synced, since `end.json` is and has the code too.
-    fn publish_exit_code(&self, code: i32) -> Result<()> {
-        if self.draft_exit_code() == Some(code) {
-            return self.dir.rename(files::DRAFT_EXIT_CODE, &self.dir, files::EXIT_CODE);
-        }
-        if self.number(files::EXIT_CODE).is_some() {
-            return Ok(());
-        }
-        self.dir.remove(files::DRAFT_EXIT_CODE)?;
-        self.dir.replace_unsynced(files::EXIT_CODE, format!("{code}\n").as_bytes())
-    }
-
-    /// When `launch.sh` recorded the exit code.
-    pub fn exited_at(&self) -> Option<Timestamp> {
-        [files::EXIT_CODE, files::DRAFT_EXIT_CODE].into_iter().find_map(|name| self.written_at(name))
-    }
-
-    /// What the folder itself tells about how the attempt went. `spec` is `None` if it cannot be read.
-    pub fn evidence(&self, spec: Option<&Spec>) -> Evidence {
-        let exit_code = self.exit_code();
-        let command_ran = self.dir.has(files::PID).unwrap_or(false);
+    /// What a node's folder tells about how the attempt went there. `spec` is `None` if it cannot be read.
+    pub fn evidence(&self, node: &NodeFolder, spec: Option<&Spec>) -> Evidence {
+        let exit_code = node.exit_code();
+        let command_ran = node.dir.has(files::PID).unwrap_or(false);
         let tail = |stream| {
-            if exit_code == Some(0) && command_ran { Vec::new() } else { self.tail(stream) }
+            if exit_code == Some(0) && command_ran { Vec::new() } else { node.tail(stream) }
         };
         let spec = spec.filter(|spec| spec.may_run_again() && !self.is_cancel_requested());
         Evidence {
@@ -419,32 +358,6 @@ impl Attempt {
             stderr_tail: tail(Stream::Stderr),
             ..Evidence::default()
         }
-    }
-
-    pub fn tail(&self, stream: Stream) -> Vec<u8> {
-        self.tail_of(stream.file())
-    }
-
-    /// The last 256 KB of a log, which has room for a long stack trace.
-    pub fn tail_of(&self, name: &str) -> Vec<u8> {
-        const LENGTH: u64 = 256 << 10;
-        let read = || {
-            let mut file = self.dir.open_file(name).ok()??;
-            file.seek(SeekFrom::Start(file.metadata().ok()?.len().saturating_sub(LENGTH))).ok()?;
-            let mut tail = Vec::new();
-            file.take(LENGTH).read_to_end(&mut tail).ok()?;
-            Some(tail)
-        };
-        read().unwrap_or_default()
-    }
-
-    /// Reads a file that holds one number. Without its newline the number may be half written, and is ignored.
-    fn number(&self, name: &str) -> Option<i32> {
-        self.word(name)?.strip_suffix('\n')?.parse().ok()
-    }
-
-    fn word(&self, name: &str) -> Option<String> {
-        String::from_utf8(self.dir.read(name, 64).ok()??).ok()
     }
 }
 

@@ -1,7 +1,8 @@
 //! `claim.json`: who has claimed an attempt, either to run it or to end it before it starts.
 
 use gpudibs_locks::Holder;
-use gpudibs_policy::Gpu;
+use gpudibs_policy::{Gpu, Interface};
+use gpudibs_pool::record::Versioned;
 use gpudibs_pool::{OsText, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +13,26 @@ pub struct Claim {
     pub token: String,
     #[serde(flatten)]
     pub by: Claimant,
+}
+
+/// An earlier release would end a run across hosts as soon as its first node was dead.
+impl Versioned for Claim {
+    fn version(&self) -> u64 {
+        1 + u64::from(matches!(&self.by, Claimant::Run(run) if run.spans_hosts()))
+    }
+}
+
+impl Claim {
+    /// The token and the host of each supervisor that it names, by rank.
+    pub fn supervisors(&self) -> Vec<(&str, &str)> {
+        match &self.by {
+            Claimant::End(_) => Vec::new(),
+            Claimant::Run(run) if !run.spans_hosts() => vec![(&self.token, run.host())],
+            Claimant::Run(run) => {
+                run.node_runs.iter().map(|node| (node.token.as_str(), node.run.host())).collect()
+            }
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,6 +59,21 @@ pub struct Run {
     pub unshared: Option<Box<Unshared>>,
     /// `None` for a run of an earlier release, whose supervisor takes no [requests](crate::Request).
     pub terms: Option<Box<RunTerms>>,
+    /// Empty, unless the run spans hosts of a lab's own.
+    node_runs: Vec<NodeRun>,
+}
+
+/// One host's part in a run across hosts, each of which has a supervisor of its own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeRun {
+    /// The token of its locks and its heartbeat.
+    pub token: String,
+    /// Where the other nodes reach it, and a port that is kept for that.
+    pub interface: Interface,
+    pub port: u16,
+    /// As if the job ran on this host alone.
+    #[serde(flatten)]
+    pub run: Run,
 }
 
 /// What a run was started with, beside its cards.
@@ -55,7 +91,7 @@ pub struct RunTerms {
 #[derive(Clone, Debug)]
 pub struct Node {
     pub host: String,
-    /// On Slurm these are known only for the first node. Each other node has as many.
+    /// On Slurm, only their indices are known for the nodes after the first.
     pub gpus: Vec<GivenGpu>,
 }
 
@@ -73,6 +109,8 @@ struct RunRecord {
     unshared: Option<Box<Unshared>>,
     #[serde(default)]
     terms: Option<Box<RunTerms>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    nodes: Vec<NodeRun>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -80,24 +118,36 @@ struct SlurmRecord {
     slurm_job_id: String,
     /// The names of all nodes, the first included.
     nodes: Vec<String>,
+    /// The indices of each node's GPUs, where Slurm has told them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    gpu_indices: Vec<Vec<u32>>,
 }
 
 impl From<RunRecord> for Run {
-    fn from(RunRecord { host, gpus, holder, helper, started_at, slurm, unshared, terms }: RunRecord) -> Run {
+    fn from(record: RunRecord) -> Run {
+        let RunRecord { host, gpus, holder, helper, started_at, slurm, unshared, terms, nodes } = record;
         let run = Run { started_at, unshared, terms, ..Run::new(Node { host, gpus }, holder, helper) };
         match slurm {
-            Some(SlurmRecord { slurm_job_id, nodes }) => run.in_slurm(slurm_job_id, nodes),
-            None => run,
+            Some(SlurmRecord { slurm_job_id, nodes, gpu_indices }) => {
+                let indices = gpu_indices.into_iter().chain(std::iter::repeat(Vec::new()));
+                run.in_slurm(slurm_job_id, nodes.into_iter().zip(indices).collect())
+            }
+            None => run.with_node_runs(nodes),
         }
     }
 }
 
 impl From<Run> for RunRecord {
     fn from(run: Run) -> RunRecord {
-        let (Node { host, gpus }, nodes) = (run.nodes[0].clone(), run.hosts().map(String::from).collect());
-        let Run { holder, helper, started_at, slurm_job_id, unshared, terms, .. } = run;
-        let slurm = slurm_job_id.map(|slurm_job_id| SlurmRecord { slurm_job_id, nodes });
-        RunRecord { host, gpus, holder, helper, started_at, slurm, unshared, terms }
+        let Node { host, gpus } = run.nodes[0].clone();
+        let indices = |node: &Node| node.gpus.iter().map(|gpu| gpu.index).collect();
+        let slurm = run.slurm_job_id.clone().map(|slurm_job_id| SlurmRecord {
+            slurm_job_id,
+            nodes: run.hosts().map(String::from).collect(),
+            gpu_indices: run.nodes.iter().filter(|_| run.nodes.len() > 1).map(indices).collect(),
+        });
+        let Run { holder, helper, started_at, unshared, terms, node_runs, .. } = run;
+        RunRecord { host, gpus, holder, helper, started_at, slurm, unshared, terms, nodes: node_runs }
     }
 }
 
@@ -119,14 +169,49 @@ impl Run {
             slurm_job_id: None,
             unshared: None,
             terms: Some(Box::default()),
+            node_runs: Vec::new(),
         }
     }
 
-    /// `hosts` are all nodes of the Slurm job.
-    pub fn in_slurm(mut self, slurm_job_id: String, hosts: Vec<String>) -> Run {
-        let others = Vec::from_iter(hosts.into_iter().filter(|host| host != self.host()));
-        self.nodes.extend(others.into_iter().map(|host| Node { host, gpus: Vec::new() }));
+    /// `hosts` are all nodes of the Slurm job, each with the indices of its GPUs. A node without any is taken to have the
+    /// same as the first.
+    pub fn in_slurm(mut self, slurm_job_id: String, hosts: Vec<(String, Vec<u32>)>) -> Run {
+        let first = self.nodes[0].clone();
+        for (host, indices) in hosts.into_iter().filter(|(host, _)| *host != first.host) {
+            let gpu = |(at, like): (usize, &GivenGpu)| {
+                let index = indices.get(at).copied().unwrap_or(like.index);
+                GivenGpu {
+                    index,
+                    ..GivenGpu::of(&Gpu { uuid: format!("unknown-{index}"), ..Gpu::default() })
+                }
+            };
+            self.nodes.push(Node { host, gpus: first.gpus.iter().enumerate().map(gpu).collect() });
+        }
         Run { slurm_job_id: Some(slurm_job_id), ..self }
+    }
+
+    /// This run of the first node, as the run of all. `node_runs` include the first.
+    pub fn with_node_runs(mut self, node_runs: Vec<NodeRun>) -> Run {
+        self.nodes.extend(node_runs.iter().skip(1).map(|node| node.run.nodes[0].clone()));
+        Run { node_runs, ..self }
+    }
+
+    pub fn spans_hosts(&self) -> bool {
+        !self.node_runs.is_empty()
+    }
+
+    pub fn node_runs(&self) -> &[NodeRun] {
+        &self.node_runs
+    }
+
+    /// What each of its supervisors runs, by rank. A run has one supervisor, unless it spans hosts.
+    pub fn parts(&self) -> Vec<&Run> {
+        if self.spans_hosts() { self.node_runs.iter().map(|node| &node.run).collect() } else { vec![self] }
+    }
+
+    /// The GPUs of all nodes.
+    pub fn all_gpus(&self) -> impl Iterator<Item = &GivenGpu> {
+        self.nodes.iter().flat_map(|node| &node.gpus)
     }
 
     pub fn revision(&self) -> u32 {

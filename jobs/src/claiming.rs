@@ -14,6 +14,24 @@ pub fn claim_for_run(
     claim: &Claim,
     heartbeat: &Heartbeat,
 ) -> Result<Option<ClaimRefused>> {
+    let is_outside_slurm = matches!(&claim.by, Claimant::Run(run) if run.slurm_job_id.is_none());
+    let refusal = prepare_to_claim(pool, attempt, spec, heartbeat, is_outside_slurm)?;
+    if refusal.is_some() || attempt.try_claim(claim)?.token == claim.token {
+        return Ok(refusal);
+    }
+    heartbeat.withdraw(pool).or_log("remove a heartbeat");
+    Ok(Some(ClaimRefused::AlreadyClaimed))
+}
+
+/// Creates the heartbeat and takes a place in the job's batch, or returns why the attempt is not to run. Slurm keeps its
+/// own holds and limits.
+pub fn prepare_to_claim(
+    pool: &Pool,
+    attempt: &Attempt,
+    spec: &Spec,
+    heartbeat: &Heartbeat,
+    is_outside_slurm: bool,
+) -> Result<Option<ClaimRefused>> {
     heartbeat.create(pool)?;
     // `hold` writes the ticket and then looks for a heartbeat, so it sees this heartbeat or this sees the hold.
     let ticket = Tickets::mine(pool)?.read(&attempt.id);
@@ -23,8 +41,6 @@ pub fn claim_for_run(
     };
 
     let is_outdated = ticket.is_ok_and(|ticket| ticket.is_some_and(|ticket| ticket.revision > spec.revision));
-    // Slurm keeps its own holds and limits.
-    let is_outside_slurm = matches!(&claim.by, Claimant::Run(run) if run.slurm_job_id.is_none());
     let refusal = if is_on_hold && is_outside_slurm {
         ClaimRefused::OnHold
     } else if is_outdated && is_outside_slurm {
@@ -33,8 +49,6 @@ pub fn claim_for_run(
         && !Places::take(pool, &batch, most, heartbeat)?
     {
         ClaimRefused::MaxRunning(most)
-    } else if attempt.try_claim(claim)?.token != claim.token {
-        ClaimRefused::AlreadyClaimed
     } else {
         return Ok(None);
     };

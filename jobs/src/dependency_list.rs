@@ -39,7 +39,7 @@ struct Progress {
 /// An earlier release would take a job with a list for one without those dependencies.
 impl Versioned for Spec {
     fn version(&self) -> u64 {
-        1 + u64::from(self.after_list.is_some())
+        1 + u64::from(self.after_list.is_some() || self.needs.spans_hosts())
     }
 }
 

@@ -63,7 +63,7 @@ impl Circumstances {
         Ok(Circumstances {
             failed_dependency: failed_dependency.or(state.and_then(|state| state.apply_to(ticket))),
             is_throttled,
-            exceeded_limit: Holdings::over_limit(pool, ticket.needs.counted_gpus())?,
+            exceeded_limit: Holdings::over_limit(pool, job, &ticket.needs)?,
         })
     }
 }

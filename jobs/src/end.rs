@@ -119,6 +119,9 @@ pub struct End {
     pub lacked_host_memory: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host_use: Option<HostUse>,
+    /// For a job across hosts: the rank of the node whose failure this is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<usize>,
 }
 
 /// Why a job did not end by itself.
@@ -139,6 +142,8 @@ pub enum Stop {
     Preempted(String),
     /// Its terms were changed while it was being started, and its command has not run.
     Outdated,
+    /// Another node of a job across hosts has failed.
+    OtherNode,
     /// Slurm has ended the job, with this status and reason.
     Slurm(Status, String),
     /// Something else told the supervisor to stop.
@@ -196,6 +201,7 @@ impl End {
             requeue: None,
             lacked_host_memory: false,
             host_use: None,
+            node: None,
         }
     }
 
@@ -276,6 +282,7 @@ fn stopped(evidence: &Evidence, stop: &Stop) -> (Status, String) {
         Stop::Preempted(why) if evidence.is_preemptible => (Status::Cancelled, why.clone()),
         Stop::Preempted(why) => (Status::Lost, why.clone()),
         Stop::Outdated => (Status::Cancelled, "updated just as it was starting".into()),
+        Stop::OtherNode => (Status::Cancelled, "stopped, since another node has failed".into()),
         Stop::Slurm(status, reason) => (*status, reason.clone()),
         // After a kill for memory, systemd stops the rest of a scope that gpudibs has not made, such as a terminal's.
         Stop::Signal if evidence.killed_for_memory => (Status::Oom, KILLED_FOR_MEMORY.into()),

@@ -93,6 +93,7 @@ const OF_THE_PROCESS: &[&str] = &[
     "CROSS_SIZE",
     "NNODES",
     "NPROC_PER_NODE",
+    "PL_TRAINER_NUM_NODES",
     "MASTER_",
     "PET_",
     "TORCHELASTIC_",

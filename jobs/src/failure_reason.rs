@@ -35,6 +35,11 @@ const EXCEPTION: &str = r"^(\[[^\]]*\]:? ?|\([^)]*\) |ERROR [-0-9:. ]*)*[\w.]*(E
 const ECHO: &str = "ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError|DistBackendError|DistNetworkError\
     |Connection (closed|reset) by peer|ResourceExhaustedError|initialization failed|EngineDeadError|Engine process failed|NCCL [Ee]rror|ncclUnhandledCudaError";
 
+/// How PyTorch, gloo, NCCL and JAX report that another process of the job has gone, or does not answer.
+const LOST_PEER: &str = "Connection (closed|reset) by (remote )?peer|Broken pipe|DistStoreError|DistNetworkError|Rendezvous(Connection|Timeout|Closed)Error\
+    |remote process exited|ncclRemoteError|collective operation timeout|Timed out waiting [0-9]+ms for|[Ss]ocket [Tt]imeout\
+    |Gloo connectFullMesh failed|[Cc]oordination ?[Ss]ervice|distributed service detected fatal errors";
+
 /// What libraries print after the error.
 const EPILOGUE: &str = "^wandb:|^srun:|^slurmstepd|destroy_process_group|resource_tracker|warnings\\.warn|^traceback ?:|TORCH_USE_CUDA_DSA|CUDA_LAUNCH_BLOCKING\
     |^Set the environment variable HYDRA_FULL_ERROR|^gpudibs: a stage of";
@@ -108,6 +113,13 @@ pub fn blame(tail: &[u8]) -> Option<Blame> {
             last_words.iter().any(|line| says(line))
         })
         .map(|(_, blame)| blame)
+}
+
+/// Whether the job has died of losing touch with another of its processes, and has no error of its own.
+pub fn tells_of_lost_peer(tail: &[u8]) -> bool {
+    let (lines, is_lost_peer, is_cause) = (last_lines(tail), matcher(LOST_PEER), causes());
+    lines.iter().any(|line| is_lost_peer(line))
+        && !lines.iter().any(|line| is_cause(line) && !is_lost_peer(line))
 }
 
 fn causes() -> impl Fn(&str) -> bool {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use gpudibs_locks::{Found, Life, LockName, Locks};
+use gpudibs_policy::Needs;
 use gpudibs_pool::{Pool, Result, account};
 use serde::{Deserialize, Serialize};
 
@@ -29,12 +30,18 @@ pub struct GpuLimit {
 
 impl Holdings {
     pub fn look(pool: &Pool) -> Result<Holdings> {
+        Holdings::look_beside(pool, None)
+    }
+
+    /// Under a limit, this leaves out what one of the caller's jobs has locked already, on its other hosts.
+    fn look_beside(pool: &Pool, job: Option<&JobId>) -> Result<Holdings> {
+        let is_its = |found: &Found| matches!(found, Found::Lock(lock) if job.is_some_and(|job| job.as_str() == lock.job_id));
         let locks = Locks::open(pool)?;
         // A dead lock of one's own must not use up one's limit.
         let counts = |name: &LockName, uid| {
             uid != account::my_uid()
                 || pool.settings.limits.gpus_per_user.is_none()
-                || locks.read_live(name).is_some_and(|found| !is_given_up(pool, &found))
+                || locks.read_live(name).is_some_and(|found| !is_its(&found) && !is_given_up(pool, &found))
         };
         let mut holdings = Holdings::default();
         for name in locks.names()? {
@@ -67,10 +74,15 @@ impl Holdings {
         self.borrowed.iter().filter(|(_, owner)| owner == user).count() as u32
     }
 
-    /// Why the caller may not take that many more GPUs now, if the pool's limit forbids it.
-    pub fn over_limit(pool: &Pool, gpus: u32) -> Result<Option<GpuLimit>> {
+    /// Why the caller may not take this job's GPUs now, if the pool's limit forbids it.
+    pub fn over_limit(pool: &Pool, job: &JobId, needs: &Needs) -> Result<Option<GpuLimit>> {
+        let gpus = needs.counted_gpus();
         let Some(most) = pool.settings.limits.gpus_per_user.filter(|_| gpus > 0) else { return Ok(None) };
-        Ok(Holdings::look(pool)?.exceeds(&account::my_name(), gpus, most))
+        Ok(Holdings::look_beside(pool, needs.spans_hosts().then_some(job))?.exceeds(
+            &account::my_name(),
+            gpus,
+            most,
+        ))
     }
 
     pub fn exceeds(&self, user: &str, gpus: u32, most: u32) -> Option<GpuLimit> {
@@ -84,15 +96,20 @@ impl Holdings {
 /// is gone, and must leave their locks.
 fn is_given_up(pool: &Pool, found: &Found) -> bool {
     let (Found::Lock(lock), Life::InDoubt) = (found, found.life()) else { return false };
-    let has_ended = || {
-        let jobs = pool.jobs().ok()?;
-        let first = Attempt::open(&jobs, &JobId::parse(&lock.job_id)?.attempt(1)).ok()?;
-        let mut attempts = std::iter::successors(first, |attempt| attempt.successor(&jobs).ok()?);
-        attempts
-            .find(|attempt| attempt.claim().ok().flatten().is_some_and(|claim| claim.token == lock.token))?
-            .end()
-            .ok()?
-    };
+    let has_ended =
+        || {
+            let jobs = pool.jobs().ok()?;
+            let first = Attempt::open(&jobs, &JobId::parse(&lock.job_id)?.attempt(1)).ok()?;
+            let mut attempts = std::iter::successors(first, |attempt| attempt.successor(&jobs).ok()?);
+            attempts
+                .find(|attempt| {
+                    attempt.claim().ok().flatten().is_some_and(|claim| {
+                        claim.supervisors().iter().any(|(token, _)| *token == lock.token)
+                    })
+                })?
+                .end()
+                .ok()?
+        };
     has_ended().is_some()
 }
 

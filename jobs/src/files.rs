@@ -11,7 +11,15 @@ pub const REASON: &str = "reason.txt";
 pub const CHANGES: &str = "changes.d";
 pub const REQUESTS: &str = "requests.d";
 pub const PREEMPTS: &str = "preempts.d";
-/// The host on which a waiting attempt reserves cards.
+/// For a job across hosts: the offers and decisions of its gathering, the files of its nodes, and their ends.
+pub const ROUNDS: &str = "rounds.d";
+pub const NODES: &str = "nodes.d";
+pub const NODE_ENDS: &str = "ends.d";
+/// In [`NODES`]: why all nodes are to stop, that the first has prepared the job, and the list of them.
+pub(crate) const FIRST_STOP: &str = "stop.json";
+pub const PREPARED: &str = "prepared";
+pub const HOSTFILE: &str = "hostfile";
+/// The host on which a waiting attempt reserves cards, or for a job across hosts all of them.
 pub const RESERVED: &str = "reserved.json";
 pub const CANCEL: &str = "cancel";
 pub const STATUS: &str = "status";
@@ -82,6 +90,9 @@ const RECORDS: &[&str] = &[
     STOP,
     REQUESTS,
     PREEMPTS,
+    ROUNDS,
+    NODES,
+    NODE_ENDS,
     SCRIPT,
     USAGE,
     CODE,

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use gpudibs_pool::{Dir, KeptOpen, Pool, Result, Timestamp, account, hosts};
 
-use crate::{Attempt, AttemptId, Claim, Claimant, Run, Tickets, history};
+use crate::{Attempt, AttemptId, Claimant, Run, Tickets, history};
 
 /// How often a heartbeat is touched.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(3);
@@ -78,9 +78,17 @@ impl Heartbeat {
     /// Tells the supervisor of the attempt, if it has one, to look into the attempt's folder. The flag is the mode of
     /// its heartbeat, which it learns with each beat at no further call.
     pub fn flag(pool: &Pool, attempt: &Attempt) -> Result<()> {
-        let Some(Claim { token, by: Claimant::Run(run) }) = attempt.claim()? else { return Ok(()) };
-        let heartbeat = Heartbeat { attempt: attempt.id.clone(), host: Some(run.host().into()), token };
-        pool.my_folder(ACTIVE)?.set_mode_of(&heartbeat.file_name(), FLAGGED)
+        let Some(claim) = attempt.claim()? else { return Ok(()) };
+        claim.supervisors().into_iter().try_for_each(|(token, host)| {
+            let heartbeat =
+                Heartbeat { attempt: attempt.id.clone(), host: Some(host.into()), token: token.into() };
+            pool.my_folder(ACTIVE)?.set_mode_of(&heartbeat.file_name(), FLAGGED)
+        })
+    }
+
+    /// When the file was last touched, by the file server's clock. `None` if it is gone.
+    pub fn touched_at(&self, pool: &Pool) -> Result<Option<Timestamp>> {
+        pool.my_cached_folder(ACTIVE)?.touched_at(&self.file_name())
     }
 
     /// Touches the heartbeat's file in one call. Returns false if the file is gone.

@@ -118,7 +118,8 @@ fn keeps_place(
 ) -> Result<bool> {
     let Some(attempt) = Attempt::open(jobs, id)? else { return Ok(false) };
     match attempt.end()? {
-        None => Ok(has_heartbeat || attempt.claim()?.is_some_and(|claim| claim.token == *token)),
+        None => Ok(has_heartbeat
+            || attempt.claim()?.is_some_and(|claim| claim.supervisors().iter().any(|(own, _)| own == token))),
         Some(end) if end.retry => {
             let Some(next) = attempt.successor(jobs)? else { return Ok(true) };
             let ticket =

@@ -47,9 +47,9 @@ impl PastAttempt {
         Ok(Some(PastAttempt {
             number: attempt.id.number,
             ready_at: spec.not_before.unwrap_or(spec.created_at),
+            usage: run.as_ref().and_then(|run| attempt.usage_of(run)),
             run,
             end: if spec.is_private() { end.redacted() } else { end },
-            usage: attempt.usage(),
         }))
     }
 }

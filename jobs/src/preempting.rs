@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use gpudibs_locks::{KEPT_FOR_ASKER, VICTIMS_SLACK};
+use gpudibs_policy::Needs;
 use gpudibs_pool::{Pool, Result, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -42,12 +43,14 @@ impl Attempt {
         Ok(last.is_none_or(|last| !last.keeps_off(host, tries, Timestamp::now())))
     }
 
-    /// Returns whether this is now the one host that may make room for the attempt.
-    pub fn begin_preempting(&self, pool: &Pool, host: &str) -> Result<bool> {
+    /// Returns whether this is now the one host that may make room for the attempt. The hosts of a job across hosts count as
+    /// one, and their tries together as one try.
+    pub fn begin_preempting(&self, pool: &Pool, host: &str, needs: &Needs) -> Result<bool> {
+        let host = if needs.spans_hosts() { "" } else { host };
         let ((tries, last), now) =
             (numbered::last::<Preempting>(&self.dir, files::PREEMPTS)?, Timestamp::now());
         let until = now + pool.settings.limits.preemption_grace() + VICTIMS_SLACK + KEPT_FOR_ASKER;
-        Ok(last.is_none_or(|last| !last.keeps_off(host, tries, now))
+        Ok(last.is_none_or(|last| !last.keeps_off(host, tries / needs.host_count().max(1) as u32, now))
             && numbered::add(&self.dir, files::PREEMPTS, tries, &Preempting { host: host.into(), until })?)
     }
 }

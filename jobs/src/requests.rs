@@ -11,13 +11,15 @@ use nix::sys::signal::{Signal, kill};
 use serde::{Deserialize, Serialize};
 
 use crate::numbered::{self, count_numbered};
-use crate::{Attempt, Claimant, Stop, TimeChange, files};
+use crate::{Attempt, Claimant, NodeFolder, Stop, TimeChange, files};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     /// What is `None` stays as it is.
     Limits { time: Option<TimeChange>, idle_timeout_ms: Option<u64> },
+    /// Takes the last change of the limits back, since another host of the job has refused it.
+    UndoLimits,
     /// A job that asks for itself has saved already, and is not warned.
     Requeue { is_from_inside: bool },
 }
@@ -64,23 +66,31 @@ impl OpenRequest {
 }
 
 impl Attempt {
-    /// Makes a request, and waits for the answer. Only on Slurm does a supervisor on another machine look for one.
-    pub fn ask_supervisor(&self, request: Request) -> Result<Answer> {
+    /// Makes a request of the supervisor with this rank, and waits for the answer. Only on Slurm does a supervisor on
+    /// another machine look for one.
+    pub fn ask_supervisor(&self, rank: usize, request: Request) -> Result<Answer> {
         let refused = |why: &str| Ok(Answer::Refused { why: why.into() });
-        let run = match self.claimant()? {
+        let whole = match self.claimant()? {
             Some(Claimant::Run(run)) if run.terms.is_some() => run,
             Some(Claimant::Run(_)) => return refused("an earlier release of gpudibs has started it"),
             _ => return refused("it is not running"),
         };
-        if self.dir.has(files::END)? {
+        let Some(&run) = whole.parts().get(rank) else { return refused("it has no such node") };
+        let has_ended = || -> Result<bool> {
+            Ok(self.dir.has(files::END)?
+                || (whole.spans_hosts() && self.node_ends()?.iter().any(|end| end.rank == rank)))
+        };
+        if has_ended()? {
             return Ok(Answer::Withdrawn);
         } else if run.holder.machine.judge(|| run.holder.supervisor.is_gone()) == Life::Dead {
             return refused("its supervisor has died");
         }
+        let further = (rank > 0).then(|| self.make_for_rank(rank)).transpose()?;
+        let dir = &further.as_ref().unwrap_or(self).dir;
         let (posted, folder) =
-            (Posted { token: random_hex(), request }, self.dir.ensure_child(files::REQUESTS, 0o755)?);
+            (Posted { token: random_hex(), request }, dir.ensure_child(files::REQUESTS, 0o755)?);
         let mut number = count_numbered(&folder)?;
-        while !numbered::add(&self.dir, files::REQUESTS, number, &posted)? {
+        while !numbered::add(dir, files::REQUESTS, number, &posted)? {
             number += 1;
         }
         if let Some(pid) = run.holder.supervisor_here() {
@@ -88,7 +98,7 @@ impl Attempt {
             let _ = kill(pid, Signal::SIGHUP).and(kill(pid, Signal::SIGCONT));
         }
         let began = Instant::now();
-        while began.elapsed() < Request::PATIENCE && !self.dir.has(files::END)? {
+        while began.elapsed() < Request::PATIENCE && !has_ended()? {
             if let Some(answer) = record::read(&folder, &answer_file(number))? {
                 return Ok(answer);
             }
@@ -99,7 +109,9 @@ impl Attempt {
         }
         OpenRequest { request, folder, number }.answer(&Answer::Withdrawn)
     }
+}
 
+impl NodeFolder {
     /// The requeue that the supervisor has granted, if any.
     pub(crate) fn granted_requeue(&self) -> Option<Stop> {
         let folder = self.dir.child(files::REQUESTS).ok()??;

@@ -8,8 +8,8 @@ use nix::sys::signal::Signal;
 
 use crate::index::{self, Heartbeat};
 use crate::{
-    Attempt, AttemptId, Batch, Claimant, End, Evidence, Requeue, Run, Sent, Spec, State, Status, Stop,
-    Ticket, Tickets, artifacts, dependency_list, files, full_disk, on_end, results,
+    Attempt, AttemptId, Batch, Claimant, End, Evidence, NodeFolder, Requeue, Run, Sent, Spec, State, Status,
+    Stop, Ticket, Tickets, artifacts, dependency_list, files, full_disk, on_end, results,
 };
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
@@ -117,12 +117,13 @@ pub fn cards_to_avoid(attempt: &Attempt, needs: &Needs) -> Result<Vec<String>> {
     let mut uuids = needs.failed_on.clone();
     if let Some(Claimant::Run(run)) = attempt.claimant()?
         && run.slurm_job_id.is_none()
-        && attempt.end()?.is_some_and(|end| {
-            matches!(end.status, Status::Failed | Status::Lost) && end.blame != Some(Blame::Program)
-        })
+        && let Some(end) = attempt.end()?
+        && matches!(end.status, Status::Failed | Status::Lost)
+        && end.blame != Some(Blame::Program)
     {
-        uuids.retain(|uuid| run.gpus().iter().all(|gpu| gpu.uuid != *uuid));
-        uuids.extend(run.gpus().iter().map(|gpu| gpu.uuid.clone()));
+        let gpus = run.nodes().get(end.node.unwrap_or(0)).map_or(&[][..], |node| &node.gpus);
+        uuids.retain(|uuid| gpus.iter().all(|gpu| gpu.uuid != *uuid));
+        uuids.extend(gpus.iter().map(|gpu| gpu.uuid.clone()));
     }
     Ok(uuids.split_off(uuids.len().saturating_sub(MOST)))
 }
@@ -132,7 +133,14 @@ fn outgrown_by(attempt: &Attempt, end: &End) -> Result<Option<u64>> {
     let Some(Claimant::Run(run)) = attempt.claimant()?.filter(|_| end.is_gpu_oom()) else {
         return Ok(None);
     };
-    Ok(run.gpus().iter().filter_map(|gpu| gpu.memory_total_mb).min())
+    Ok(run
+        .nodes()
+        .iter()
+        .skip(end.node.unwrap_or(0))
+        .take(1)
+        .flat_map(|node| &node.gpus)
+        .filter_map(|gpu| gpu.memory_total_mb)
+        .min())
 }
 
 /// Records a cancel, and ends the attempt unless it has started. If it has, returns that run.
@@ -169,7 +177,7 @@ pub fn audit_ticket(pool: &Pool, id: &AttemptId) -> Result<()> {
     // Where file times are whole seconds, NFS may deny a name until this machine itself changes the folder.
     let look_again = || jobs.touch_if_there(".").and_then(|_| Attempt::open(&jobs, id));
     let found = Attempt::open(&jobs, id)?.map_or_else(look_again, |attempt| Ok(Some(attempt)))?;
-    let Some(attempt) = found.filter(Attempt::is_mine) else {
+    let Some(attempt) = found.filter(|attempt| attempt.is_mine()) else {
         return Tickets::mine(pool)?.remove(id);
     };
     match attempt.state()? {
@@ -222,16 +230,28 @@ pub fn secure_results_late(pool: &Pool, attempt: &Attempt) {
 
 /// Works out the end of an attempt that has no `end.json`, from the other files in its folder.
 pub fn judge(attempt: &Attempt, host_rebooted: bool, stop: Option<Stop>) -> End {
-    // A cancel wins over any other stop, and a stop that the attempt's supervisor has begun over one that came later.
-    let begun = attempt.begun_stop();
+    End::judge(
+        &evidence_left(attempt, attempt, host_rebooted, stop),
+        attempt.exited_at().unwrap_or_else(Timestamp::now),
+    )
+}
+
+/// What a node's folder tells, once its supervisor has died.
+pub fn evidence_left(
+    attempt: &Attempt,
+    node: &NodeFolder,
+    host_rebooted: bool,
+    stop: Option<Stop>,
+) -> Evidence {
+    // A cancel wins over any other stop, and a stop that the node's supervisor has begun over one that came later.
+    let begun = node.begun_stop();
     let stop = match begun {
         _ if attempt.is_cancel_requested() => Some(Stop::Cancel),
         None | Some(Stop::Warned(_)) => stop.or(begun),
         Some(_) => begun,
     };
-    let recorded = attempt.evidence(attempt.current_spec().ok().as_ref());
+    let recorded = attempt.evidence(node, attempt.current_spec().ok().as_ref());
     // Only `lost` goes without an exit code, and only a kill keeps `launch.sh` from leaving one.
     let killed = (stop.is_some() && recorded.command_ran).then_some(128 + Signal::SIGKILL as i32);
-    let evidence = Evidence { stop, host_rebooted, exit_code: recorded.exit_code.or(killed), ..recorded };
-    End::judge(&evidence, attempt.exited_at().unwrap_or_else(Timestamp::now))
+    Evidence { stop, host_rebooted, exit_code: recorded.exit_code.or(killed), ..recorded }
 }

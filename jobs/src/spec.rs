@@ -250,9 +250,9 @@ impl Spec {
     }
 
     /// Whether another attempt may follow without any command of its user. The attempt then keeps its ticket while it
-    /// runs, and with that its runners.
+    /// runs, and with that its runners. A job across hosts needs them after any requeue, and to settle a node that dies.
     pub fn may_run_again(&self) -> bool {
-        self.may_retry() || self.may_resume() || self.needs.preemptible
+        self.may_retry() || self.may_resume() || self.needs.preemptible || self.needs.spans_hosts()
     }
 
     /// The id of its batch and how many of that may run at once, if that is limited.

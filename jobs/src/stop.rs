@@ -6,14 +6,14 @@
 use gpudibs_pool::{Result, record};
 use serde::{Deserialize, Serialize};
 
-use crate::{Attempt, Stop, files};
+use crate::{NodeFolder, Stop, files};
 
 #[derive(Serialize, Deserialize)]
 struct Recorded {
     stop: Stop,
 }
 
-impl Attempt {
+impl NodeFolder {
     pub fn recorded_stop(&self) -> Option<Stop> {
         record::read::<Recorded>(&self.dir, files::STOP).ok()?.map(|recorded| recorded.stop)
     }

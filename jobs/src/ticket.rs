@@ -80,7 +80,8 @@ impl Ticket {
 impl Versioned for Ticket {
     fn version(&self) -> u64 {
         let Needs { preemptible, cpus, memory_mb, .. } = self.needs;
-        let has_new_needs = preemptible || cpus.is_some() || memory_mb.is_some();
+        let has_new_needs =
+            preemptible || cpus.is_some() || memory_mb.is_some() || self.needs.nodes.is_some();
         1 + u64::from(self.after_list.is_some() || self.revision > 0 || self.is_resumable || has_new_needs)
     }
 }

@@ -63,6 +63,21 @@ impl Usage {
         (self.sampled_at, self.memory_now_mb) = (at, cards.iter().filter_map(|card| card.memory_mb).max());
     }
 
+    /// Adds another node's figures. Which cards are idle or strayed onto stays as it is on this node.
+    pub fn with_other_node(self, other: Usage) -> Usage {
+        fn both<T: Copy>(own: Option<T>, other: Option<T>, join: fn(T, T) -> T) -> Option<T> {
+            own.into_iter().chain(other).reduce(join)
+        }
+        Usage {
+            memory_mb: both(self.memory_mb, other.memory_mb, Gauge::with),
+            utilization: both(self.utilization, other.utilization, Gauge::with),
+            memory_now_mb: self.memory_now_mb.max(other.memory_now_mb),
+            idle_gpu_seconds: self.idle_gpu_seconds + other.idle_gpu_seconds,
+            host_use: both(self.host_use, other.host_use, HostUse::with),
+            ..self
+        }
+    }
+
     /// The cards that had been idle for at least that long at the last sample, each with for how long.
     pub fn idle_cards(&self, least: Duration) -> impl Iterator<Item = (u32, Duration)> {
         let lengths = self.idle_since.iter().map(|(&index, &since)| (index, self.sampled_at.since(since)));
@@ -70,7 +85,23 @@ impl Usage {
     }
 }
 
+impl HostUse {
+    /// For a job across hosts: the larger peak, and the processor time of both.
+    pub(crate) fn with(self, other: HostUse) -> HostUse {
+        HostUse {
+            peak_ram_mb: self.peak_ram_mb.max(other.peak_ram_mb),
+            cpu_seconds: self.cpu_seconds + other.cpu_seconds,
+        }
+    }
+}
+
 impl Gauge {
+    fn with(self, other: Gauge) -> Gauge {
+        let gpu_seconds = self.gpu_seconds + other.gpu_seconds;
+        let sum = self.mean * self.gpu_seconds + other.mean * other.gpu_seconds;
+        Gauge { peak: self.peak.max(other.peak), mean: sum / gpu_seconds.max(f64::MIN_POSITIVE), gpu_seconds }
+    }
+
     fn add(&mut self, value: u64, seconds: f64) {
         self.gpu_seconds += seconds;
         self.mean += (value as f64 - self.mean) * seconds / self.gpu_seconds.max(f64::MIN_POSITIVE);

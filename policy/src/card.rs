@@ -154,4 +154,7 @@ pub struct YieldRequest {
     pub amount: Amount,
     /// The victims' tokens.
     pub victims: Vec<String>,
+    /// The asker is a job across hosts, which starts only once its other hosts have room too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub spans_hosts: bool,
 }

@@ -44,7 +44,11 @@ impl FromStr for Strategy {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Needs {
+    /// On each of its hosts.
     pub gpus: u32,
+    /// On a lab's own hosts: how many it runs on. If it is set, even to 1, each is told its rank.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<u32>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub hosts: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -92,6 +96,7 @@ impl Default for Needs {
     fn default() -> Self {
         Needs {
             gpus: 1,
+            nodes: None,
             hosts: Vec::new(),
             exclude_hosts: Vec::new(),
             gpu_model: None,
@@ -120,7 +125,19 @@ impl Needs {
 
     /// How many GPUs count against its user's limit, and in fair share.
     pub fn counted_gpus(&self) -> u32 {
-        if self.preemptible { 0 } else { self.gpus }
+        if self.preemptible { 0 } else { self.total_gpus() }
+    }
+
+    pub fn total_gpus(&self) -> u32 {
+        self.gpus.saturating_mul(self.nodes.unwrap_or(1))
+    }
+
+    pub fn host_count(&self) -> usize {
+        self.nodes.unwrap_or(1) as usize
+    }
+
+    pub fn spans_hosts(&self) -> bool {
+        self.host_count() > 1
     }
 
     /// Whether the same cards suit both, whichever each prefers.

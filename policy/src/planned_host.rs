@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use crate::booking::after;
-use crate::reserving::{ends_of_jobs, missing};
+use crate::reserving::{missing, sure_to_fit_at};
 use crate::{Card, Criteria, Hold, HostView, Obstacle, Preemption, Rules, Turn, best_offer, best_preemption};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,6 +33,8 @@ pub(crate) struct Keeper<'a> {
     pub criteria: Criteria<'a>,
     /// The walk has reached the job with the reservation, so all further jobs are behind it.
     pub is_reached: bool,
+    /// When the job's other hosts are sure to have room, if that is known. For a job on one host, it is now.
+    pub others_fit_at: Option<i64>,
 }
 
 pub(crate) struct PlannedHost<'a> {
@@ -79,18 +81,26 @@ impl PlannedHost<'_> {
         self.has_unheld_card() || !self.open.preemptible.is_empty()
     }
 
-    /// The job's cards, with no victims if they are free. `last_start` is that of the job's user.
-    pub fn offer(&self, turn: Turn, criteria: Criteria, last_start: i64) -> Option<Preemption> {
+    /// The job's cards, of this model if one is given, with no victims if they are free. `last_start` is that of the
+    /// job's user.
+    pub fn offer(
+        &self,
+        turn: Turn,
+        criteria: Criteria,
+        last_start: i64,
+        model: Option<&str>,
+    ) -> Option<Preemption> {
         // Most jobs do not fit at all, which is quick to tell.
         best_offer(&self.open.without_preemptible(), criteria)?;
         let views = self.views_for(turn, criteria, last_start);
-        let free = views.iter().find_map(|view| best_offer(view, criteria));
+        let views = || views.iter().map(|view| view.of_model(model));
+        let free = views().find_map(|view| best_offer(&view, criteria));
         free.map(|offer| Preemption { gpus: offer.gpus, victims: Vec::new() })
-            .or_else(|| views.iter().find_map(|view| best_preemption(view, criteria, self.state.now)))
+            .or_else(|| views().find_map(|view| best_preemption(&view, criteria, self.state.now)))
     }
 
     /// What the job may choose from, in the order of preference: first without the reserved cards, then with them.
-    fn views_for(&self, turn: Turn, criteria: Criteria, last_start: i64) -> Vec<Cow<'_, HostView>> {
+    pub fn views_for(&self, turn: Turn, criteria: Criteria, last_start: i64) -> Vec<Cow<'_, HostView>> {
         let is_bound = |keeper: &&Keeper| keeper.reservation.turn != turn && !criteria.needs.preemptible;
         let Some(keeper) = self.keeper.as_ref().filter(is_bound) else {
             return vec![Cow::Borrowed(&self.open)];
@@ -105,16 +115,13 @@ impl PlannedHost<'_> {
 
         let is_ahead = !keeper.is_reached
             && (turn.user == keeper.reservation.turn.user || last_start <= keeper.reservation.since);
-        let mut ends = Vec::from_iter(ends_of_jobs(&clear, kept).map(|(_, end)| end));
-        ends.sort();
-        let fits_at = self
-            .missing(kept)
-            .and_then(|missing| ends.get(missing.checked_sub(1)?))
-            .filter(|&&end| end < i64::MAX);
+        let fits_at = sure_to_fit_at(&self.open, kept, self.state.now)
+            .zip(keeper.others_fit_at)
+            .map(|(here, there)| here.max(there));
         let limit = criteria.asker.and_then(|asker| asker.time_limit);
         let ends_first = limit
             .zip(fits_at)
-            .is_some_and(|(limit, &fits_at)| after(self.state.now, limit + self.state.grace) <= fits_at);
+            .is_some_and(|(limit, fits_at)| after(self.state.now, limit + self.state.grace) <= fits_at);
         [Cow::Owned(rest)]
             .into_iter()
             .chain((is_ahead || ends_first).then_some(Cow::Borrowed(&self.open)))

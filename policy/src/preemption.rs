@@ -30,6 +30,7 @@ impl Preemption {
             gpu_uuids: self.gpus.iter().map(|gpu| gpu.uuid.clone()).collect(),
             amount: criteria.amount(),
             victims: self.victims.iter().map(|victim| victim.token.clone()).collect(),
+            spans_hosts: criteria.needs.spans_hosts(),
         }
     }
 }

@@ -32,6 +32,11 @@ impl Grade {
     pub fn worst() -> Grade {
         Grade { place: u32::MAX, ..Grade::default() }
     }
+
+    /// This grade for cards of several hosts, which are of several models if `mixes_models`.
+    pub(crate) fn across_hosts(self, mixes_models: bool) -> Grade {
+        Grade { mixes_models: self.mixes_models || mixes_models, ..self }
+    }
 }
 
 /// The best that one host can do for a job.

@@ -22,6 +22,13 @@ pub fn fits_in(view: &HostView, criteria: Criteria, now: i64) -> Option<Duration
     Some(Duration::from_micros(wait.max(0) as u64))
 }
 
+/// When the job is sure to fit, by the time limits of the jobs in its way.
+pub fn sure_to_fit_at(view: &HostView, criteria: Criteria, now: i64) -> Option<i64> {
+    let mut ends = Vec::from_iter(ends_of_jobs(&view.without_preemptible(), criteria).map(|(_, end)| end));
+    ends.sort();
+    Some(missing(view, criteria)?.checked_sub(1).map_or(now, |last| ends[last])).filter(|&end| end < i64::MAX)
+}
+
 /// Whether a reservation is to move from a host where the job fits in `there` to one where it fits in `here`. Each
 /// move takes a larger gain than the last, so that wrong guesses cannot starve the job.
 pub fn is_worth_moving(here: Duration, there: Duration, earlier_moves: u32) -> bool {

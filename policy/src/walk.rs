@@ -123,12 +123,14 @@ impl<'c, 'a> Walk<'c, 'a> {
     }
 
     pub fn exceeds(&self, turn: Turn, job: &Waiting, gpus_per_user: Option<u32>) -> bool {
-        gpus_per_user.is_some_and(|most| self.standing[turn.user].holds.saturating_add(job.needs.gpus) > most)
+        gpus_per_user
+            .is_some_and(|most| self.standing[turn.user].holds.saturating_add(job.needs.total_gpus()) > most)
     }
 
     pub fn start(&mut self, turn: Turn, job: &Waiting) {
         self.clock = self.clock.saturating_add(1);
         let standing = &mut self.standing[turn.user];
-        (standing.holds, standing.last_start) = (standing.holds.saturating_add(job.needs.gpus), self.clock);
+        (standing.holds, standing.last_start) =
+            (standing.holds.saturating_add(job.needs.total_gpus()), self.clock);
     }
 }

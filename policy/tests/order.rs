@@ -82,7 +82,7 @@ fn plan_of(
         gpus_per_user,
         reservation,
     };
-    plan(state, contenders, |_, _| true)
+    plan(state, contenders, |_, _| true, |_, _, _, _| gpudibs_policy::Part::NoHosts)
 }
 
 fn names(turns: impl IntoIterator<Item = Turn>) -> String {

@@ -51,7 +51,12 @@ fn plan_of(view: &HostView, jobs: &[Needs]) -> Plan {
     let (rules, grace) = (&Rules::default(), Duration::ZERO);
     let state =
         HostState { host: "here", view, rules, now: 0, grace, gpus_per_user: None, reservation: None };
-    plan(state, &[Contender { user: "a", holds: 0, borrows: 0, last_start: 0, jobs }], |_, _| true)
+    plan(
+        state,
+        &[Contender { user: "a", holds: 0, borrows: 0, last_start: 0, jobs }],
+        |_, _| true,
+        |_, _, _, _| gpudibs_policy::Part::NoHosts,
+    )
 }
 
 #[test]

@@ -24,6 +24,8 @@ pub struct Host {
     pub name: String,
     /// What ssh is told to reach.
     pub destination: String,
+    /// The interface, or its address, at which the other hosts of a job reach it.
+    pub address: Option<String>,
     pub transport: Transport,
     pub enabled: bool,
     pub note: Option<String>,
@@ -39,6 +41,7 @@ impl Host {
         Host {
             name: name.into(),
             destination: name.into(),
+            address: None,
             transport: if name == "localhost" { Transport::Local } else { transport },
             enabled: true,
             note: None,
@@ -51,7 +54,8 @@ impl Host {
 
     /// Whether a job may be sent here.
     pub fn takes(&self, needs: &Needs) -> bool {
-        needs.allows_host(&self.name) && (self.shared || needs.sync || !needs.hosts.is_empty())
+        let may_be_synced = (needs.sync || !needs.hosts.is_empty()) && !needs.spans_hosts();
+        needs.allows_host(&self.name) && (self.shared || may_be_synced)
     }
 
     /// What to say of a host that is not enabled.

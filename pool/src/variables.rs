@@ -29,6 +29,8 @@ pub const GPU_COUNT: &str = "GPUDIBS_GPU_COUNT";
 pub const PORT: &str = "GPUDIBS_PORT";
 /// How many processors the job is pinned to. Set only if it is.
 pub const CPUS: &str = "GPUDIBS_CPUS";
+/// For a job with `--nodes`: a file with a line for each node.
+pub const HOSTFILE: &str = "GPUDIBS_HOSTFILE";
 pub const ATTEMPT: &str = "GPUDIBS_ATTEMPT";
 
 /// Also for the `--on-batch-end` text.

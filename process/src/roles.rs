@@ -21,6 +21,8 @@ pub const NODE: &str = "node";
 /// Keeps the time limit of a job whose supervisor has died.
 pub const WATCHDOG: &str = "watchdog";
 pub const PREPARE: &str = "prepare";
+/// On a further host of a job: waits until the first has done [`PREPARE`].
+pub const AWAIT_PREPARED: &str = "await-prepared";
 pub const IMPORT_PATHS: &str = "import-paths";
 /// The job of `doctor --jobs`. The UUID of the card that it is to see follows.
 pub const CHECK_CUDA: &str = "check-cuda";

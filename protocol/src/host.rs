@@ -1,8 +1,10 @@
 //! The requests that every host answers, and their replies.
 
+use std::net::{IpAddr, SocketAddr};
+
 use gpudibs_jobs::{AttemptId, End, Ticket, Workdir};
 use gpudibs_locks::{Booking, LockName};
-use gpudibs_policy::{Gpu, HostView};
+use gpudibs_policy::{Gpu, HostView, Network};
 use gpudibs_pool::Timestamp;
 use gpudibs_pool::error_log::RecentErrors;
 use gpudibs_process::logind::LogoutRisk;
@@ -50,6 +52,8 @@ pub struct Cancel(pub Vec<AttemptId>);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AskSupervisor {
     pub attempt: AttemptId,
+    /// For a job across hosts, the node that is meant. Otherwise 0.
+    pub rank: usize,
     pub request: gpudibs_jobs::Request,
 }
 
@@ -118,6 +122,16 @@ pub struct Unbook(pub Booking);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attach(pub AttemptId);
 
+/// For `doctor`: listens at this address until the connection ends, and greets each caller with the host's name.
+/// The reply is the port.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Listen(pub IpAddr);
+
+/// For `doctor`: calls the hosts of these names, which [listen](Listen) there. The reply has those that it has not
+/// reached, each with why.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Reach(pub Vec<(String, SocketAddr)>);
+
 /// Asks for what `doctor` wants to know.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Diagnose;
@@ -128,6 +142,7 @@ pub struct Diagnosis {
     pub clock: Timestamp,
     pub view: Result<HostView, HostFault>,
     pub files: Result<(), HostFault>,
+    pub network: Result<Network, HostFault>,
     pub has_bash: bool,
     pub has_autostart: bool,
     pub logout: Option<LogoutRisk>,

@@ -47,6 +47,8 @@ requests! {
     Unbook => (),
     Attach => (),
     Diagnose => Diagnosis,
+    Listen => u16,
+    Reach => Vec<(String, String)>,
 
     FindCode => CodeLookup,
     KeepCode => Option<Tree>,

@@ -17,6 +17,8 @@ pub struct Start {
     pub needs: Needs,
     /// The revision of the job's terms for which these cards were chosen.
     pub revision: u32,
+    /// For a job across hosts: the round in which to offer the cards, if not whichever is open.
+    pub round: Option<u32>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,6 +41,8 @@ pub enum StartOutcome {
     NoFreeCore,
     /// The host no longer has the processors or the memory.
     Lacks(String),
+    /// For a job across hosts: its round was called off, or had enough hosts without this one.
+    NotGathered,
     Outdated,
     OverLimit(GpuLimit),
     MaxRunning(u32),

@@ -70,7 +70,7 @@ def test_each_task_has_its_rank():
         seen = submitit.JobEnvironment()
         return seen.global_rank, seen.local_rank, seen.num_tasks, len(seen.hostnames)
 
-    nodes = 2 if IS_SLURM else 1
+    nodes = 2
     job = executor_with(tasks_per_node=2, nodes=nodes, stderr_to_stdout=True).submit(ranks)
     assert job.results() == [(rank, rank % 2, 2 * nodes, nodes) for rank in range(2 * nodes)]
 

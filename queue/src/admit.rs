@@ -41,7 +41,12 @@ pub fn admit(pool: &Pool, host: &str, view: &mut HostView, id: AttemptId, ticket
     )?;
 
     let is_newcomer = |key: &usize| scheduler.mine.entries[*key].id == id;
-    let preemption = decision.preemptions.iter().find(|(key, _)| is_newcomer(key)).map(|(_, it)| it);
+    let preemption = decision
+        .preemptions
+        .iter()
+        .find(|(key, _)| is_newcomer(key))
+        .map(|(_, it)| it)
+        .or(scheduler.part_for(&id));
     let start = decision.starts.iter().find(|(key, _)| is_newcomer(key)).map(|(_, gpus)| gpus);
     let given = start.or(preemption.map(|preemption| &preemption.gpus));
     let is_victim = |job: &PreemptibleJob| {

@@ -15,6 +15,7 @@ mod better_hosts;
 mod confirmation;
 mod host_sockets;
 mod neighbours;
+mod other_hosts;
 mod own_tickets;
 mod reservations;
 mod retries;

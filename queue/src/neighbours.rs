@@ -114,7 +114,7 @@ impl Neighbours {
 
     /// Leaves out of the next plan those of their jobs that wait for victims to go.
     pub fn note_askers(&mut self, requests: &[YieldRequest]) {
-        for request in requests {
+        for request in requests.iter().filter(|request| !request.spans_hosts) {
             let lists =
                 self.present.iter_mut().map(|it| &mut it.list).filter(|list| list.user == request.user);
             let entries = lists.flat_map(|list| &mut list.entries);

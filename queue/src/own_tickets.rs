@@ -51,6 +51,7 @@ impl HostScheduler {
                 self.back_off(id, Some(format!("could not start it: {why}")));
             }
             StartOutcome::OverLimit(_)
+            | StartOutcome::NotGathered
             | StartOutcome::Offered(_)
             | StartOutcome::Changed(_)
             | StartOutcome::Locked { .. }

@@ -121,7 +121,13 @@ impl<H: RunnerHost> Runner<H> {
                     POLL
                 }
             };
-            if !writer.tell(status, self.scheduler.neighbours.has_old_runner) {
+            let is_watched = self
+                .scheduler
+                .mine
+                .entries
+                .iter()
+                .any(|entry| entry.ticket.needs.spans_hosts() && !entry.is_claimed);
+            if !writer.tell(status, self.scheduler.neighbours.has_old_runner, is_watched) {
                 return Ok(Stopped::ForGood);
             }
             self.to_read.add(self.host.wait(&mut self.scheduler, pause));
@@ -169,6 +175,8 @@ impl<H: RunnerHost> Runner<H> {
             let input = SchedulerInput { view, rules: &rules, claimed, is_lead: *is_lead, is_called };
             decision = self.scheduler.decide(&pool, input)?;
             decision.calls.iter().for_each(|user| self.host.call(user));
+        } else {
+            self.scheduler.end_gatherings();
         }
         let acts = !decision.starts.is_empty() || !decision.preemptions.is_empty();
         let is_idle = !acts && !decision.yields;
@@ -262,6 +270,7 @@ impl<H: RunnerHost> Runner<H> {
         status.view = (self.look.knows_cards || !needs_gpus).then(|| self.look.view.clone());
         status.reserved_for = self.scheduler.reserved_for.clone();
         status.drains_for = self.scheduler.drains_for.clone();
+        status.gatherings = self.scheduler.shown_gatherings();
         status.refused = self.scheduler.refused.clone();
     }
 
@@ -316,6 +325,7 @@ impl<H: RunnerHost> Runner<H> {
             gpus,
             needs: Criteria::new(&ticket.needs, rules).spelled_out(),
             revision: ticket.revision,
+            round: None,
         };
         self.host.start(&mut self.scheduler, start, &ticket);
     }
@@ -323,8 +333,13 @@ impl<H: RunnerHost> Runner<H> {
     /// Asks the job's victims to give way, unless another host makes room for it.
     fn preempt(&mut self, key: usize, preemption: &Preemption, rules: &Rules) -> Result<()> {
         let entry = &mut self.scheduler.mine().entries[key];
-        entry.await_victims();
-        if !Attempt::open_mine(&self.pool, &entry.id)?.begin_preempting(&self.pool, self.slot.host())? {
+        let may_ask = Attempt::open_mine(&self.pool, &entry.id)
+            .and_then(|attempt| attempt.begin_preempting(&self.pool, self.slot.host(), &entry.ticket.needs));
+        // A job across hosts stays in the plans, which keep its cards until its other hosts are ready.
+        if !(entry.ticket.needs.spans_hosts() && matches!(may_ask, Ok(true))) {
+            entry.await_victims();
+        }
+        if !may_ask? {
             return Ok(());
         }
         let criteria = Criteria::new(&entry.ticket.needs, rules);

@@ -50,7 +50,21 @@ pub fn all(pool: &Pool, host: &str) -> Result<Vec<Registered>> {
 /// The status of a user's live runner on a host. This spares listing their runners on all hosts.
 pub fn status_on(pool: &Pool, host: &str, user: &str) -> Option<RunnerStatus> {
     hosts::check_name(host).ok()?;
-    listed(pool, host)?
+    status_among(pool, host, user, &listed(pool, host)?)
+}
+
+/// The same, with whether any user's runner has a reservation there. A job across hosts cannot start without this, so it
+/// does not rest on the registry.
+pub fn status_and_reservation_on(pool: &Pool, host: &str, user: &str) -> Option<(RunnerStatus, bool)> {
+    hosts::check_name(host).ok()?;
+    let registered = listed(pool, host).unwrap_or_default();
+    let unregistered = || runners(pool, user, Some(host)).into_iter().find(SeenRunner::is_live)?.status;
+    let status = status_among(pool, host, user, &registered).or_else(unregistered)?;
+    Some((status, registered.iter().any(|runner| runner.reserves)))
+}
+
+fn status_among(pool: &Pool, host: &str, user: &str, runners: &[Registered]) -> Option<RunnerStatus> {
+    runners
         .iter()
         .filter(|runner| runner.user == user)
         .find_map(|runner| live_status(pool, user, host, &runner.helper))

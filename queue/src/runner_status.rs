@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpudibs_jobs::{AttemptId, Launcher, ProcessLimits};
 use gpudibs_locks::Life;
-use gpudibs_policy::{Gpu, HostView};
+use gpudibs_policy::{Gpu, HostView, Room};
 use gpudibs_pool::{OsText, Pool, Result, Timestamp, Transport, account, hosts, record};
 use serde::{Deserialize, Serialize};
 
@@ -44,8 +44,18 @@ pub struct RunnerStatus {
     /// The attempt for which shared cards are left to empty.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drains_for: Option<AttemptId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gatherings: Vec<Gathering>,
     /// Some attempts that did not start here, with why.
     pub refused: Vec<(AttemptId, String)>,
+}
+
+/// The cards that are kept for a job across hosts which has room on all of its hosts.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gathering {
+    pub attempt: AttemptId,
+    pub room: Room,
+    pub gpu_uuids: Vec<String>,
 }
 
 impl RunnerStatus {
@@ -61,6 +71,7 @@ impl RunnerStatus {
             probe_fault: None,
             reserved_for: None,
             drains_for: None,
+            gatherings: Vec::new(),
             refused: Vec::new(),
         }
     }
@@ -70,7 +81,13 @@ impl RunnerStatus {
     }
 
     pub(crate) fn holds_cards_for(&self, id: &AttemptId) -> bool {
-        self.reserved_for.iter().map(|(id, _)| id).chain(&self.drains_for).any(|held_for| held_for == id)
+        let gathering = self.gatherings.iter().map(|gathering| &gathering.attempt);
+        self.reserved_for
+            .iter()
+            .map(|(id, _)| id)
+            .chain(&self.drains_for)
+            .chain(gathering)
+            .any(|held_for| held_for == id)
     }
 
     /// Whether this machine can tell that the runner is dead or stopped.

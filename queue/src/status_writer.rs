@@ -27,6 +27,8 @@ struct Update {
     status: RunnerStatus,
     /// An earlier release takes a runner for dead whose heartbeat is slower than a supervisor's.
     has_old_neighbour: bool,
+    /// A job across hosts waits, so the runners of other hosts plan by this one's view.
+    is_watched: bool,
 }
 
 impl StatusWriter {
@@ -39,8 +41,8 @@ impl StatusWriter {
     }
 
     /// Passes a new status to the thread. Returns false once another runner has taken the slot.
-    pub fn tell(&self, status: RunnerStatus, has_old_neighbour: bool) -> bool {
-        self.updates.send(Update { status, has_old_neighbour }).is_ok()
+    pub fn tell(&self, status: RunnerStatus, has_old_neighbour: bool, is_watched: bool) -> bool {
+        self.updates.send(Update { status, has_old_neighbour, is_watched }).is_ok()
     }
 
     pub fn stop(self) {
@@ -62,7 +64,8 @@ fn write(pool: &Pool, slot: &RunnerSlot, updates: &Receiver<Update>) {
             Ok(update) => {
                 interval =
                     if update.has_old_neighbour { index::HEARTBEAT_INTERVAL } else { HEARTBEAT_INTERVAL };
-                if is_urgent(&shown, &update.status) && update.status != status {
+                let is_awaited = update.is_watched && update.status.gist() != shown.gist();
+                if (is_awaited || is_urgent(&shown, &update.status)) && update.status != status {
                     write_at = Some(Instant::now());
                 } else if update.status.gist() != shown.gist()
                     || (update.status != shown && written_at.elapsed() > FIGURES)
@@ -109,6 +112,7 @@ fn is_urgent(shown: &RunnerStatus, new: &RunnerStatus) -> bool {
         )
     };
     (&shown.reserved_for, &shown.drains_for) != (&new.reserved_for, &new.drains_for)
+        || shown.gatherings != new.gatherings
         || (shown.view.is_none() && new != shown)
         || rests(shown) != rests(new)
         || (!requests(new).is_empty() && requests(shown) != requests(new))

@@ -10,12 +10,14 @@ use gpudibs_protocol::synced::Site;
 use gpudibs_protocol::{Diagnosis, HostFault};
 
 use crate::probe::Prober;
-use crate::{autostart, survey};
+use crate::{autostart, network, survey};
 
 pub fn diagnose(pool: &Pool, prober: &Prober) -> Diagnosis {
     Diagnosis {
         view: survey::of_gpus(pool, prober),
         files: test_file_system(pool).map_err(HostFault::from),
+        network: network::look(&pool.settings.host(prober.host))
+            .map_err(|error| HostFault::Other(error.to_string())),
         has_bash: programs::find_bash().is_some(),
         has_autostart: autostart::is_on(pool, prober.host),
         logout: logind::any_risk(),

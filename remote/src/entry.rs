@@ -54,9 +54,11 @@ fn run(arguments: &[OsString]) -> Result<i32, Box<dyn Error>> {
         (roles::SLURM_JOB, [pool, tasks @ ..]) => return supervisor::in_slurm::main(Path::new(pool), tasks),
         (roles::TERMINAL, [program, arguments @ ..]) => return Ok(terminal::run(program, arguments)?),
         (roles::NODE, [program, arguments @ ..]) => return supervisor::node::run(program, arguments),
-        (roles::WATCHDOG, [pool, job_dir]) => {
-            supervisor::watchdog::keep_time_limit(Path::new(pool), Path::new(job_dir))?
-        }
+        (roles::WATCHDOG, [pool, job_dir, rank]) => supervisor::watchdog::keep_time_limit(
+            Path::new(pool),
+            Path::new(job_dir),
+            rank.to_string_lossy().parse()?,
+        )?,
         (roles::CHECK_CUDA, [uuid]) => cuda_check::run(&uuid.to_string_lossy())?,
         (roles::READ_DRIVER, []) => probe::read_driver(print_json)?,
         (roles::CONDA_ACTIVATION, [name, program @ ..]) => {
@@ -67,6 +69,7 @@ fn run(arguments: &[OsString]) -> Result<i32, Box<dyn Error>> {
                 print(format!("gpudibs: {note}\n").as_bytes())?;
             }
         }
+        (roles::AWAIT_PREPARED, [job_dir]) => prepare::await_prepared(Path::new(job_dir))?,
         (roles::IMPORT_PATHS, [job_dir]) => print(&import_paths::exports(Path::new(job_dir))?)?,
         ("probe", rest) if rest.iter().all(|flag| flag == "--json") => {
             print_json(&probe::once(&ProbeSettings::default(), "localhost")?)?

@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use gpudibs_jobs::frozen::FrozenTree;
 use gpudibs_jobs::inheritance::{self, Destination};
@@ -29,7 +30,20 @@ pub fn prepare(job_dir: &Path) -> Result<Vec<String>> {
     if !spec.artifacts.is_empty() {
         artifacts::note_baseline(&attempt, &spec)?;
     }
+    if spec.needs.spans_hosts() {
+        attempt.dir.ensure_child(files::NODES, 0o755)?.touch(files::PREPARED)?;
+    }
     Ok(notes)
+}
+
+/// On a further host of a job across hosts: waits until the first has prepared it. If that fails, this node is stopped.
+pub fn await_prepared(job_dir: &Path) -> Result<()> {
+    let (nodes, began) = (Attempt::at(job_dir)?.dir.existing_child(files::NODES)?, Instant::now());
+    while !nodes.has(files::PREPARED)? {
+        std::thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(500)));
+        nodes.refresh();
+    }
+    Ok(())
 }
 
 fn note_code(jobs: &Dir, attempt: &Attempt, spec: &Spec) -> Result<()> {

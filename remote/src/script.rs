@@ -7,9 +7,10 @@ use std::path::Path;
 use gpudibs_jobs::{Activation, Command, Run, Spec, inheritance, shell_text};
 use gpudibs_pool::text::quote;
 use gpudibs_pool::variables;
-use gpudibs_process::roles::{CONDA_ACTIVATION, IMPORT_PATHS, NODE, PREPARE, TERMINAL};
+use gpudibs_process::roles::{AWAIT_PREPARED, CONDA_ACTIVATION, IMPORT_PATHS, NODE, PREPARE, TERMINAL};
 
 use crate::prepare;
+use crate::ranks::Ranks;
 
 /// The exit code of a job whose command never started.
 pub const DID_NOT_START: i32 = 125;
@@ -18,7 +19,7 @@ const PREAMBLE: &str = r#"unset GPUDIBS_SUPERVISED
 gpudibs_record() (
     [ -n "$gpudibs_supervised" ] || exit 0
     umask 022
-    echo "$2" >|"$gpudibs_dir/.$1" && PATH=/usr/bin:/bin:$PATH exec mv -f "$gpudibs_dir/.$1" "$gpudibs_dir/$1"
+    echo "$2" >|"$gpudibs_dir/.$1" && [ "$1" != "$gpudibs_draft" ] && PATH=/usr/bin:/bin:$PATH exec mv -f "$gpudibs_dir/.$1" "$gpudibs_dir/$1"
 )
 gpudibs_fail() {
     printf 'gpudibs: %s\n' "${1:-the helper that prepares it was killed}" >&2
@@ -80,6 +81,8 @@ pub(crate) struct Script<'a> {
     pub spec: &'a Spec,
     pub run: &'a Run,
     pub job_dir: &'a Path,
+    /// Where this node's records go.
+    pub node_dir: &'a Path,
     pub helper: &'a Path,
     pub conda: Option<&'a Path>,
     pub devices: &'a Devices,
@@ -97,13 +100,15 @@ pub(crate) struct Ports {
 /// What a job is told of where it runs.
 pub(crate) struct Devices {
     pub visible: String,
-    /// On Slurm: further variables, such as those that tell each node of the others.
+    /// On Slurm: further variables.
     pub variables: Vec<(String, String)>,
+    /// For a job with `--nodes`.
+    pub ranks: Option<Ranks>,
 }
 
 impl Script<'_> {
     /// What the job is told, whatever its environment or activation said.
-    pub fn variables(&self) -> impl Iterator<Item = (&str, OsString)> {
+    pub fn variables(&self) -> impl Iterator<Item = (String, OsString)> {
         [
             ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
             ("CUDA_VISIBLE_DEVICES", self.devices.visible.as_str().into()),
@@ -118,6 +123,8 @@ impl Script<'_> {
         .into_iter()
         .chain(self.cpus().map(|cpus| (variables::CPUS, cpus.to_string().into())))
         .chain(self.devices.variables.iter().map(|(name, value)| (name.as_str(), value.into())))
+        .map(|(name, value)| (name.to_owned(), value))
+        .chain(self.devices.ranks.iter().flat_map(|ranks| ranks.variables(self.job_dir)))
     }
 
     /// How many processors the job is pinned to, if it is.
@@ -141,24 +148,33 @@ impl Script<'_> {
         ));
         text.code("# Run by hand, this uses your environment, holds no lock and records nothing.\n");
         text.code(&format!("readonly gpudibs_supervised=${} gpudibs_dir=", variables::SUPERVISED))
-            .word(self.job_dir);
-        text.code("\n").code(PREAMBLE);
+            .word(self.node_dir);
+        // One node's exit code is not that of a job across hosts, so it stays a draft.
+        text.code(if self.spec.needs.spans_hosts() {
+            " gpudibs_draft=exit_code\n"
+        } else {
+            " gpudibs_draft=\n"
+        })
+        .code(PREAMBLE);
         if self.spec.input.is_some() {
             text.code("# The input is for the command alone.\nexec {gpudibs_input}<&0 </dev/null\n");
         }
 
         if prepare::is_needed(self.spec) {
             text.code("\n[ -z \"$gpudibs_supervised\" ] || { gpudibs_text=$(").word(self.helper);
-            text.code(&format!(
-                " {PREPARE} \"$gpudibs_dir\" 2>&1 >&3); }} 3>&2 || gpudibs_fail \"$gpudibs_text\"\n"
-            ));
+            let role = if self.node_dir == self.job_dir { PREPARE } else { AWAIT_PREPARED };
+            text.code(&format!(" {role} "))
+                .word(self.job_dir)
+                .code(" 2>&1 >&3); } 3>&2 || gpudibs_fail \"$gpudibs_text\"\n");
         }
         let workdir = self.spec.run_dir();
         text.code("\ncd ").word(&workdir.0).or_fail(&format!("cannot enter the workdir {workdir}"));
         self.activate(&mut text);
         if self.spec.snapshot.is_some() {
             text.code("gpudibs_text=$(").word(self.helper);
-            text.code(&format!(" {IMPORT_PATHS} \"$gpudibs_dir\" 2>&1) || gpudibs_fail \"$gpudibs_text\"\neval \"$gpudibs_text\"\n"));
+            text.code(&format!(" {IMPORT_PATHS} "))
+                .word(self.job_dir)
+                .code(" 2>&1) || gpudibs_fail \"$gpudibs_text\"\neval \"$gpudibs_text\"\n");
         }
 
         text.code("\n");
@@ -169,6 +185,14 @@ impl Script<'_> {
             text.code(HIDE_TASKS);
         }
         text.code(&format!("gpudibs_port={}\n", self.ports.master)).code(MASTER_PORTS);
+        if let Some(ranks) = &self.devices.ranks {
+            text.code("[ -n \"$JAX_COORDINATOR_ADDRESS\" ] || export JAX_COORDINATOR_ADDRESS=")
+                .word(ranks.master_host())
+                .code(":$MASTER_PORT\n");
+            for (name, value) in ranks.defaults() {
+                text.code(&format!("[ -n \"${name}\" ] || export {name}=")).word(value).code("\n");
+            }
+        }
         if let Some(cpus) = self.cpus() {
             text.code(&format!("export OMP_NUM_THREADS=${{OMP_NUM_THREADS-{cpus}}}\n"));
         }

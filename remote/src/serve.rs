@@ -15,7 +15,9 @@ use gpudibs_protocol::{AnyRequest, Attach, Cancel, Envelope, HostFault, Request,
 use crate::hand_over::hand_over;
 use crate::probe::{Driver, Prober};
 use crate::supervisor::{self, Standby};
-use crate::{autostart, bookings, clean_locks, diagnose, orphans, preempt, survey, synced, terminal};
+use crate::{
+    autostart, bookings, clean_locks, diagnose, network, orphans, preempt, survey, synced, terminal,
+};
 
 /// How often a probe goes into the load history, for a launcher that keeps asking.
 const RECORD_AGAIN: Duration = Duration::from_secs(30);
@@ -94,7 +96,10 @@ impl Session {
                 Ok(preempt::ask_and_wait(pool, &it, prepare)?)
             }),
             AnyRequest::AskSupervisor(it) => {
-                reply(it, |it| Ok(Attempt::open_mine(pool, &it.attempt)?.ask_supervisor(it.request)?))
+                reply(
+                    it,
+                    |it| Ok(Attempt::open_mine(pool, &it.attempt)?.ask_supervisor(it.rank, it.request)?),
+                )
             }
             AnyRequest::HandOver(it) => reply(it, |it| hand_over(pool, host, &it.0).map(drop)),
             AnyRequest::Autostart(it) => reply(it, |it| autostart::set(pool, host, it.0)),
@@ -105,6 +110,10 @@ impl Session {
             AnyRequest::Unbook(it) => reply(it, |it| Ok(bookings::unbook(pool, &it.0)?)),
             AnyRequest::Attach(it) => reply(it, |it| self.attach(pool, &it)),
             AnyRequest::Diagnose(it) => reply(it, |_| Ok(diagnose::diagnose(pool, &prober))),
+            AnyRequest::Listen(it) => reply(it, |it| {
+                network::listen(it.0, host).map_err(|error| HostFault::Other(error.to_string()))
+            }),
+            AnyRequest::Reach(it) => reply(it, |it| Ok(network::unreached(&it.0))),
 
             AnyRequest::FindCode(it) => reply(it, |it| Ok(synced::code::find(pool, &it.0, &mut self.draft)?)),
             AnyRequest::KeepCode(it) => {

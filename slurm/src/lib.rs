@@ -7,6 +7,7 @@
 mod call;
 mod environment;
 mod listing;
+mod node_gpus;
 mod output;
 mod state;
 mod sync;
@@ -15,6 +16,7 @@ mod time_limit;
 pub use call::{CallError, Printed, call, call_for};
 pub use environment::{command, job_environment};
 pub use listing::{Listing, comment};
+pub use node_gpus::gpus_of_nodes;
 pub use output::{OUTPUT_FOLDER, collect_output, disown_earlier_stop, module_fault, stop_in_output};
 pub use state::SlurmState;
 pub use sync::{settle_after_slurm, sync};

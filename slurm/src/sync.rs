@@ -79,7 +79,8 @@ impl Parents {
         let (jobs, mut found) = (pool.jobs()?, Parents::AsTheyWere);
         let number = |sent: &Sent| sent.whole().parse::<u64>().ok();
         for dependency in attempt.spec()?.after.iter().filter(|dependency| dependency.must_complete) {
-            let Some(parent) = Attempt::last_of(&jobs, &dependency.job)?.filter(Attempt::is_mine) else {
+            let Some(parent) = Attempt::last_of(&jobs, &dependency.job)?.filter(|attempt| attempt.is_mine())
+            else {
                 continue;
             };
             found = found.max(match parent.sent()? {

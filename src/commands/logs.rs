@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use gpudibs_client::failure::{Failure, Result};
 use gpudibs_client::follow::Follower;
 use gpudibs_client::job::{Job, describe_params};
-use gpudibs_client::logs::{Logs, View};
+use gpudibs_client::logs::{Logs, Nodes, View};
 use gpudibs_client::select;
 use gpudibs_jobs::{Attempt, State, files};
 use gpudibs_pool::{account, text};
@@ -33,6 +33,9 @@ pub struct Args {
     /// That attempt, not the last
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     attempt: Option<u32>,
+    /// Of a job across hosts: the node with this rank, or `all` with each line after its rank [default: 0]
+    #[arg(long, value_name = "N|all")]
+    node: Option<Nodes>,
 }
 
 pub fn run(session: &Session, args: &Args) -> Result<u8> {
@@ -42,7 +45,12 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
     }
     let (word, view) = (
         args.job.as_deref().unwrap_or_default(),
-        View { lines: args.lines, merges: args.merge, ..output::log_view() },
+        View {
+            lines: args.lines,
+            merges: args.merge,
+            nodes: args.node.unwrap_or(Nodes::One(0)),
+            ..output::log_view()
+        },
     );
     if let Some(name) =
         args.batch.as_deref().or(word.strip_prefix(select::BATCH_PREFIX).filter(|_| args.attempt.is_none()))
@@ -69,6 +77,7 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
         };
         job = Job::of(attempt.ok_or_else(missing)?)?;
     }
+    check_node(&job, args.node)?;
     if !job.is_finished() && args.attempt.is_none() {
         session.recover_before_report(std::slice::from_mut(&mut job))?;
     }
@@ -77,7 +86,9 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
         output::say(format!("no output{}: {}", if job.is_queued() { " yet" } else { "" }, job.summary()));
     }
     if !args.follow {
-        return Logs::open(&job.attempt, view)?.copy(&job.attempt, true).map(|()| 0);
+        return Logs::open(&job.attempt, job.spec.needs.host_count(), view)?
+            .copy(&job.attempt, true)
+            .map(|()| 0);
     }
     let catch_up = if args.attempt.is_some() { Follower::catch_up_with_attempt } else { Follower::catch_up };
     let mut follower = Follower::new(session, job, Some(view))?;
@@ -91,6 +102,20 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
     Ok(0)
 }
 
+fn check_node(job: &Job, node: Option<Nodes>) -> Result<()> {
+    let nodes = job.spec.needs.host_count();
+    match node {
+        Some(_) if job.spec.slurm.as_ref().is_some_and(|ask| ask.nodes > Some(1)) => {
+            Err(Failure::usage("on Slurm, all nodes of a job write to the same two logs")
+                .hint("leave out --node"))
+        }
+        Some(Nodes::One(rank)) if rank >= nodes => {
+            Err(Failure::usage(format!("{} has no node {rank}; its last is {}", job.label(), nodes - 1)))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn of_batch(session: &Session, name: &str, view: &View, follows: bool) -> Result<()> {
     let mut jobs = select::batch_named(session, &account::my_name(), name)?;
     jobs.retain(|job| !job.is_pruned);
@@ -100,9 +125,9 @@ fn of_batch(session: &Session, name: &str, view: &View, follows: bool) -> Result
         View { prefix: Some(format!("[{}] ", text::printable(label.trim_end()))), ..view.clone() }
     };
     if !follows {
-        return jobs
-            .iter()
-            .try_for_each(|job| Logs::open(&job.attempt, view_of(job))?.copy(&job.attempt, true));
+        return jobs.iter().try_for_each(|job| {
+            Logs::open(&job.attempt, job.spec.needs.host_count(), view_of(job))?.copy(&job.attempt, true)
+        });
     }
     let follower = |job: Job| {
         let view = view_of(&job);

@@ -1,5 +1,6 @@
 //! `gpudibs show`
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use gpudibs_client::backend::indices;
@@ -59,6 +60,8 @@ fn facts(job: &Job) -> Table {
             format!("peak {}, mean {}", unit(peak), unit(mean.round() as u64))
         })
     };
+    let nodes = spec.needs.nodes.or_else(|| spec.slurm.as_ref()?.nodes).filter(|&nodes| nodes > 1);
+    let each_node = nodes.map(|nodes| format!(" on each of {nodes} nodes")).unwrap_or_default();
     let mut table = Table::default();
     table.row([styled(FAINT, "job"), cell(job.id().as_str())]);
     table.row([styled(FAINT, "state"), styled(style_of(job.status()), job.status().word())]);
@@ -96,7 +99,12 @@ fn facts(job: &Job) -> Table {
         ("setup", spec.setup.as_ref().map(ToString::to_string)),
         ("activates", spec.activation.as_ref().map(ToString::to_string)),
         ("where", run.map(place)),
-        ("GPUs", run.is_none().then(|| format!("asks for {}", spec.needs.gpus))),
+        ("GPUs", run.is_none().then(|| format!("asks for {}{each_node}", spec.needs.gpus))),
+        (
+            "meets at",
+            run.and_then(|run| run.node_runs().first())
+                .map(|first| SocketAddr::new(first.interface.address, first.port).to_string()),
+        ),
         ("pid", run.filter(|_| end.is_none()).map(|run| run.holder.group.pid.to_string())),
         ("submitted", Some(format!("{}, from {}", when(spec.created_at), spec.launcher.machine.host_name))),
         ("started", run.map(|run| when(run.started_at))),
@@ -161,10 +169,15 @@ fn commit(job: &Job) -> Option<String> {
 }
 
 fn last_lines(job: &Job) -> Result<()> {
-    let tails = [Stream::Stderr, Stream::Stdout].map(|stream| (stream, job.attempt.tail(stream)));
+    let rank = job.state.end().and_then(|end| end.node);
+    let (folder, of_node) = (
+        job.attempt.of_rank(rank.unwrap_or(0))?,
+        rank.map(|rank| format!(" of node {rank}")).unwrap_or_default(),
+    );
+    let tails = [Stream::Stderr, Stream::Stdout].map(|stream| (stream, folder.tail(stream)));
     let Some((stream, tail)) = tails.iter().find(|(_, tail)| !tail.trim_ascii().is_empty()) else {
         return Ok(());
     };
-    output::styled(&format!("\n{FAINT}the end of {}{FAINT:#}\n", stream.file()))?;
+    output::styled(&format!("\n{FAINT}the end of {}{of_node}{FAINT:#}\n", stream.file()))?;
     last_lines_of(tail, LAST_LINES).iter().try_for_each(|line| output::line(format!("  {line}")))
 }

@@ -119,11 +119,13 @@ fn dry_run(session: &Session, request: &JobRequest) -> Result<()> {
     let victims = Vec::from_iter(
         preemption.iter().flat_map(|(_, it)| &it.victims).filter_map(|victim| JobId::parse(&victim.job_id)),
     );
-    let choice =
-        preemption.map_or(choice.map(|(host, offer)| (host, offer.gpus)), |(host, it)| Ok((host, it.gpus)));
-    let would_queue = !request.now && choice.as_ref().is_err_and(|failure| failure.kind == Kind::NoGpuNow);
+    let nodes = preemption.map_or(
+        choice.map(|hosts| Vec::from_iter(hosts.into_iter().map(|(host, offer)| (host, offer.gpus)))),
+        |(host, it)| Ok(vec![(host, it.gpus)]),
+    );
+    let would_queue = !request.now && nodes.as_ref().is_err_and(|failure| failure.kind == Kind::NoGpuNow);
     if session.json {
-        let (host, gpus) = choice.as_ref().ok().map(|(host, gpus)| (host, gpus)).unzip();
+        let (host, gpus) = nodes.iter().flatten().next().map(|(host, gpus)| (host, gpus)).unzip();
         output::json(&json!({
             "dry_run": true,
             "would_queue": would_queue,
@@ -131,17 +133,20 @@ fn dry_run(session: &Session, request: &JobRequest) -> Result<()> {
             "would_preempt": victims,
             "job_name": spec.job_name,
             "host": host,
+            "nodes": nodes.as_ref().ok().map(|nodes| Vec::from_iter(nodes.iter().map(|(host, _)| host))),
             "gpu_index": gpus.and_then(|gpus| gpus.first()).map(|gpu| gpu.index),
             "gpu_indices": gpus.map(|gpus| gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>()),
             "gpu_uuids": gpus.map(|gpus| gpus.iter().map(|gpu| &gpu.uuid).collect::<Vec<_>>()),
             "hosts": reasons.iter().map(|(host, reason)| json!({"host": host, "reason": reason})).collect::<Vec<_>>(),
         }))?;
-        return if would_queue { Ok(()) } else { choice.map(drop) };
+        return if would_queue { Ok(()) } else { nodes.map(drop) };
     }
-    output::line(match choice {
-        Ok((host, gpus)) => {
-            let place =
-                describe_place(&host, gpus.iter().map(|gpu| (gpu.index, gpu.model(), gpu.memory_free_mb)));
+    output::line(match nodes {
+        Ok(nodes) => {
+            let places = nodes.iter().map(|(host, gpus)| {
+                describe_place(host, gpus.iter().map(|gpu| (gpu.index, gpu.model(), gpu.memory_free_mb)))
+            });
+            let place = Vec::from_iter(places).join("; ");
             match Vec::from_iter(victims.iter().map(JobId::short)).join(", ") {
                 none if none.is_empty() => format!("would start on {place}"),
                 victims => {

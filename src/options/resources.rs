@@ -9,7 +9,7 @@ use super::gpus::WHERE;
 
 const SLURM: &str = "In a Slurm pool";
 
-/// The options that every back end knows.
+/// The options that `update` can change.
 #[derive(Clone, clap::Args)]
 pub struct ResourceArgs {
     /// Processors that are set aside for the job, and that it is pinned to [default: the pool's, or none]
@@ -33,7 +33,7 @@ impl From<ResourceArgs> for ResourceOptions {
     }
 }
 
-/// Those, and the options that only Slurm knows.
+/// Those, the nodes, and the options that only Slurm knows.
 #[derive(Clone, clap::Args)]
 pub struct AllResourceArgs {
     #[command(flatten)]
@@ -48,11 +48,11 @@ pub struct AllResourceArgs {
     #[arg(long, value_name = "NAME", help_heading = SLURM)]
     account: Option<String>,
 
-    /// Run the command once on each of this many nodes, with what torchrun needs
-    #[arg(long, value_name = "N", help_heading = SLURM)]
+    /// Run the command once on each of this many hosts, with --gpus on each and what torchrun needs
+    #[arg(long, value_name = "N", help_heading = WHERE)]
     nodes: Option<OsString>,
-    /// The same, on as few nodes as hold this many GPUs. A count may be a product, such as 4*2
-    #[arg(long, value_name = "N", help_heading = SLURM)]
+    /// The same, on as few hosts as hold this many GPUs. A count may be a product, such as 4*2
+    #[arg(long, value_name = "N", help_heading = WHERE)]
     total_gpus: Option<OsString>,
     /// Anything else for sbatch, such as --sbatch-option=--constraint=a100
     #[arg(long, value_name = "OPTION", allow_hyphen_values = true, help_heading = SLURM)]

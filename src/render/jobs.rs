@@ -3,6 +3,7 @@
 use gpudibs_client::failure::Result;
 use gpudibs_client::job::{Job, describe_params, place, short_place};
 use gpudibs_jobs::End;
+use gpudibs_jobs::Node;
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::hosts;
 use gpudibs_pool::text::{self, quote};
@@ -14,10 +15,17 @@ pub const LONGEST_NAME: usize = 28;
 
 /// Its id, user, name, parameters, state, place, time and reason.
 pub fn job_row(job: &Job) -> [Cell; 8] {
-    let place = job
-        .state
-        .run()
-        .map(|run| short_place(&hosts::fold(run.hosts()).join(","), run.gpus().iter().map(|gpu| gpu.index)));
+    let place = job.state.run().map(|run| {
+        let indices = |node: &Node| Vec::from_iter(node.gpus.iter().map(|gpu| gpu.index));
+        let alike = run.nodes().chunk_by(|a, b| indices(a) == indices(b));
+        let places = alike.map(|nodes| {
+            short_place(
+                &hosts::fold(nodes.iter().map(|node| node.host.as_str())).join(","),
+                indices(&nodes[0]),
+            )
+        });
+        Vec::from_iter(places).join(" ")
+    });
     let time = if job.is_queued() { Some(job.spec.created_at.age()) } else { job.run_time() };
     let attempt = (job.attempt.id.number > 1).then(|| format!("attempt {}", job.attempt.id.number));
     let why =
@@ -39,7 +47,7 @@ pub fn job_row(job: &Job) -> [Cell; 8] {
 pub fn advise_after_oom(jobs: &[Job]) {
     let is_gpu_oom = |job: &&Job| job.attempt.is_mine() && job.state.end().is_some_and(End::is_gpu_oom);
     let failed = Vec::from_iter(jobs.iter().filter(is_gpu_oom).filter(|job| job.spec.slurm.is_none()));
-    let cards = failed.iter().filter_map(|job| job.state.run()).flat_map(|run| run.gpus());
+    let cards = failed.iter().filter_map(|job| job.state.run()).flat_map(|run| run.all_gpus());
     let Some(largest_mb) = cards.filter_map(|gpu| gpu.memory_total_mb).max() else { return };
     let which = match &failed[0].spec.batch {
         Some(batch) if failed.len() > 1 => {

@@ -79,7 +79,10 @@ fn doctor_runs_every_check_and_gives_a_fix_for_each_problem() {
         .iter()
         .filter(|check| check["host"] == "a")
         .map(|check| check["check"].as_str().unwrap());
-    assert_eq!(checks.collect::<Vec<_>>(), ["ssh", "helper", "file system", "driver", "clock", "logout"]);
+    assert_eq!(
+        checks.collect::<Vec<_>>(),
+        ["ssh", "helper", "file system", "driver", "clock", "logout", "network"]
+    );
     lab.change_gpu("a", 1, json!({"fault": "the GPU is lost"}));
     lab.write("gpus/b.json", "rubbish");
     lab.make_folder("pool/locks", 0o1777);

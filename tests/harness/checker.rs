@@ -1,6 +1,6 @@
 //! Judges a pool at rest by what its jobs recorded as `fixtures/witness`. It shares no code with gpudibs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
@@ -19,6 +19,8 @@ pub struct Verdict {
 
 pub const DOUBLE_BOOKED: &str = "one GPU, one job";
 pub const RAN_TWICE: &str = "one attempt, one run";
+pub const RAN_UNCLAIMED: &str = "only what the claim names runs";
+pub const CALLED_DEAD: &str = "an attempt ends after all its nodes";
 const LOST: &str = "no job is lost";
 const RESULT_LOST: &str = "no result is lost";
 const UNTRUE: &str = "the files are the truth";
@@ -77,7 +79,8 @@ pub fn judge_bookings(pool: &Path, bookings: &[(Value, String)]) -> Vec<String> 
             serde_json::from_str(&text(&pool.join("jobs").join(&attempt).join(file))).unwrap_or(Value::Null)
         };
         let (spec, claim) = (json("job.json"), json("claim.json"));
-        for card in claim["gpus"].as_array().into_iter().flatten() {
+        let nodes = claim["nodes"].as_array().cloned().unwrap_or_else(|| vec![claim.clone()]);
+        for card in nodes.iter().flat_map(|node| node["gpus"].as_array().into_iter().flatten()) {
             // Its lock lies between these two times.
             let intrudes = |(booking, known_at): &&(Value, String)| {
                 [&spec["created_at"], &claim["started_at"]]
@@ -147,8 +150,15 @@ impl Verdict {
         };
         require(!saw("in use"), DOUBLE_BOOKED, "shared a card");
         require(!saw("overbooked"), DOUBLE_BOOKED, "met more promises than fit");
-        require(runs.len() <= 1, RAN_TWICE, "ran again");
-        require(!saw("was called dead"), LOST, "was called dead while it ran");
+        let nodes = BTreeSet::from_iter(
+            runs.iter().map(|(_, record)| record.lines().find(|line| line.starts_with("node "))),
+        );
+        require(
+            runs.len() <= nodes.len() && (runs.len() <= 1 || !nodes.contains(&None)),
+            RAN_TWICE,
+            "ran again",
+        );
+        require(!saw("was called dead"), CALLED_DEAD, "was called dead while it ran");
     }
 
     fn judge_attempt(&mut self, folder: &Path, runs: &[(String, String)], is_accepted: bool) {
@@ -183,7 +193,19 @@ impl Verdict {
             LOST,
             "was pre-empted, and is not pre-emptible",
         );
-        require(runs.iter().all(|(host, _)| claim["host"] == **host), UNTRUE, "ran elsewhere");
+        let nodes = claim["nodes"].as_array().cloned().unwrap_or_else(|| vec![claim.clone()]);
+        require(
+            runs.iter().all(|(host, _)| nodes.iter().any(|node| node["host"] == **host)),
+            RAN_UNCLAIMED,
+            "ran elsewhere",
+        );
+        let successes = runs.iter().filter(|(_, record)| record.contains("exited with 0\n")).count();
+        require(
+            status != "completed"
+                || json("job.json")["needs"]["nodes"].as_u64().unwrap_or(1) == successes as u64,
+            UNTRUE,
+            "did not complete on every node",
+        );
         for left in
             runs.iter().flat_map(|(_, record)| record.lines()).filter_map(|line| line.strip_prefix("left "))
         {
@@ -199,7 +221,9 @@ impl Verdict {
                 &format!("has lost {left}"),
             );
         }
-        if !runs.is_empty() && status != "lost" {
+        // The end of a job across hosts may be that of a node which never ran.
+        if !runs.is_empty() && status != "lost" && (runs.len() == nodes.len() || end["exit_code"].is_number())
+        {
             let code = word("exit_code");
             require(
                 code.parse().ok() == end["exit_code"].as_i64() && !code.is_empty(),

@@ -5,6 +5,7 @@ mod accounts;
 mod back_ends;
 pub mod checker;
 pub mod faults;
+mod networks;
 mod ran;
 mod slurm;
 mod sshd;
@@ -265,7 +266,10 @@ impl Lab {
 
     /// Stops a job's supervisor, and first its watchdog, which would continue it. Returns both.
     pub fn freeze(&self, id: &str) -> [i32; 2] {
-        let supervisor = self.supervisor(id);
+        self.freeze_pid(self.supervisor(id))
+    }
+
+    pub fn freeze_pid(&self, supervisor: i32) -> [i32; 2] {
         let is_watchdog = |(pid, line): &(i32, String)| {
             line.contains(" watchdog ")
                 && gpudibs_locks::processes::stat(*pid).is_some_and(|stat| stat.ppid == supervisor)

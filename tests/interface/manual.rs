@@ -54,7 +54,7 @@ fn plain_hosts() -> Lab {
 /// Types each example of the page. It must succeed, and so must the jobs that it submits. The user's own
 /// programs are stand-ins, and the ids that a page makes up become real ones.
 fn run_examples(lab: &Lab, page: &str) -> usize {
-    for name in ["python", "torchrun", "make", "nvidia-smi"] {
+    for name in ["python", "torchrun", "accelerate", "make", "nvidia-smi"] {
         for folder in ["bin", "far-bin"] {
             lab.write(&format!("{folder}/{name}"), "#!/bin/sh");
         }

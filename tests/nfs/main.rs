@@ -2,6 +2,7 @@
 //! Only the GPUs are simulated. `scripts/test-nfs --help` lists the arguments.
 #![allow(clippy::unwrap_used)]
 
+mod across_hosts;
 mod calls;
 mod cluster;
 mod crowd;
@@ -51,6 +52,7 @@ const SCENARIOS: &[Scenario] = &scenarios![
     outages::a_host_loses_power_and_comes_back: Whole,
     outages::a_host_that_is_cut_off_keeps_its_jobs_and_obeys_limits_and_cancels: Short,
     outages::the_server_restarts: Whole,
+    across_hosts::a_job_is_retried_only_once_its_node_without_power_or_disk_is_back: Whole,
     mounts::a_pool_that_one_host_mounts_otherwise_works_or_is_explained: Whole,
     logout::jobs_and_runners_outlive_a_logout_or_are_refused: Whole,
 ];

@@ -13,7 +13,7 @@ use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use crate::harness::checker::{DOUBLE_BOOKED, RAN_TWICE};
+use crate::harness::checker::{CALLED_DEAD, DOUBLE_BOOKED, RAN_TWICE, RAN_UNCLAIMED};
 use crate::harness::faults::{ACTS, Fate, Faults, Step, role_of};
 use crate::harness::*;
 
@@ -27,7 +27,7 @@ fn the_promises_hold() {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (jobs, seed) = (number("GPUDIBS_TEST_JOBS", 300), number("GPUDIBS_TEST_SEED", 1));
     let chaos = Chaos::new(seed as u64, |_| None);
-    chaos.rage(Pace { jobs_per_fault: 3, longest_job_ms: 200 }, || {
+    chaos.rage(Pace { jobs_per_fault: 3, longest_job_ms: 200, jobs_per_wide_job: 12 }, || {
         chaos.accepted.lock().unwrap().len() >= jobs
     });
     let (lab, accepted) = (&chaos.lab, chaos.accepted.lock().unwrap());
@@ -71,11 +71,48 @@ fn without_the_claim_the_checker_finds_an_attempt_that_ran_twice() {
     });
 }
 
+/// The cards of a host that has made its offer are let go.
+#[test]
+fn without_an_offerer_keeping_its_cards_the_checker_finds_a_card_with_two_jobs() {
+    finds_among(DOUBLE_BOOKED, 2, |step| {
+        let is_offer = step.name == "link jobs/*/rounds.d/*" && step.path.extension().is_some();
+        let locks =
+            std::fs::read_dir(step.path.ancestors().nth(4).filter(|_| is_offer)?.join("locks")).ok()?;
+        for path in locks.flatten().map(|entry| entry.path()) {
+            let lock: serde_json::Value =
+                serde_json::from_slice(&std::fs::read(&path).unwrap_or_default()).unwrap_or_default();
+            let _ = (lock["holder"]["supervisor"]["pid"] == step.pid).then(|| std::fs::remove_file(path));
+        }
+        None
+    });
+}
+
+/// Those whom a *go* lists run whatever the claim and the file `cancel` say, and a cancel has time to come between.
+#[test]
+fn without_one_claim_for_all_nodes_the_checker_finds_a_run_that_no_claim_names() {
+    finds_among(RAN_UNCLAIMED, 1, |step| match step.name.as_str() {
+        "link jobs/*/rounds.d/*" => Some(Fate::Delay(Duration::from_millis(500))),
+        _ => step.is("obey-claim").then(|| {
+            let _ = std::fs::remove_file(step.path.join("cancel"));
+            Fate::Skip
+        }),
+    });
+}
+
+#[test]
+fn without_awaiting_every_node_the_checker_finds_one_that_outlived_its_attempt() {
+    finds_among(CALLED_DEAD, 2, |step| step.is("await-nodes").then_some(Fate::Skip));
+}
+
 fn finds(breach: &str, sabotage: fn(&Step) -> Option<Fate>) {
+    finds_among(breach, u8::MAX, sabotage);
+}
+
+fn finds_among(breach: &str, jobs_per_wide_job: u8, sabotage: fn(&Step) -> Option<Fate>) {
     let chaos = Chaos::new(1, sabotage);
     let is_found = || chaos.lab.judge(&[]).breaches.iter().any(|found| found.starts_with(breach));
     // Two jobs meet sooner on a card if they stay longer.
-    let pace = Pace { jobs_per_fault: 1, longest_job_ms: 900 };
+    let pace = Pace { jobs_per_fault: 1, longest_job_ms: 900, jobs_per_wide_job };
     chaos.rage(pace, || is_found() || chaos.accepted.lock().unwrap().len() > 3000);
     chaos.lab.end_all();
     println!("after {} jobs", chaos.accepted.lock().unwrap().len());
@@ -86,6 +123,8 @@ fn finds(breach: &str, sabotage: fn(&Step) -> Option<Fate>) {
 struct Pace {
     jobs_per_fault: usize,
     longest_job_ms: u16,
+    /// One submit in so many is of jobs across hosts.
+    jobs_per_wide_job: u8,
 }
 
 struct Chaos {
@@ -140,9 +179,10 @@ impl Chaos {
         let dice =
             Arc::new(Mutex::new(Dice { rng: Rng::with_seed(seed), armed: None, faults: BTreeMap::new() }));
         let shared = dice.clone();
-        let faults = Faults::serve(&lab, &ACTS, move |step| {
-            sabotage(step).unwrap_or_else(|| shared.lock().unwrap().decide(step))
-        });
+        let faults =
+            Faults::serve(&lab, &[&ACTS[..], &["obey-claim", "await-nodes"]].concat(), move |step| {
+                sabotage(step).unwrap_or_else(|| shared.lock().unwrap().decide(step))
+            });
         Chaos {
             _faults: faults,
             lab,
@@ -180,7 +220,15 @@ impl Chaos {
             let recent = rng.choice(&mine[mine.len().saturating_sub(BACKLOG)..]).cloned();
             let is_busy = self.lab.names_in(&format!("pool/users/user{}/tickets", uid % 10)).len() > BACKLOG;
             let (updated, update) = (recent.clone(), ["--time 1h", "--gpus 3"].get(rng.usize(..10)).copied());
+            let is_gathering = |id: &&String| {
+                let has = |name| self.lab.path(&format!("pool/jobs/{id}/{name}")).exists();
+                has("rounds.d") && !has("claim.json")
+            };
+            let gathering = mine.iter().rev().take(4 * BACKLOG).find(is_gathering).filter(|_| rng.bool());
             let arguments = match (rng.u8(..21), recent) {
+                _ if update.is_none() && gathering.is_some() => {
+                    format!("cancel {}", gathering.map_or("", String::as_str))
+                }
                 (_, Some(id)) if update.is_some() => format!("update {id} {}", update.unwrap_or_default()),
                 (20, Some(_)) => format!("requeue {}", mine[mine.len() - 1]),
                 (0..2, Some(id)) if !is_busy => format!("cancel {id}"),
@@ -270,7 +318,13 @@ fn submission(rng: &mut Rng, recent: Option<String>, pace: Pace) -> String {
         4 => " --cpus 1 --mem 100M",
         _ => "",
     };
-    if rng.u8(..4) == 0 {
+    // A job across hosts that has waited takes a second or two to gather, so no large sweep is of those.
+    let is_large_sweep = options.contains("--sweep") && !options.contains("--max-running");
+    if rng.u8(..pace.jobs_per_wide_job) == 0
+        && !(is_large_sweep || options.contains("--host") || options.contains("--cpus"))
+    {
+        options += [" --nodes 2", " --nodes 2", " --nodes 3"][rng.usize(..3)];
+    } else if rng.u8(..4) == 0 {
         options += &format!(" --share {0} --env SHARE={0}", [5, 10, 15][rng.usize(..3)]);
     }
     let code = if rng.u8(..8) == 0 { 3 } else { 0 };
@@ -278,7 +332,7 @@ fn submission(rng: &mut Rng, recent: Option<String>, pace: Pace) -> String {
         if rng.u8(..5) == 0 { "keep kept-$GPUDIBS_JOB_ID; keep $GPUDIBS_OUTPUT/model; " } else { "" };
     options += if results.is_empty() { "" } else { " --artifact kept-{gpudibs.id}" };
     format!(
-        "submit {options} -- ../witness '{results}work 0.{:03}; exit {code}'",
+        "submit {options} -- ../witness '{results}work 0.{:03}; [ -z \"$NODE_RANK\" ] || work 0.$NODE_RANK; exit {code}'",
         rng.u16(..pace.longest_job_ms)
     )
 }

@@ -19,9 +19,12 @@ const HOLD: &str = "../witness 'await $LAB/gate'";
 
 const LEAVE_RESULTS: &str = "keep kept; keep $GPUDIBS_OUTPUT/model";
 
+const ACROSS_HOSTS: &str = "a job across hosts";
+const WAITING_ACROSS_HOSTS: &str = "a job across hosts that waits";
+
 type Story = (&'static str, fn(&Telling));
 
-const STORIES: [Story; 11] = [
+const STORIES: [Story; 13] = [
     ("results", |it| {
         it.begin();
         it.submit(&format!("--snapshot --artifact kept -- ../witness '{LEAVE_RESULTS}'"));
@@ -107,6 +110,18 @@ const STORIES: [Story; 11] = [
         it.lab.crash(&id);
         it.begin();
     }),
+    (ACROSS_HOSTS, |it| {
+        it.begin();
+        it.submit("--nodes 2 -- ../witness 'exit $((3 * NODE_RANK))'");
+    }),
+    (WAITING_ACROSS_HOSTS, |it| {
+        let id = it.submit("--nodes 2 --hold -- ../witness :").remove(0);
+        it.begin();
+        if it.run(&format!("release {id}")).code != Some(0) {
+            it.faults.take();
+            it.lab.run(&format!("release {id}"));
+        }
+    }),
     ("a batch", |it| {
         let id = it.submit("--batch b -- ../witness 'exit 3'").remove(0);
         it.lab.await_status(&id, "failed");
@@ -162,7 +177,7 @@ fn the_promises_hold_whichever_sync_exceeds_the_quota() {
 #[test]
 fn the_promises_hold_wherever_the_script_dies() {
     let tell = |victims: &str, step: usize| {
-        let it = Telling::new(None, |_| None);
+        let it = Telling::new(1, None, |_| None);
         let trap = format!("echo >>$LAB/steps; [ $(wc -l <$LAB/steps) != {step} ] || kill -KILL {victims}");
         it.lab.write("trap", format!("unset BASH_ENV; set -T; trap '{trap}' DEBUG"));
         it.submit(&format!(
@@ -198,7 +213,7 @@ fn at_every_step(
     let is_look = |point: &Point| LOOKS.iter().any(|verb| point.name.starts_with(verb));
     for (title, story) in STORIES {
         let tell = |target: Option<Point>| {
-            let it = Telling::new(target, fault);
+            let it = Telling::new(if title.starts_with(ACROSS_HOSTS) { 2 } else { 1 }, target, fault);
             story(&it);
             (it.end(), std::mem::take(&mut *it.log.lock().unwrap()))
         };
@@ -237,8 +252,15 @@ struct Telling {
 }
 
 impl Telling {
-    fn new(target: Option<Point>, fault: impl Fn(&Step) -> Option<Fate> + Send + 'static) -> Telling {
-        let (lab, log) = (Lab::new(&[("a", &[24, 24])]).with_witness(), Arc::new(Mutex::new(Log::default())));
+    fn new(
+        hosts: usize,
+        target: Option<Point>,
+        fault: impl Fn(&Step) -> Option<Fate> + Send + 'static,
+    ) -> Telling {
+        let (lab, log) = (
+            Lab::new(&[("a", &[24, 24][..]), ("b", &[24, 24])][..hosts]).with_witness(),
+            Arc::new(Mutex::new(Log::default())),
+        );
         let shared = log.clone();
         let faults = Faults::serve(&lab, &[&ACTS[..], &LOOKS].concat(), move |step| {
             let mut log = shared.lock().unwrap();
@@ -292,7 +314,10 @@ impl Telling {
         if !lab.locks().is_empty() {
             // Cards stay kept for moments after an asker has died.
             let now = if lab.locks().iter().any(|name| name.ends_with(".promises")) { "" } else { "--now" };
-            lab.run(&format!("run {now} --gpus 2 -- ../witness :")).ok();
+            let hosts = lab.read("pool/hosts.txt");
+            hosts.lines().for_each(|host| {
+                drop(lab.run(&format!("run {now} --host {host} --gpus 2 -- ../witness :")).ok())
+            });
             lab.await_no_process();
         }
         assert!(lab.read("told").len() <= 1, "--on-end ran twice");

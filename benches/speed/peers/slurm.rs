@@ -1,4 +1,4 @@
-//! A Slurm of one node.
+//! A Slurm of its own.
 
 use super::Scheduler;
 use crate::harness::Lab;
@@ -10,7 +10,11 @@ pub struct Slurm {
 
 impl Slurm {
     pub fn start(gpus: usize, is_tuned: bool) -> Slurm {
-        let mut lab = Lab::new(&[("node", &[])]);
+        Slurm::with_nodes(&["node"], gpus, is_tuned)
+    }
+
+    pub fn with_nodes(names: &[&str], gpus: usize, is_tuned: bool) -> Slurm {
+        let mut lab = Lab::new(&Vec::from_iter(names.iter().map(|name| (*name, &[][..]))));
         let tuning =
             if is_tuned { "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0" } else { "" };
         lab.start_slurm(gpus, &format!("SelectTypeParameters=CR_CPU\n{tuning}"));

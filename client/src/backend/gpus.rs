@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpudibs_jobs::Node;
 use gpudibs_jobs::rests::CardRecords;
 use gpudibs_jobs::{Attempt, JobId};
 use gpudibs_policy::{
@@ -262,7 +263,10 @@ impl GpuReport {
 /// One quiet reading says little, so the job's own record is asked.
 fn long_idle(pool: &Pool, job: &str, gpu: &Gpu) -> Option<Duration> {
     gpu.utilization_gpu.filter(|&load| load < IDLE_BELOW)?;
-    let usage = Attempt::last_of(&pool.jobs().ok()?, &JobId::parse(job)?).ok()??.usage()?;
+    let attempt = Attempt::last_of(&pool.jobs().ok()?, &JobId::parse(job)?).ok()??;
+    let has_card = |node: &Node| node.gpus.iter().any(|given| given.uuid == gpu.uuid);
+    let rank = attempt.state_as_opened().ok()?.run()?.nodes().iter().position(has_card)?;
+    let usage = attempt.of_rank(rank).ok()?.usage()?;
     usage
         .idle_cards(pool.settings.jobs.idle_after)
         .find(|(index, _)| *index == gpu.index)

@@ -46,9 +46,9 @@ pub trait Backend: Send + Sync {
         options: &ResourceOptions,
         _old: Option<&SlurmAsk>,
         needs: &mut Needs,
-        has_gpu_count: bool,
+        _has_gpu_count: bool,
     ) -> Result<Option<SlurmAsk>> {
-        options.apply_to_one_host(needs, has_gpu_count).map(|()| None)
+        options.apply_to_each_host(needs).map(|()| None)
     }
 
     /// Warns if a logout from this machine would harm the jobs that are about to be submitted.

@@ -21,8 +21,8 @@ pub enum DryRun {
     Skipped(End),
     /// gpudibs would choose the cards.
     Choice {
-        /// A failure of the kind `NoGpuNow` means that the job could not start now.
-        choice: Result<(String, Offer)>,
+        /// A failure of the kind `NoGpuNow` means that the job could not start now. It has a host for each node.
+        choice: Result<Vec<(String, Offer)>>,
         /// Without free cards: the host on which pre-emptible jobs would give way to the job.
         preemption: Option<(String, Preemption)>,
         /// Each host's name, with what it has free or why it has nothing.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpudibs_jobs::{
-    Attempt, CodeState, End, HostUse, JobId, JobOutcome, JobState, Spec, State, Status, Usage,
+    Attempt, CodeState, End, HostUse, JobId, JobOutcome, JobState, Run, Spec, State, Status, Usage,
 };
 use gpudibs_pool::{Dir, Timestamp, account, hosts};
 use serde::Serialize;
@@ -261,7 +261,14 @@ impl Job {
     }
 
     pub fn usage(&self) -> Option<Usage> {
-        self.state.run().and_then(|_| self.attempt.usage())
+        self.attempt.usage_of(self.state.run()?)
+    }
+
+    /// What each of its supervisors runs that has not recorded an end, with its rank.
+    pub fn unfinished_parts(&self) -> Vec<(usize, &Run)> {
+        let Some(run) = self.state.run() else { return Vec::new() };
+        let ranks = self.attempt.unfinished_ranks(run).unwrap_or_default();
+        run.parts().into_iter().enumerate().filter(|(rank, _)| ranks.contains(rank)).collect()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpudibs_jobs::{JobId, Status, Stream, Usage};
+use gpudibs_jobs::{JobId, Node, Status, Stream, Usage};
 use gpudibs_pool::Timestamp;
 use serde::Serialize;
 
@@ -30,6 +30,7 @@ pub struct JobObject {
     slurm_job_id: Option<String>,
     /// All that it runs on, of which `host` is the first.
     hosts: Option<Vec<String>>,
+    nodes: Option<Vec<NodeObject>>,
     exit_code: Option<i32>,
     attempt: u32,
     created_at: Timestamp,
@@ -57,6 +58,12 @@ pub struct JobObject {
     cpu_seconds: Option<f64>,
 }
 
+#[derive(Serialize)]
+struct NodeObject {
+    host: String,
+    gpu_indices: Vec<u32>,
+}
+
 impl Job {
     pub fn object(&self) -> JobObject {
         let (run, end, dir) = (self.state.run(), self.state.end(), &self.attempt.dir);
@@ -82,6 +89,13 @@ impl Job {
             remote_pid: run.map(|run| run.holder.group.pid),
             slurm_job_id: self.slurm_job_id(),
             hosts: run.map(|run| run.hosts().map(String::from).collect()),
+            nodes: run.map(|run| {
+                let object = |node: &Node| NodeObject {
+                    host: node.host.clone(),
+                    gpu_indices: node.gpus.iter().map(|gpu| gpu.index).collect(),
+                };
+                run.nodes().iter().map(object).collect()
+            }),
             exit_code: end.and_then(|end| end.exit_code),
             attempt: self.attempt.id.number,
             created_at: self.spec.created_at,

@@ -1,6 +1,6 @@
 //! How a job is put into words, the same in every command.
 
-use gpudibs_jobs::{Command, Run, Spec, Wait};
+use gpudibs_jobs::{Command, Node, Run, Spec, Wait};
 use gpudibs_policy::gigabytes;
 use gpudibs_pool::OsText;
 use gpudibs_pool::text::quote;
@@ -35,12 +35,15 @@ pub fn describe_params<K: AsRef<str>, V: AsRef<str>>(point: &[(K, V)]) -> String
         .join(" ")
 }
 
-/// `gpu03, GPU 1 (A40, 45 GB free)`
+/// `gpu03, GPU 1 (A40, 45 GB free)`, for each node.
 pub fn place(run: &Run) -> String {
-    describe_place(
-        &Vec::from_iter(run.hosts()).join(" "),
-        run.gpus().iter().map(|gpu| (gpu.index, gpu.model.as_str(), gpu.memory_free_mb)),
-    )
+    let of_node = |node: &Node| {
+        describe_place(
+            &node.host,
+            node.gpus.iter().map(|gpu| (gpu.index, gpu.model.as_str(), gpu.memory_free_mb)),
+        )
+    };
+    Vec::from_iter(run.nodes().iter().map(of_node)).join("; ")
 }
 
 pub fn describe_place<'a>(host: &str, gpus: impl Iterator<Item = (u32, &'a str, Option<u64>)>) -> String {

@@ -37,9 +37,8 @@ impl ResourceOptions {
             .chain(&mut self.sbatch_option)
     }
 
-    /// For a back end that runs a job on one host.
-    pub(crate) fn apply_to_one_host(&self, needs: &mut Needs, has_gpu_count: bool) -> Result<()> {
-        let (nodes, total) = self.nodes_and_total_gpus()?;
+    /// For a back end other than Slurm: sets the processors and the memory that the job asks for.
+    pub(crate) fn apply_to_each_host(&self, needs: &mut Needs) -> Result<()> {
         let for_slurm = ResourceOptions {
             preemptible: None,
             cpus: None,
@@ -48,11 +47,9 @@ impl ResourceOptions {
             nodes: None,
             ..self.clone()
         };
-        if for_slurm != ResourceOptions::default() || nodes > Some(1) {
-            return Err(Failure::usage(
-                "--partition, --qos, --account, --nodes and --sbatch-… need a Slurm pool",
-            )
-            .hint("here a job runs on one host"));
+        if for_slurm != ResourceOptions::default() {
+            return Err(Failure::usage("--partition, --qos, --account and --sbatch-… need a Slurm pool")
+                .hint("leave them out here"));
         }
         needs.cpus =
             self.cpus.as_deref().map(|text| parse_count(text, "processors", 0)).transpose()?.or(needs.cpus);
@@ -62,9 +59,7 @@ impl ResourceOptions {
             .map(|text| parse_size(&text.to_string_lossy()))
             .transpose()?
             .or(needs.memory_mb);
-        if let Some(total) = total {
-            needs.gpus = shape(total, Some(1), has_gpu_count.then_some(needs.gpus), || Ok(total))?.1;
-        }
+
         Ok(())
     }
 

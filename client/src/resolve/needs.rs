@@ -56,14 +56,7 @@ impl GpuOptions {
             ))
             .hint("leave out --gpus"));
         }
-        if let Some(most) =
-            client.pool.settings.limits.gpus_per_user.filter(|&most| gpus > most && !old.preemptible)
-        {
-            return Err(Failure::usage(format!(
-                "the job needs {gpus} GPUs, and the pool allows {most} per user"
-            ))
-            .hint("ask for less, or ask the pool's owner to raise limits.gpus_per_user"));
-        }
+
         let share_mb = self.share_mb.or(old.share_mb).filter(|&mb| mb > 0);
         if share_mb.is_some() && gpus == 0 {
             return Err(Failure::usage("--share needs a GPU to share"));

@@ -59,7 +59,8 @@ impl JobRequest {
         if self.priority != 0 {
             client.backend.require(Feature::Priority)?;
         }
-        if self.interactive && slurm.as_ref().is_some_and(|ask| ask.nodes > Some(1)) {
+        if self.interactive && (needs.spans_hosts() || slurm.as_ref().is_some_and(|ask| ask.nodes > Some(1)))
+        {
             return Err(Failure::usage("a shell runs on one node"));
         }
         let (created_at, umask) = (Timestamp::now(), current_umask());

@@ -191,7 +191,9 @@ impl<'a> Snapshots<'a> {
             let (jobs, mut originals, mut are_empty) =
                 (self.context.pool.jobs()?, BTreeSet::new(), BTreeSet::new());
             for dependency in after {
-                let Some(last) = Attempt::last_of(&jobs, &dependency.job)?.filter(Attempt::is_mine) else {
+                let Some(last) =
+                    Attempt::last_of(&jobs, &dependency.job)?.filter(|attempt| attempt.is_mine())
+                else {
                     continue;
                 };
                 let Some(Snapshot { original, copy, .. }) = last.spec()?.snapshot else { continue };

@@ -123,7 +123,7 @@ impl Entry {
         if !is_within(&state, period) {
             return Ok(None);
         }
-        let (spec, usage) = (attempt.current_spec()?, state.run().and_then(|_| attempt.usage()));
+        let (spec, usage) = (attempt.current_spec()?, state.run().and_then(|run| attempt.usage_of(run)));
         Ok(Some(Entry::of(
             attempt.user(),
             &spec,
@@ -147,9 +147,10 @@ impl Entry {
             State::Queued => Some(period.end),
             _ => state.run().map(|run| run.started_at).filter(|&at| at >= period.start),
         };
-        let held = state
-            .run()
-            .map_or(0.0, |run| until.since(run.started_at).as_secs_f64() * run.gpus().len() as f64);
+        // On Slurm only the first node is sampled, and stands for all.
+        let held = state.run().map_or(0.0, |run| {
+            until.since(run.started_at).as_secs_f64() * (run.gpus().len() * run.parts().len()) as f64
+        });
         let share = |seconds: f64| if held > 0.0 { (seconds / held).clamp(0.0, 1.0) } else { 0.0 };
         let usage = usage.unwrap_or_default();
         let sampled = share(usage.utilization.map_or(0.0, |load| load.gpu_seconds));

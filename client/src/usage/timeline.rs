@@ -36,10 +36,14 @@ impl Timeline {
     }
 
     pub fn add(&mut self, run: &Run, time: &Range<Timestamp>, user: &str, name: &str) {
-        for gpu in run.gpus() {
+        for (host, gpu) in
+            run.nodes().iter().flat_map(|node| node.gpus.iter().map(move |gpu| (&node.host, gpu)))
+        {
             let stay =
                 Stay { time: time.clone(), user: user.into(), name: text::clipped(name, 40).into(), jobs: 1 };
-            self.cards.entry((run.host().to_owned(), gpu.index, gpu.uuid.clone())).or_default().push(stay);
+            // Slurm tells no UUIDs, so only a job's first node knows them. A card must still have one row.
+            let uuid = if run.slurm_job_id.is_some() { String::new() } else { gpu.uuid.clone() };
+            self.cards.entry((host.clone(), gpu.index, uuid)).or_default().push(stay);
         }
     }
 

@@ -162,7 +162,7 @@ impl Waitlist {
     /// How many GPUs the user's jobs are about to get from pre-emptible ones.
     pub fn awaited_gpus(&self) -> u32 {
         let awaiting = self.entries.iter().filter(|entry| entry.is_under_way() && !entry.is_starting);
-        awaiting.map(|entry| entry.ticket.needs.gpus).fold(0, u32::saturating_add)
+        awaiting.map(|entry| entry.ticket.needs.total_gpus()).fold(0, u32::saturating_add)
     }
 
     pub fn wants_several_gpus(&self) -> bool {

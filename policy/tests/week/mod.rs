@@ -210,13 +210,18 @@ impl Lab<'_> {
         };
         let keeper_of =
             |turn| (0..4).find(|&at| at != host && self.keeps[at].is_some_and(|it| it.turn == turn));
-        let plan = plan(state, &contenders, |turn, criteria: Criteria| {
-            let fits = |at: usize| fits_in(&views[at], criteria, self.now);
-            let there = keeper_of(turn).and_then(fits);
-            fits(host).is_some_and(|here| {
-                there.is_none_or(|there| is_worth_moving(here, there, self.moves[turn.key]))
-            })
-        });
+        let plan = plan(
+            state,
+            &contenders,
+            |turn, criteria: Criteria| {
+                let fits = |at: usize| fits_in(&views[at], criteria, self.now);
+                let there = keeper_of(turn).and_then(fits);
+                fits(host).is_some_and(|here| {
+                    there.is_none_or(|there| is_worth_moving(here, there, self.moves[turn.key]))
+                })
+            },
+            |_, _, _, _| gpudibs_policy::Part::NoHosts,
+        );
         if let Some((turn, at)) = plan.reservation.and_then(|it| Some((it.turn, keeper_of(it.turn)?))) {
             (self.keeps[at], self.moves[turn.key]) = (None, self.moves[turn.key] + 1);
         }

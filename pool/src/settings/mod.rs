@@ -86,6 +86,7 @@ struct TypedHost {
     name: Vec<String>,
     #[serde(default, deserialize_with = "checks::destination")]
     ssh_alias: Option<String>,
+    address: Option<String>,
     transport: Option<Transport>,
     enabled: Option<bool>,
     note: Option<String>,
@@ -179,6 +180,7 @@ impl TypedHost {
         if host.name != "localhost" {
             host.transport = self.transport.unwrap_or(host.transport);
         }
+        host.address = self.address.as_ref().map(|address| address.trim().into()).or(host.address.take());
         host.enabled = self.enabled.unwrap_or(host.enabled);
         host.note = self.note.clone().or(host.note.take());
         host.exclude_gpus.extend(self.exclude_gpus.iter().flatten());

@@ -68,6 +68,9 @@ pub struct JobSettings {
     pub retry_delay: Duration,
     #[serde(deserialize_with = "checks::limit")]
     pub on_end_timeout: Duration,
+    /// How long one host of a job may be silent before the job's other hosts stop.
+    #[serde(deserialize_with = "checks::limit")]
+    pub node_timeout: Duration,
     /// How long a job may hold a card idle before it is flagged.
     #[serde(deserialize_with = "checks::limit")]
     pub idle_after: Duration,
@@ -80,6 +83,7 @@ impl Default for JobSettings {
             conda: None,
             retry_delay: Duration::from_secs(5),
             on_end_timeout: Duration::from_secs(60),
+            node_timeout: Duration::from_secs(300),
             idle_after: Duration::from_secs(1800),
         }
     }

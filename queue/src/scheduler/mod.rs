@@ -1,5 +1,6 @@
 //! Working out whose turn it is on this host, from the files.
 
+mod gathering;
 mod planning;
 
 use std::borrow::Cow;
@@ -13,6 +14,7 @@ use gpudibs_pool::{OrLog, Pool, Result, Timestamp, account};
 use crate::better_hosts::BetterHosts;
 use crate::confirmation::Confirmation;
 use crate::neighbours::Neighbours;
+use crate::other_hosts::OtherHosts;
 use crate::reservations::Reserved;
 use crate::retries;
 use crate::runner_status::{ReservedFor, RunnerStatus};
@@ -31,6 +33,11 @@ pub struct HostScheduler {
     pub(crate) mine: Waitlist,
     pub(crate) neighbours: Neighbours,
     better_hosts: BetterHosts,
+    other_hosts: OtherHosts,
+    /// This host's parts of the caller's jobs across hosts that have room on all of theirs.
+    gatherings: Vec<(AttemptId, Preemption)>,
+    /// The last of those for which cards were offered, and when.
+    offered: Option<(AttemptId, Instant)>,
     pub reserved_for: Option<ReservedFor>,
     pub(crate) drains_for: Option<AttemptId>,
     /// The other user whose reservation was in the last plan, with their runners.
@@ -88,6 +95,9 @@ impl HostScheduler {
             mine: Waitlist::on(host, &account::my_name()),
             neighbours: Neighbours::default(),
             better_hosts: BetterHosts::default(),
+            other_hosts: OtherHosts::default(),
+            gatherings: Vec::new(),
+            offered: None,
             reserved_for: None,
             drains_for: None,
             keeper: None,
@@ -117,12 +127,19 @@ impl HostScheduler {
     }
 
     pub fn decide(&mut self, pool: &Pool, input: SchedulerInput) -> Result<Decision> {
-        self.refused.retain(|(id, _)| self.mine.entries.iter().any(|entry| entry.id == *id));
         self.mine.end_backoffs();
+        // While a refusal shows, the other hosts of a job across hosts do not count on this one, so it ends with its pause.
+        let stands = |entry: &Entry| !entry.ticket.needs.spans_hosts() || entry.backoff_until.is_some();
+        self.refused.retain(|(id, _)| self.mine.entries.iter().any(|entry| entry.id == *id && stands(entry)));
         let starts = self.askers_to_start(input);
         if !starts.is_empty() {
             return Ok(Decision { starts, ..Decision::default() });
         }
+        let steps = self.steps_of_gatherings(pool, input);
+        if !steps.starts.is_empty() || !steps.preemptions.is_empty() {
+            return Ok(steps);
+        }
+        self.end_gatherings();
         retries::pause_on_suspect_cards(pool, &mut self.mine, input.view)?;
         let (now, has_changed) = (Timestamp::now(), self.last_view != *input.view);
         let ready_jobs = self.mine.entries.iter().filter(|entry| entry.is_ready(now)).count();
@@ -143,7 +160,7 @@ impl HostScheduler {
             self.neighbours.note_turns(&[]);
             return Ok(Decision::default());
         }
-        self.at_rest = None;
+        (self.at_rest, self.other_hosts.look_again) = (None, None);
         // Cards that have come free, or that this runner may no longer need, are for it to pass on.
         let passes_on = !is_full
             && (input.is_called
@@ -164,7 +181,11 @@ impl HostScheduler {
             && !decision.yields
             && !(depends_on_others && self.neighbours.has_old_runner)
         {
-            let until = depends_on_others.then(|| Instant::now() + DEPENDS_ON_OTHERS);
+            let until = self
+                .other_hosts
+                .look_again
+                .or(depends_on_others.then_some(DEPENDS_ON_OTHERS))
+                .map(|pause| Instant::now() + pause);
             self.at_rest = Some(AtRest { edition: self.mine.edition, ready_jobs, until });
         }
         Ok(decision)
@@ -174,7 +195,9 @@ impl HostScheduler {
     fn askers_to_start(&mut self, input: SchedulerInput) -> Vec<(usize, Vec<Gpu>)> {
         let (mut starts, mut open) = (Vec::new(), Cow::Borrowed(input.view));
         let Waitlist { entries, user, .. } = &mut self.mine;
-        for request in input.view.requests.iter().filter(|request| request.user == *user) {
+        for request in
+            input.view.requests.iter().filter(|request| request.user == *user && !request.spans_hosts)
+        {
             let is_asker = |entry: &Entry| entry.id.job.as_str() == request.job_id && !entry.is_claimed;
             let Some(key) = entries.iter().position(is_asker) else { continue };
             let (entry, mut view) = (&mut entries[key], open.as_ref().clone());
@@ -305,6 +328,25 @@ impl HostScheduler {
         {
             self.moves.get(id).map(|reserved| reserved.write(pool, id).or_log("record a reservation"));
         }
+        let gatherings = Vec::from_iter(
+            plan.gatherings
+                .iter()
+                .filter(|(turn, _)| turn.user == 0)
+                .map(|(turn, part)| (self.id_of(*turn).clone(), part.clone())),
+        );
+        for id in gatherings
+            .iter()
+            .map(|(id, _)| id)
+            .chain(self.reserved_for.iter().map(|(id, _)| id))
+            .filter(|_| self.newcomer.is_none())
+        {
+            self.other_hosts
+                .moves
+                .remove(id)
+                .map(|hosts| hosts.write(pool, id).or_log("record a job's hosts"));
+        }
+        let gathers = !gatherings.is_empty();
+        self.gatherings.extend(gatherings);
         let keeper =
             plan.reservation.and_then(|it| self.neighbours.present.get(it.turn.user.checked_sub(1)?));
         self.keeper = keeper.map(|keeper| (keeper.list.user.clone(), keeper.statuses().to_vec()));
@@ -322,7 +364,7 @@ impl HostScheduler {
         Decision {
             starts: of_caller(plan.starts),
             preemptions: of_caller(plan.preemptions),
-            yields: !theirs.is_empty(),
+            yields: gathers || !theirs.is_empty(),
             calls,
             first,
         }
@@ -387,7 +429,10 @@ enum Cause {
 
 /// The jobs that are given cards or keep them.
 fn turns_of(plan: &Plan) -> impl Iterator<Item = Turn> {
-    placed_by(plan).chain(plan.reservation.map(|it| it.turn)).chain(plan.drain)
+    placed_by(plan)
+        .chain(plan.gatherings.iter().map(|(turn, _)| *turn))
+        .chain(plan.reservation.map(|it| it.turn))
+        .chain(plan.drain)
 }
 
 /// The jobs that start now, or once their victims have gone.

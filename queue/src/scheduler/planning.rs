@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use gpudibs_jobs::{Holdings, last_start};
-use gpudibs_policy::{Card, Contender, Criteria, HostState, Plan, Reservation, Turn, plan};
+use gpudibs_policy::{Card, Contender, Criteria, HostState, HostView, Part, Plan, Reservation, Turn, plan};
 use gpudibs_pool::{Pool, Result, Timestamp};
 
 use super::{HostScheduler, SchedulerInput};
@@ -44,6 +44,12 @@ impl HostScheduler {
             self.neighbours.note_askers(&input.view.requests);
             let mut view = input.view.clone();
             self.neighbours.add_rests(&mut view);
+            // The plan itself keeps the cards for which a job across hosts has asked.
+            for request in input.view.requests.iter().filter(|request| request.spans_hosts) {
+                view.take_request(&request.job_id);
+            }
+            let mut other_hosts = std::mem::take(&mut self.other_hosts);
+            other_hosts.begin_plan();
             let reservation = keeper.zip(oldest.as_ref()).and_then(|(user, (_, (id, since)))| {
                 let key = self.list(user).entries.iter().position(|entry| entry.id == *id)?;
                 Some(Reservation { turn: Turn { user, key }, since: *since })
@@ -78,17 +84,29 @@ impl HostScheduler {
                 reservation,
             };
             let mut moves = HashMap::new();
-            let plan =
-                plan(state, &Vec::from_iter((0..=others).map(contender)), |turn, criteria: Criteria| {
-                    let id = self.id_of(turn);
-                    match reservations::decide(pool, &self.host, &view, id, criteria) {
-                        Where::Elsewhere => return false,
-                        Where::Here => {}
-                        Where::MovesHere(reserved) => drop(moves.insert(id.clone(), reserved)),
-                    }
-                    true
-                });
-            (self.moves, unread) = (moves, plan.unread);
+            let keeps_here = |turn, criteria: Criteria| {
+                let id = self.id_of(turn);
+                match reservations::decide(pool, &self.host, &view, id, criteria) {
+                    Where::Elsewhere => return false,
+                    Where::Here => {}
+                    Where::MovesHere(reserved) => drop(moves.insert(id.clone(), reserved)),
+                }
+                true
+            };
+            let part_of = |turn: Turn, criteria: Criteria, view: &HostView, may_wait| match self.id_of(turn) {
+                // A launcher compares the hosts itself.
+                id if self.newcomer.as_ref() == Some(id) => Part::Gathers { is_here: true, model: None },
+                _ => other_hosts.part_of(
+                    pool,
+                    &self.host,
+                    view,
+                    &self.list(turn.user).entries[turn.key],
+                    criteria,
+                    may_wait,
+                ),
+            };
+            let plan = plan(state, &Vec::from_iter((0..=others).map(contender)), keeps_here, part_of);
+            (self.moves, self.other_hosts, unread) = (moves, other_hosts, plan.unread);
             if unread.is_none() {
                 return Ok(plan);
             }

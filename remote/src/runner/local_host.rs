@@ -111,6 +111,7 @@ impl RunnerHost for LocalHost {
             && news == TicketNews::Nothing
             && !wants_cores
             && scheduler.reserved_for.is_none()
+            && !scheduler.is_gathering()
             && !self.has_asked;
         if !self.lead.takes_look(follows) {
             return Ok(None);

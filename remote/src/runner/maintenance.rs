@@ -4,6 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
+use gpudibs_jobs::index::Heartbeat;
 use gpudibs_jobs::{Attempt, AttemptId, Claim, Claimant, index, settle};
 use gpudibs_locks::{Life, Lock, ProcessId};
 use gpudibs_pool::{OrLog, Pool, Result, account};
@@ -89,17 +90,18 @@ impl Maintenance {
 /// Settles the user's dead attempts on the host, and returns the supervisors of the others. `watched` are the tokens of
 /// supervisors that are known to live, whose attempts need no look.
 pub fn settle_dead(pool: &Pool, host: &str, watched: &HashSet<String>) -> Supervisors {
-    let settle = |id: &AttemptId| -> Result<_> {
-        let attempt = Attempt::open_mine(pool, id)?;
-        Ok(match orphans::settle(pool, &attempt)?.map_or_else(|| attempt.claim(), |_| Ok(None))? {
-            Some(Claim { token, by: Claimant::Run(run) }) if run.holder.machine.is_here() => {
-                Some((run.holder.supervisor, token))
-            }
-            _ => None,
-        })
+    let settle = |Heartbeat { attempt, token, .. }: Heartbeat| -> Result<_> {
+        let attempt = Attempt::open_mine(pool, &attempt)?;
+        let claim = orphans::settle(pool, &attempt)?.map_or_else(|| attempt.claim(), |_| Ok(None))?;
+        let Some(claim @ Claim { by: Claimant::Run(run), .. }) = &claim else { return Ok(None) };
+        let own = claim.supervisors().into_iter().zip(run.parts()).find(|((own, _), _)| *own == token);
+        Ok(own
+            .map(|(_, part)| &part.holder)
+            .filter(|holder| holder.machine.is_here())
+            .map(|holder| (holder.supervisor, token)))
     };
     let heartbeats = index::listed(pool, &account::my_name()).unwrap_or_default().into_iter();
     let unwatched = heartbeats
         .filter(|heartbeat| heartbeat.host.as_deref() == Some(host) && !watched.contains(&heartbeat.token));
-    unwatched.filter_map(|heartbeat| settle(&heartbeat.attempt).or_log("settle a job")?).collect()
+    unwatched.filter_map(|heartbeat| settle(heartbeat).or_log("settle a job")?).collect()
 }

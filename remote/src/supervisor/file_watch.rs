@@ -9,6 +9,7 @@ use gpudibs_pool::OrLog;
 
 use super::control::Control;
 use super::give_way::Askers;
+use super::other_nodes::OtherNodes;
 use super::requests::Requests;
 use super::running_job::RunningJob;
 
@@ -29,17 +30,24 @@ pub fn run(job: &RunningJob, control: &Control, began: Instant, messages: &Recei
     let (mut shown, mut looked, mut heartbeat) = (Instant::now(), Instant::now(), None);
     let (mut askers, mut requests) = (Askers::default(), Requests::new(job, control, began));
     let is_in_slurm = job.run.slurm_job_id.is_some();
+    let mut other_nodes = OtherNodes::of(job);
     loop {
         let mut is_called = false;
         match messages.recv_timeout(TICK) {
             Err(RecvTimeoutError::Disconnected) => return,
             Ok(Message::Look) => is_called = true,
             Ok(Message::Record(stop, _done)) => {
-                job.attempt.record_stop(stop).or_log("record why a job is stopped");
+                job.folder().record_stop(stop).or_log("record why a job is stopped");
             }
             // Without the file, `cancel` turns to `scancel`, and other nodes get KILL.
             Ok(Message::Stopping) if is_in_slurm => drop(job.attempt.dir.touch(files::STOPPING)),
-            Ok(Message::Stopping) | Err(RecvTimeoutError::Timeout) => {}
+            Ok(Message::Stopping) => {
+                other_nodes
+                    .as_ref()
+                    .zip(control.stop())
+                    .map(|(others, stop)| others.tell_of(stop).or_log("stop a job's other nodes"));
+            }
+            Err(RecvTimeoutError::Timeout) => {}
         }
         let is_due = shown.elapsed() >= index::HEARTBEAT_INTERVAL;
         if job.calls.is_some() && (is_called || is_due) {
@@ -54,6 +62,13 @@ pub fn run(job: &RunningJob, control: &Control, began: Instant, messages: &Recei
             heartbeat.take_if(|_| is_flagged.is_none());
             is_to_look |= is_flagged != Some(false) || job.attempt.dir.is_local();
             shown = Instant::now();
+        }
+        if let Some(others) = &mut other_nodes {
+            is_due.then(|| others.check_heartbeat().or_log("look for another node's heartbeat"));
+            job.attempt.dir.refresh();
+            if let Some(stop) = others.stop_due().or_log("look for another node's stop").flatten() {
+                control.ask_to_stop(stop);
+            }
         }
         if is_to_look {
             looked = Instant::now();

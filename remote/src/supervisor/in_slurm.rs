@@ -1,5 +1,6 @@
 //! The supervisor as a Slurm job's one command.
 
+use std::collections::HashMap;
 use std::error::Error;
 use std::ffi::OsString;
 use std::path::Path;
@@ -17,6 +18,8 @@ use gpudibs_slurm::SlurmState;
 use super::launch::{self, Allocation, Placement};
 use super::launch_steps::NotStarted;
 use super::{finish, watch};
+use crate::ranks::Ranks;
+use crate::script::Devices;
 use crate::{probe, terminal};
 
 /// How many times the job's dependencies are checked, a second apart.
@@ -119,7 +122,7 @@ fn await_dependencies(pool: &Pool, after: &mut Vec<Dependency>) -> gpudibs_pool:
             // A dependency that died with its supervisor has no end until somebody asks Slurm.
             let attempts =
                 after.iter().filter_map(|dependency| Attempt::last_of(&jobs, &dependency.job).ok()?);
-            gpudibs_slurm::sync(pool, attempts.filter(Attempt::is_mine).collect(), |_| Ok(()))
+            gpudibs_slurm::sync(pool, attempts.filter(|attempt| attempt.is_mine()).collect(), |_| Ok(()))
                 .or_log("settle the jobs that this one waits for");
         }
         std::thread::sleep(Duration::from_secs(1));
@@ -156,29 +159,37 @@ impl Allocation {
         };
         let nodes = hosts::expand_list(&variable("SLURM_JOB_NODELIST").unwrap_or(host.into()))?;
         let is_ranked = spec.slurm.as_ref().is_some_and(|ask| ask.nodes.is_some());
-        let mut variables = if is_ranked {
-            ranks(pool, host, nodes.len() as u32, spec.needs.gpus.max(1))
-        } else {
-            Vec::new()
-        };
+        let ranks = is_ranked.then(|| Ranks {
+            rank: 0,
+            addresses: [address_of(pool, host)]
+                .into_iter()
+                .chain(nodes.iter().filter(|node| *node != host).cloned())
+                .collect(),
+            per_node: spec.needs.gpus.max(1),
+            interface: None,
+        });
         // Slurm sets this variable at the submit, and leaves it as it was when the job is updated.
         let is_users_own = |option: &String| option.starts_with("-c") || option.starts_with("--cpus-per-");
         let cpus =
             spec.slurm.as_ref().filter(|ask| !ask.options.iter().any(is_users_own)).and_then(|ask| ask.cpus);
-        variables.extend(cpus.map(|cpus| ("SLURM_CPUS_PER_TASK".into(), cpus.to_string())));
+        let variables = Vec::from_iter(cpus.map(|cpus| ("SLURM_CPUS_PER_TASK".into(), cpus.to_string())));
+        let visible = variable("CUDA_VISIBLE_DEVICES").filter(|_| spec.needs.gpus > 0).unwrap_or_default();
+        let mut of_nodes =
+            if nodes.len() > 1 { gpudibs_slurm::gpus_of_nodes(pool, &slurm_job_id) } else { HashMap::new() };
         Ok(Allocation {
             gpus: indices.iter().enumerate().map(given).collect(),
-            visible: variable("CUDA_VISIBLE_DEVICES").filter(|_| spec.needs.gpus > 0).unwrap_or_default(),
-            variables,
+            devices: Devices { visible, variables, ranks },
             slurm_job_id,
-            hosts: nodes,
+            hosts: nodes
+                .into_iter()
+                .map(|node| (node.clone(), of_nodes.remove(&node).unwrap_or_default()))
+                .collect(),
         })
     }
 }
 
-/// The variables of a job across nodes, under their usual names and under the `PET_` names that torchrun reads.
-fn ranks(pool: &Pool, host: &str, nodes: u32, per_node: u32) -> Vec<(String, String)> {
-    // A node's name in Slurm need not resolve.
+/// A node's name in Slurm need not resolve.
+fn address_of(pool: &Pool, host: &str) -> String {
     let said = gpudibs_slurm::call(
         pool,
         "sinfo",
@@ -186,16 +197,7 @@ fn ranks(pool: &Pool, host: &str, nodes: u32, per_node: u32) -> Vec<(String, Str
     );
     let address = said.ok().and_then(|said| Some(said.stdout.lines().last()?.trim().to_owned()));
 
-    let options = [
-        ("MASTER_ADDR", address.unwrap_or_else(gpudibs_pool::account::host_name)),
-        ("NNODES", nodes.to_string()),
-        ("NPROC_PER_NODE", per_node.to_string()),
-        ("NODE_RANK", "0".into()),
-    ];
-    let both = options
-        .into_iter()
-        .flat_map(|(name, value)| [(name.into(), value.clone()), (format!("PET_{name}"), value)]);
-    both.chain([("WORLD_SIZE".into(), (nodes * per_node).to_string())]).collect()
+    address.unwrap_or_else(gpudibs_pool::account::host_name)
 }
 
 fn own_id() -> Option<String> {

@@ -1,30 +1,35 @@
 //! Launching a job: lock its cards, probe them again, claim the attempt, and let the leader run.
 
 use std::io;
+use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
 use gpudibs_jobs::environment::{self, Environment};
 use gpudibs_jobs::index::Heartbeat;
 use gpudibs_jobs::{
-    Attempt, AttemptId, Claim, Claimant, End, Evidence, GivenGpu, Run, Spec, Stop, Tickets, claim_for_run,
-    settle,
+    Attempt, AttemptId, Claim, Claimant, End, Evidence, GivenGpu, NodeEnd, NodeFolder, Run, Spec, Stop,
+    Tickets, claim_for_run, files, settle,
 };
 use gpudibs_locks::machine_wide::reserve_port;
 use gpudibs_locks::{Holder, Machine, ProcessId};
-use gpudibs_pool::{Error, OrLog, Pool, Timestamp, fault, random_hex};
+use gpudibs_pool::{Error, OrLog, OsText, Pool, Timestamp, fault, random_hex};
 use gpudibs_process::cgroup::MemoryCgroup;
 use gpudibs_process::sys;
 use gpudibs_protocol::{Start, StartOutcome};
+use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
-use super::launch_steps::{Launch, NotStarted};
+use super::gather::Membership;
+use super::launch_steps::{Launch, NotStarted, Prepared};
 use super::leader::{self, Leader, Release};
+use super::locking::Verified;
 use super::output::Output;
 use super::running_job::RunningJob;
 use super::watchdog::Watchdog;
 use super::{finish, offer, watch};
 use crate::hand_over::hand_over;
 use crate::preempt;
+use crate::ranks::Ranks;
 use crate::script::{Devices, Ports};
 
 /// How a job comes by its GPUs.
@@ -51,9 +56,12 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
         Placement::Locking(_) => environment::for_job(&spec, sent, pool.settings.host(host).transport),
         Placement::InSlurm(_) => gpudibs_slurm::job_environment(sent),
     };
-    let (output, writers) = Output::open(&attempt, spec.file_mode)
-        .map_err(|error| NotStarted(StartOutcome::Failed(error.to_string())))?;
-    let leader = Leader::fork(&attempt, &spec, &environment, input, writers)?;
+    let (pipes, writers) = Output::make_pipes()?;
+    let leader = Leader::fork(&spec, &environment, input, writers)?;
+    // A job across hosts opens its logs only once this host has its rank.
+    let open_logs = |folder: &NodeFolder| Output::open(folder, spec.file_mode, &pipes);
+    let output =
+        (!spec.needs.spans_hosts()).then(|| open_logs(&attempt)).transpose().map_err(NotStarted::failed)?;
 
     fault::point("fork", attempt.dir.path());
     let heartbeat = Heartbeat { attempt: attempt.id.clone(), host: Some(host.into()), token: random_hex() };
@@ -64,37 +72,31 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
     };
     let this = Launch { pool: &pool, attempt: &attempt, spec: &spec, host, token: &heartbeat.token, holder };
     let (mut reserved, mut calls, mut earlier_pids) = (Vec::new(), None, Vec::new());
-    let (held, placed) = match placing {
+    let (held, claimed) = match placing {
         Placement::Locking(start) => {
             calls = start.needs.preemptible.then(|| preempt::listen(this.token)).transpose()?.flatten();
             earlier_pids.extend(start.gpus.iter().flat_map(|gpu| &gpu.processes).map(|process| process.pid));
             let (held, promise) = this.lock(start)?;
             let verified =
                 this.lock_machine_wide(start, &mut reserved).and_then(|()| this.verify(start, &environment));
-            (Some(held), verified.map(|(gpus, devices)| (this.run(gpus, promise.as_ref()), devices)))
+            let claimed = verified.and_then(|Verified { gpus, devices, machine }| {
+                let (run, ports) = (this.run(gpus, promise.as_ref()), reserve_ports(&mut reserved)?);
+                if !spec.needs.spans_hosts() {
+                    return this.claim_alone(run, &devices, ports, &environment, &heartbeat);
+                }
+                let (signals, membership) =
+                    (watch::listen()?, this.gather(start, &run, machine, ports.master, &heartbeat)?);
+                Ok(this.prepare_as_member(run, membership, devices, ports, &environment, signals))
+            });
+            (Some(held), claimed)
         }
-        Placement::InSlurm(Allocation { gpus, slurm_job_id, hosts, visible, variables }) => {
-            (None, Ok((this.run(gpus, None).in_slurm(slurm_job_id, hosts), Devices { visible, variables })))
+        Placement::InSlurm(Allocation { gpus, slurm_job_id, hosts, devices }) => {
+            let (run, ports) =
+                (this.run(gpus, None).in_slurm(slurm_job_id, hosts), reserve_ports(&mut reserved)?);
+            (None, this.claim_alone(run, &devices, ports, &environment, &heartbeat))
         }
     };
-    let claimed = placed.and_then(|(run, devices)| {
-        let ((master, for_master), (spare, for_spare)) = (reserve_port()?, reserve_port()?);
-        reserved.extend([for_master, for_spare]);
-        let prepared = this.prepare(&run, &devices, Ports { master, spare }, &environment);
-        if let Err(error) = &prepared
-            && error.downcast_ref().is_some_and(Error::is_disk_full)
-        {
-            return Err(NotStarted(StartOutcome::Failed(error.to_string())));
-        }
-        let (signals, claim) =
-            (watch::listen()?, Claim { token: heartbeat.token.clone(), by: Claimant::Run(run.clone()) });
-        if run.unshared.is_some() {
-            offer::offer_and_wait(&pool, &attempt, &claim, &signals)?;
-        }
-        claim_for_run(&pool, &attempt, &spec, &claim, &heartbeat)?
-            .map_or(Ok((signals, run, prepared)), |why| Err(NotStarted(why.into())))
-    });
-    let (signals, run, prepared) = match claimed {
+    let Claimed { signals, run, membership, own_folder, prepared } = match claimed {
         Ok(claimed) => claimed,
         Err(refusal) => {
             drop(reserved);
@@ -118,33 +120,40 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
     }
 
     // The attempt is ours now, so whatever goes wrong must end it.
-    let prepared = if attempt.is_cancel_requested() {
-        drop(prepared);
-        Err(End::cancelled())
-    } else if let Some(end) = end_if_outdated(&attempt, &spec) {
-        drop(prepared);
-        Err(end)
-    } else {
-        let prepare = || -> Result<_, Box<dyn std::error::Error>> {
-            let variables = prepared?.publish()?;
-            let watchdog = run
-                .slurm_job_id
-                .is_none()
-                .then(|| Watchdog::start(&pool, &attempt, leader.pid, &output, &reserved));
-            Ok((variables, watchdog.transpose()?))
-        };
-        prepare().map_err(End::unstarted)
+    let (folder, rank) =
+        (own_folder.as_ref().unwrap_or(&attempt), membership.as_ref().map_or(0, |it| it.rank));
+    let prepared = match reason_not_to_run(&attempt, &spec) {
+        Some(reason) => {
+            drop(prepared);
+            Err(reason)
+        }
+        None => {
+            let prepare = || -> Result<_, Box<dyn std::error::Error>> {
+                let (prepared, output) = (prepared?, output.map_or_else(|| open_logs(folder), Ok)?);
+                let variables = prepared.publish()?;
+                let watchdog = run
+                    .slurm_job_id
+                    .is_none()
+                    .then(|| Watchdog::start(&pool, &attempt, rank, folder, leader.pid, &output, &reserved));
+                Ok((variables, watchdog.transpose()?, output))
+            };
+            prepare().map_err(|error| (End::unstarted(error), None))
+        }
     };
+    let (script, cpus) =
+        (OsText::new(folder.dir.join(files::SCRIPT)), run.terms.clone().unwrap_or_default().cpus);
     match prepared {
-        Ok((variables, watchdog)) => Ok(RunningJob {
+        Ok((variables, watchdog, output)) => Ok(RunningJob {
             cgroup: limit_memory(&run, &heartbeat.token, leader.pid, watchdog.as_ref()),
-            leader: leader.release(&Release { variables, cpus: run.terms.clone().unwrap_or_default().cpus }),
+            leader: leader.release(&Release { script, variables, cpus }),
             calls,
             earlier_pids,
             pool: Arc::new(pool),
             attempt,
             spec,
             run,
+            membership,
+            own_folder,
             heartbeat,
             held,
             reserved,
@@ -152,10 +161,20 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
             watchdog,
             signals,
         }),
-        Err(end) => {
+        Err((end, stop)) => {
             drop((leader, reserved));
-            finish::record(&pool, &attempt, &spec, &end, held);
-            if end.retry && run.slurm_job_id.is_none() && run.unshared.is_none() {
+            let is_retried = match &membership {
+                Some(membership) => {
+                    let node = NodeEnd { rank, end, stop, has_lost_touch: false };
+                    finish::record_node(&pool, &attempt, &membership.whole, &node, held, &heartbeat)
+                        .is_some_and(|end| end.retry)
+                }
+                None => {
+                    finish::record(&pool, &attempt, &spec, &end, held);
+                    end.retry
+                }
+            };
+            if is_retried && run.slurm_job_id.is_none() && run.unshared.is_none() {
                 hand_over(&pool, host, &[]).or_log("start a runner");
             }
             Err(NotStarted(StartOutcome::Claimed))
@@ -163,14 +182,87 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
     }
 }
 
-/// The end of an attempt that may have been updated since its spec was read. Its job goes on with the next attempt.
-fn end_if_outdated(attempt: &Attempt, spec: &Spec) -> Option<End> {
+/// An attempt that this supervisor has claimed, alone or with those of other hosts.
+struct Claimed {
+    signals: SignalFd,
+    run: Run,
+    membership: Option<Membership>,
+    own_folder: Option<NodeFolder>,
+    prepared: Result<Prepared, Box<dyn std::error::Error>>,
+}
+
+impl Launch<'_> {
+    fn claim_alone(
+        &self,
+        run: Run,
+        devices: &Devices,
+        ports: Ports,
+        environment: &Environment,
+        heartbeat: &Heartbeat,
+    ) -> Result<Claimed, NotStarted> {
+        let prepared = self.prepare(&run, self.attempt, devices, ports, environment);
+        if let Err(error) = &prepared
+            && error.downcast_ref().is_some_and(Error::is_disk_full)
+        {
+            return Err(NotStarted::failed(error));
+        }
+        let (signals, claim) =
+            (watch::listen()?, Claim { token: self.token.into(), by: Claimant::Run(run.clone()) });
+        if run.unshared.is_some() {
+            offer::offer_and_wait(self.pool, self.attempt, &claim, &signals)?;
+        }
+        match claim_for_run(self.pool, self.attempt, self.spec, &claim, heartbeat)? {
+            Some(why) => Err(NotStarted(why.into())),
+            None => Ok(Claimed { signals, run, membership: None, own_folder: None, prepared }),
+        }
+    }
+
+    fn prepare_as_member(
+        &self,
+        mut run: Run,
+        membership: Membership,
+        devices: Devices,
+        ports: Ports,
+        environment: &Environment,
+        signals: SignalFd,
+    ) -> Claimed {
+        let Membership { rank, whole } = &membership;
+        // The time limit counts from now, and not from the offer.
+        run.started_at = Timestamp::now();
+        let devices = Devices { ranks: Some(Ranks::of(whole, *rank)), ..devices };
+        let ports = Ports { master: whole.node_runs()[0].port, ..ports };
+        let (own_folder, prepared) = match (*rank > 0).then(|| self.attempt.make_for_rank(*rank)).transpose()
+        {
+            Ok(folder) => {
+                let prepared =
+                    self.prepare(&run, folder.as_ref().unwrap_or(self.attempt), &devices, ports, environment);
+                (folder, prepared)
+            }
+            Err(error) => (None, Err(error.into())),
+        };
+        Claimed { signals, run, membership: Some(membership), own_folder, prepared }
+    }
+}
+
+fn reserve_ports(reserved: &mut Vec<UnixDatagram>) -> io::Result<Ports> {
+    let ((master, for_master), (spare, for_spare)) = (reserve_port()?, reserve_port()?);
+    reserved.extend([for_master, for_spare]);
+    Ok(Ports { master, spare })
+}
+
+/// The end, with its stop, of a claimed attempt that has been cancelled, or may have been updated since its spec was
+/// read. After an update, its job goes on with the next attempt.
+fn reason_not_to_run(attempt: &Attempt, spec: &Spec) -> Option<(End, Option<Stop>)> {
+    if attempt.is_cancel_requested() {
+        return Some((End::cancelled(), Some(Stop::Cancel)));
+    }
     let end =
         || End::judge(&Evidence { stop: Some(Stop::Outdated), ..Evidence::default() }, Timestamp::now());
-    match attempt.revision() {
+    let outdated = match attempt.revision() {
         Ok(revision) => (revision != spec.revision).then(end),
         Err(error) => Some(End { reason: Some(format!("not started: {error}")), ..end() }),
-    }
+    };
+    outdated.map(|end| (end, Some(Stop::Outdated)))
 }
 
 /// The watchdog goes into the cgroup too, so that it outlasts the job and can be read at the end.
@@ -202,10 +294,7 @@ fn read_job(pool: &Pool, attempt: &Attempt, placing: &Placement) -> Result<(Spec
 pub struct Allocation {
     pub gpus: Vec<GivenGpu>,
     pub slurm_job_id: String,
-    /// All nodes of the job.
-    pub hosts: Vec<String>,
-    /// `CUDA_VISIBLE_DEVICES`, as Slurm has set it.
-    pub visible: String,
-    /// What else the job is told, such as of the other nodes.
-    pub variables: Vec<(String, String)>,
+    /// All nodes of the job, each with the indices of its GPUs where those are known.
+    pub hosts: Vec<(String, Vec<u32>)>,
+    pub devices: Devices,
 }

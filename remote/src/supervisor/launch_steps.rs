@@ -2,7 +2,9 @@
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::placeholders::{self, Medium};
-use gpudibs_jobs::{Attempt, GivenGpu, Node, Run, RunTerms, Spec, Status, Unshared, files, privacy};
+use gpudibs_jobs::{
+    Attempt, GivenGpu, Node, NodeFolder, Run, RunTerms, Spec, Status, Unshared, files, privacy,
+};
 use gpudibs_locks::{Holder, Promise};
 use gpudibs_pool::{Draft, OsText, Pool, variables};
 use gpudibs_process::programs;
@@ -14,9 +16,15 @@ use crate::script::{Devices, Ports, Script};
 /// Why the job was not started here.
 pub struct NotStarted(pub StartOutcome);
 
+impl NotStarted {
+    pub fn failed(why: impl std::fmt::Display) -> NotStarted {
+        NotStarted(StartOutcome::Failed(why.to_string()))
+    }
+}
+
 impl<E: std::error::Error> From<E> for NotStarted {
     fn from(error: E) -> NotStarted {
-        NotStarted(StartOutcome::Failed(error.to_string()))
+        NotStarted::failed(error)
     }
 }
 
@@ -62,10 +70,11 @@ impl Launch<'_> {
         run
     }
 
-    /// Called before the claim, so that on a full disk the job goes on waiting.
+    /// For a job on one host it is called before the claim, so that on a full disk the job goes on waiting.
     pub fn prepare(
         &self,
         run: &Run,
+        folder: &NodeFolder,
         devices: &Devices,
         ports: Ports,
         environment: &Environment,
@@ -75,6 +84,7 @@ impl Launch<'_> {
         let conda =
             self.pool.settings.jobs.conda.as_deref().filter(|path| run.unshared.is_none() || path.exists());
         self.make_output_folder()?;
+        devices.ranks.iter().try_for_each(|ranks| ranks.write_hostfile(self.attempt))?;
         let point = placeholders::of_job(self.spec, self.attempt.parent())
             .into_iter()
             .chain([placeholders::port(ports.spare)])
@@ -94,12 +104,13 @@ impl Launch<'_> {
             spec: &spec,
             run,
             job_dir: self.attempt.dir.path(),
+            node_dir: folder.dir.path(),
             helper: &helper,
             conda,
             devices,
             ports,
         };
-        let dir = &self.attempt.dir;
+        let dir = &folder.dir;
         let mut files =
             vec![dir.draft(files::SCRIPT, &script.render(), privacy::executable(spec.file_mode))?];
         let status = if script.has_start_up() { Status::Starting } else { Status::Running };
@@ -116,7 +127,7 @@ impl Launch<'_> {
             let filled = placeholders::fill(value, &point, Medium::Text)?;
             variables.extend((filled != *value).then(|| (name.to_string_lossy().into(), OsText(filled))));
         }
-        variables.extend(script.variables().map(|(name, value)| (name.into(), OsText(value))));
+        variables.extend(script.variables().map(|(name, value)| (name, OsText(value))));
         Ok(Prepared { files, variables })
     }
 
@@ -127,8 +138,12 @@ impl Launch<'_> {
             _ if self.spec.output.is_some() => Ok(()),
             1 => self.attempt.dir.make_folder(files::OUTPUT, mode),
             _ => {
-                let first = Attempt::open_mine(self.pool, &self.spec.job_id.attempt(1))?.dir;
-                if first.has(files::OUTPUT)? { Ok(()) } else { first.make_folder(files::OUTPUT, mode) }
+                let first = Attempt::open_mine(self.pool, &self.spec.job_id.attempt(1))?;
+                if first.dir.has(files::OUTPUT)? {
+                    Ok(())
+                } else {
+                    first.dir.make_folder(files::OUTPUT, mode)
+                }
             }
         }
     }

@@ -7,9 +7,9 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use gpudibs_jobs::environment::{self, Environment};
-use gpudibs_jobs::{Attempt, Input, Spec, files};
+use gpudibs_jobs::{Input, Spec};
 use gpudibs_locks::capacity;
-use gpudibs_pool::variables;
+use gpudibs_pool::{OsText, variables};
 use gpudibs_process::programs::find_bash;
 use gpudibs_process::{frames, sys};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
@@ -30,16 +30,17 @@ pub struct Leader {
 /// What the leader learns only once the attempt is claimed.
 #[derive(Serialize, Deserialize)]
 pub struct Release {
+    /// The path of `launch.sh`.
+    pub script: OsText,
     pub variables: Variables,
     /// The processors to pin the job to, if any.
     pub cpus: Vec<usize>,
 }
 
-pub type Variables = Vec<(String, gpudibs_pool::OsText)>;
+pub type Variables = Vec<(String, OsText)>;
 
 impl Leader {
     pub fn fork(
-        attempt: &Attempt,
         spec: &Spec,
         environment: &Environment,
         input: Option<OwnedFd>,
@@ -51,7 +52,6 @@ impl Leader {
             drop(gate);
             let mut script = Command::new(bash);
             script
-                .arg(attempt.dir.join(files::SCRIPT))
                 .env_clear()
                 .envs(environment)
                 .env_remove(variables::ON_END)
@@ -99,7 +99,7 @@ fn wait_then_run(
     sys::hang_up();
     let mut message = Vec::new();
     waiting.read_to_end(&mut message)?;
-    let Some(Release { variables, cpus }) = frames::receive(&mut &message[..])? else {
+    let Some(Release { script: path, variables, cpus }) = frames::receive(&mut &message[..])? else {
         return Ok(());
     };
     unistd::dup2_stdout(&output[0])?;
@@ -110,7 +110,7 @@ fn wait_then_run(
         capacity::pin_to(&cpus)?;
     }
     sys::restore_signals();
-    Err(script.envs(variables.into_iter().map(|(name, value)| (name, value.0))).exec())
+    Err(script.arg(path.0).envs(variables.into_iter().map(|(name, value)| (name, value.0))).exec())
 }
 
 /// The job's standard input, or `None` if it is empty. Input that was sent in `environment` is removed from there.

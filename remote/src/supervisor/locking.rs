@@ -11,20 +11,28 @@ use gpudibs_locks::machine_wide::MachineLocks;
 use gpudibs_locks::{
     CardLocks, Found, Guard, Held, Lock, LockName, Locks, Promise, Promises, Taken, Yielding,
 };
-use gpudibs_policy::{Amount, Asker, Criteria, Gpu, Hold, HostView, Obstacle, ProbeReport, YieldRequest};
+use gpudibs_policy::{Amount, Asker, Criteria, Gpu, Hold, HostView, Obstacle, YieldRequest};
 use gpudibs_pool::{Timestamp, account};
 use gpudibs_protocol::{Start, StartOutcome};
 
 use super::launch_steps::{Launch, NotStarted};
 use super::{pinning, starter};
+use crate::ranks::Ranks;
 use crate::script::Devices;
 use crate::survey;
+
+pub struct Verified {
+    pub gpus: Vec<GivenGpu>,
+    pub devices: Devices,
+    /// The same for two names of one machine: one of its cards, or without any its boot.
+    pub machine: String,
+}
 
 impl Launch<'_> {
     /// Takes the job's locks, and in the same turn its processors and its memory.
     pub fn lock(&self, start: &Start) -> Result<(Held, Option<Promise>), NotStarted> {
         let guard = Guard::take(self.pool)?;
-        if let Some(why) = Holdings::over_limit(self.pool, start.needs.counted_gpus())? {
+        if let Some(why) = Holdings::over_limit(self.pool, &self.attempt.id.job, &start.needs)? {
             return Err(NotStarted(StartOutcome::OverLimit(why)));
         }
         let (written, job_id) = (guard.locks.promises()?, self.attempt.id.job.as_str());
@@ -158,14 +166,13 @@ impl Launch<'_> {
     }
 
     /// Probes the locked cards again, since a process outside gpudibs may have taken them after the survey.
-    pub fn verify(
-        &self,
-        start: &Start,
-        environment: &Environment,
-    ) -> Result<(Vec<GivenGpu>, Devices), NotStarted> {
+    pub fn verify(&self, start: &Start, environment: &Environment) -> Result<Verified, NotStarted> {
         let probed_at = Timestamp::now();
         let probe = || starter::probe(self.pool, self.host).map_err(NotStarted::from);
-        let report = if start.gpus.is_empty() { ProbeReport::default() } else { probe()? };
+        let report = match start.gpus.is_empty() {
+            false => probe()?,
+            true => start.needs.spans_hosts().then(probe).and_then(Result::ok).unwrap_or_default(),
+        };
         let criteria = Criteria::new(&start.needs, &self.pool.settings.select);
         let (locks, excluded) =
             (Locks::open_own(self.pool)?, self.pool.settings.host(self.host).exclude_gpus);
@@ -193,6 +200,13 @@ impl Launch<'_> {
         let by_uuid = report.needs_uuids() || environment.contains_key(OsStr::new("CUDA_MPS_PIPE_DIRECTORY"));
         let names: Vec<String> =
             gpus.iter().map(|gpu| if by_uuid { gpu.uuid.clone() } else { gpu.index.to_string() }).collect();
-        Ok((gpus, Devices { visible: names.join(","), variables: Vec::new() }))
+        let readable = report.gpus.iter().filter(|gpu| gpu.fault.is_none());
+        let machine = readable.map(|gpu| &gpu.uuid).min().unwrap_or(&self.holder.machine.boot_id).clone();
+        let ranks = (start.needs.nodes == Some(1)).then(|| Ranks::alone(start.needs.gpus));
+        Ok(Verified {
+            gpus,
+            devices: Devices { visible: names.join(","), variables: Vec::new(), ranks },
+            machine,
+        })
     }
 }

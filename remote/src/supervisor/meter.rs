@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, AttemptId, CardUse, Stop, Usage};
+use gpudibs_jobs::{Attempt, AttemptId, CardUse, NodeFolder, Run, Stop, Usage};
 use gpudibs_locks::{CardLocks, Holder};
 use gpudibs_policy::{Gpu, ProbeReport};
 use gpudibs_pool::{OrLog, Pool, ProbeSettings, Timestamp};
@@ -46,6 +46,9 @@ struct State {
 struct Sampler {
     pool: Arc<Pool>,
     attempt: AttemptId,
+    rank: usize,
+    /// For a job across hosts: the run of all its nodes.
+    whole: Option<Run>,
     host: String,
     holder: Holder,
     uuids: Vec<String>,
@@ -65,6 +68,8 @@ impl Meter {
         let sampler = Sampler {
             pool: job.pool.clone(),
             attempt: job.attempt.id.clone(),
+            rank: job.rank(),
+            whole: job.membership.as_ref().map(|membership| membership.whole.clone()),
             host: job.run.host().to_owned(),
             holder: job.run.holder.clone(),
             keeps_history: job.run.slurm_job_id.is_none(),
@@ -80,10 +85,10 @@ impl Meter {
     }
 
     /// Ends the sampling, and writes the usage a last time.
-    pub fn finish(self, attempt: &Attempt) {
+    pub fn finish(self, folder: &NodeFolder) {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         state.is_over = true;
-        state.unwritten.take().map(|usage| attempt.set_usage(&usage).or_log("record a job's usage"));
+        state.unwritten.take().map(|usage| folder.set_usage(&usage).or_log("record a job's usage"));
     }
 }
 
@@ -140,13 +145,34 @@ impl Sampler {
     fn stop_if_due(&self, usage: &Usage, given: &[&Gpu]) {
         let idle = Vec::from_iter(usage.idle_cards(Duration::ZERO).map(|(_, length)| length));
         if let Some(&shortest) = idle.iter().min().filter(|_| idle.len() == self.uuids.len()) {
-            self.control.note_idle(shortest);
+            self.control.note_idle(shortest.min(self.idle_time_of_other_nodes()));
         }
         if let Some(known) = &self.earlier_pids
             && let Some(why) = outsiders::reason_to_give_way(&self.pool, &self.holder, known, given)
         {
             self.control.ask_to_stop(Stop::Preempted(why));
         }
+    }
+
+    /// For how long all cards of the job's other running nodes have been idle, as far as its idle timeout needs to know.
+    fn idle_time_of_other_nodes(&self) -> Duration {
+        let Some(run) = self.whole.as_ref().filter(|_| self.control.limits().idle_timeout.is_some()) else {
+            return Duration::MAX;
+        };
+        let read = || {
+            let attempt = Attempt::open_mine(&self.pool, &self.attempt).ok()?;
+            let idle_time = |rank: usize| {
+                let usage = attempt
+                    .of_rank(rank)
+                    .ok()?
+                    .usage()
+                    .filter(|it| it.idle_since.len() == self.uuids.len())?;
+                usage.idle_cards(Duration::ZERO).map(|(_, length)| length).min()
+            };
+            let others = attempt.unfinished_ranks(run).ok()?.into_iter().filter(|rank| *rank != self.rank);
+            others.map(idle_time).min().unwrap_or(Some(Duration::MAX))
+        };
+        read().unwrap_or_default()
     }
 
     fn use_of(&self, gpu: &Gpu) -> CardUse {
@@ -169,6 +195,11 @@ impl Sampler {
             (
                 usage.strays.clone(),
                 usage.idle_cards(self.pool.settings.jobs.idle_after).count(),
+                // The job's other nodes read whether this one has reached the idle timeout.
+                self.whole
+                    .as_ref()
+                    .and(self.control.limits().idle_timeout)
+                    .map(|limit| usage.idle_cards(limit).count()),
                 usage.memory_now_mb > self.share_mb.or(Some(u64::MAX)),
             )
         };
@@ -181,7 +212,7 @@ impl Sampler {
             state.written = Some(usage.clone());
             // The job must go on even if its usage cannot be written. A later sample writes all of it again.
             Attempt::open_mine(&self.pool, &self.attempt)
-                .and_then(|attempt| attempt.set_usage(usage))
+                .and_then(|attempt| attempt.of_rank(self.rank)?.set_usage(usage))
                 .or_log("record a job's usage");
         }
     }

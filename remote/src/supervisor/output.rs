@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, Stream, files};
+use gpudibs_jobs::{NodeFolder, Stream, files};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice};
 use nix::poll::PollTimeout;
@@ -47,25 +47,27 @@ struct Progress {
 }
 
 impl Output {
-    /// Also returns the job's ends of the pipes.
+    /// The two pipes for a job's output: this process's ends, and the job's.
+    pub fn make_pipes() -> io::Result<([PipeReader; 2], [PipeWriter; 2])> {
+        let ((stdout, to_stdout), (stderr, to_stderr)) = (io::pipe()?, io::pipe()?);
+        Ok(([stdout, stderr], [to_stdout, to_stderr]))
+    }
+
     pub fn open(
-        attempt: &Attempt,
+        folder: &NodeFolder,
         file_mode: u32,
-    ) -> Result<(Output, [PipeWriter; 2]), Box<dyn std::error::Error>> {
+        pipes: &[PipeReader; 2],
+    ) -> Result<Output, Box<dyn std::error::Error>> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
         let open = |at: usize| -> Result<_, Box<dyn std::error::Error>> {
-            let (log, (from_job, writer)) =
-                (attempt.dir.append(Stream::BOTH[at].file(), file_mode)?, io::pipe()?);
+            let (log, from_job) =
+                (folder.dir.append(Stream::BOTH[at].file(), file_mode)?, pipes[at].try_clone()?);
             // `splice` refuses a file that is open for appending.
             fcntl(&log, FcntlArg::F_SETFL(OFlag::empty()))?;
             epoll.add(&from_job, next_write(at))?;
-            Ok((
-                Channel { from_job, staged: io::pipe()?, log, is_used: false.into(), has_news: false.into() },
-                writer,
-            ))
+            Ok(Channel { from_job, staged: io::pipe()?, log, is_used: false.into(), has_news: false.into() })
         };
-        let ((stdout, to_stdout), (stderr, to_stderr)) = (open(0)?, open(1)?);
-        Ok((Output { channels: [stdout, stderr], epoll, file_mode }, [to_stdout, to_stderr]))
+        Ok(Output { channels: [open(0)?, open(1)?], epoll, file_mode })
     }
 
     pub fn used_logs(&self) -> impl Iterator<Item = &File> {
@@ -85,7 +87,7 @@ impl Output {
     }
 
     /// Copies until `ended` is closed. Output that the disk does not take is dropped, and the job goes on.
-    pub fn copy(&self, attempt: &Attempt, ended: &PipeReader) -> io::Result<()> {
+    pub fn copy(&self, folder: &NodeFolder, ended: &PipeReader) -> io::Result<()> {
         self.epoll.add(ended, EpollEvent::new(EpollFlags::EPOLLIN, END_OF_JOB))?;
         let mut progress =
             Progress { lengths: [0; 2], looked_at: [None; 2], last_stream: None, order: None, unsaved: None };
@@ -104,14 +106,14 @@ impl Output {
                     self.epoll.delete(ended)?;
                     ended_at = Some(Instant::now());
                 } else {
-                    self.pass_on(event.data() as usize, attempt, &mut progress)?;
+                    self.pass_on(event.data() as usize, folder, &mut progress)?;
                 }
             }
         }
         progress.unsaved.map_or(Ok(()), Err)
     }
 
-    fn pass_on(&self, at: usize, attempt: &Attempt, progress: &mut Progress) -> io::Result<()> {
+    fn pass_on(&self, at: usize, folder: &NodeFolder, progress: &mut Progress) -> io::Result<()> {
         let channel = &self.channels[at];
         let length = match splice(
             &channel.from_job,
@@ -131,7 +133,7 @@ impl Output {
         }
         if progress.last_stream.replace(at).is_some_and(|last| last != at) {
             progress.order =
-                progress.order.take().or_else(|| attempt.dir.append(files::LOG_ORDER, self.file_mode).ok());
+                progress.order.take().or_else(|| folder.dir.append(files::LOG_ORDER, self.file_mode).ok());
             let line = format!("{} {}\n", progress.lengths[0], progress.lengths[1]);
             // Without this line, `logs --merge` still shows everything.
             let _ = progress.order.as_mut().map(|order| order.write_all(line.as_bytes()));

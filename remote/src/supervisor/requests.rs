@@ -18,22 +18,25 @@ pub struct Requests<'a> {
     began: Instant,
     /// The job's spec, with the limits that have been granted.
     spec: Spec,
+    /// The same, before the last change.
+    earlier_spec: Spec,
     /// The number of the first request that has not been answered.
     next: u32,
 }
 
 impl<'a> Requests<'a> {
     pub fn new(job: &'a RunningJob, control: &'a Control, began: Instant) -> Requests<'a> {
-        Requests { job, control, began, spec: job.spec.clone(), next: 0 }
+        Requests { job, control, began, spec: job.spec.clone(), earlier_spec: job.spec.clone(), next: 0 }
     }
 
     pub fn answer_all(&mut self) -> Result<()> {
-        while let Some(open) = self.job.attempt.open_request(&mut self.next)? {
+        while let Some(open) = self.job.folder().open_request(&mut self.next)? {
             // A request whose answer cannot be written is withdrawn by its asker, and must not be carried out twice.
             self.next += 1;
             let outcome = match open.request {
                 Request::Requeue { is_from_inside } => self.requeue(&open, Stop::Requeue { is_from_inside }),
                 Request::Limits { time, idle_timeout_ms } => self.change_limits(&open, time, idle_timeout_ms),
+                Request::UndoLimits => self.undo_limits(&open),
             };
             if let Err(why) = outcome {
                 open.answer(&Answer::Refused { why: why.to_string() })?;
@@ -52,7 +55,7 @@ impl<'a> Requests<'a> {
         };
         if open.answer(&granted(&self.spec))? == granted(&self.spec) && !is_requeued_anyway {
             self.control.impose(stop.clone());
-            self.job.attempt.record_stop(stop)?;
+            self.job.folder().record_stop(stop)?;
         }
         Ok(())
     }
@@ -85,7 +88,10 @@ impl<'a> Requests<'a> {
             return Err(TOO_LATE.into());
         }
         let record = |spec: &Spec| -> Result<()> {
-            job.attempt.record_change(&Change::Terms(spec.terms().into()))?;
+            // For a job across hosts, the asker records the change once all nodes have granted it.
+            if job.membership.is_none() {
+                job.attempt.record_change(&Change::Terms(spec.terms().into()))?;
+            }
             let ends_by = spec.time_limit().map(|limit| job.run.started_at + limit);
             guard.as_ref().zip(job.held.as_ref()).map_or(Ok(()), |(guard, held)| guard.set_end(held, ends_by))
         };
@@ -94,10 +100,21 @@ impl<'a> Requests<'a> {
         // An answer whose write has failed may stand all the same.
         let stands = answer.is_some_and(|answer| answer.ok().is_none_or(|answer| answer == granted(&new)));
         if stands {
-            self.spec = new;
+            self.earlier_spec = std::mem::replace(&mut self.spec, new);
         }
         self.control.set_limits(Limits::of(&pool, &self.spec));
         Ok(if stands { Ok(()) } else { recorded.and(record(&self.spec)) }?)
+    }
+
+    fn undo_limits(&mut self, open: &OpenRequest) -> Result<(), Box<dyn std::error::Error>> {
+        let job = self.job;
+        self.spec = self.earlier_spec.clone();
+        self.control.set_limits(Limits::of(&job.pool, &self.spec));
+        if let Some(held) = &job.held {
+            Guard::take(&job.pool)?
+                .set_end(held, self.spec.time_limit().map(|limit| job.run.started_at + limit))?;
+        }
+        Ok(open.answer(&granted(&self.spec)).map(drop)?)
     }
 
     /// Fails if another user's booking leaves no room for the job in the time that is to be added to its limit.

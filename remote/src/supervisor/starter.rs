@@ -7,14 +7,16 @@ use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use gpudibs_jobs::Attempt;
 use gpudibs_policy::ProbeReport;
-use gpudibs_pool::{OsText, Pool};
+use gpudibs_pool::{OrLog, OsText, Pool};
 use gpudibs_process::detach::{self, Detached};
 use gpudibs_process::{frames, logind, roles};
 use gpudibs_protocol::{HostFault, Start, StartOutcome};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 
+use crate::orphans;
 use crate::probe::{self, Prober};
 
 /// The first message to a supervisor: its pool and its host. The second is a [`Start`].
@@ -58,6 +60,12 @@ pub fn start(pool: &Pool, prober: &Prober, start: &Start, standby: Option<Standb
         Some(Ok(outcome)) => Ok(outcome),
         _ => placed(pool, prober.host).and_then(talk),
     };
+    if start.needs.spans_hosts() && matches!(outcome, Ok(StartOutcome::Claimed) | Err(_)) {
+        // A supervisor that has died here may be listed in a go, and the job's other hosts would wait for it.
+        Attempt::open_mine(pool, &start.attempt)
+            .and_then(|attempt| orphans::settle(pool, &attempt))
+            .or_log("settle a job");
+    }
     outcome.unwrap_or_else(|error| StartOutcome::Failed(format!("the supervisor did not start: {error}")))
 }
 

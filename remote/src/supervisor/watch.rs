@@ -64,7 +64,7 @@ pub fn watch(job: &RunningJob) -> Exit {
     let (host_meter, began) = (Arc::new(HostMeter::new(job)), Instant::now());
     let exit = std::thread::scope(|scope| {
         let copier = io::pipe().and_then(|(ended, running)| {
-            Ok((Builder::new().spawn_scoped(scope, move || job.output.copy(&job.attempt, &ended))?, running))
+            Ok((Builder::new().spawn_scoped(scope, move || job.output.copy(job.folder(), &ended))?, running))
         });
         let ((to_files, messages), mut meter) = (mpsc::channel(), None);
         let mut messages = Some(messages);
@@ -78,7 +78,7 @@ pub fn watch(job: &RunningJob) -> Exit {
         };
         let children = Children::of(job);
         let exit = Watch { job, control, began, children, to_files, start_threads: &mut start_threads }.run();
-        meter.into_iter().for_each(|meter| meter.finish(&job.attempt));
+        meter.into_iter().for_each(|meter| meter.finish(job.folder()));
         let copied = copier.and_then(|(copier, running)| {
             drop(running);
             copier.join().unwrap_or_else(|_| Err(io::Error::other("its copying has failed")))

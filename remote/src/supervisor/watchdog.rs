@@ -15,7 +15,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, Claimant, Stop, Stream};
+use gpudibs_jobs::{Attempt, Claimant, NodeFolder, Stop, Stream};
 use gpudibs_locks::Life;
 use gpudibs_pool::Pool;
 use gpudibs_process::programs::{self, find_bash};
@@ -30,7 +30,7 @@ use crate::{descendants, orphans, warning};
 /// The paths come in variables, so that a `pkill -f gpudibs` does not end it with the supervisor.
 const SCRIPT: &str = r#"trap '' HUP INT QUIT TERM USR1 USR2; unset TMOUT
 while read -r -t 2 _; [ $? -gt 128 ]; do kill -CONT $PPID; done
-"$helper" watchdog "$pool" "$attempt" &
+"$helper" watchdog "$pool" "$attempt" "$rank" &
 { cat <&$1; cat <&$2; } >>"$stdout" & { cat <&$3; cat <&$4; } >>"$stderr"; wait"#;
 
 pub struct Watchdog {
@@ -43,6 +43,8 @@ impl Watchdog {
     pub fn start(
         pool: &Pool,
         attempt: &Attempt,
+        rank: usize,
+        folder: &NodeFolder,
         leader: Pid,
         output: &Output,
         held: &[UnixDatagram],
@@ -53,10 +55,10 @@ impl Watchdog {
             .args(["--norc", "-p", "-c", SCRIPT, "watchdog"])
             .args(pipes.iter().map(|pipe| pipe.as_raw_fd().to_string()));
         command.env("helper", programs::helper()?);
-        command.env("pool", pool.path()).env("attempt", attempt.dir.path());
+        command.env("pool", pool.path()).env("attempt", attempt.dir.path()).env("rank", rank.to_string());
         command
-            .env("stdout", attempt.dir.join(Stream::Stdout.file()))
-            .env("stderr", attempt.dir.join(Stream::Stderr.file()));
+            .env("stdout", folder.dir.join(Stream::Stdout.file()))
+            .env("stderr", folder.dir.join(Stream::Stderr.file()));
         command.env("PATH", format!("/usr/bin:/bin:{}", std::env::var("PATH").unwrap_or_default()));
         command.stdin(input).stdout(Stdio::null()).stderr(Stdio::null()).process_group(leader.as_raw());
 
@@ -72,32 +74,42 @@ impl Watchdog {
 
 /// The helper's part, for a job that has lost its supervisor: it warns the job, and stops it at its time limit. It
 /// goes on with a stop that had begun, and stops a pre-emptible job at once, since nobody else would have that give way.
-pub(crate) fn keep_time_limit(pool: &Path, job_dir: &Path) -> Result<(), Box<dyn std::error::Error>> {
+/// For a node of a job across hosts it stays to the end, since the other nodes must hear of that, and it of theirs.
+pub(crate) fn keep_time_limit(
+    pool: &Path,
+    job_dir: &Path,
+    rank: usize,
+) -> Result<(), Box<dyn std::error::Error>> {
     sys::detach()?;
     let (pool, attempt) = (Pool::open(pool)?, Attempt::at(job_dir)?);
-    let (Some(Claimant::Run(run)), spec) = (attempt.claimant()?, attempt.current_spec()?) else {
+    let (Some(Claimant::Run(whole)), spec) = (attempt.claimant()?, attempt.current_spec()?) else {
         return Ok(());
     };
+    let (run, folder) = (*whole.parts().get(rank).ok_or("the job has no such node")?, attempt.of_rank(rank)?);
+    let is_stop_due = || orphans::stop_due(&attempt, &folder, &spec, run).is_some();
+    let goes_on = || run.holder.life() == Life::Alive && !(whole.spans_hosts() && is_stop_due());
     let sleep_until = |age: Duration| {
-        while run.holder.life() == Life::Alive && run.started_at.age() <= age {
+        while goes_on() && run.started_at.age() <= age {
             let left = age.saturating_sub(run.started_at.age());
             std::thread::sleep(left.clamp(Duration::from_millis(10), Duration::from_secs(1)));
         }
-        run.holder.life() == Life::Alive
+        goes_on()
     };
     // The lifeline closes moments before the supervisor is seen to be gone.
     while !run.holder.supervisor.is_gone() {
         std::thread::sleep(Duration::from_millis(10));
     }
-    if orphans::stop_due(&attempt, &spec, &run).is_none() {
-        let Some(limit) = spec.time_limit() else { return Ok(()) };
+    if !is_stop_due() {
+        let Some(limit) = spec.time_limit().or(whole.spans_hosts().then_some(Duration::MAX)) else {
+            return Ok(());
+        };
         if let Some(warning) =
-            spec.warning.as_ref().filter(|_| attempt.recorded_stop() != Some(Stop::Warned(limit)))
+            spec.warning.as_ref().filter(|_| folder.recorded_stop() != Some(Stop::Warned(limit)))
             && let Some(signal) = warning.signal()
             && sleep_until(limit.saturating_sub(warning.lead()))
         {
             // Without the record, a job that saves and exits with 0 would pass for completed.
-            if attempt.record_stop(Stop::Warned(limit)).is_ok() {
+            if folder.record_stop(Stop::Warned(limit)).is_ok() {
                 warning::send(
                     signal,
                     Pid::from_raw(run.holder.group.pid),

@@ -44,7 +44,9 @@ impl<'a> HostCanceller<'a> {
 
 impl Canceller for HostCanceller<'_> {
     fn notify(&mut self, _jobs: &[Job], running: Vec<(AttemptId, Run)>, _waited: Duration) {
-        for (host, attempts) in by_host(running.iter().map(|(id, run)| (run, id.clone()))) {
+        for (host, attempts) in by_host(
+            running.iter().flat_map(|(id, run)| run.parts().into_iter().map(|part| (part, id.clone()))),
+        ) {
             let pending = self.drivers.of(&self.context.pool.settings.host(&host)).cancel(attempts);
             self.cancels.push((host, pending));
         }
@@ -53,7 +55,7 @@ impl Canceller for HostCanceller<'_> {
     /// A host whose shared disk hangs can neither start the helper nor find the `cancel` file. So its login shell is
     /// told to signal the supervisors.
     fn insist(&mut self, unfinished: &[&Job]) {
-        let runs = unfinished.iter().filter_map(|job| job.state.run());
+        let runs = unfinished.iter().filter_map(|job| job.state.run()).flat_map(Run::parts);
         for (host, holders) in by_host(runs.map(|run| (run, run.holder.clone()))) {
             self.drivers
                 .connections
@@ -94,7 +96,12 @@ impl Canceller for HostCanceller<'_> {
     }
 
     fn explain_delay(&mut self, unfinished: &[&Job], failure: Failure) -> Failure {
-        let host = unfinished.iter().filter_map(|job| job.state.run()).map(Run::host).min().unwrap_or("HOST");
+        let host = unfinished
+            .iter()
+            .flat_map(|job| job.unfinished_parts())
+            .map(|(_, part)| part.host())
+            .min()
+            .unwrap_or("HOST");
         failure.details(reasons::by_host(self.errors.clone())).hint(format!(
             "it acts when the host can; if the host is gone for good: gpudibs clean-locks --force {host}"
         ))

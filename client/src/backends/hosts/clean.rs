@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use gpudibs_jobs::index::Heartbeat;
-use gpudibs_jobs::{Attempt, AttemptId, End, Waitlist, settle};
+use gpudibs_jobs::{Attempt, AttemptId, Claimant, End, NodeEnd, Waitlist, end_node, settle};
 use gpudibs_locks::{LockName, Locks};
 use gpudibs_pool::{Hints, account, hosts};
 use gpudibs_protocol::{CleanLocks, Cleaned, Settle};
@@ -115,14 +115,26 @@ fn give_up(
         format!("given up by clean-locks --force, as {host} could not be reached"),
     );
     let give_up = |id: AttemptId| {
-        let end = if dry_run {
-            end.clone()
-        } else {
-            let attempt = Attempt::open_mine(&context.pool, &id)?;
-            Heartbeat::flag(&context.pool, &attempt)?;
-            settle::declare(&context.pool, &attempt, &end)?
+        if dry_run {
+            return Ok(Some((id, end.clone())));
+        }
+        let (pool, attempt) = (&context.pool, Attempt::open_mine(&context.pool, &id)?);
+        Heartbeat::flag(pool, &attempt)?;
+        let end = match attempt.claimant()? {
+            // The attempt ends once its other nodes have stopped.
+            Some(Claimant::Run(run)) if run.spans_hosts() => {
+                let rank = run.hosts().position(|own| own == host).unwrap_or(0);
+                end_node(
+                    pool,
+                    &attempt,
+                    &run,
+                    &NodeEnd { rank, end: end.clone(), stop: None, has_lost_touch: false },
+                    true,
+                )?
+            }
+            _ => Some(settle::declare(pool, &attempt, &end)?),
         };
-        Ok((id, end))
+        Ok(end.map(|end| (id, end)))
     };
-    attempts.into_iter().map(give_up).collect()
+    attempts.into_iter().filter_map(|id| give_up(id).transpose()).collect()
 }

@@ -11,7 +11,7 @@ use gpudibs_protocol::synced::Site;
 
 use super::drivers::{Answer, ask_all_timed};
 use super::ssh::HostError;
-use super::synced;
+use super::{network, synced};
 use crate::backend::{Findings, Level};
 use crate::context::Context;
 use crate::failure::Result;
@@ -48,6 +48,7 @@ pub fn diagnose(context: &Context, findings: &mut Findings) -> Result<()> {
             ),
         );
     }
+    let mut networks = Vec::new();
     for (host, answer, heard_at) in answers {
         findings.host = Some(host.name.clone());
         match answer {
@@ -55,6 +56,15 @@ pub fn diagnose(context: &Context, findings: &mut Findings) -> Result<()> {
                 match &diagnosis.view {
                     Ok(view) => hints.note_view(&host.name, view),
                     Err(_) => hints.note_failure(&host.name, LastFailure::Silent),
+                }
+                match diagnosis.network.clone() {
+                    Ok(network) => networks.extend(host.shared.then(|| (host.clone(), network))),
+                    Err(why) => findings.problem(
+                        Level::Warning,
+                        "network",
+                        why.to_string(),
+                        "mend its `address` in pool.toml",
+                    ),
                 }
                 diagnosis.site.iter().for_each(|site| findings.of_site(pool, &host, site));
                 findings.of_host(&host, diagnosis, heard_at, &mut cards);
@@ -91,6 +101,7 @@ pub fn diagnose(context: &Context, findings: &mut Findings) -> Result<()> {
         }
     }
     hints.save(pool);
+    network::diagnose(context, &networks, findings)?;
     for host in disabled {
         findings.host = Some(host.name.clone());
         findings.ok("settings", host.disabled_reason());

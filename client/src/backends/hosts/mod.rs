@@ -15,8 +15,11 @@ mod launch;
 mod leftovers;
 mod locks;
 mod names;
+mod network;
 mod overdue;
 mod reconcile;
+mod requests;
+mod resources;
 mod runners;
 mod ssh;
 mod survey;
@@ -26,12 +29,12 @@ use std::time::Duration;
 
 use gpudibs_jobs::dependency_list::ListWriter;
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Answer, AttemptId, Change, Request, Spec, Ticket, Tickets, Wait};
+use gpudibs_jobs::{Answer, AttemptId, Change, Request, SlurmAsk, Spec, Ticket, Tickets, Wait};
 use gpudibs_locks::Booking;
 use gpudibs_policy::{HostView, Needs, count};
 use gpudibs_pool::{Host, Timestamp};
+use gpudibs_protocol::Survey;
 use gpudibs_protocol::synced::{PruneCode, PrunedCode};
-use gpudibs_protocol::{AskSupervisor, Survey};
 
 use self::drivers::Drivers;
 use crate::backend::{
@@ -43,6 +46,7 @@ use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::Job;
 use crate::publish::QueueMode;
+use crate::request::ResourceOptions;
 use crate::stale::StaleAttempts;
 
 pub struct HostsBackend {
@@ -66,6 +70,16 @@ impl Backend for HostsBackend {
 
     fn check_host_names(&self, names: &[String]) -> Result<()> {
         names::check_host_names(&self.context, names)
+    }
+
+    fn resolve_resources(
+        &self,
+        options: &ResourceOptions,
+        _old: Option<&SlurmAsk>,
+        needs: &mut Needs,
+        has_gpu_count: bool,
+    ) -> Result<Option<SlurmAsk>> {
+        resources::resolve(&self.context, options, needs, has_gpu_count).map(|()| None)
     }
 
     fn warn_of_logout(&self) {
@@ -125,20 +139,7 @@ impl Backend for HostsBackend {
     }
 
     fn ask_supervisor(&self, job: &Job, request: Request) -> Result<Answer> {
-        let Some(run) = job.state.run() else { return Ok(Answer::Withdrawn) };
-        let (host, mut drivers) = (self.context.pool.settings.host(run.host()), Drivers::new(&self.context)?);
-        let pending =
-            drivers.of(&host).ask_supervisor(AskSupervisor { attempt: job.attempt.id.clone(), request });
-        drivers.wait_for(pending).map_err(|error| {
-            let failure = Failure::failed(format!("{}: {error}", host.name));
-            match error.is_unclear() {
-                true => failure.hint(format!(
-                    "`gpudibs show {}` tells whether it was done all the same",
-                    job.id().short()
-                )),
-                false => failure.hint("only the job's own host can do that"),
-            }
-        })
+        requests::ask(&self.context, job, request)
     }
 
     fn explain(&self, jobs: &mut [&mut Job]) {

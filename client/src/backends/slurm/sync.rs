@@ -32,7 +32,9 @@ pub fn sync_and_send(context: &Context, deferred: Deferred) -> Result<Vec<(Attem
     let (pool, folder) = (&context.pool, context.pool.jobs()?);
     let (mut open, mut unsent) = (Vec::new(), Vec::new());
     for id in active(pool)? {
-        let Some(mut attempt) = Attempt::open(&folder, &id)?.filter(Attempt::is_mine) else { continue };
+        let Some(mut attempt) = Attempt::open(&folder, &id)?.filter(|attempt| attempt.is_mine()) else {
+            continue;
+        };
         attempt.dir.park();
         match (attempt.outcome(), attempt.sent()) {
             (Ok(Some(end)), _) if end.finished_at.age() > index::STALE => settle::audit_ticket(pool, &id)?,

@@ -54,7 +54,7 @@ pub fn limit_batch(pool: &Pool, jobs: &[Job], max_running: u32) -> Result<()> {
 /// Slurm must have a longer limit before the supervisor does, and a shorter one after.
 pub fn ask_supervisor(pool: &Pool, job: &Job, request: Request) -> Result<Answer> {
     let Request::Limits { time: Some(time), idle_timeout_ms } = request else {
-        return Ok(job.attempt.ask_supervisor(request)?);
+        return Ok(job.attempt.ask_supervisor(0, request)?);
     };
     let limit_ms = time.applied_to(&job.spec, pool)?;
     let new = Spec { time_limit_ms: Some(limit_ms), ..job.spec.clone() };
@@ -65,7 +65,7 @@ pub fn ask_supervisor(pool: &Pool, job: &Job, request: Request) -> Result<Answer
     }
     let answer = job
         .attempt
-        .ask_supervisor(Request::Limits { time: Some(TimeChange::To(limit_ms)), idle_timeout_ms })?;
+        .ask_supervisor(0, Request::Limits { time: Some(TimeChange::To(limit_ms)), idle_timeout_ms })?;
     if !is_longer && matches!(answer, Answer::Granted { .. }) {
         // The supervisor keeps the limit anyway. Slurm only plans better with it, and may refuse it.
         let _ = change_terms(pool, job, &new);

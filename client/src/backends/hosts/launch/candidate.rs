@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use gpudibs_jobs::WorkdirNotSeen;
 use gpudibs_locks::{Glance, LockName, Locks};
-use gpudibs_policy::{Criteria, Grade, HostView, Offer, best_offer, best_possible_grade, shortage};
+use gpudibs_policy::{
+    Criteria, Grade, HostView, Offer, best_offer, best_possible_grade, on_distinct_machines, shortage,
+};
 use gpudibs_pool::{Hints, Host, LastFailure};
 
 use crate::backends::hosts::ssh::HostError;
@@ -96,4 +98,10 @@ impl Candidate {
             Stage::Failed(error) => error.to_string(),
         }
     }
+}
+
+/// How many machines have answered that could ever run the job, or for a job across hosts their part of it.
+pub fn able_machines(candidates: &[Candidate], criteria: Criteria) -> usize {
+    let able = candidates.iter().filter_map(Candidate::view).filter(|view| view.could_ever_fit(criteria));
+    on_distinct_machines(able, |view| view).len()
 }

@@ -2,7 +2,9 @@
 
 use gpudibs_jobs::rests::CardRecords;
 use gpudibs_jobs::{Holdings, Spec};
-use gpudibs_policy::{Criteria, HostView, Offer, Preemption, Rules, best_host, best_preemption};
+use gpudibs_policy::{
+    Criteria, HostOption, HostView, Offer, Preemption, Room, Rules, best_host, best_hosts, best_preemption,
+};
 use gpudibs_pool::{Host, Timestamp};
 
 use crate::backend::Place;
@@ -44,6 +46,20 @@ impl Forecast {
                 .enumerate()
                 .filter(|(_, (host, _))| host.takes(needs) && needs.counted_gpus() <= self.gpus_left)
         };
+        if needs.spans_hosts() {
+            let options = Vec::from_iter(able().map(|(host, (_, view))| HostOption {
+                host,
+                view,
+                soonest: Room::Free,
+            }));
+            let chosen =
+                best_hosts(&options, criteria)?.hosts.into_iter().map(|(at, offer)| Some((at, offer?.gpus)));
+            let chosen: Vec<_> = chosen.collect::<Option<_>>()?;
+            chosen.iter().for_each(|(at, gpus)| self.hosts[*at].1.give_to("", gpus, criteria));
+            self.gpus_left -= needs.counted_gpus();
+            let (first, gpus) = chosen.iter().min_by_key(|(at, _)| &self.hosts[*at].0.name)?;
+            return Some((self.hosts[*first].0.name.clone(), gpus.iter().map(|gpu| gpu.index).collect()));
+        }
         let now = Timestamp::now().micros();
         let free = best_host(able().map(|(at, (_, view))| (at, view)), criteria);
         let (at, taken) = free

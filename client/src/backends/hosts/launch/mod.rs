@@ -51,7 +51,7 @@ pub fn rank(context: &Context, needs: Needs, time_limit_ms: Option<u64>) -> Resu
     chooser.remember();
     Ok(Ranking {
         cards: chooser.ranking(),
-        choice,
+        choice: choice.map(|mut hosts| hosts.remove(0)),
         unheard: chooser.unheard(),
         allocator: chooser.allocator_says(),
     })

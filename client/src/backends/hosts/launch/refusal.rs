@@ -3,7 +3,7 @@
 use gpudibs_jobs::WorkdirNotSeen;
 use gpudibs_policy::{Amount, Criteria, Obstacle, count, gigabytes, memory_size};
 
-use super::candidate::{Candidate, Stage};
+use super::candidate::{Candidate, Stage, able_machines};
 use crate::failure::{Failure, Kind};
 
 pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
@@ -24,7 +24,9 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
     };
     let host = if unheard.iter().all(is_unasked) { "no host" } else { "no host that answered" };
 
-    if candidates.iter().any(|candidate| candidate.could_ever_fit(criteria)) {
+    let (able, wanted) = (able_machines(candidates, criteria), criteria.needs.host_count());
+
+    if able >= wanted {
         let what = match gpus {
             0 => "a free core".into(),
             1 => "a free GPU".into(),
@@ -52,16 +54,30 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
         };
         Failure::new(
             Kind::NoGpuNow,
-            format!("{host} has {what}{}", candidates.iter().find_map(idle_card).unwrap_or_default()),
+            format!(
+                "{} {what}{}",
+                if wanted > 1 { format!("fewer than {wanted} hosts have") } else { format!("{host} has") },
+                candidates.iter().find_map(idle_card).unwrap_or_default()
+            ),
         )
         .hint("leave out --now to wait in the queue")
     } else if heard.is_empty() || unheard.iter().any(might_fit) {
         let message = if heard.is_empty() {
             "no host could be used"
+        } else if able > 0 {
+            "too few of the hosts that could run this job could be used"
         } else {
             "no host that could run this job could be used"
         };
         Failure::failed(message).hint("`gpudibs doctor` gives the fix for each")
+    } else if able > 0 {
+        Failure::usage(format!(
+            "the job needs {wanted} hosts, and only {able} could ever give it {}",
+            count(gpus, "suitable GPU")
+        ))
+        .hint(
+            "ask for fewer --nodes, or for fewer --gpus on each; two names for one machine count as one host",
+        )
     } else if heard.iter().all(|candidate| candidate.view().is_none()) {
         let lacked = heard.iter().find_map(|candidate| match &candidate.stage {
             Stage::NoWorkdir(WorkdirNotSeen::Required(path)) => Some(path),

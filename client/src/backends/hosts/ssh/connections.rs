@@ -196,6 +196,7 @@ fn patience_for(request: &AnyRequest, settings: &Settings) -> Duration {
         + match request {
             Cancel(_) | Settle(_) => stop,
             AskSupervisor(_) => gpudibs_jobs::Request::PATIENCE,
+            Start(start) if start.needs.spans_hosts() => probe + gpudibs_jobs::Round::PATIENCE,
             Survey(_) | CheckWorkdir(_) | Start(_) | HandOver(_) | CleanLocks(_) | Book(_) | Unbook(_)
             | Attach(_) | Diagnose(_) => probe,
             _ => stop + probe,

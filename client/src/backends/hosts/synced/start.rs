@@ -24,7 +24,7 @@ impl SyncedHost {
         let attempt = Attempt::open_mine(pool, id)?;
         if attempt.has_claim()? {
             return Ok(StartOutcome::Claimed);
-        } else if let Some(why) = Holdings::over_limit(pool, start.needs.counted_gpus())? {
+        } else if let Some(why) = Holdings::over_limit(pool, &start.attempt.job, &start.needs)? {
             return Ok(StartOutcome::OverLimit(why));
         }
         let spec = attempt.current_spec()?;

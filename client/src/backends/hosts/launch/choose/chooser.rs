@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, AttemptId, Spec, Ticket, Workdir};
 use gpudibs_locks::Locks;
-use gpudibs_policy::{Criteria, Grade, Hold, HostView, Offer, Rules, best_host};
+use gpudibs_policy::{ChosenHosts, Criteria, Grade, Hold, HostView, Offer, Rules, best_host};
 use gpudibs_pool::{Hints, Host, LastFailure, Timestamp, account, text};
 use gpudibs_protocol::{HostFault, Survey};
 
 use crate::backends::hosts::drivers::{Answer, Drivers, take_answers};
-use crate::backends::hosts::launch::candidate::{Candidate, Stage};
+use crate::backends::hosts::launch::candidate::{Candidate, Stage, able_machines};
 use crate::backends::hosts::launch::ranking::Allocation;
 use crate::backends::hosts::launch::refusal;
 use crate::backends::hosts::ssh::{HostError, Pending};
@@ -101,6 +101,7 @@ impl<'a> Chooser<'a> {
                 context,
                 placement.ticket.needs.gpus > 0 && !matches!(goal, Goal::Wait(_)),
             ),
+            wave: placement.ticket.needs.host_count(),
             placement,
             user: account::my_name(),
             began: Instant::now(),
@@ -110,7 +111,6 @@ impl<'a> Chooser<'a> {
             hints,
             rules,
             candidates,
-            wave: 1,
             widen_at: Instant::now(),
             unsure: false,
             yielding: None,
@@ -162,10 +162,22 @@ impl<'a> Chooser<'a> {
         }
     }
 
-    pub(super) fn best(&self) -> Option<(usize, Offer)> {
+    /// The best free cards, with the position of each host that gives some, and the grade of them all.
+    pub(super) fn best(&self) -> Option<(Vec<(usize, Offer)>, Grade)> {
+        if matches!(self.goal, Goal::Wait(_)) {
+            return None;
+        } else if self.placement.ticket.needs.spans_hosts() {
+            let ChosenHosts { hosts, grade, .. } = self.best_hosts()?;
+            return Some((
+                hosts.into_iter().map(|(at, offer)| Some((at, offer?))).collect::<Option<_>>()?,
+                grade,
+            ));
+        }
         let views =
             self.candidates.iter().enumerate().filter_map(|(at, candidate)| Some((at, candidate.view()?)));
-        best_host(views, self.criteria()).filter(|_| !matches!(self.goal, Goal::Wait(_)))
+        let (at, offer) = best_host(views, self.criteria())?;
+        let grade = offer.grade;
+        Some((vec![(at, offer)], grade))
     }
 
     /// The hosts not heard from that could beat an offer. With no offer and no way to wait, that is
@@ -187,10 +199,10 @@ impl<'a> Chooser<'a> {
         (0..self.candidates.len()).filter(|&at| is_rival(&self.candidates[at])).collect()
     }
 
-    /// Whether the job may queue, and a host that could run it has answered.
+    /// Whether the job may queue, and enough hosts that could run it have answered.
     pub(super) fn can_wait(&self) -> bool {
         !matches!(self.goal, Goal::StartNow)
-            && self.candidates.iter().any(|candidate| candidate.could_ever_fit(self.criteria()))
+            && able_machines(&self.candidates, self.criteria()) >= self.placement.ticket.needs.host_count()
     }
 
     pub(super) fn has_heard_any(&self) -> bool {
@@ -234,7 +246,12 @@ impl<'a> Chooser<'a> {
         };
         unasked.truncate(self.wave.max(unasked.iter().take_while(is_unknown).count()));
         let all_warm = unasked.iter().all(|&at| self.drivers.connections.is_warm(&self.candidates[at].host));
-        self.widen_at = Instant::now() + if all_warm && self.wave == 1 { WIDEN_WARM } else { WIDEN_COLD };
+        self.widen_at = Instant::now()
+            + if all_warm && self.wave == self.placement.ticket.needs.host_count() {
+                WIDEN_WARM
+            } else {
+                WIDEN_COLD
+            };
         self.wave = self.wave.saturating_mul(4);
         unasked.into_iter().for_each(|at| self.ask(at));
     }
@@ -245,7 +262,9 @@ impl<'a> Chooser<'a> {
         let request = Survey {
             probe: self.placement.ticket.needs.gpus > 0,
             workdir: self.placement.workdir.cloned(),
-            expects_start: newcomer.is_some() && self.candidates[at].best_grade.is_some() && self.wave <= 4,
+            expects_start: newcomer.is_some()
+                && self.candidates[at].best_grade.is_some()
+                && self.wave <= 4 * self.placement.ticket.needs.host_count(),
             newcomer,
         };
         self.surveys.push((at, self.drivers.of(&self.candidates[at].host).survey(request)));

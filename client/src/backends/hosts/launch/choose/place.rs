@@ -20,8 +20,8 @@ impl Chooser<'_> {
                 return Ok(());
             }
             let best = self.best();
-            let rivals = self
-                .rivals(best.as_ref().map(|(_, offer)| offer.grade).filter(|_| !self.allocation.is_due()));
+            let rivals =
+                self.rivals(best.as_ref().map(|(_, grade)| *grade).filter(|_| !self.allocation.is_due()));
             let has_fallback = best.is_some() || self.can_wait();
             let is_awaited = |&at: &usize| self.is_awaited(&self.candidates[at], has_fallback);
             match (rivals.iter().any(is_awaited), best) {
@@ -32,8 +32,15 @@ impl Chooser<'_> {
                 (false, Some(_)) if self.allocation.is_due() => self.consult_allocator(),
                 (false, None) if self.make_room(attempt)? => {}
                 (false, None) => return Err(self.refusal()),
-                (false, Some((at, offer))) if self.start(at, &offer, attempt) => return Ok(()),
-                (false, Some(_)) => {}
+                (false, Some((offers, _))) => {
+                    let is_claimed = match &offers[..] {
+                        [(at, offer)] => self.start(*at, offer, attempt),
+                        _ => self.start_together(&offers, attempt)?,
+                    };
+                    if is_claimed {
+                        return Ok(());
+                    }
+                }
             }
         }
     }
@@ -60,8 +67,8 @@ impl Chooser<'_> {
         }
     }
 
-    /// Asks every host, and says which would get the job.
-    pub fn hear_everyone(&mut self) -> Result<(String, Offer)> {
+    /// Asks every host, and says which would get the job, by rank.
+    pub fn hear_everyone(&mut self) -> Result<Vec<(String, Offer)>> {
         self.wave = usize::MAX;
         (0..self.candidates.len()).for_each(|at| self.ask(at));
         while !self.surveys.is_empty() {
@@ -69,13 +76,14 @@ impl Chooser<'_> {
             self.drivers.hang_up_idle();
         }
         self.consult_allocator();
-        let (at, offer) = self.best().ok_or_else(|| self.refusal())?;
-        Ok((self.candidates[at].host.name.clone(), offer))
+        let (offers, _) = self.best().ok_or_else(|| self.refusal())?;
+        Ok(offers.into_iter().map(|(at, offer)| (self.candidates[at].host.name.clone(), offer)).collect())
     }
 
     /// After [`Chooser::hear_everyone`] has found no free cards: where pre-emptible jobs would give way.
     pub fn would_preempt(&self) -> Option<(String, Preemption)> {
-        let (at, preemption) = self.best_preemption().filter(|_| !matches!(self.goal, Goal::Wait(_)))?;
+        let may_preempt = !matches!(self.goal, Goal::Wait(_)) && !self.placement.ticket.needs.spans_hosts();
+        let (at, preemption) = self.best_preemption().filter(|_| may_preempt)?;
         Some((self.candidates[at].host.name.clone(), preemption))
     }
 

@@ -18,6 +18,9 @@ const MOMENT: Duration = Duration::from_secs(1);
 impl Chooser<'_> {
     /// Takes one step towards having victims' cards. Returns false if there is none to take.
     pub(super) fn make_room(&mut self, attempt: &Attempt) -> Result<bool> {
+        if self.placement.ticket.needs.spans_hosts() {
+            return Ok(self.make_room_together(attempt));
+        }
         let longest = match self.goal {
             Goal::Wait(_) => return Ok(false),
             Goal::StartOrWait => MOMENT,
@@ -39,7 +42,9 @@ impl Chooser<'_> {
             return Ok(true);
         }
         let host = self.candidates[at].host.clone();
-        if self.yielding.is_none() && !attempt.begin_preempting(&self.context.pool, &host.name)? {
+        if self.yielding.is_none()
+            && !attempt.begin_preempting(&self.context.pool, &host.name, &self.placement.ticket.needs)?
+        {
             return Ok(false);
         }
         let victims = Vec::from_iter(preemption.victims.iter().map(|victim| victim.job_id.as_str()));
@@ -93,7 +98,7 @@ impl Chooser<'_> {
     }
 
     /// Surveys a host, and has the search wait for its answer although the hints show it as full.
-    fn ask_again(&mut self, at: usize) {
+    pub(super) fn ask_again(&mut self, at: usize) {
         self.candidates[at].best_grade = Some(Grade::default());
         self.ask(at);
     }

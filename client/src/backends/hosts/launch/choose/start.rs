@@ -23,8 +23,13 @@ impl Chooser<'_> {
                 gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>()
             ),
         );
-        let start =
-            Start { attempt: attempt.id.clone(), gpus, needs: self.criteria().spelled_out(), revision: 0 };
+        let start = Start {
+            attempt: attempt.id.clone(),
+            gpus,
+            needs: self.criteria().spelled_out(),
+            revision: 0,
+            round: None,
+        };
         let mut driver = self.drivers.of(&self.candidates[at].host);
         let (pending, starts_on_claim) = (driver.start(start), driver.starts_on_claim());
         drop(driver);
@@ -42,7 +47,7 @@ impl Chooser<'_> {
         false
     }
 
-    fn take_outcome(&mut self, at: usize, outcome: StartOutcome) -> bool {
+    pub(super) fn take_outcome(&mut self, at: usize, outcome: StartOutcome) -> bool {
         match outcome {
             StartOutcome::Started { pid, .. } => {
                 self.note(at, &format!("started it, as pid {pid}"));
@@ -61,6 +66,9 @@ impl Chooser<'_> {
                         .filter(|card| card.gpu.uuid == uuid)
                         .for_each(|card| card.hold = Some(hold.clone()));
                 }
+            }
+            StartOutcome::NotGathered => {
+                self.note(at, "has given its cards back, since the round was called off")
             }
             StartOutcome::Offered(_) => self.take_error(at, HostError::Nonsense),
             StartOutcome::OverLimit(limit) => self.goal = Goal::Wait(describe_wait(&Wait::GpuLimit(limit))),
