@@ -43,7 +43,7 @@ impl Client {
     /// All cards, in the order in which a job with these options and this time limit would take them.
     pub fn rank(&self, options: &GpuOptions, time: Option<Duration>) -> Result<Ranking> {
         self.backend.require(Feature::Advise)?;
-        let needs = options.applied_to(&Needs::default(), self)?;
+        let needs = options.needs(self)?;
         if needs.gpus == 0 {
             return Err(Failure::usage("a job without a GPU has no cards to rank"));
         }
@@ -52,7 +52,7 @@ impl Client {
 
     pub fn book(&self, options: &GpuOptions, time: BookingTime, note: Option<&str>) -> Result<NewBooking> {
         self.backend.require(Feature::Book)?;
-        let needs = options.applied_to(&Needs::default(), self)?;
+        let needs = options.needs(self)?;
         if needs.gpus == 0 {
             return Err(Failure::usage("a booking needs at least one GPU"));
         }

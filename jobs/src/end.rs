@@ -186,6 +186,21 @@ pub struct Evidence {
 }
 
 impl End {
+    /// Adds to the reason that some of the job's output could not be written, if so.
+    pub fn with_output_error(self, error: Option<impl fmt::Display>) -> End {
+        self.with_note(error.map(|error| format!("some of its output was not saved: {error}")))
+    }
+
+    /// Adds to the reason that the job's artifacts could not be taken, if so.
+    pub fn with_artifact_error(self, error: Option<impl fmt::Display>) -> End {
+        self.with_note(error.map(|error| format!("its artifacts were not taken: {error}")))
+    }
+
+    fn with_note(self, note: Option<String>) -> End {
+        let reason = self.reason.into_iter().chain(note).reduce(|reason, note| format!("{reason}; {note}"));
+        End { reason, ..self }
+    }
+
     /// An end that comes from outside the job, with no exit code.
     pub fn declared(status: Status, reason: impl Into<String>) -> End {
         End {

@@ -16,7 +16,7 @@ pub type Environment = BTreeMap<OsString, OsString>;
 pub(crate) const CAP: u64 = 16 << 20;
 
 /// What gpudibs sets for a job, whatever the submitter had.
-pub const SET_BY_GPUDIBS: [&str; 18] = [
+pub const SET_BY_GPUDIBS: [&str; 20] = [
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
     variables::JOB_ID,
@@ -34,6 +34,8 @@ pub const SET_BY_GPUDIBS: [&str; 18] = [
     variables::BATCH,
     variables::PORT,
     variables::CPUS,
+    variables::HOSTFILE,
+    variables::INTERFACE,
     variables::INPUT,
 ];
 
@@ -151,15 +153,27 @@ fn describes_process(name: &str) -> bool {
     OF_THE_PROCESS.iter().any(matches) && !OF_THE_CLUSTER.contains(&name)
 }
 
+/// Variables that gpudibs gives a default, each with the variable of its own that has the same value.
+const DEFAULTS: [(&str, &str); 3] = [
+    ("OMP_NUM_THREADS", variables::CPUS),
+    ("GLOO_SOCKET_IFNAME", variables::INTERFACE),
+    ("NCCL_SOCKET_IFNAME", variables::INTERFACE),
+];
+
+/// A job that is submitted from inside another is not to take that job's defaults for its user's choice.
+fn is_default_of_this_job(name: &str) -> bool {
+    // NCCL takes a leading `=` to mean the exact name.
+    let value = |name| std::env::var(name).ok().map(|value| value.trim_start_matches('=').to_owned());
+    DEFAULTS.iter().any(|(default, own)| name == *default && value(name) == value(own))
+}
+
 /// This process's environment, less what is bound to this machine, login or process.
 pub fn portable() -> Environment {
-    // A job that is submitted from inside a pinned one is not to take that job's number of threads for its user's choice.
-    let follows_cpus = std::env::var_os(variables::CPUS) == std::env::var_os("OMP_NUM_THREADS");
     let is_bound = |name: &str| {
         BOUND.contains(&name)
             || describes_process(name)
             || SET_BY_GPUDIBS.contains(&name)
-            || (name == "OMP_NUM_THREADS" && follows_cpus)
+            || is_default_of_this_job(name)
             || BOUND_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
     };
     std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(is_bound)).collect()

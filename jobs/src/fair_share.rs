@@ -30,11 +30,11 @@ pub struct GpuLimit {
 
 impl Holdings {
     pub fn look(pool: &Pool) -> Result<Holdings> {
-        Holdings::look_beside(pool, None)
+        Holdings::look_without(pool, None)
     }
 
     /// Under a limit, this leaves out what one of the caller's jobs has locked already, on its other hosts.
-    fn look_beside(pool: &Pool, job: Option<&JobId>) -> Result<Holdings> {
+    fn look_without(pool: &Pool, job: Option<&JobId>) -> Result<Holdings> {
         let is_its = |found: &Found| matches!(found, Found::Lock(lock) if job.is_some_and(|job| job.as_str() == lock.job_id));
         let locks = Locks::open(pool)?;
         // A dead lock of one's own must not use up one's limit.
@@ -78,7 +78,7 @@ impl Holdings {
     pub fn over_limit(pool: &Pool, job: &JobId, needs: &Needs) -> Result<Option<GpuLimit>> {
         let gpus = needs.counted_gpus();
         let Some(most) = pool.settings.limits.gpus_per_user.filter(|_| gpus > 0) else { return Ok(None) };
-        Ok(Holdings::look_beside(pool, needs.spans_hosts().then_some(job))?.exceeds(
+        Ok(Holdings::look_without(pool, needs.spans_hosts().then_some(job))?.exceeds(
             &account::my_name(),
             gpus,
             most,

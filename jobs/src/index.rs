@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use gpudibs_pool::{Dir, KeptOpen, Pool, Result, Timestamp, account, hosts};
 
-use crate::{Attempt, AttemptId, Claimant, Run, Tickets, history};
+use crate::{Attempt, AttemptId, Claimant, NodeRun, Run, Tickets, history};
 
 /// How often a heartbeat is touched.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(3);
@@ -29,6 +29,10 @@ pub struct Heartbeat {
 }
 
 impl Heartbeat {
+    pub fn of_node(attempt: &AttemptId, node: &NodeRun) -> Heartbeat {
+        Heartbeat { attempt: attempt.clone(), host: Some(node.run.host().into()), token: node.token.clone() }
+    }
+
     fn file_name(&self) -> String {
         format!("{}+{}+{}", self.attempt, self.token, self.host.as_deref().unwrap_or_default())
     }

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use gpudibs_pool::{OrLog, Pool, Result, Timestamp, duration, fault, record};
+use gpudibs_pool::{Pool, Result, Timestamp, duration, fault, record};
 use serde::{Deserialize, Serialize};
 
 use crate::{Attempt, End, Evidence, HostUse, Run, Status, Stop, failure_reason, files, settle};
@@ -54,7 +54,7 @@ pub struct NodeEnd {
 
 /// How well a node's end explains the attempt's. The first is the best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Explains {
+enum Relevance {
     Cancel,
     Requeue,
     /// A node that dies cannot say so, and is settled long after its neighbours have failed for want of it.
@@ -86,23 +86,23 @@ impl NodeEnd {
         }
     }
 
-    fn explains(&self, first: Option<&FirstStop>) -> Explains {
+    fn relevance(&self, first: Option<&FirstStop>) -> Relevance {
         let own_cause = first.filter(|first| first.rank == self.rank).map(|first| &first.cause);
         match (&self.stop, self.end.status) {
-            (Some(Stop::Cancel), _) => Explains::Cancel,
-            (Some(Stop::Requeue { .. }), _) => Explains::Requeue,
-            (None | Some(Stop::Signal), Status::Lost) => Explains::Death,
-            (Some(stop), _) if own_cause == Some(&StopCause::Shared(stop.clone())) => Explains::FirstStop,
+            (Some(Stop::Cancel), _) => Relevance::Cancel,
+            (Some(Stop::Requeue { .. }), _) => Relevance::Requeue,
+            (None | Some(Stop::Signal), Status::Lost) => Relevance::Death,
+            (Some(stop), _) if own_cause == Some(&StopCause::Shared(stop.clone())) => Relevance::FirstStop,
             (None | Some(Stop::Memory(_) | Stop::Signal), status)
                 if status != Status::Completed && !self.has_lost_touch =>
             {
-                Explains::OwnFailure
+                Relevance::OwnFailure
             }
-            _ if matches!(own_cause, Some(StopCause::Silence(_))) => Explains::Silence,
-            (Some(Stop::OtherNode), _) => Explains::StoppedForAnother,
-            (Some(_), _) => Explains::LaterStop,
-            (None, Status::Completed) => Explains::Nothing,
-            (None, _) => Explains::LostTouch,
+            _ if matches!(own_cause, Some(StopCause::Silence(_))) => Relevance::Silence,
+            (Some(Stop::OtherNode), _) => Relevance::StoppedForAnother,
+            (Some(_), _) => Relevance::LaterStop,
+            (None, Status::Completed) => Relevance::Nothing,
+            (None, _) => Relevance::LostTouch,
         }
     }
 }
@@ -130,6 +130,12 @@ impl Attempt {
         let ranks =
             Vec::from_iter((0..run.parts().len()).filter(|rank| ends.iter().all(|end| end.rank != *rank)));
         Ok(if ranks.is_empty() { Vec::from_iter(ends.last().map(|last| last.rank)) } else { ranks })
+    }
+
+    /// The attempt's end, given those of all its nodes.
+    pub fn end_of_nodes(&self, run: &Run, ends: &[NodeEnd]) -> Result<End> {
+        let may_retry = self.current_spec()?.may_retry() && !self.is_cancel_requested();
+        Ok(verdict(run, ends, self.first_stop()?.as_ref(), may_retry))
     }
 
     /// Records a node's end, unless it has one. Returns the ends so far, of which that is the last.
@@ -164,12 +170,9 @@ pub fn end_node(
     let end = match attempt.end()? {
         Some(end) => end,
         None => {
-            let spec = attempt.current_spec()?;
-            let may_retry = spec.may_retry() && !attempt.is_cancel_requested();
-            let end = verdict(run, &ends, attempt.first_stop()?.as_ref(), may_retry);
-            settle::secure_results(pool, attempt, &spec, is_late.then_some(end.finished_at))
-                .or_log("secure a job's results");
-            end
+            let end = attempt.end_of_nodes(run, &ends)?;
+            let ended_at = is_late.then_some(end.finished_at);
+            end.with_artifact_error(settle::secure_results(pool, attempt, &attempt.spec()?, ended_at).err())
         }
     };
     settle::declare(pool, attempt, &end).map(Some)
@@ -178,30 +181,30 @@ pub fn end_node(
 /// The attempt's end, from those of all its nodes.
 fn verdict(run: &Run, ends: &[NodeEnd], first: Option<&FirstStop>, may_retry: bool) -> End {
     let have_completed = ends.iter().all(|node| node.end.status == Status::Completed);
-    let best = ends.iter().map(|node| (node.explains(first), node)).min_by_key(|(explains, _)| *explains);
-    let (explains, node) = best.expect("the caller has just added an end");
+    let best = ends.iter().map(|node| (node.relevance(first), node)).min_by_key(|(relevance, _)| *relevance);
+    let (relevance, node) = best.expect("the caller has just added an end");
     let lost = |why: String| End { retry: may_retry, ..End::declared(Status::Lost, why) };
-    let end = match (explains, first.map(|first| &first.cause)) {
+    let end = match (relevance, first.map(|first| &first.cause)) {
         _ if have_completed => node.end.clone(),
-        (Explains::Silence, Some(StopCause::Silence(length))) => {
+        (Relevance::Silence, Some(StopCause::Silence(length))) => {
             lost(format!("its supervisor was silent for {}", duration::format(*length)))
         }
-        (Explains::StoppedForAnother, _) => {
+        (Relevance::StoppedForAnother, _) => {
             lost("it was stopped for another node, which has left no reason".into())
         }
         _ => node.end.clone(),
     };
-    let is_one_nodes = !have_completed
-        && ![Explains::Cancel, Explains::Requeue, Explains::FirstStop, Explains::LaterStop]
-            .contains(&explains);
+    let blames_one_node = !have_completed
+        && ![Relevance::Cancel, Relevance::Requeue, Relevance::FirstStop, Relevance::LaterStop]
+            .contains(&relevance);
     let host = run.nodes().get(node.rank).map_or("", |node| &node.host);
     End {
         reason: end
             .reason
-            .map(|why| if is_one_nodes { format!("node {} ({host}): {why}", node.rank) } else { why }),
-        node: is_one_nodes.then_some(node.rank),
+            .map(|why| if blames_one_node { format!("node {} ({host}): {why}", node.rank) } else { why }),
+        node: blames_one_node.then_some(node.rank),
         finished_at: ends.iter().map(|node| node.end.finished_at).fold(end.finished_at, Timestamp::max),
-        host_use: ends.iter().filter_map(|node| node.end.host_use).reduce(HostUse::with),
+        host_use: ends.iter().filter_map(|node| node.end.host_use).reduce(HostUse::with_other_node),
         ..end
     }
 }

@@ -5,7 +5,6 @@
 
 use std::time::{Duration, Instant};
 
-use gpudibs_locks::Life;
 use gpudibs_pool::{Dir, Result, random_hex, record};
 use nix::sys::signal::{Signal, kill};
 use serde::{Deserialize, Serialize};
@@ -82,7 +81,7 @@ impl Attempt {
         };
         if has_ended()? {
             return Ok(Answer::Withdrawn);
-        } else if run.holder.machine.judge(|| run.holder.supervisor.is_gone()) == Life::Dead {
+        } else if run.holder.has_lost_supervisor() {
             return refused("its supervisor has died");
         }
         let further = (rank > 0).then(|| self.make_for_rank(rank)).transpose()?;

@@ -10,7 +10,6 @@
 
 use std::time::Duration;
 
-use gpudibs_locks::Life;
 use gpudibs_policy::{Network, interfaces_to_meet_on};
 use gpudibs_pool::{Dir, Result, Timestamp, record};
 use serde::{Deserialize, Serialize};
@@ -123,9 +122,7 @@ impl Round {
             .first()
             .zip(times.last())
             .is_some_and(|(first, last)| last.since(*first) > Round::PATIENCE * 2);
-        let is_dead = |NodeOffer { run, .. }: &NodeOffer| {
-            run.holder.machine.judge(|| run.holder.supervisor.is_gone()) == Life::Dead
-        };
+        let is_dead = |offer: &NodeOffer| offer.run.holder.has_lost_supervisor();
         let is_outdated = offers.windows(2).any(|pair| pair[0].run.revision() != pair[1].run.revision());
         Ok(match () {
             () if is_stale || is_outdated || offers.iter().any(is_dead) => Some(Decision::OFF),

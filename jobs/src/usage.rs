@@ -69,11 +69,11 @@ impl Usage {
             own.into_iter().chain(other).reduce(join)
         }
         Usage {
-            memory_mb: both(self.memory_mb, other.memory_mb, Gauge::with),
-            utilization: both(self.utilization, other.utilization, Gauge::with),
+            memory_mb: both(self.memory_mb, other.memory_mb, Gauge::with_other_node),
+            utilization: both(self.utilization, other.utilization, Gauge::with_other_node),
             memory_now_mb: self.memory_now_mb.max(other.memory_now_mb),
             idle_gpu_seconds: self.idle_gpu_seconds + other.idle_gpu_seconds,
-            host_use: both(self.host_use, other.host_use, HostUse::with),
+            host_use: both(self.host_use, other.host_use, HostUse::with_other_node),
             ..self
         }
     }
@@ -87,7 +87,7 @@ impl Usage {
 
 impl HostUse {
     /// For a job across hosts: the larger peak, and the processor time of both.
-    pub(crate) fn with(self, other: HostUse) -> HostUse {
+    pub(crate) fn with_other_node(self, other: HostUse) -> HostUse {
         HostUse {
             peak_ram_mb: self.peak_ram_mb.max(other.peak_ram_mb),
             cpu_seconds: self.cpu_seconds + other.cpu_seconds,
@@ -96,7 +96,7 @@ impl HostUse {
 }
 
 impl Gauge {
-    fn with(self, other: Gauge) -> Gauge {
+    fn with_other_node(self, other: Gauge) -> Gauge {
         let gpu_seconds = self.gpu_seconds + other.gpu_seconds;
         let sum = self.mean * self.gpu_seconds + other.mean * other.gpu_seconds;
         Gauge { peak: self.peak.max(other.peak), mean: sum / gpu_seconds.max(f64::MIN_POSITIVE), gpu_seconds }

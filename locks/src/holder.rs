@@ -137,6 +137,11 @@ impl Holder {
         is_here.then(|| Pid::from_raw(self.supervisor.pid))
     }
 
+    /// Whether this machine proves that the supervisor is gone. Its job may run on.
+    pub fn has_lost_supervisor(&self) -> bool {
+        self.machine.judge(|| self.supervisor.is_gone()) == Life::Dead
+    }
+
     pub fn life(&self) -> Life {
         // Twice, since a member may fork and exit while the table is being read.
         self.machine.judge(|| self.supervisor.is_gone() && self.group_is_gone() && self.group_is_gone())

@@ -31,6 +31,8 @@ pub const PORT: &str = "GPUDIBS_PORT";
 pub const CPUS: &str = "GPUDIBS_CPUS";
 /// For a job with `--nodes`: a file with a line for each node.
 pub const HOSTFILE: &str = "GPUDIBS_HOSTFILE";
+/// For a job across hosts: this node's network interface towards the others.
+pub const INTERFACE: &str = "GPUDIBS_INTERFACE";
 pub const ATTEMPT: &str = "GPUDIBS_ATTEMPT";
 
 /// Also for the `--on-batch-end` text.

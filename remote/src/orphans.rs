@@ -44,12 +44,7 @@ fn settle_nodes(pool: &Pool, attempt: &Attempt, run: &Run) -> Result<Option<End>
         free_cards(pool, &node.run)?;
         let node_end = NodeEnd::judge(rank, &evidence, folder.exited_at().unwrap_or_else(Timestamp::now));
         end = end.or(end_node(pool, attempt, run, &node_end, true)?);
-        Heartbeat {
-            attempt: attempt.id.clone(),
-            host: Some(node.run.host().into()),
-            token: node.token.clone(),
-        }
-        .withdraw(pool)?;
+        Heartbeat::of_node(&attempt.id, node).withdraw(pool)?;
     }
     Ok(end)
 }
@@ -115,12 +110,24 @@ pub fn stop_due(attempt: &Attempt, folder: &NodeFolder, spec: &Spec, run: &Run) 
 
 /// The end that [`settle`] would write now, without writing it.
 pub fn verdict(attempt: &Attempt) -> Result<Option<End>> {
-    Ok(match attempt.claimant()? {
-        Some(Claimant::Run(run)) if run.parts().iter().all(|part| part.holder.life() == Life::Dead) => Some(
-            attempt.end()?.unwrap_or_else(|| settle::judge(attempt, run.holder.machine.has_rebooted(), None)),
-        ),
-        _ => None,
-    })
+    let Some(Claimant::Run(run)) = attempt.claimant()? else { return Ok(None) };
+    let (parts, ranks) = (run.parts(), attempt.unfinished_ranks(&run)?);
+    if ranks.iter().any(|&rank| parts[rank].holder.life() != Life::Dead) {
+        return Ok(None);
+    } else if let Some(end) = attempt.end()? {
+        return Ok(Some(end));
+    } else if !run.spans_hosts() {
+        return Ok(Some(settle::judge(attempt, run.holder.machine.has_rebooted(), None)));
+    }
+    let mut ends = attempt.node_ends()?;
+    for rank in ranks {
+        let (folder, has_rebooted) = (attempt.of_rank(rank)?, parts[rank].holder.machine.has_rebooted());
+        let evidence = settle::evidence_left(attempt, &folder, has_rebooted, None);
+        if ends.iter().all(|end| end.rank != rank) {
+            ends.push(NodeEnd::judge(rank, &evidence, folder.exited_at().unwrap_or_else(Timestamp::now)));
+        }
+    }
+    attempt.end_of_nodes(&run, &ends).map(Some)
 }
 
 /// Acts on a requested cancel now: signals the supervisor, which would find the `cancel` file only later, or settles

@@ -48,6 +48,7 @@ impl Ranks {
             ("WORLD_SIZE".into(), world_size.to_string().into()),
             (variables::HOSTFILE.into(), hostfile.into()),
         ])
+        .chain(self.interface.iter().map(|name| (variables::INTERFACE.into(), name.into())))
         .collect()
     }
 

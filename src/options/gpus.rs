@@ -9,7 +9,7 @@ pub(super) const WHERE: &str = "Where it may run";
 
 #[derive(Clone, clap::Args)]
 pub struct GpuArgs {
-    /// How many GPUs, all on one host; 0 takes none and sees none [default for a new job: 1]
+    /// How many GPUs, on one host or on each of --nodes; 0 takes none and sees none [default for a new job: 1]
     #[arg(long, value_name = "N", help_heading = WHERE)]
     gpus: Option<OsString>,
     /// Only these hosts

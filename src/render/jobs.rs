@@ -2,8 +2,7 @@
 
 use gpudibs_client::failure::Result;
 use gpudibs_client::job::{Job, describe_params, place, short_place};
-use gpudibs_jobs::End;
-use gpudibs_jobs::Node;
+use gpudibs_jobs::{End, Node};
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::hosts;
 use gpudibs_pool::text::{self, quote};

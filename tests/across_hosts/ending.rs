@@ -166,3 +166,19 @@ fn the_idle_timeout_counts_the_cards_of_all_nodes() {
     lab.change_gpu("b", 0, json!({"utilization_gpu": 0}));
     assert_ends(&lab, &id, "timeout", "idle for 1s");
 }
+
+#[test]
+fn a_dry_run_of_clean_locks_judges_a_job_by_all_its_nodes() {
+    let lab = three_hosts();
+    let id = hold_two(&lab, "", "[ $NODE_RANK = 0 ] || sleep 600");
+    lab.open_gate();
+    lab.await_file(&format!("pool/jobs/{id}/ends.d/0"));
+    let ([supervisor, group], runners) = (processes_of(&lab, &id, 1), lab.runners());
+    runners.into_iter().for_each(end_process);
+    lab.freeze_pid(supervisor);
+    signal(-group, Signal::SIGKILL);
+    end_process(supervisor);
+    let settled = || lab.json("clean-locks --dry-run")["settled"].take();
+    eventually("the node is proved dead", || settled() != json!([]));
+    assert_has(settled(), "lost");
+}

@@ -68,6 +68,9 @@ fn doctor_checks_that_hosts_reach_each_other_at_their_addresses() {
     lab.set("hosts = [{name = 'a', address = 'docker0'}]");
     assert_has(findings(&lab), "it does not reach a at 172.17.0.1");
     lab.run("run --nodes 2 --cmd 'echo $MASTER_ADDR $GLOO_SOCKET_IFNAME'").ok().prints("172.17.0.1 docker0");
+    let inner =
+        format!("{GPUDIBS} run --gpus 0 -- printenv GLOO_SOCKET_IFNAME NCCL_SOCKET_IFNAME GPUDIBS_HOSTFILE");
+    assert_eq!(lab.run(&format!("run --nodes 2 --cmd '[ $NODE_RANK = 1 ] || {inner}'")).exits(1).stdout, "");
     lab.set("hosts = [{name = 'a', address = 'a'}]");
     assert_has(findings(&lab), "leads to none but the loopback");
     lab.run("run --now --nodes 2 -- true").exits(125).says("leads to none but the loopback");

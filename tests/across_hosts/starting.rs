@@ -100,5 +100,8 @@ fn what_could_never_run_is_refused() {
     ] {
         lab.run(&format!("submit {options} -- true")).exits(2).says(refusal);
     }
+    for verb in ["advise", "book --for 1h"] {
+        lab.run(&format!("{verb} --gpus 6")).exits(2).says("the pool allows 5 per user");
+    }
     lab.run("run --nodes 2 -- true").ok().says("b, GPU 0");
 }

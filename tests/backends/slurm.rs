@@ -162,6 +162,13 @@ fn a_sweep_goes_as_arrays_and_the_rest_as_chains_and_nothing_stays_on_the_login_
 }
 
 #[test]
+fn a_job_above_the_pools_limit_of_gpus_for_a_user_is_refused() {
+    let mut lab = Lab::on_slurm("");
+    lab.set("limits.gpus_per_user = 1");
+    lab.run("submit --gpus 2 -- true").exits(2).says("the pool allows 1 per user");
+}
+
+#[test]
 fn beyond_the_limit_on_submitted_jobs_the_rest_wait_in_the_pool_and_follow_by_themselves() {
     let lab = Lab::on_slurm("");
     lab.limit_submitted_jobs(10);

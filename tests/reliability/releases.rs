@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::harness::{AWAIT_GATE, Lab, Ran, Run};
+use crate::harness::{AWAIT_GATE, Lab, Ran, Run, end_process};
 
 const RELEASED: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/release/target/debug/gpudibs");
 
@@ -97,4 +97,19 @@ fn the_last_release_lists_a_long_job_and_respects_its_lock_but_does_not_start_it
     lab.run(&format!("update {running} --time 2h"))
         .exits(1)
         .says("an earlier release of gpudibs has started it");
+}
+
+#[test]
+fn a_runner_of_the_last_release_never_starts_a_job_across_hosts_on_one() {
+    let lab = Lab::new(&[("a", &[24]), ("b", &[24])]);
+    lab.occupy("b", 0);
+    let across = lab.queue("across", "--nodes 2");
+    lab.runners().into_iter().for_each(end_process);
+    // The second job has to wait, and so starts runners of the last release, which then find the other ticket too.
+    let first = submit_released(&lab, &format!("--cmd '{AWAIT_GATE}'"));
+    let second = submit_released(&lab, "--cmd 'echo old >>$LAB/ran'");
+    lab.await_status(&first, "running");
+    lab.open_gate();
+    lab.await_status(&second, "completed");
+    assert_eq!((lab.read("ran"), lab.file(&across, "claim.json")), ("old\n".into(), String::new()));
 }

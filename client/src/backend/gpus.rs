@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpudibs_jobs::Node;
 use gpudibs_jobs::rests::CardRecords;
-use gpudibs_jobs::{Attempt, JobId};
+use gpudibs_jobs::{Attempt, JobId, Node};
 use gpudibs_policy::{
     Asker, Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, MachineLoad, Needs, Obstacle, Rules, gigabytes,
 };

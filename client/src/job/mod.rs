@@ -267,8 +267,10 @@ impl Job {
     /// What each of its supervisors runs that has not recorded an end, with its rank.
     pub fn unfinished_parts(&self) -> Vec<(usize, &Run)> {
         let Some(run) = self.state.run() else { return Vec::new() };
-        let ranks = self.attempt.unfinished_ranks(run).unwrap_or_default();
-        run.parts().into_iter().enumerate().filter(|(rank, _)| ranks.contains(rank)).collect()
+        // The ends of the nodes of another user's private job cannot be read.
+        let ranks = self.attempt.unfinished_ranks(run).ok();
+        let is_unfinished = |rank: &usize| ranks.as_ref().is_none_or(|ranks| ranks.contains(rank));
+        run.parts().into_iter().enumerate().filter(|(rank, _)| is_unfinished(rank)).collect()
     }
 }
 

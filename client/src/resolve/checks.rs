@@ -6,6 +6,7 @@ use std::time::Duration;
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::placeholders::{self, Medium, fill};
 use gpudibs_jobs::{Command, Spec, check_time_limit};
+use gpudibs_policy::Needs;
 use gpudibs_pool::{duration, variables};
 
 use crate::context::Context;
@@ -39,6 +40,17 @@ pub fn check_own_placeholders(spec: &Spec, variables: &[OsString], context: &Con
         }
     }
     Ok(())
+}
+
+pub fn check_gpus_per_user(context: &Context, needs: &Needs) -> Result<()> {
+    let gpus = needs.counted_gpus();
+    match context.pool.settings.limits.gpus_per_user.filter(|&most| gpus > most) {
+        Some(most) => {
+            Err(Failure::usage(format!("the job needs {gpus} GPUs, and the pool allows {most} per user"))
+                .hint("ask for less, or ask the pool's owner to raise limits.gpus_per_user"))
+        }
+        None => Ok(()),
+    }
 }
 
 /// The time limit that a job gets in this pool, in milliseconds.

@@ -15,7 +15,9 @@ const MASKS: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_V
 const BEFORE_ASSIGNMENT: [&str; 12] =
     ["export", "declare", "typeset", "if", "then", "else", "do", "while", "{", "!", "time", "exec"];
 /// Pairs of a program and a flag that makes it overwrite or ignore `CUDA_VISIBLE_DEVICES`.
-const FLAGS: [(&str, &str); 8] = [
+const FLAGS: [(&str, &str); 10] = [
+    ("deepspeed", "--hostfile"),
+    ("deepspeed", "-H"),
     ("deepspeed", "--num_gpus"),
     ("deepspeed", "--include"),
     ("deepspeed", "--exclude"),

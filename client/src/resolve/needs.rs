@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use gpudibs_jobs::{SlurmAsk, Spec};
 use gpudibs_policy::{Needs, count};
 
+use super::checks::check_gpus_per_user;
 use super::masks;
 use crate::backend::Feature;
 use crate::client::Client;
@@ -27,12 +28,19 @@ pub fn needs_and_resources(
         &mut needs,
         gpus.has_count(),
     )?;
+    check_gpus_per_user(client, &needs)?;
     Ok((needs, slurm))
 }
 
 impl GpuOptions {
+    /// What these options alone ask for, as for a booking.
+    pub(crate) fn needs(&self, client: &Client) -> Result<Needs> {
+        let needs = self.applied_to(&Needs::default(), client)?;
+        check_gpus_per_user(client, &needs).map(|()| needs)
+    }
+
     /// The needs that these options ask for. What they leave out stays as it is in `old`.
-    pub(crate) fn applied_to(&self, old: &Needs, client: &Client) -> Result<Needs> {
+    fn applied_to(&self, old: &Needs, client: &Client) -> Result<Needs> {
         let mut gpu_ids = self.gpu_ids.clone();
         gpu_ids.sort();
         gpu_ids.dedup();

@@ -38,13 +38,9 @@ pub fn finish(job: RunningJob, exit: Exit) {
     if job.membership.is_some() {
         return finish_node(job, &evidence, exit.host_use, unsaved);
     }
-    let mut end = End { host_use: exit.host_use, ..End::judge(&evidence, finished_at) };
-    let not_taken = settle::secure_results(&job.pool, &job.attempt, &job.spec, None).err();
-    let notes = unsaved
-        .map(|error| format!("some of its output was not saved: {error}"))
-        .into_iter()
-        .chain(not_taken.map(|error| format!("its artifacts were not taken: {error}")));
-    end.reason = end.reason.into_iter().chain(notes).reduce(|reason, note| format!("{reason}; {note}"));
+    let mut end = End { host_use: exit.host_use, ..End::judge(&evidence, finished_at) }
+        .with_output_error(unsaved)
+        .with_artifact_error(settle::secure_results(&job.pool, &job.attempt, &job.spec, None).err());
     // Slurm minds its own nodes. For a host without the shared disk, the machine that fetches the end does this.
     let minds_cards = job.run.slurm_job_id.is_none() && job.run.unshared.is_none();
     if minds_cards {
@@ -62,10 +58,11 @@ pub fn finish(job: RunningJob, exit: Exit) {
 fn finish_node(job: RunningJob, evidence: &Evidence, host_use: Option<HostUse>, unsaved: Option<io::Error>) {
     let Some(membership) = &job.membership else { return };
     let mut node = NodeEnd::judge(membership.rank, evidence, Timestamp::now());
-    let note = unsaved.map(|error| format!("some of its output was not saved: {error}"));
-    let reason =
-        node.end.reason.take().into_iter().chain(note).reduce(|reason, note| format!("{reason}; {note}"));
-    node.end = End { host_use, reason, ..node.end }.with_free_rerun(&job.attempt, &job.spec, &job.run);
+    node.end = End { host_use, ..node.end }.with_output_error(unsaved).with_free_rerun(
+        &job.attempt,
+        &job.spec,
+        &job.run,
+    );
     if !node.has_lost_touch {
         rests::note_end(&job.pool, &job.spec, &job.run, &node.end).or_log("note how a job did on its cards");
     }

@@ -55,12 +55,7 @@ impl<'a> OtherNodes<'a> {
             .map(|step| (rank + step) % count)
             .find(|next| ends.iter().all(|end| end.rank != *next));
         let Some(next) = next else { return Ok(()) };
-        let node = &whole.node_runs()[next];
-        let heartbeat = Heartbeat {
-            attempt: job.attempt.id.clone(),
-            host: Some(node.run.host().into()),
-            token: node.token.clone(),
-        };
+        let heartbeat = Heartbeat::of_node(&job.attempt.id, &whole.node_runs()[next]);
         let (time, (last, last_time, beats)) = (heartbeat.touched_at(&job.pool)?, self.watched);
         self.watched = (next, time, if (last, last_time) == (next, time) { beats + 1 } else { 0 });
         let timeout = job.pool.settings.jobs.node_timeout;

@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::time::Duration;
 
-use gpudibs_jobs::{Run, State, Tickets, index};
+use gpudibs_jobs::{State, Tickets, index};
 use gpudibs_locks::Life;
 use gpudibs_pool::account;
 use gpudibs_queue::runner_status::{self, SeenRunner};
@@ -30,10 +30,10 @@ pub fn overdue(context: &Context, jobs: &[Job]) -> Vec<Overdue> {
         State::Queued => job.retry_after.is_none() && job.spec.launcher.life() == Life::Dead,
         State::Starting(run) | State::Running(run) if run.unshared.is_some() => false,
         State::Starting(run) | State::Running(run) if run.spans_hosts() => {
-            job.unfinished_parts().iter().any(|(_, part)| has_lost_supervisor(part))
+            job.unfinished_parts().iter().any(|(_, part)| part.holder.has_lost_supervisor())
         }
         State::Starting(run) | State::Running(run) => {
-            has_lost_supervisor(run)
+            run.holder.has_lost_supervisor()
                 || job.attempt.exited_at().is_some_and(|time| time.age() > index::HEARTBEAT_INTERVAL)
         }
     };
@@ -63,8 +63,4 @@ pub fn overdue(context: &Context, jobs: &[Job]) -> Vec<Overdue> {
         due.push(Overdue::default());
     }
     due
-}
-
-fn has_lost_supervisor(Run { holder, .. }: &Run) -> bool {
-    holder.machine.judge(|| holder.supervisor.is_gone()) == Life::Dead
 }

@@ -10,25 +10,25 @@ use crate::job::Job;
 
 pub fn ask(context: &Context, job: &Job, request: Request) -> Result<Answer> {
     let Some(run) = job.state.run() else { return Ok(Answer::Withdrawn) };
-    let mut asker = Asker { context, drivers: Drivers::new(context)?, job, run };
+    let mut supervisors = Supervisors { context, drivers: Drivers::new(context)?, job, run };
     let ranks = job.attempt.unfinished_ranks(run)?;
     match request {
         Request::Limits { time, idle_timeout_ms } if run.spans_hosts() => {
-            asker.change_limits(&ranks, time, idle_timeout_ms)
+            supervisors.change_limits(&ranks, time, idle_timeout_ms)
         }
         // One node's requeue stops them all.
-        _ => ranks.first().map_or(Ok(Answer::Withdrawn), |&rank| asker.ask(rank, request)),
+        _ => ranks.first().map_or(Ok(Answer::Withdrawn), |&rank| supervisors.ask(rank, request)),
     }
 }
 
-struct Asker<'a> {
+struct Supervisors<'a> {
     context: &'a Context,
     drivers: Drivers,
     job: &'a Job,
     run: &'a Run,
 }
 
-impl Asker<'_> {
+impl Supervisors<'_> {
     /// Each node keeps its own limits, and checks its own bookings. So all are asked, and the change is recorded once all
     /// have granted it. Otherwise they are given their old limits again.
     fn change_limits(

@@ -48,13 +48,7 @@ fn most_gpus_on_a_host(context: &Context, needs: &Needs) -> Result<u32> {
 
 fn check(context: &Context, needs: &Needs) -> Result<()> {
     let settings = &context.pool.settings;
-    if let Some(most) = settings.limits.gpus_per_user.filter(|&most| needs.counted_gpus() > most) {
-        return Err(Failure::usage(format!(
-            "the job needs {} GPUs, and the pool allows {most} per user",
-            needs.counted_gpus()
-        ))
-        .hint("ask for less, or ask the pool's owner to raise limits.gpus_per_user"));
-    } else if !needs.spans_hosts() {
+    if !needs.spans_hosts() {
         return Ok(());
     }
     let unshared = needs.hosts.iter().find(|name| !settings.host(name).shared);
