@@ -93,11 +93,21 @@ pub fn across_hosts() -> Vec<Table> {
         logins.into_iter().for_each(|login| drop(login.run().ok()));
         now_ms() - began
     };
+    let launch_on_each = || {
+        let took = until_stamps(lab, 8, || {
+            let submit =
+                |host| lab.command(&format!("submit --host gpu00{host} --cmd")).arg(STAMP).spawn().unwrap();
+            Vec::from_iter((1..=8).map(submit)).into_iter().for_each(|submit| drop(submit.run().ok()));
+        });
+        eventually("the cards are free", || lab.locks().is_empty());
+        took
+    };
     on_hosts(8);
     let mut cases = vec![
         case("a launch on one host", || on_hosts(1)),
         case("on 2 hosts", || on_hosts(2)),
         case("on 8 hosts", || on_hosts(8)),
+        case("8 launches at once, one on each host", launch_on_each),
         case("8 multiplexed `ssh host true` at once", log_in_to_all),
     ];
     cases.extend(slurm.iter().map(|peers::Slurm { lab, .. }| {

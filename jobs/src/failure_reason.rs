@@ -44,6 +44,10 @@ const LOST_PEER: &str = "Connection (closed|reset) by (remote )?peer|Broken pipe
 const EPILOGUE: &str = "^wandb:|^srun:|^slurmstepd|destroy_process_group|resource_tracker|warnings\\.warn|^traceback ?:|TORCH_USE_CUDA_DSA|CUDA_LAUNCH_BLOCKING\
     |^Set the environment variable HYDRA_FULL_ERROR|^gpudibs: a stage of";
 
+/// torchrun's own lines. It prints the second when a worker has failed, after that worker's last words.
+const OF_TORCHRUN: &str = r"torch[./]distributed[./]";
+const WORKER_FAILED: &str = "failed (exitcode: ";
+
 /// A line of a stack trace, of C++ or of Python, or of TensorFlow's listing of its memory.
 const FRAME: &str = r#"^(\[[^\]]*\]:? ?)? *(frame #|#[0-9]+ |@ +0x|[0-9]+: |at |\*\*\* |\^+$|~*\^+~*$)|File ".*", line [0-9]|bfc_allocator\.cc:[0-9]+\] [^A]|\[0x[0-9a-f]+\]$"#;
 
@@ -89,9 +93,23 @@ pub fn error(tail: &[u8]) -> Option<String> {
                 .find(|line| !is_epilogue(line))
                 .filter(|_| line.starts_with("srun:") || line.contains("HYDRA_FULL_ERROR"))
         };
-        line = lines.iter().find(|line| is_cause(line)).or_else(own).unwrap_or(line);
+        line = lines
+            .iter()
+            .find(|line| is_cause(line))
+            .or_else(|| of_worker(&lines))
+            .or_else(own)
+            .unwrap_or(line);
     }
     Some(text::clipped(line, 300))
+}
+
+/// What a worker of torchrun said last, if it exited without an exception. One that a signal killed has said nothing.
+fn of_worker(lines: &[String]) -> Option<&String> {
+    let (at, is_of_torchrun) =
+        (lines.iter().position(|line| line.contains(WORKER_FAILED))?, matcher(OF_TORCHRUN));
+    let was_killed = lines[at].contains(&format!("{WORKER_FAILED}-"));
+    let (is_epilogue, mut before) = (matcher(EPILOGUE), lines[at..].iter().filter(|_| !was_killed));
+    before.find(|line| !is_of_torchrun(line) && !is_epilogue(line)).or(lines.get(at))
 }
 
 /// What the error of which a job has died says of the cause. Earlier lines do not count: libraries warn of a driver
@@ -208,6 +226,23 @@ mod tests {
         assert_eq!(error(format!("{cause}\n{TORCHRUN}").as_bytes()).as_deref(), Some(cause));
         assert_eq!(error(format!("{cause}\nwandb: Find logs at: x\n").as_bytes()).as_deref(), Some(cause));
         assert_eq!(error(b"10%\r20%\r\x1b[31mboom\x1b[0m\n").as_deref(), Some("boom"));
+    }
+
+    #[test]
+    fn a_worker_of_torchrun_that_exits_without_an_exception_is_quoted() {
+        let failed = |code| {
+            format!("E0104 torch/distributed/elastic/api.py:1002] failed (exitcode: {code}) local_rank: 0")
+        };
+        let log = |code| {
+            let closing =
+                "W0104 torch/distributed/elastic/api.py:900] Sending process 7 closing signal SIGTERM";
+            format!(
+                "dataset not found\n{closing}\n{}\nTraceback (most recent call last):\n{TORCHRUN}",
+                failed(code)
+            )
+        };
+        assert_eq!(error(log(1).as_bytes()).as_deref(), Some("dataset not found"));
+        assert_eq!(error(log(-11).as_bytes()), Some(failed(-11)));
     }
 
     #[test]

@@ -33,9 +33,11 @@ impl Grade {
         Grade { place: u32::MAX, ..Grade::default() }
     }
 
-    /// This grade for cards of several hosts, which are of several models if `mixes_models`.
+    /// This grade for cards of several hosts, which are of several models if `mixes_models`. One model matters more
+    /// there than keeping off a host on which an attempt has failed, since a job has few sets of hosts to choose from.
     pub(crate) fn across_hosts(self, mixes_models: bool) -> Grade {
-        Grade { mixes_models: self.mixes_models || mixes_models, ..self }
+        let mixes_models = self.mixes_models || mixes_models;
+        Grade { mixes_models, host_has_failed: self.host_has_failed || mixes_models, ..self }
     }
 }
 

@@ -182,3 +182,10 @@ fn a_dry_run_of_clean_locks_judges_a_job_by_all_its_nodes() {
     eventually("the node is proved dead", || settled() != json!([]));
     assert_has(settled(), "lost");
 }
+
+#[test]
+fn a_retry_takes_another_card_of_the_same_model_before_another_model() {
+    let lab = Lab::new(&[("a", &[32]), ("b", &[40]), ("c", &[32, 32])]);
+    let job = lab.wait(&lab.submit("--nodes 2 --retries 1", "[ $GPUDIBS_ATTEMPT$NODE_RANK != 11 ]"));
+    assert_eq!(job["nodes"], json!([{"host": "a", "gpu_indices": [0]}, {"host": "c", "gpu_indices": [1]}]));
+}

@@ -94,6 +94,7 @@ fn what_could_never_run_is_refused() {
         ("--nodes 2 --gpus 2", "only 1 could ever give it 2 suitable GPUs"),
         ("--total-gpus 3", "3 GPUs do not divide among nodes of 2"),
         ("--nodes 3 --gpus 2", "the job needs 6 GPUs, and the pool allows 5 per user"),
+        ("--nodes 2 --gpus 2 --total-gpus 6", "--nodes 2 with --gpus 2 is not --total-gpus 6"),
         ("--nodes 2 --share 5", "cannot --share"),
         ("--nodes 2 --host a,far", "far has no shared disk"),
         ("--nodes 2 --sync", "cannot use --sync"),

@@ -78,6 +78,12 @@ pub fn shape(
     most: impl FnOnce() -> Result<u32>,
 ) -> Result<(u32, u32)> {
     let (per_node, cause) = match (nodes, gpus) {
+        (Some(nodes), Some(gpus)) if nodes.checked_mul(gpus) != Some(total) => {
+            return Err(Failure::usage(format!(
+                "--nodes {nodes} with --gpus {gpus} is not --total-gpus {total}"
+            ))
+            .hint("give two of the three"));
+        }
         (_, Some(gpus)) => (gpus, format!("nodes of {gpus}, by --gpus")),
         (Some(nodes), None) => (total / nodes, count(nodes as usize, "node")),
         (None, None) => most().map(|most| (most.min(total), format!("nodes of {most}")))?,

@@ -1,7 +1,7 @@
 //! Why no host took a job. "Busy", "never" and "unreachable" are three different answers.
 
 use gpudibs_jobs::WorkdirNotSeen;
-use gpudibs_policy::{Amount, Criteria, Obstacle, count, gigabytes, memory_size};
+use gpudibs_policy::{Amount, Criteria, Hold, Obstacle, count, gigabytes, memory_size};
 
 use super::candidate::{Candidate, Stage, able_machines};
 use crate::failure::{Failure, Kind};
@@ -48,7 +48,12 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
                 .filter(|card| card.is_idle())
                 .filter_map(|card| card.obstacle(criteria));
             let obstacle = obstacles.find(|obstacle| {
-                matches!(obstacle, Obstacle::Booked { begins_in_s: 1.., .. } | Obstacle::Resting { .. })
+                matches!(
+                    obstacle,
+                    Obstacle::Booked { begins_in_s: 1.., .. }
+                        | Obstacle::Resting { .. }
+                        | Obstacle::Held(Hold::Kept { .. })
+                )
             })?;
             Some(format!("; an idle one on {} is {obstacle}", candidate.host.name))
         };
