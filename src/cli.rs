@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use clap::error::{ContextKind, ContextValue};
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, Parser, Subcommand};
 use gpudibs_client::failure::{Failure, RUN_FAULT};
 use gpudibs_client::refusals;
@@ -10,10 +10,10 @@ use gpudibs_pool::Timestamp;
 
 use crate::commands::{
     advise, autostart, background, batch, book, bookings, cancel, clean_locks, completions, doctor, end_rest,
-    events, gpus, harvest, init, logs, ls, prune, reference, reorder, requeue, results, retry, shell, show,
-    submit, top, update, usage, wait,
+    events, exec, forward, gpus, harvest, init, logs, ls, prune, reference, reorder, requeue, results, retry,
+    run, schema, shell, show, submit, top, trust, update, usage, wait,
 };
-use crate::output;
+use crate::{help, output};
 
 /// Runs jobs on a lab's idle GPUs, with nothing but ssh and a shared folder.
 #[derive(Parser)]
@@ -45,9 +45,9 @@ pub enum Command {
     Submit(submit::ManyArgs),
     /// Start a job, stream its output, and exit as it does
     #[command(
-        after_help = "Ctrl-C cancels the job; a hang-up leaves it running. Exit status 125 is a fault of gpudibs.\n\nExample:\n  gpudibs run -- python eval.py"
+        after_help = "Ctrl-C cancels the job; a hang-up leaves it running. Exit status 125 is a fault of gpudibs.\n\nExamples:\n  gpudibs run -- python eval.py\n  gpudibs run --forward -- jupyter lab --no-browser --port {gpudibs.port}"
     )]
-    Run(submit::Args),
+    Run(run::Args),
     /// Wait for a GPU, then open a shell on it, in this folder and environment
     #[command(
         after_help = "The GPU is released when the shell exits, or this terminal hangs up.\n\nExamples:\n  gpudibs shell --idle-timeout 1h\n  gpudibs shell --gpus 2 -- python -m pdb train.py"
@@ -67,6 +67,16 @@ pub enum Command {
     /// Print a job's output
     #[command(after_help = "Example:\n  gpudibs logs -f -n 20 train")]
     Logs(logs::Args),
+    /// Run a command or a shell beside your running job, in its environment
+    #[command(
+        after_help = "GPUDIBS_PID is the job's main program. It exits as the command does, or with 125 for a fault of gpudibs.\n\nExamples:\n  gpudibs exec train\n  gpudibs exec train -- nvidia-smi\n  gpudibs exec train --cmd 'py-spy dump --pid $GPUDIBS_PID'"
+    )]
+    Exec(exec::Args),
+    /// Bring a port of your running job to this machine, and print its address
+    #[command(
+        after_help = "It stays until the job ends, or Ctrl-C.\n\nExamples:\n  gpudibs forward tensorboard\n  gpudibs forward train 9000:6006"
+    )]
+    Forward(forward::Args),
     /// Wait for jobs to end
     #[command(
         after_help = "Exit status: 0 if all completed, or with --any all that have ended; 1 if not; 124 on time-out.\n\nExample:\n  gpudibs wait 9f3c 51be --timeout 2h"
@@ -141,6 +151,9 @@ pub enum Command {
     /// Give a booking back
     #[command(after_help = "Example:\n  gpudibs unbook 3fa1")]
     Unbook(bookings::UnbookArgs),
+    /// Let a project's gpudibs.toml run text and pass variables, until it changes
+    #[command(after_help = "Examples:\n  gpudibs trust\n  gpudibs trust --revoke ~/code/cloned")]
+    Trust(trust::Args),
     /// Make a pool, and check its hosts
     #[command(
         after_help = "Examples:\n  gpudibs init /nfs/gpudibs 'gpu[01-16]' --group lab\n  gpudibs init /nfs/gpudibs --ssh-config --match 'gpu*'\n  gpudibs init ~/gpudibs --slurm"
@@ -169,6 +182,12 @@ pub enum Command {
         after_help = "Put one of these into your shell's start-up file:\n  `source <(gpudibs completions bash)`\n  `source <(gpudibs completions zsh)`\n  `gpudibs completions fish | source`\n\nExample:\n  gpudibs completions bash"
     )]
     Completions(completions::Args),
+    /// Print the JSON Schema of an object that --json prints, or of a settings file
+    #[command(after_help = "Examples:\n  gpudibs schema job\n  gpudibs schema pool.toml")]
+    Schema(schema::Args),
+    /// Print a SKILL.md that teaches a coding agent to use gpudibs
+    #[command(after_help = "Save it where your agent looks for skills.\n\nExample:\n  gpudibs skill")]
+    Skill,
     #[command(hide = true)]
     Reference(reference::Args),
     #[command(hide = true)]
@@ -177,14 +196,18 @@ pub enum Command {
     KeepInput,
 }
 
+const SUBMITTING: [&str; 3] = ["submit", "run", "shell"];
+
 /// What people type who are used to other tools, and what does that here.
-const ELSEWHERE: [(&[&str], &str); 7] = [
+const ELSEWHERE: [(&[&str], &str); 9] = [
+    (&["sbatch"], "`gpudibs submit --script FILE` runs a script for Slurm"),
+    (&["attach", "sattach", "ssh"], "`gpudibs exec` opens a shell beside a running job"),
     (&["list", "ps", "queue", "squeue", "status", "jobs"], "`gpudibs ls` lists jobs"),
     (&["kill", "stop", "rm", "scancel"], "`gpudibs cancel` ends a job"),
     (&["info", "describe"], "`gpudibs show` tells of a job"),
     (&["hosts", "nodes", "sinfo", "smi"], "`gpudibs gpus` shows the hosts"),
     (&["join"], "to join a pool: export GPUDIBS_POOL=DIR"),
-    (&["add", "sbatch", "start"], "`gpudibs submit` starts a job"),
+    (&["add", "start"], "`gpudibs submit` starts a job"),
     (&["--all"], "select jobs by their states, as in --status queued,starting,running"),
 ];
 
@@ -194,7 +217,7 @@ fn suggest(error: &mut clap::Error) {
         .get(ContextKind::InvalidSubcommand)
         .or(error.get(ContextKind::InvalidArg))
         .map(ToString::to_string);
-    if !std::env::args_os().any(|word| ["submit", "run", "shell"].iter().any(|verb| word == *verb)) {
+    if !std::env::args_os().any(|word| SUBMITTING.iter().any(|verb| word == *verb)) {
         error.remove(ContextKind::Suggested);
     }
     if let Some(ContextValue::Strings(mut names)) = error.remove(ContextKind::SuggestedSubcommand) {
@@ -227,8 +250,23 @@ fn has_option(name: &str) -> bool {
     std::env::args_os().take_while(|word| word != "--").any(|word| word == name)
 }
 
+/// It is built only when help is asked for, so that no other call pays for it.
+fn with_help_laid_out() -> clap::Command {
+    let top = help::arrange(Cli::command());
+    match SUBMITTING.into_iter().find(|verb| has_option(verb) && has_option("-h")) {
+        Some(verb) => top.mut_args(|common| common.hide(true)).mut_subcommand(verb, help::shorten),
+        None => top,
+    }
+}
+
 pub fn parse() -> Cli {
     Cli::try_parse().unwrap_or_else(|mut error| {
+        if matches!(
+            error.kind(),
+            ErrorKind::DisplayHelp | ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+        ) {
+            error = with_help_laid_out().try_get_matches().err().unwrap_or(error);
+        }
         suggest(&mut error);
         // There is nowhere else to report that standard error is closed.
         let _ = error.print();
@@ -241,11 +279,15 @@ pub fn parse() -> Cli {
         let is_run = matches!(verb, Some("run" | "shell"));
         if error.use_stderr() && (is_run || matches!(verb, Some("submit" | "batch"))) {
             note_refusal(
-                lenient.ok().and_then(|matches| matches.get_one::<PathBuf>("pool").cloned()),
+                lenient.as_ref().ok().and_then(|matches| matches.get_one::<PathBuf>("pool").cloned()),
                 Timestamp::now(),
             );
         }
-        std::process::exit(if is_run && error.use_stderr() { RUN_FAULT.into() } else { error.exit_code() })
+        std::process::exit(if (is_run || verb == Some("exec")) && error.use_stderr() {
+            RUN_FAULT.into()
+        } else {
+            error.exit_code()
+        })
     })
 }
 

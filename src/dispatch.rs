@@ -17,6 +17,9 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
 
     match &command {
         Command::Init(args) => init::run(args, json),
+        Command::Schema(args) => schema::run(args),
+        Command::Skill => skill::run(),
+        Command::Trust(args) => trust::run(args, json),
         Command::Completions(args) => completions::run(args),
         Command::Reference(args) => reference::run(Cli::command(), args),
         Command::Submit(args) => in_pool(&|session| submit::run(session, args)),
@@ -42,7 +45,9 @@ pub fn dispatch(Cli { pool, json, command }: Cli) -> Result<u8> {
         Command::Gpus(args) => in_pool(&|session| gpus::run(session, args)),
         Command::Top(args) => in_pool(&|session| top::run(session, args)),
         Command::Usage(args) => in_pool(&|session| usage::run(session, args)),
-        Command::Shell(args) => in_pool(&|session| shell::run(session, &args.job)),
+        Command::Shell(args) => in_pool(&|session| shell::run(session, &args.run)),
+        Command::Exec(args) => in_pool(&|session| exec::run(session, args)),
+        Command::Forward(args) => in_pool(&|session| forward::run(session, args)),
         Command::Advise(args) => in_pool(&|session| advise::run(session, args)),
         Command::Book(args) => in_pool(&|session| book::run(session, args)),
         Command::Bookings(args) => in_pool(&|session| bookings::run(session, args)),

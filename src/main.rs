@@ -1,8 +1,10 @@
 //! The launcher, `gpudibs`: runs where the user types.
 
+mod attached;
 mod cli;
 mod commands;
 mod dispatch;
+mod help;
 mod interrupt;
 mod options;
 mod output;
@@ -22,6 +24,7 @@ fn main() -> ExitCode {
     let cli = cli::parse();
     let is_run = matches!(cli.command, cli::Command::Run(_) | cli::Command::Shell(_));
     let submits = is_run || matches!(cli.command, cli::Command::Submit(_) | cli::Command::Batch(_));
+    let exits_as_its_command = is_run || matches!(cli.command, cli::Command::Exec(_));
     let (pool, json, began) = (cli.pool.clone(), cli.json, gpudibs_pool::Timestamp::now());
     ExitCode::from(dispatch::dispatch(cli).unwrap_or_else(|failure| {
         if submits {
@@ -31,6 +34,6 @@ fn main() -> ExitCode {
         if json {
             output::report_as_json(&failure);
         }
-        if is_run { failure.exit_code_of_run() } else { failure.exit_code() }
+        if exits_as_its_command { failure.exit_code_of_run() } else { failure.exit_code() }
     }))
 }

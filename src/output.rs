@@ -13,6 +13,7 @@ use gpudibs_client::logs::View;
 use gpudibs_jobs::{Status, Stream};
 use gpudibs_pool::text;
 use indicatif::{ProgressBar, ProgressStyle};
+use nix::sys::termios::{OutputFlags, tcgetattr};
 use serde::Serialize;
 
 pub const PLAIN: Style = Style::new();
@@ -67,7 +68,7 @@ pub fn json_line(value: &impl Serialize) -> Result<()> {
 pub fn report_as_json(failure: &Failure) {
     if !HAS_PRINTED_JSON.load(Relaxed) {
         // The failure goes to standard error too.
-        let _ = json(&serde_json::json!({"error": failure.object()}));
+        let _ = json(&failure.object(None));
     }
 }
 
@@ -121,7 +122,13 @@ pub fn above<T>(progress: &ProgressBar, print: impl FnOnce() -> T) -> T {
 
 pub fn say(line: impl AsRef<str>) {
     // There is nowhere else to report that standard error is closed.
-    let _ = io::stderr().write_all(format!("{}\n", text::printable(line.as_ref())).as_bytes());
+    let _ = io::stderr().write_all(format!("{}{}", text::printable(line.as_ref()), line_end()).as_bytes());
+}
+
+/// While a shell has the terminal, that does not return to the first column by itself.
+fn line_end() -> &'static str {
+    let is_raw = tcgetattr(io::stderr()).is_ok_and(|modes| !modes.output_flags.contains(OutputFlags::OPOST));
+    if is_raw { "\r\n" } else { "\n" }
 }
 
 /// Prints a warning only once, however many jobs of a sweep cause it.
@@ -148,7 +155,7 @@ fn labelled(style: Style, label: &str, message: &str) {
     let style = style.bold();
     // There is nowhere else to report that standard error is closed.
     let _ = anstream::stderr()
-        .write_all(format!("{style}{label}:{style:#} {}\n", text::printable(message)).as_bytes());
+        .write_all(format!("{style}{label}:{style:#} {}{}", text::printable(message), line_end()).as_bytes());
 }
 
 pub fn written(result: io::Result<()>) -> Result<()> {

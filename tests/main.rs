@@ -5,6 +5,7 @@
 mod across_hosts;
 mod backends;
 mod by_hand;
+mod everyday;
 mod gpus;
 mod harness;
 mod interface;

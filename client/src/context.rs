@@ -1,4 +1,4 @@
-//! What all work on a pool needs: the pool itself, the user's settings, and the caller's observer.
+//! What all work on a pool needs: the pool itself, and the caller's observer.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,7 +9,6 @@ use gpudibs_pool::{Host, Pool};
 use crate::events::{Event, Observer};
 use crate::failure::{Failure, Result};
 use crate::helper;
-use crate::user_settings::UserSettings;
 
 /// A clone is cheap, and may go to another thread.
 #[derive(Clone)]
@@ -23,7 +22,6 @@ pub struct Context {
 #[derive(Default)]
 struct Memory {
     helper: OnceLock<PathBuf>,
-    user_settings: OnceLock<UserSettings>,
     has_reconciled: AtomicBool,
 }
 
@@ -65,14 +63,6 @@ impl Context {
 
     pub(crate) fn has_reconciled(&self) -> bool {
         self.memory.has_reconciled.load(Ordering::Relaxed)
-    }
-
-    pub(crate) fn user_settings(&self) -> Result<&UserSettings> {
-        if let Some(settings) = self.memory.user_settings.get() {
-            return Ok(settings);
-        }
-        let settings = UserSettings::load(&*self.observer)?;
-        Ok(self.memory.user_settings.get_or_init(|| settings))
     }
 
     /// This release's helper in the pool. It is put there if it is missing.

@@ -3,6 +3,8 @@
 use gpudibs_jobs::placeholders::{self, NotInert};
 use gpudibs_policy::InvalidValue;
 use gpudibs_pool::{Error, variables};
+use schemars::JsonSchema;
+use serde::Serialize;
 
 /// The exit code of `run` for a fault of its own.
 pub const RUN_FAULT: u8 = 125;
@@ -28,6 +30,8 @@ pub enum Cause {
     NoSuchJob,
     LaterFormat,
     DiskFull,
+    /// Another submit has won the race for a `--key`.
+    KeyTaken,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -38,6 +42,23 @@ pub struct Failure {
     pub message: String,
     pub details: Vec<String>,
     pub hint: Option<String>,
+}
+
+/// What a command prints if it fails before it has printed its own object.
+#[derive(Serialize, JsonSchema)]
+pub struct ErrorObject<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    job_id: Option<&'a str>,
+    error: ErrorReport<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ErrorReport<'a> {
+    /// A word that programs can rely on, such as `usage` or `no_gpu_now`.
+    code: &'static str,
+    message: &'a str,
+    details: &'a [String],
+    hint: Option<&'a str>,
 }
 
 impl Failure {
@@ -81,7 +102,7 @@ impl Failure {
             (Some(Cause::NoSuchJob), _) => "no_such_job",
             (Some(Cause::LaterFormat), _) => "later_format",
             (Some(Cause::DiskFull), _) => "disk_full",
-            (None, Kind::Failed | Kind::ClosedPipe) => "failed",
+            (Some(Cause::KeyTaken), _) | (None, Kind::Failed | Kind::ClosedPipe) => "failed",
             (None, Kind::Usage) => "usage",
             (None, Kind::NoGpuNow) => "no_gpu_now",
             (None, Kind::TimedOut) => "timed_out",
@@ -89,9 +110,13 @@ impl Failure {
         }
     }
 
-    /// The value of `error` in JSON.
-    pub fn object(&self) -> serde_json::Value {
-        serde_json::json!({"code": self.code(), "message": self.message, "details": self.details, "hint": self.hint})
+    /// `job_id` is for `events`, which goes on after a failure that concerns one job.
+    pub fn object<'a>(&'a self, job_id: Option<&'a str>) -> ErrorObject<'a> {
+        let Failure { message, details, hint, .. } = self;
+        ErrorObject {
+            job_id,
+            error: ErrorReport { code: self.code(), message, details, hint: hint.as_deref() },
+        }
     }
 
     /// Blames the call: for a file that the user named.

@@ -33,8 +33,12 @@ impl Faults {
     }
 
     /// Reports the warnings, and fails if there is any fault.
-    pub fn report(mut self, context: &Context) -> Result<()> {
+    pub fn report(self, context: &Context) -> Result<()> {
         self.warnings.iter().for_each(|warning| context.warn(warning));
+        self.into_result()
+    }
+
+    pub fn into_result(mut self) -> Result<()> {
         if self.failures.len() < 2 {
             return self.failures.pop().map_or(Ok(()), Err);
         }

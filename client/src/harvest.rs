@@ -9,6 +9,7 @@ use gpudibs_jobs::results::{self, Results, Standing};
 use gpudibs_jobs::{Attempt, Stream, files};
 use gpudibs_pool::WithPath;
 use gpudibs_pool::folders::{self, IfChanging};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::client::Client;
@@ -36,7 +37,7 @@ const RECORDS: [&str; 17] = [
     files::ON_END_LOG,
 ];
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct HarvestReport {
     pub job_id: String,
     pub dir: String,

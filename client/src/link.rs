@@ -101,11 +101,6 @@ impl Link {
         self.errors.drain(..self.errors.len().saturating_sub(ERRORS_KEPT));
     }
 
-    /// All that has come, unframed. `None` at its end.
-    pub fn take_bytes(&mut self) -> Option<Vec<u8>> {
-        (self.stdout.is_some() || !self.inbox.is_empty()).then(|| std::mem::take(&mut self.inbox))
-    }
-
     /// The next thing that it has said. A reply counts at once, whatever keeps the pipes open.
     pub fn hear(&mut self) -> Option<Received> {
         let mut taken = 0;

@@ -18,6 +18,16 @@ const FULL_DISK: &str = "the pool's disk is full, so its supervisor cannot recor
 impl Client {
     /// Gives each of these jobs that has not ended its [note](Job::note). No host is asked.
     pub fn add_notes(&self, jobs: &mut [Job]) {
+        self.backend.explain(&mut self.note_running(jobs));
+    }
+
+    /// The same, with the waiting jobs' latest likely starts.
+    pub fn add_notes_with_starts(&self, jobs: &mut [Job]) {
+        self.backend.explain_with_starts(&mut self.note_running(jobs));
+    }
+
+    /// Returns the jobs that have not ended.
+    fn note_running<'j>(&self, jobs: &'j mut [Job]) -> Vec<&'j mut Job> {
         let mut unfinished = Vec::from_iter(jobs.iter_mut().filter(|job| !job.is_finished()));
         let (pool, mut heartbeats) = (&self.pool, BTreeMap::new());
         let is_full = LazyCell::new(|| pool.is_full());
@@ -36,7 +46,7 @@ impl Client {
             job.note =
                 (!remarks.is_empty()).then(|| Note { why: remarks.join("; "), flags, ..Note::default() });
         }
-        self.backend.explain(&mut unfinished);
+        unfinished
     }
 }
 

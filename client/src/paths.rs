@@ -25,6 +25,11 @@ pub fn in_home(name: impl AsRef<Path>) -> Option<PathBuf> {
     Some(std::env::home_dir()?.join(name))
 }
 
+/// Where gpudibs keeps what belongs to this user and to no pool.
+pub fn state_folder() -> Option<PathBuf> {
+    Some(variables::path("XDG_STATE_HOME").or_else(|| in_home(".local/state"))?.join("gpudibs"))
+}
+
 /// A shell leaves `~` alone in `--venv=~/env`, and TOML always does.
 pub fn expand_home(path: &Path) -> PathBuf {
     path.strip_prefix("~").ok().and_then(in_home).unwrap_or_else(|| path.into())

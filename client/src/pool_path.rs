@@ -7,7 +7,7 @@ use gpudibs_pool::{Dir, Pool, WithPath, account, variables};
 
 use crate::events::{Event, Observer, Silent};
 use crate::failure::{Failure, Result};
-use crate::paths::{absolute, in_home};
+use crate::paths::{absolute, state_folder};
 use crate::user_settings::UserSettings;
 
 /// `flag` is the value of `--pool`. Makes the personal pool, if that is the one and it is missing.
@@ -33,11 +33,10 @@ fn named_pool(flag: Option<PathBuf>, observer: &dyn Observer) -> Result<Option<P
 }
 
 fn personal_pool() -> Result<PathBuf> {
-    let state = variables::path("XDG_STATE_HOME").or_else(|| in_home(".local/state"));
-    let state = state.ok_or_else(|| {
+    let state = state_folder().ok_or_else(|| {
         Failure::usage("there is no pool, and no home folder to make one in").hint("name one with --pool DIR")
     })?;
-    absolute(&state.join("gpudibs").join(account::host_name()))
+    absolute(&state.join(account::host_name()))
 }
 
 fn make_personal_pool(path: PathBuf, observer: &dyn Observer) -> Result<PathBuf> {

@@ -9,6 +9,7 @@ use gpudibs_pool::{OrLog, Pool, Timestamp, random_hex, variables};
 
 use crate::failure::{Failure, Result};
 use crate::job::Job;
+use crate::keyed;
 
 /// What to do with a job that cannot start at once.
 #[derive(Clone, Copy, PartialEq)]
@@ -109,6 +110,10 @@ fn publish(pool: &Pool, spec: &Spec, environment: &Environment) -> Result<Attemp
             spec.job_name,
             spec.job_id.short()
         )));
+    }
+    // The key of a sweep is that of its batch.
+    if let Some(key) = spec.key.as_ref().filter(|_| spec.attempt == 1 && spec.sweep.is_none()) {
+        keyed::take(pool, key, &attempt)?;
     }
     Ok(attempt)
 }

@@ -5,9 +5,10 @@ use gpudibs_jobs::rests::{CardRecord, CardRecords};
 use gpudibs_policy::{Blame, count};
 use gpudibs_pool::Timestamp;
 use gpudibs_pool::duration::format_elapsed;
+use schemars::JsonSchema;
 use serde::Serialize;
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 pub struct RestReport {
     pub host: String,
     pub gpu_index: u32,

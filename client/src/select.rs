@@ -64,13 +64,7 @@ fn one_or_pruned(context: &Context, word: &str) -> Result<Job> {
             .hint(format!("{nearest}`gpudibs ls --all` lists your jobs, and `ls --everyone` all users'"))
     };
     if let Some(id) = AttemptId::parse(word) {
-        let pruned = || {
-            Ok::<_, Failure>(
-                JobOutcome::find(&context.pool, &id.job)?
-                    .map(|(user, outcome)| Job::pruned(&folder, &user, outcome)),
-            )
-        };
-        return Job::load(&folder, &id.job)?.map_or_else(pruned, |job| Ok(Some(job)))?.ok_or_else(unknown);
+        return Job::load_or_pruned(&context.pool, &id.job)?.ok_or_else(unknown);
     }
     let (safe_name, hex) = (JobId::safe_name(word), word.to_lowercase());
     let active = active_ids(context, &account::my_name())?;

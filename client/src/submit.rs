@@ -8,16 +8,41 @@ use gpudibs_pool::account;
 
 use crate::backend::{DryRun, Feature, Terminal};
 use crate::client::Client;
-use crate::failure::{Failure, Kind, Result};
-use crate::job::Job;
-use crate::publish;
+use crate::failure::{Cause, Failure, Kind, Result};
+use crate::job::{Job, command_line};
 use crate::request::{BatchOptions, JobRequest};
 use crate::resolve::Resolver;
 use crate::snapshot::Snapshots;
+use crate::{keyed, publish};
 
 impl Client {
     /// Submits one job. Returns once it has started, or will be started without this process.
+    ///
+    /// If one of the user's jobs has the request's key, that job is returned in place of a new one.
     pub fn submit(&self, request: &JobRequest) -> Result<Job> {
+        loop {
+            if let Some(job) = self.job_with_key_of(request)? {
+                return Ok(job);
+            }
+            match self.submit_new(request) {
+                Err(failure) if failure.cause == Some(Cause::KeyTaken) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub fn job_with_key_of(&self, request: &JobRequest) -> Result<Option<Job>> {
+        let Some(key) = &request.key else { return Ok(None) };
+        let Some(mut job) = keyed::find(self, key)? else { return Ok(None) };
+        let is_other = |command| !job.is_pruned && job.spec.snapshot.is_none() && job.spec.command != command;
+        if request.command().is_ok_and(is_other) {
+            self.warn(format!("the job with the key {key} has another command: {}", command_line(&job.spec)));
+        }
+        self.add_notes(std::slice::from_mut(&mut job));
+        Ok(Some(job))
+    }
+
+    fn submit_new(&self, request: &JobRequest) -> Result<Job> {
         let mut snapshots = Snapshots::new(self);
         let (mut spec, environment) = self.check(request, &mut snapshots)?;
         let batch = self.batch_to_join(&request.batch)?;

@@ -8,14 +8,17 @@ use serde::Deserialize;
 
 use crate::events::{Event, Observer};
 use crate::failure::{Failure, Result};
+use crate::option_file::key_of;
 use crate::paths::{expand_home, in_home};
+use crate::request::OPTIONS;
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct UserSettings {
     pub pool: Option<PathBuf>,
-    pub on_end: Option<String>,
-    pub sbatch_template: Option<PathBuf>,
+    /// The file's text, which also has the user's [defaults](crate::defaults).
+    #[serde(skip)]
+    pub(crate) source: String,
 }
 
 impl UserSettings {
@@ -27,11 +30,11 @@ impl UserSettings {
         let Some(path) = Self::path().filter(|path| path.exists()) else {
             return Ok(UserSettings::default());
         };
-        let (mut settings, warnings): (UserSettings, _) = toml_file::parse(
-            &text::read(&path).map_err(Failure::as_usage)?,
-            &path,
-            &["pool", "on_end", "sbatch_template"],
-        )?;
+        let source = text::read(&path).map_err(Failure::as_usage)?;
+        let keys =
+            Vec::from_iter(OPTIONS.iter().flat_map(|(option, _)| [key_of(option), option.replace('-', "_")]));
+        let known = Vec::from_iter(keys.iter().map(String::as_str).chain(["pool", "defaults", "profiles"]));
+        let (mut settings, warnings): (UserSettings, _) = toml_file::parse(&source, &path, &known)?;
         warnings.iter().for_each(|warning| observer.report(Event::Warning(warning)));
         settings.pool = settings.pool.map(|pool| expand_home(&pool));
         if let Some(pool) = settings.pool.as_ref().filter(|pool| pool.is_relative()) {
@@ -41,7 +44,7 @@ impl UserSettings {
                 why: format!("the pool `{}` must start with / or ~/", pool.display()),
             })?;
         }
-        Ok(settings)
+        Ok(UserSettings { source, ..settings })
     }
 
     /// Puts `pool` at the top of a file that has none, and returns the file.

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use gpudibs_client::batch::job_lines;
+use gpudibs_client::slurm_script::{Target, translate};
 use gpudibs_jobs::placeholders::{Medium, Point, fill};
 use gpudibs_jobs::python_json::{self, Datum};
 use gpudibs_jobs::{TimeChange, Warning, shell_text, sweep_values, yaml};
@@ -26,7 +27,7 @@ use serde::de::DeserializeOwned;
 pub type Check = fn(&[u8]) -> bool;
 
 /// Each has a file of that name in `fuzz/seeds`, with one acceptable input a line.
-pub const TARGETS: [(&str, Check); 12] = [
+pub const TARGETS: [(&str, Check); 13] = [
     ("durations", durations),
     ("frames", frames),
     ("hosts", host_lists),
@@ -36,6 +37,7 @@ pub const TARGETS: [(&str, Check); 12] = [
     ("probe-json", probe_json),
     ("probe-xml", probe_xml),
     ("python-json", python_json_files),
+    ("sbatch", sbatch_lines),
     ("shell-text", shell_texts),
     ("sweep-values", sweep_lists),
     ("yaml", yaml_files),
@@ -65,6 +67,21 @@ fn lines_of_jobs(input: &[u8]) -> bool {
     for (point, _) in &jobs {
         assert_eq!(HashSet::<_>::from_iter(point.iter().map(|(key, _)| key)).len(), point.len());
     }
+    true
+}
+
+/// What follows `#SBATCH`.
+fn sbatch_lines(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input).replace('\n', "\n#SBATCH ");
+    let read = |script: String| translate(&script, "", &Target::Hosts(&["a"]));
+    let late = read(format!("true\n#SBATCH {text}")).expect("what follows a command is a comment");
+    assert!(late.settings.is_empty() && !late.ignored.is_empty());
+
+    let on_slurm = translate(&format!("#SBATCH {text}"), "", &Target::Slurm);
+    let Ok(translation) = read(format!("#SBATCH {text}")) else { return false };
+    assert_eq!(on_slurm.expect("Slurm takes what hosts do").indices, translation.indices);
+    assert!(translation.indices.is_sorted_by(|a, b| a < b));
+    assert_eq!(translation.terms.array.map_or(0, |array| array.count as usize), translation.indices.len());
     true
 }
 

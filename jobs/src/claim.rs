@@ -86,6 +86,8 @@ pub struct RunTerms {
     /// The processors that the job is pinned to, if any.
     pub cpus: Vec<usize>,
     pub memory_mb: Option<u64>,
+    /// `GPUDIBS_PORT`
+    pub port: Option<u16>,
 }
 
 #[derive(Clone, Debug)]
@@ -216,6 +218,11 @@ impl Run {
 
     pub fn revision(&self) -> u32 {
         self.terms.as_ref().map_or(0, |terms| terms.revision)
+    }
+
+    /// `GPUDIBS_PORT` on the first node. An earlier release recorded none.
+    pub fn port(&self) -> Option<u16> {
+        self.terms.as_ref()?.port
     }
 
     pub fn is_preemptible(&self) -> bool {

@@ -36,10 +36,11 @@ struct Progress {
     retried: String,
 }
 
-/// An earlier release would take a job with a list for one without those dependencies.
+/// An earlier release would take a job with a list for one without those dependencies, and run a job across hosts or
+/// a script for Slurm as a plain command.
 impl Versioned for Spec {
     fn version(&self) -> u64 {
-        1 + u64::from(self.after_list.is_some() || self.needs.spans_hosts())
+        1 + u64::from(self.after_list.is_some() || self.needs.spans_hosts() || self.script.is_some())
     }
 }
 

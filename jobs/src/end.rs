@@ -8,6 +8,7 @@ use std::time::Duration;
 use gpudibs_policy::{Blame, InvalidValue, memory_size};
 use gpudibs_pool::{Timestamp, duration};
 use nix::sys::signal::Signal;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{HostUse, failure_reason};
@@ -15,7 +16,7 @@ use crate::{HostUse, failure_reason};
 const CANCELLED: &str = "cancelled by its user";
 const KILLED_FOR_MEMORY: &str = "killed by the kernel, for want of host memory";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Queued,

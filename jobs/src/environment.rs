@@ -16,7 +16,7 @@ pub type Environment = BTreeMap<OsString, OsString>;
 pub(crate) const CAP: u64 = 16 << 20;
 
 /// What gpudibs sets for a job, whatever the submitter had.
-pub const SET_BY_GPUDIBS: [&str; 20] = [
+pub const SET_BY_GPUDIBS: [&str; 22] = [
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
     variables::JOB_ID,
@@ -37,6 +37,8 @@ pub const SET_BY_GPUDIBS: [&str; 20] = [
     variables::HOSTFILE,
     variables::INTERFACE,
     variables::INPUT,
+    variables::SCRIPT,
+    variables::PID,
 ];
 
 /// What describes one machine, login or terminal, and would be wrong in a job elsewhere.

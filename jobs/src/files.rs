@@ -41,6 +41,8 @@ pub const SENT: &str = "slurm.json";
 /// On Slurm: why the attempt waits in the pool, and has not been sent yet.
 pub const DEFERRED: &str = "deferred";
 pub const BATCH_SCRIPT: &str = "sbatch.sh";
+/// For `--script`: its copy, the stand-ins for Slurm's programs, and what `srun` asks of the job's other hosts.
+pub const SLURM_SCRIPT: &str = "script.d";
 pub const SLURM_OUTPUT: &str = "slurm.out";
 pub const BASHRC: &str = "bashrc";
 pub const ON_END_MARK: &str = "on_end.started";
@@ -99,6 +101,7 @@ const RECORDS: &[&str] = &[
     SENT,
     DEFERRED,
     BATCH_SCRIPT,
+    SLURM_SCRIPT,
     SLURM_OUTPUT,
     BASHRC,
     ON_END_MARK,

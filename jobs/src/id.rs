@@ -3,13 +3,14 @@
 use std::fmt;
 
 use gpudibs_pool::{Timestamp, random_hex};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 const LONGEST_NAME: usize = 40;
 const TIME: usize = "YYYYmmdd_HHMMSS".len();
 
 /// `YYYYmmdd_HHMMSS_<name>_<8 hex>`, which is always a plain file name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct JobId(String);
 
@@ -84,7 +85,7 @@ impl fmt::Display for JobId {
 }
 
 /// Shown as its folder's name: the job id, with `.2` and so on after the first attempt.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct AttemptId {
     pub job: JobId,
     pub number: u32,

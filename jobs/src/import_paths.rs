@@ -104,8 +104,13 @@ pub fn commands_of(spec: &Spec) -> Vec<Vec<OsString>> {
     let inner = Vec::from_iter(inner);
     commands.extend(inner.iter().flat_map(|text| split(text.as_encoded_bytes())));
     let scripts = commands.iter().flatten().filter(|word| word.as_encoded_bytes().ends_with(b".sh"));
+    let for_slurm = match &spec.command {
+        Command::Argv(words) if spec.script.is_some() => words.first().map(|path| &path.0),
+        _ => None,
+    };
+    let paths = scripts.chain(for_slurm).map(|name| spec.run_dir().as_path().join(name));
     let scripts =
-        Vec::from_iter(scripts.filter_map(|name| text::read(&spec.run_dir().as_path().join(name)).ok()));
+        Vec::from_iter(paths.filter(|path| path.is_file()).filter_map(|path| text::read(&path).ok()));
     commands.extend(scripts.iter().flat_map(|script| split(script.as_bytes())));
     commands
 }

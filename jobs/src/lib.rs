@@ -66,8 +66,10 @@ mod rounds;
 pub mod settle;
 pub mod shell_text;
 mod slurm;
+pub mod slurm_script;
 mod spec;
 mod stop;
+pub mod submit_key;
 pub mod sweep_values;
 mod ticket;
 mod ticket_copies;
@@ -99,6 +101,7 @@ pub use relations::{Dependency, DependencyList, Membership};
 pub use requests::{Answer, OpenRequest, Request};
 pub use rounds::{Decision, NodeOffer, Offered, Round};
 pub use slurm::{Sent, is_slurm_id};
+pub use slurm_script::SlurmScript;
 pub use spec::{
     Activation, Command, Inheritance, Input, Launcher, LeftFiles, OutOfReach, SlurmAsk, Snapshot, Spec,
     ToSync,

@@ -122,7 +122,12 @@ fn shell(environment: Environment, workdir: &Path) -> Command {
     let mut command = Command::new(programs::find_bash().unwrap_or_else(|| "bash".into()));
     // The text may hold a secret, such as a webhook's address, and argument lists are public.
     command.args(["-c", &format!("eval \"${}\"", variables::ON_END)]);
-    command.env_clear().envs(environment).env_remove(variables::INPUT).env("CUDA_VISIBLE_DEVICES", "");
+    command
+        .env_clear()
+        .envs(environment)
+        .env_remove(variables::INPUT)
+        .env_remove(variables::SCRIPT)
+        .env("CUDA_VISIBLE_DEVICES", "");
     command.current_dir(if workdir.is_dir() { workdir } else { Path::new("/") });
     command
 }

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpudibs_locks::{Life, Machine, ProcessId};
-use gpudibs_policy::Needs;
+use gpudibs_policy::{Needs, parse_size};
 use gpudibs_pool::{OsText, Pool, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AttemptId, Dependency, DependencyList, JobId, Membership, ProcessLimits, Warning, Workdir, files, privacy,
+    AttemptId, Dependency, DependencyList, JobId, Membership, ProcessLimits, SlurmScript, Warning, Workdir,
+    files, privacy,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,6 +24,12 @@ pub struct Spec {
     /// When the first attempt was created, which is the job's age in the queue.
     pub submitted_at: Timestamp,
     pub command: Command,
+    /// For `--script`. The command is then the script's path and its arguments, and a copy runs in its place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub script: Option<Box<SlurmScript>>,
+    /// `--key`
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
     pub workdir: Workdir,
     pub git_commit: Option<String>,
     pub setup: Option<OsText>,
@@ -221,6 +228,8 @@ impl Spec {
         Spec {
             command: Command::Argv(Vec::new()),
             workdir: Workdir::unidentified(OsText::new("")),
+            script: self.script.as_ref().map(|_| Box::default()),
+            key: None,
             git_commit: None,
             setup: None,
             activation: None,
@@ -285,6 +294,28 @@ impl Spec {
     pub fn grace(&self, pool: &Pool) -> Duration {
         let grace = self.grace_ms.map_or(pool.settings.jobs.kill_grace, Duration::from_millis);
         if self.needs.preemptible { grace.min(pool.settings.limits.preemption_grace()) } else { grace }
+    }
+
+    /// The processors that it asks for on each node.
+    pub fn cpus(&self) -> Option<u32> {
+        self.needs.cpus.or_else(|| self.slurm.as_ref()?.cpus).filter(|&cpus| cpus > 0)
+    }
+
+    /// Those, divided among the tasks of its `--script`.
+    pub fn cpus_per_task(&self) -> Option<u32> {
+        Some((self.cpus()? / self.script.as_ref().map_or(1, |script| script.tasks())).max(1))
+    }
+
+    /// The RAM that it asks for on each node.
+    pub fn memory_mb(&self) -> Option<u64> {
+        self.needs
+            .memory_mb
+            .or_else(|| parse_size(self.slurm.as_ref()?.mem.as_ref()?).ok())
+            .filter(|&mb| mb > 0)
+    }
+
+    pub fn node_count(&self) -> u32 {
+        self.needs.nodes.or_else(|| self.slurm.as_ref()?.nodes).unwrap_or(1)
     }
 
     pub fn time_limit(&self) -> Option<Duration> {

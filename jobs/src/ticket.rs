@@ -43,6 +43,9 @@ pub struct Ticket {
     /// The job has `--signal` or `--resumes`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_resumable: bool,
+    /// The job has `--script`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_script: bool,
 }
 
 impl Ticket {
@@ -60,6 +63,7 @@ impl Ticket {
             workdir_seen_by: Vec::new(),
             revision: spec.revision,
             is_resumable: spec.warning.is_some() || spec.resumes > 0,
+            has_script: spec.script.is_some(),
         }
     }
 
@@ -82,7 +86,9 @@ impl Versioned for Ticket {
         let Needs { preemptible, cpus, memory_mb, .. } = self.needs;
         let has_new_needs =
             preemptible || cpus.is_some() || memory_mb.is_some() || self.needs.nodes.is_some();
-        1 + u64::from(self.after_list.is_some() || self.revision > 0 || self.is_resumable || has_new_needs)
+        let has_new_terms =
+            self.after_list.is_some() || self.revision > 0 || self.is_resumable || self.has_script;
+        1 + u64::from(has_new_terms || has_new_needs)
     }
 }
 

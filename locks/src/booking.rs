@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use gpudibs_pool::{OrLog, Result, Timestamp, record};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::name::{BOOKINGS, USED};
@@ -13,7 +14,7 @@ use crate::{Guard, LockName, Locks};
 
 pub const MOST_BOOKINGS: usize = 1000;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Booking {
     pub booking_id: String,
     pub user: String,

@@ -1,9 +1,10 @@
 //! What a probe reports.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 /// One probe of one host.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ProbeReport {
     pub gpus: Vec<Gpu>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -17,7 +18,7 @@ pub struct ProbeReport {
 }
 
 /// How busy a host is, apart from its GPUs.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MachineLoad {
     pub cores: u32,
     /// The load average of the last minute.
@@ -36,7 +37,7 @@ impl ProbeReport {
 }
 
 /// One card. A figure that is not known is `None`, never zero.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Gpu {
     pub index: u32,
     /// For a MIG slice, which has its card's index: its number there.
@@ -143,7 +144,7 @@ impl Gpu {
 }
 
 /// A compute process on a card.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct GpuProcess {
     pub pid: u32,
     #[serde(default)]

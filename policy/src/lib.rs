@@ -23,6 +23,7 @@ mod resources;
 #[cfg(test)]
 mod samples;
 mod sharing;
+pub mod start_times;
 mod walk;
 mod words;
 

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::invalid_value::InvalidValue;
@@ -12,7 +13,7 @@ const DEFAULT_MIN_FREE_MB: u64 = 8 * 1024;
 /// Up to this much stays in use on a card that nobody has.
 pub(crate) const NEVER_FREE_MB: u64 = 16;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Strategy {
     /// The largest tier first.

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use gpudibs_policy::{InvalidValue, Needs};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::{Error, Result};
@@ -11,7 +12,7 @@ use crate::{Error, Result};
 pub const MOST_HOSTS: usize = 10_000;
 const LONGEST_NAME: usize = 120;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Transport {
     #[default]

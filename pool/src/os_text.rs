@@ -26,6 +26,10 @@ impl OsText {
         OsText(text.as_ref().to_owned())
     }
 
+    pub fn of_bytes(bytes: &[u8]) -> Self {
+        OsText::new(OsStr::from_bytes(bytes))
+    }
+
     pub fn as_path(&self) -> &Path {
         Path::new(&self.0)
     }

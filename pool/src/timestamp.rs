@@ -1,11 +1,13 @@
 //! Points in time, written as RFC 3339 in UTC.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::fs::Metadata;
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
 use rustix::fs::MetadataExt;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
@@ -90,6 +92,16 @@ impl Sub<Duration> for Timestamp {
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}.{:06}Z", self.to_seconds().replace(' ', "T"), self.0.rem_euclid(1_000_000))
+    }
+}
+
+impl JsonSchema for Timestamp {
+    fn schema_name() -> Cow<'static, str> {
+        "Timestamp".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "string", "format": "date-time"})
     }
 }
 

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, Result, text};
 
-/// `known` lists every key with its table, as in `ssh.command`. Returns the warnings too.
+/// `known` lists every key with its table, as in `ssh.command`, whether or not `T` reads it. Returns the warnings too.
 pub fn parse<T: DeserializeOwned>(source: &str, path: &Path, known: &[&str]) -> Result<(T, Vec<String>)> {
     let fault = |error: toml::de::Error| {
         let line = error.span().map(|span| line_of(source, span));
@@ -21,6 +21,9 @@ pub fn parse<T: DeserializeOwned>(source: &str, path: &Path, known: &[&str]) -> 
             .filter(|part| *part != "?" && part.parse::<usize>().is_err())
             .collect::<Vec<_>>()
             .join(".");
+        if known.contains(&key.as_str()) {
+            return;
+        }
         let nearest = text::nearest(&key, known.iter().copied()).unwrap_or_default();
         // A key in the wrong table is a likelier mistake than a misspelt one.
         let leaf = |key: &str| key.rsplit('.').next().map(str::to_owned);

@@ -33,6 +33,8 @@ pub const CPUS: &str = "GPUDIBS_CPUS";
 pub const HOSTFILE: &str = "GPUDIBS_HOSTFILE";
 /// For a job across hosts: this node's network interface towards the others.
 pub const INTERFACE: &str = "GPUDIBS_INTERFACE";
+/// For what `gpudibs exec` runs: the pid of the job's main program.
+pub const PID: &str = "GPUDIBS_PID";
 pub const ATTEMPT: &str = "GPUDIBS_ATTEMPT";
 
 /// Also for the `--on-batch-end` text.
@@ -55,6 +57,10 @@ pub const ON_END: &str = "GPUDIBS_ON_END";
 
 /// Not a variable of the job: its standard input in base64, which is kept with its private variables.
 pub const INPUT: &str = "GPUDIBS_INPUT";
+/// Likewise, the text of its `--script`.
+pub const SCRIPT: &str = "GPUDIBS_SCRIPT";
+/// What is kept with a job's variables, and is too large to be one.
+pub const ATTACHMENTS: [&str; 2] = [INPUT, SCRIPT];
 /// Digests of the variables that Slurm was given, for the supervisor there.
 pub const SENT_TO_SLURM: &str = "GPUDIBS_SENT_TO_SLURM";
 /// Tells `launch.sh` the pid of the supervisor that started it, and so that it should record what happens.

@@ -24,6 +24,12 @@ pub const PREPARE: &str = "prepare";
 /// On a further host of a job: waits until the first has done [`PREPARE`].
 pub const AWAIT_PREPARED: &str = "await-prepared";
 pub const IMPORT_PATHS: &str = "import-paths";
+/// For a job with `--script`: the stand-ins for Slurm's programs, and what its further hosts run.
+pub const SRUN: &str = "srun";
+pub const SCONTROL: &str = "scontrol";
+pub const SERVE_STEPS: &str = "serve-steps";
+/// Runs a command of `gpudibs exec`, as a child of the job's supervisor.
+pub const EXEC: &str = "exec";
 /// The job of `doctor --jobs`. The UUID of the card that it is to see follows.
 pub const CHECK_CUDA: &str = "check-cuda";
 /// The launcher's one role: work that a command leaves to the background.

@@ -3,11 +3,12 @@
 use std::net::{IpAddr, SocketAddr};
 
 use gpudibs_jobs::{AttemptId, End, Ticket, Workdir};
-use gpudibs_locks::{Booking, LockName};
+use gpudibs_locks::{Booking, Holder, LockName};
 use gpudibs_policy::{Gpu, HostView, Network};
 use gpudibs_pool::Timestamp;
 use gpudibs_pool::error_log::RecentErrors;
 use gpudibs_process::logind::LogoutRisk;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::fault::HostFault;
@@ -121,6 +122,30 @@ pub struct Unbook(pub Booking);
 /// After the reply, the connection carries this attempt's [terminal](crate::terminal).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attach(pub AttemptId);
+
+/// After the reply, the connection carries a [command](crate::terminal::ExecCommand) for this job's supervisor to run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Exec(pub Holder);
+
+/// Asks for a running job's processes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListProcesses(pub Holder);
+
+/// One of a job's processes. In a list, each comes after its parent.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct JobProcess {
+    pub pid: i32,
+    pub parent_pid: i32,
+    /// The job's main program, which `GPUDIBS_PID` names.
+    pub main: bool,
+    /// As `ps` shows it, such as R, S or D.
+    pub state: char,
+    pub cpu_seconds: f64,
+    pub ram_mb: u64,
+    pub command: String,
+    /// The TCP addresses at which it listens.
+    pub listens: Vec<SocketAddr>,
+}
 
 /// For `doctor`: listens at this address until the connection ends, and greets each caller with the host's name.
 /// The reply is the port.

@@ -46,6 +46,8 @@ requests! {
     Book => BookOutcome,
     Unbook => (),
     Attach => (),
+    Exec => (),
+    ListProcesses => Vec<JobProcess>,
     Diagnose => Diagnosis,
     Listen => u16,
     Reach => Vec<(String, String)>,

@@ -23,9 +23,11 @@ Jobs = Union[Job, str, Sequence[Union[Job, str]], None]
 
 
 class Options(TypedDict, total=False):
-    """Each means the same as the option of `gpudibs submit` that has its name. `None` leaves one out."""
+    """Each means the same as the option of `gpudibs submit` that has its name. `None` leaves one to its default."""
 
     pool: Pool
+    profile: Text
+    no_defaults: bool
     name: Text
     workdir: Optional[PathLike]
     require: Paths
@@ -87,6 +89,8 @@ class CommandOptions(Options, total=False):
     """Those, and the options that make no sense for a function."""
 
     cmd: Text
+    script: PathLike | None
+    key: Text
     now: bool
     #: What the job reads from its standard input.
     stdin: bytes | str | None
@@ -105,7 +109,6 @@ class SweepOptions(CommandOptions, total=False):
 NAMES = tuple(Options.__annotations__)
 FLAGS = tuple(name for name, kind in get_type_hints(Options).items() if kind is bool)
 ALL_NAMES = (*SweepOptions.__annotations__, "dry_run")
-SWEEP_NAMES = ("sweep", "each", "table", "jobs_from")
 
 
 def check_names(options: Iterable[str], known: Collection[str] = NAMES, error: type[Exception] = TypeError) -> None:
@@ -131,6 +134,8 @@ def invocation(options: Mapping[str, Any]) -> Invocation:
         flag = "--" + name.replace("_", "-")
         if isinstance(value, bool) and name in NAMES and name not in FLAGS:
             raise TypeError(f"{name} takes a value, and not {value}")
+        if value is False and name in FLAGS and not name.startswith("no_"):
+            made.arguments.append(flag.replace("--", "--no-"))
         if value is None or value is False or name in ("pool", "stdin"):
             continue
         if value is True:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Union, overload
 from . import jobs, program
 from .errors import Error
 from .jobs import Job
-from .options import ALL_NAMES, SWEEP_NAMES, CommandOptions, SweepOptions, check_names, invocation
+from .options import ALL_NAMES, CommandOptions, SweepOptions, check_names, invocation
 from .program import PathLike, Reply
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def submit(command: Command = None, **options: Unpack[SweepOptions]) -> list[Job
 def submit(command: Command = None, **options: Any) -> Job | list[Job] | dict[str, Any]:
     """Starts a job on the best idle GPU, or queues it. Each option of `gpudibs submit` is a keyword.
 
-    A sweep returns a list of jobs, and a dry run the object that the program prints.
+    A sweep or a script's array returns a list of jobs, and a dry run the object that the program prints.
     """
     check_names(options, ALL_NAMES)
     if callable(command):
@@ -44,7 +44,7 @@ def submit(command: Command = None, **options: Any) -> Job | list[Job] | dict[st
     printed = _run(command, options, flags, stdin.encode() if isinstance(stdin, str) else stdin or b"")
     if options.get("dry_run"):
         return printed
-    return _jobs_in(printed) if any(options.get(name) for name in SWEEP_NAMES) else Job(printed)
+    return _jobs_in(printed) if "jobs" in printed else Job(printed)
 
 
 @dataclass
@@ -70,11 +70,14 @@ def submit_batch(
 
 
 def _run(command: Command, options: Mapping[str, Any], flags: list[str], stdin: bytes) -> dict[str, Any]:
-    """If the submit is interrupted or fails half-way, the caller gets no jobs, so those that it has made are ended."""
+    """If the submit is interrupted or fails half-way, the caller gets no jobs, so those that it has made are ended.
+
+    Jobs with a key stay: another submit may have made them, and the next one finds them.
+    """
 
     def take_back(reply: Reply) -> None:
         with contextlib.suppress(Error):
-            jobs.cancel([] if options.get("dry_run") else _jobs_in(reply.json()))
+            jobs.cancel([] if options.get("dry_run") or options.get("key") else _jobs_in(reply.json()))
 
     if isinstance(command, os.PathLike):
         command = [command]

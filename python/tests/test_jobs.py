@@ -14,7 +14,7 @@ from gpudibs import options
 
 def test_every_option_of_submit_is_a_keyword():
     usage = subprocess.run([PROGRAM, "submit", "--help"], stdout=subprocess.PIPE, text=True).stdout
-    flags = re.findall(r"^ +(?:-\w, )?--([\w-]+)", usage, re.MULTILINE) + re.findall(
+    flags = re.findall(r"^ {2,6}(?:-\w, )?--([\w-]+)", usage, re.MULTILINE) + re.findall(
         r"alias(?:es)?:\s+--([\w-]+)", usage
     )
     assert {flag.replace("-", "_") for flag in flags} - {"help", "json"} == set(options.ALL_NAMES)
@@ -82,3 +82,12 @@ def test_a_refusal_has_its_code(call, code, text):
 def test_a_misspelt_option_is_named():
     with pytest.raises(TypeError, match="no option 'gpu' here; did you mean 'gpus'"):
         gpudibs.submit(["true"], gpu=1)
+
+
+def test_a_projects_defaults_a_script_and_a_key(tmp_path):
+    (tmp_path / "gpudibs.toml").write_text("hold = true\n[profiles.short]\ntime = '5m'\n")
+    (tmp_path / "job.sbatch").write_text("#SBATCH -G1 --array=1-2\necho $SLURM_ARRAY_TASK_ID $1\n")
+    given = {"script": tmp_path / "job.sbatch", "workdir": tmp_path, "profile": "short", "hold": False, "key": "tasks"}
+    jobs = gpudibs.submit(["x"], **given)
+    assert [(job.wait(), job.logs("stdout")) for job in jobs] == [("completed", "1 x\n"), ("completed", "2 x\n")]
+    assert (jobs[0].info()["time_limit_seconds"], gpudibs.submit(["x"], **given)) == (300, jobs)

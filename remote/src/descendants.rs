@@ -34,6 +34,15 @@ pub fn of_orphans(holder: &Holder, known: &[Stat]) -> Vec<Stat> {
     below(&table, |stat| roots.contains(&stat.into())).members
 }
 
+/// The processes of a job on this machine, for a process that is not its supervisor.
+pub fn of_job(holder: &Holder) -> Vec<Stat> {
+    let (table, supervisor) = (processes::all(), holder.supervisor_here().map(Pid::as_raw));
+    let group = holder.members(&table);
+    let is_root =
+        |stat: &Stat| group.contains(&stat.into()) || (Some(stat.ppid) == supervisor && !is_guest(stat));
+    if holder.machine.is_here() { below(&table, is_root).members } else { Vec::new() }
+}
+
 fn below(table: &[Stat], is_root: impl Fn(&Stat) -> bool) -> Family {
     let living = || table.iter().filter(|stat| !processes::is_zombie(stat));
     let mut family = Family { members: Vec::new(), has_guests: false };

@@ -6,14 +6,15 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use gpudibs_jobs::{conda, import_paths, on_end};
+use gpudibs_jobs::{Attempt, conda, import_paths, on_end};
 use gpudibs_policy::ProbeReport;
-use gpudibs_pool::ProbeSettings;
+use gpudibs_pool::{ProbeSettings, variables};
 use gpudibs_process::programs::{self, Program};
 use gpudibs_process::roles;
 
 use crate::probe::{self, DriverError};
-use crate::{autostart, cuda_check, prepare, runner, serve, supervisor, terminal};
+use crate::slurm_script::{scontrol, srun, steps};
+use crate::{attached, autostart, cuda_check, prepare, runner, serve, supervisor};
 
 const HELP: &str = "\
 The part of gpudibs that runs on a GPU host. gpudibs puts it into the pool and starts it itself.
@@ -32,9 +33,11 @@ pub fn main() -> ExitCode {
         Err(error) => error,
     };
     // These roles write into a job's own output, where the line must say whose it is.
-    let is_in_job = arguments
-        .first()
-        .is_some_and(|role| [roles::SLURM_JOB, roles::TERMINAL, roles::NODE].iter().any(|it| role == it));
+    let is_in_job = arguments.first().is_some_and(|role| {
+        [roles::SLURM_JOB, roles::TERMINAL, roles::NODE, roles::SRUN, roles::SCONTROL, roles::SERVE_STEPS]
+            .iter()
+            .any(|it| role == it)
+    });
     // If standard error is closed, the exit code still tells.
     let _ = writeln!(io::stderr(), "{}{error}", if is_in_job { "gpudibs: " } else { "" });
     let has_no_driver = matches!(error.downcast_ref(), Some(DriverError::Absent));
@@ -52,13 +55,23 @@ fn run(arguments: &[OsString]) -> Result<i32, Box<dyn Error>> {
         (roles::ON_END, []) => on_end::main()?,
         (roles::SAMPLE, []) => supervisor::sample()?,
         (roles::SLURM_JOB, [pool, tasks @ ..]) => return supervisor::in_slurm::main(Path::new(pool), tasks),
-        (roles::TERMINAL, [program, arguments @ ..]) => return Ok(terminal::run(program, arguments)?),
-        (roles::NODE, [program, arguments @ ..]) => return supervisor::node::run(program, arguments),
+        (roles::TERMINAL, [program, arguments @ ..]) => {
+            return Ok(attached::shell::run(own_attempt()?.dir.path(), program, arguments)?);
+        }
+        (roles::EXEC, [job_dir, rank]) => {
+            attached::exec::run(Path::new(job_dir), rank.to_string_lossy().parse()?)?
+        }
+        (roles::NODE, [program, arguments @ ..]) => {
+            return supervisor::node::run(&own_attempt()?, program, arguments);
+        }
         (roles::WATCHDOG, [pool, job_dir, rank]) => supervisor::watchdog::keep_time_limit(
             Path::new(pool),
             Path::new(job_dir),
             rank.to_string_lossy().parse()?,
         )?,
+        (roles::SRUN, arguments) => return srun::run(&own_attempt()?, arguments),
+        (roles::SCONTROL, arguments) => print(scontrol::run(&own_attempt()?, arguments)?.as_bytes())?,
+        (roles::SERVE_STEPS, [rank]) => steps::serve(&own_attempt()?, rank.to_string_lossy().parse()?)?,
         (roles::CHECK_CUDA, [uuid]) => cuda_check::run(&uuid.to_string_lossy())?,
         (roles::READ_DRIVER, []) => probe::read_driver(print_json)?,
         (roles::CONDA_ACTIVATION, [name, program @ ..]) => {
@@ -81,6 +94,11 @@ fn run(arguments: &[OsString]) -> Result<i32, Box<dyn Error>> {
         _ => return Ok(io::stderr().write_all(HELP.as_bytes()).map(|()| 2)?),
     }
     Ok(0)
+}
+
+/// For a role that runs inside a job.
+fn own_attempt() -> Result<Attempt, Box<dyn Error>> {
+    Ok(Attempt::at(&variables::path(variables::JOB_DIR).ok_or("this is no job")?)?)
 }
 
 fn print_json(report: &ProbeReport) -> io::Result<()> {

@@ -3,6 +3,7 @@
 //! A launcher starts it over ssh, and sends it the requests of [`gpudibs_protocol`]. The same program, started in its
 //! other [roles](gpudibs_process::roles), is the probe, each job's supervisor and each user's runner.
 
+mod attached;
 mod autostart;
 mod bookings;
 mod clean_locks;
@@ -12,6 +13,7 @@ mod diagnose;
 mod diskless;
 mod entry;
 mod hand_over;
+mod job_processes;
 mod load_recorder;
 mod network;
 mod orphans;
@@ -22,11 +24,11 @@ mod ranks;
 mod runner;
 mod script;
 mod serve;
+mod slurm_script;
 mod stop;
 mod supervisor;
 mod survey;
 mod synced;
-mod terminal;
 mod warning;
 
 pub use entry::main;

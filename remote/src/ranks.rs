@@ -31,8 +31,15 @@ impl Ranks {
         Ranks { rank: 0, addresses: vec!["127.0.0.1".into()], per_node: gpus.max(1), interface: None }
     }
 
-    /// Under their usual names, and under the `PET_` names that torchrun reads.
+    /// gpudibs's own variables.
     pub fn variables(&self, job_dir: &Path) -> Vec<(String, OsString)> {
+        let hostfile = (variables::HOSTFILE.into(), job_dir.join(files::NODES).join(files::HOSTFILE).into());
+        let interface = self.interface.iter().map(|name| (variables::INTERFACE.into(), name.into()));
+        interface.chain([hostfile]).collect()
+    }
+
+    /// Under their usual names, and under the `PET_` names that torchrun reads.
+    pub fn for_launchers(&self) -> Vec<(String, OsString)> {
         let options = [
             ("MASTER_ADDR", self.addresses[0].clone()),
             ("NNODES", self.addresses.len().to_string()),
@@ -42,28 +49,20 @@ impl Ranks {
         let both = options.into_iter().flat_map(|(name, value)| {
             [(name.into(), value.clone().into()), (format!("PET_{name}"), value.into())]
         });
-        let hostfile = job_dir.join(files::NODES).join(files::HOSTFILE);
         let world_size = self.addresses.len() * self.per_node as usize;
-        both.chain([
-            ("WORLD_SIZE".into(), world_size.to_string().into()),
-            (variables::HOSTFILE.into(), hostfile.into()),
-        ])
-        .chain(self.interface.iter().map(|name| (variables::INTERFACE.into(), name.into())))
-        .collect()
+        both.chain([("WORLD_SIZE".into(), world_size.to_string().into())]).collect()
     }
 
-    /// Variables that are set only if the user has not.
-    pub fn defaults(&self) -> Vec<(&'static str, String)> {
-        // Left to itself, gloo listens where the host's name leads, which is often 127.0.1.1.
-        let interface = self.interface.iter().flat_map(|name| {
+    /// Left to itself, gloo listens where the host's name leads, which is often 127.0.1.1.
+    pub fn interface_defaults(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let both = |name: &String| {
             [("GLOO_SOCKET_IFNAME", name.clone()), ("NCCL_SOCKET_IFNAME", format!("={name}"))]
-        });
-        interface
-            .chain(
-                (self.addresses.len() > 1)
-                    .then(|| ("PL_TRAINER_NUM_NODES", self.addresses.len().to_string())),
-            )
-            .collect()
+        };
+        self.interface.iter().flat_map(both)
+    }
+
+    pub fn lightning_default(&self) -> Option<(&'static str, String)> {
+        (self.addresses.len() > 1).then(|| ("PL_TRAINER_NUM_NODES", self.addresses.len().to_string()))
     }
 
     /// The first node's address as it stands before a port.

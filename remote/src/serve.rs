@@ -16,7 +16,8 @@ use crate::hand_over::hand_over;
 use crate::probe::{Driver, Prober};
 use crate::supervisor::{self, Standby};
 use crate::{
-    autostart, bookings, clean_locks, diagnose, network, orphans, preempt, survey, synced, terminal,
+    attached, autostart, bookings, clean_locks, diagnose, job_processes, network, orphans, preempt, survey,
+    synced,
 };
 
 /// How often a probe goes into the load history, for a launcher that keeps asking.
@@ -51,9 +52,9 @@ pub fn serve() -> io::Result<()> {
         };
         fault::point("reply", path.as_path());
         io::stdout().write_all(&reply).and_then(|()| io::stdout().flush())?;
-        if let Some(socket) = session.terminal.take() {
+        if let Some(socket) = session.attached.take() {
             drop((session, driver));
-            return terminal::attach(socket);
+            return attached::join(socket);
         }
     }
     if let Some((Ok(pool), (host, probe))) = opened.zip(session.unrecorded) {
@@ -69,7 +70,8 @@ struct Session {
     /// A host's name and its probe, recorded only when the session ends so that a launch does not wait for the write.
     unrecorded: Option<(String, LastProbe)>,
     recorded_at: Option<Instant>,
-    terminal: Option<UnixStream>,
+    /// What the connection carries after this reply.
+    attached: Option<UnixStream>,
     draft: Option<synced::CodeDraft>,
 }
 
@@ -109,6 +111,13 @@ impl Session {
             AnyRequest::Book(it) => reply(it, |it| Ok(bookings::book(pool, &it.booking, &it.gpus)?)),
             AnyRequest::Unbook(it) => reply(it, |it| Ok(bookings::unbook(pool, &it.0)?)),
             AnyRequest::Attach(it) => reply(it, |it| self.attach(pool, &it)),
+            AnyRequest::Exec(it) => reply(it, |it| {
+                let socket =
+                    attached::exec::connect(&it.0).map_err(|error| HostFault::Other(error.to_string()))?;
+                self.attached = Some(socket);
+                Ok(())
+            }),
+            AnyRequest::ListProcesses(it) => reply(it, |it| Ok(job_processes::list(&it.0))),
             AnyRequest::Diagnose(it) => reply(it, |_| Ok(diagnose::diagnose(pool, &prober))),
             AnyRequest::Listen(it) => reply(it, |it| {
                 network::listen(it.0, host).map_err(|error| HostFault::Other(error.to_string()))
@@ -170,8 +179,8 @@ impl Session {
 
     fn attach(&mut self, pool: &Pool, Attach(id): &Attach) -> Result<(), HostFault> {
         let attempt = Attempt::open_mine(pool, id)?;
-        self.terminal =
-            Some(terminal::connect(&attempt).with_path("reach the terminal of", attempt.dir.path())?);
+        self.attached =
+            Some(attached::shell::connect(&attempt).with_path("reach the terminal of", attempt.dir.path())?);
         Ok(())
     }
 }

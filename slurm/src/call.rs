@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 
 use gpudibs_jobs::Attempt;
-use gpudibs_pool::{Pool, duration, text};
+use gpudibs_pool::{Pool, Timestamp, duration, text};
 use gpudibs_process::child::{Child, ChildError, Input};
 
 use crate::environment::command;
@@ -48,7 +48,7 @@ pub fn call_for(
     arguments: &[impl AsRef<OsStr>],
 ) -> Result<Printed, CallError> {
     let mut command = command(program, job);
-    command.args(arguments);
+    command.args(arguments).envs(job.is_none().then_some(("SLURM_TIME_FORMAT", "%s")));
     let timeout = pool.settings.slurm.timeout;
     let mut child = Child::capture(command, Input::EMPTY, MOST_OUTPUT)
         .map_err(|error| CallError::NoProgram(program.into(), error))?;
@@ -65,6 +65,11 @@ pub fn call_for(
         Some(0) => Ok(printed),
         code => Err(failure(program, &printed, code.is_some())),
     }
+}
+
+/// A time as [`call`] has Slurm print it. `None` for a word such as `N/A`.
+pub fn time_in(text: &str) -> Option<Timestamp> {
+    text.trim().parse::<u32>().ok().map(|seconds| Timestamp::from_micros(i64::from(seconds) * 1_000_000))
 }
 
 /// Slurm's programs tell their errors apart only by their words.

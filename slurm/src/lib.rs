@@ -8,12 +8,13 @@ mod call;
 mod environment;
 mod listing;
 mod node_gpus;
+pub mod options;
 mod output;
 mod state;
 mod sync;
 mod time_limit;
 
-pub use call::{CallError, Printed, call, call_for};
+pub use call::{CallError, Printed, call, call_for, time_in};
 pub use environment::{command, job_environment};
 pub use listing::{Listing, comment};
 pub use node_gpus::gpus_of_nodes;

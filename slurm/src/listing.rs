@@ -6,6 +6,7 @@ use gpudibs_jobs::{AttemptId, Sent};
 use gpudibs_pool::{OrLog, Pool, Result, Timestamp, account, hosts, record};
 use serde::{Deserialize, Serialize};
 
+use crate::call::time_in;
 use crate::{CallError, OUTPUT_FOLDER, SlurmState, call};
 
 /// The last listing, in [`OUTPUT_FOLDER`]. It never ends a job. Its time limits how often Slurm is asked.
@@ -24,6 +25,9 @@ pub struct Row {
     pub state: String,
     pub reason: String,
     pub comment: String,
+    /// When Slurm expects a waiting job to start.
+    #[serde(default)]
+    pub start: Option<Timestamp>,
 }
 
 /// The Slurm comment of the job or array whose first attempt is `first`. It finds the job if its id never arrives.
@@ -37,7 +41,7 @@ impl Listing {
         let printed = call(
             pool,
             "squeue",
-            &["--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%k|%r", &user],
+            &["--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%k|%r|%S", &user],
         )?;
         Ok(Listing::parse(&printed.stdout))
     }
@@ -45,12 +49,14 @@ impl Listing {
     pub fn parse(output: &str) -> Listing {
         let mut jobs = BTreeMap::new();
         for line in output.lines() {
-            let [ids, state, comment, reason] = line.trim().splitn(4, '|').collect::<Vec<_>>()[..] else {
+            let [ids, state, comment, rest] = line.trim().splitn(4, '|').collect::<Vec<_>>()[..] else {
                 continue;
             };
+            let (reason, start) =
+                rest.rsplit_once('|').map_or((rest, None), |(reason, start)| (reason, time_in(start)));
             // Tasks that have never run may come as `7_[2-9%4]`.
             let ids = ids.split_once('%').map_or(ids.into(), |(start, _)| format!("{start}]"));
-            let row = || Row { state: state.into(), reason: reason.into(), comment: comment.into() };
+            let row = || Row { state: state.into(), reason: reason.into(), comment: comment.into(), start };
             jobs.extend(hosts::expand(&ids).unwrap_or_default().into_iter().map(|id| (id, row())));
         }
         Listing { error: None, jobs }
@@ -106,8 +112,9 @@ mod tests {
     #[test]
     fn a_listing_is_read_among_banners_and_with_its_ranges() {
         let listing =
-            Listing::parse("Welcome!\n5|RUNNING|gpudibs:a|None\n7_[2-3,9%4]|PENDING|gpudibs:b|a|b\n");
+            Listing::parse("Welcome!\n5|RUNNING|gpudibs:a|None\n7_[2-3,9%4]|PENDING|gpudibs:b|a|b|60\n");
         assert_eq!(Vec::from_iter(listing.jobs.keys()), ["5", "7_2", "7_3", "7_9"]);
         assert_eq!((listing.find("gpudibs:b"), listing.jobs["7_9"].reason.as_str()), (Some("7"), "a|b"));
+        assert_eq!(listing.jobs["7_9"].start, Some(Timestamp::from_micros(60_000_000)));
     }
 }

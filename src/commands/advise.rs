@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use gpudibs_client::backend::Ranked;
+use gpudibs_client::backend::{HostFailure, Ranked};
 use gpudibs_client::failure::{Kind, Result};
 use gpudibs_client::reasons;
 use gpudibs_policy::{Advice, Gpu, gigabytes};
 use gpudibs_pool::duration;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::options::GpuArgs;
@@ -23,7 +24,7 @@ pub struct Args {
     gpus: GpuArgs,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 struct CardReport<'a> {
     /// `None` for a card that cannot be had.
     rank: Option<usize>,
@@ -37,6 +38,14 @@ struct CardReport<'a> {
     busy_fraction: Option<f64>,
     predicted_load: Option<u8>,
     score: Option<u8>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct AdviceObject<'a> {
+    gpus: &'a [CardReport<'a>],
+    errors: Vec<HostFailure>,
+    /// What the pool's allocator has said.
+    allocator: Option<&'a str>,
 }
 
 pub fn run(session: &Session, args: &Args) -> Result<u8> {
@@ -65,11 +74,9 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
         let errors: Vec<_> = ranking
             .unheard
             .iter()
-            .map(|(host, error)| serde_json::json!({"host": host, "error": error}))
+            .map(|(host, error)| HostFailure { host: host.clone(), error: error.clone() })
             .collect();
-        output::json(
-            &serde_json::json!({"gpus": reports, "errors": errors, "allocator": ranking.allocator}),
-        )?;
+        output::json(&AdviceObject { gpus: &reports, errors, allocator: ranking.allocator.as_deref() })?;
     } else {
         table(&reports).print()?;
         reasons::by_host(ranking.unheard.clone()).iter().try_for_each(output::line)?;

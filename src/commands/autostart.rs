@@ -1,6 +1,9 @@
 //! `gpudibs autostart`
 
+use gpudibs_client::backend::AutostartReport;
 use gpudibs_client::failure::Result;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::output;
 use crate::session::Session;
@@ -15,10 +18,15 @@ pub struct Args {
     host: Vec<String>,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct AutostartList<'a> {
+    hosts: &'a [AutostartReport],
+}
+
 pub fn run(session: &Session, args: &Args) -> Result<u8> {
     let reports = session.set_autostart(&args.host, !args.remove)?;
     if session.json {
-        output::json(&serde_json::json!({ "hosts": reports }))?;
+        output::json(&AutostartList { hosts: &reports })?;
     }
     for report in &reports {
         match &report.error {

@@ -7,13 +7,16 @@ use std::time::Duration;
 use gpudibs_client::batch::{
     BatchForecast, BatchOutcome, BatchPlan, ForecastJob, Progress, Prospect, Submitter,
 };
+use gpudibs_client::defaults::OptionOrigin;
 use gpudibs_client::failure::{Failure, Kind, Result};
 use gpudibs_client::job::{describe_params, short_place};
 use gpudibs_policy::count;
 use gpudibs_pool::text;
 use indicatif::ProgressBar;
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::Serialize;
 
+use super::dry_run::tell_origins;
 use crate::options::{BatchArgs, read_jobs};
 use crate::render::jobs::JobStream;
 use crate::render::table::{Table, cell};
@@ -58,16 +61,16 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
 /// Returns how many jobs were submitted.
 fn run_once(session: &Session, args: &Args, source: &str, most: usize) -> Result<usize> {
     let path = Some(args.file.as_path()).filter(|file| *file != Path::new("-"));
-    let plan = BatchPlan::of_job_file(source, path, args.batch.clone().into())?;
+    let plan = BatchPlan::of_job_file(session, source, path, args.batch.clone().into())?;
     if args.dry_run {
-        return dry_run(session, plan, most).map(|()| 0);
+        return dry_run(session, plan, most, &[]).map(|()| 0);
     } else if !args.check {
         return submit(session, plan, most);
     }
     let submitter = Submitter::check(session, plan)?;
     let (jobs, new) = (submitter.job_count(), submitter.pending().len());
     match session.json {
-        true => output::json(&json!({"ok": true, "job_count": jobs, "new_count": new})),
+        true => output::json(&CheckObject { ok: true, job_count: jobs, new_count: new }),
         false => output::line(format!("the file is sound: {}, {new} to be submitted", count(jobs, "job"))),
     }
     .map(|()| 0)
@@ -83,7 +86,7 @@ pub fn submit(session: &Session, plan: BatchPlan, most: usize) -> Result<usize> 
             Progress::Begun(jobs) => {
                 (stream, bar) = (JobStream::open(session.json).ok(), output::progress("submitting", jobs))
             }
-            Progress::Accepted(job) => {
+            Progress::Accepted(job) | Progress::Found(job) => {
                 bar.inc(1);
                 // Whoever reads the ids may stop, and the rest of the jobs are still wanted.
                 let _ = output::above(&bar, || stream.as_mut().map(|stream| stream.push(job)));
@@ -109,7 +112,8 @@ pub fn submit(session: &Session, plan: BatchPlan, most: usize) -> Result<usize> 
     Ok(submitted)
 }
 
-pub fn dry_run(session: &Session, plan: BatchPlan, most: usize) -> Result<()> {
+pub fn dry_run(session: &Session, plan: BatchPlan, most: usize, origins: &[OptionOrigin]) -> Result<()> {
+    tell_origins(origins);
     let name = plan.name.clone();
     let submitter = Submitter::check(session, plan)?;
     let (all, BatchForecast { jobs, withdrawn }) = (submitter.job_count(), submitter.dry_run(most)?);
@@ -117,9 +121,12 @@ pub fn dry_run(session: &Session, plan: BatchPlan, most: usize) -> Result<()> {
         .iter()
         .for_each(|job| output::say(format!("would withdraw {}: it is no longer in the file", job.label())));
     if session.json {
-        return output::json(
-            &json!({"dry_run": true, "batch": name, "jobs": Vec::from_iter(jobs.iter().map(object))}),
-        );
+        return output::json(&BatchDryRunObject {
+            dry_run: true,
+            batch: &name,
+            jobs: jobs.iter().map(object).collect(),
+            options: origins,
+        });
     }
     let mut table = Table::new(&["NAME", "WHERE", "PARAMETERS", "COMMAND"]);
     for job in &jobs {
@@ -136,20 +143,52 @@ pub fn dry_run(session: &Session, plan: BatchPlan, most: usize) -> Result<()> {
     Ok(())
 }
 
-fn object(job: &ForecastJob) -> serde_json::Value {
-    let (host, gpus) = match &job.prospect {
+/// What `batch --check` prints.
+#[derive(Serialize, JsonSchema)]
+pub struct CheckObject {
+    ok: bool,
+    job_count: usize,
+    /// How many of them are yet to be submitted.
+    new_count: usize,
+}
+
+/// What `--dry-run` prints for a sweep or a job file.
+#[derive(Serialize, JsonSchema)]
+pub struct BatchDryRunObject<'a> {
+    dry_run: bool,
+    batch: &'a str,
+    jobs: Vec<ForecastObject<'a>>,
+    /// For a sweep: where each value came from.
+    options: &'a [OptionOrigin],
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ForecastObject<'a> {
+    job_name: &'a str,
+    command: &'a str,
+    params: BTreeMap<String, String>,
+    /// Null if it would queue.
+    host: Option<&'a String>,
+    gpu_indices: Option<&'a Vec<u32>>,
+    /// It would replace a waiting job, which no longer matches the file.
+    replaces: bool,
+    would_skip: bool,
+}
+
+fn object(job: &ForecastJob) -> ForecastObject<'_> {
+    let (host, gpu_indices) = match &job.prospect {
         Prospect::Starts((host, gpus)) => (Some(host), Some(gpus)),
         Prospect::Queues | Prospect::Skipped => (None, None),
     };
-    json!({
-        "job_name": job.job_name,
-        "command": job.command,
-        "params": BTreeMap::from_iter(job.params.iter().cloned()),
-        "host": host,
-        "gpu_indices": gpus,
-        "replaces": job.replaces,
-        "would_skip": job.prospect == Prospect::Skipped,
-    })
+    ForecastObject {
+        job_name: &job.job_name,
+        command: &job.command,
+        params: job.params.iter().cloned().collect(),
+        host,
+        gpu_indices,
+        replaces: job.replaces,
+        would_skip: job.prospect == Prospect::Skipped,
+    }
 }
 
 /// `3 jobs to the batch train; the other 2 are submitted already, or left for later`

@@ -10,7 +10,8 @@ use gpudibs_client::job::short_place;
 use gpudibs_locks::Booking;
 use gpudibs_policy::gigabytes;
 use gpudibs_pool::{Timestamp, duration, text};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::output::{self, FAINT};
 use crate::render::table::{Table, cell, styled};
@@ -74,14 +75,25 @@ pub fn unbook(session: &Session, args: &UnbookArgs) -> Result<u8> {
     if session.json { print_json(&bookings) } else { Ok(()) }.map(|()| 0)
 }
 
-pub fn object(booking: &Booking) -> Value {
-    let mut object = json!(booking);
-    object["active"] = (booking.starts_at <= Timestamp::now()).into();
-    object
+#[derive(Serialize, JsonSchema)]
+pub struct BookingObject<'a> {
+    #[serde(flatten)]
+    booking: &'a Booking,
+    /// Its time has begun.
+    active: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct BookingList<'a> {
+    bookings: Vec<BookingObject<'a>>,
+}
+
+pub fn object(booking: &Booking) -> BookingObject<'_> {
+    BookingObject { booking, active: booking.starts_at <= Timestamp::now() }
 }
 
 fn print_json(bookings: &[Booking]) -> Result<()> {
-    output::json(&json!({"bookings": bookings.iter().map(object).collect::<Vec<_>>()}))
+    output::json(&BookingList { bookings: bookings.iter().map(object).collect() })
 }
 
 /// `gpu03:0,1, Sat 2026-12-26 09:00 CET to 17:00 CET`

@@ -3,6 +3,8 @@
 use gpudibs_client::backend::{Finding, Level};
 use gpudibs_client::failure::Result;
 use gpudibs_policy::count;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::output::{self, BAD, CAUTION, GOOD};
 use crate::render::table::{Table, cell, styled};
@@ -15,13 +17,23 @@ pub struct Args {
     jobs: bool,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct DoctorObject<'a> {
+    /// No check has found a fault.
+    ok: bool,
+    pool: String,
+    checks: &'a [Finding],
+}
+
 pub fn run(session: &Session, args: &Args) -> Result<u8> {
     let findings = session.diagnose(args.jobs)?;
     let is_ok = findings.iter().all(|finding| finding.status != Level::Fault);
     if session.json {
-        output::json(
-            &serde_json::json!({"ok": is_ok, "pool": session.pool.path().display().to_string(), "checks": findings}),
-        )?;
+        output::json(&DoctorObject {
+            ok: is_ok,
+            pool: session.pool.path().display().to_string(),
+            checks: &findings,
+        })?;
     } else {
         print(&findings)?;
         let number = |level| findings.iter().filter(|finding| finding.status == level).count();

@@ -1,6 +1,9 @@
 //! `gpudibs end-rest`
 
 use gpudibs_client::failure::Result;
+use gpudibs_client::rests::RestReport;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::output;
 use crate::session::Session;
@@ -12,10 +15,15 @@ pub struct Args {
     hosts: Vec<String>,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct RestList<'a> {
+    rests: &'a [RestReport],
+}
+
 pub fn run(session: &Session, args: &Args) -> Result<u8> {
     let ended = session.end_rests(&args.hosts)?;
     if session.json {
-        return output::json(&serde_json::json!({ "rests": ended })).map(|()| 0);
+        return output::json(&RestList { rests: &ended }).map(|()| 0);
     } else if ended.is_empty() {
         output::say("no card rests for you");
     }

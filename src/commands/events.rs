@@ -10,7 +10,6 @@ use gpudibs_client::select;
 use gpudibs_client::selection::Reading;
 use gpudibs_client::watch::{Change, JobWatch, NewJobs};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use serde_json::json;
 
 use crate::options::SelectionArgs;
 use crate::output;
@@ -77,7 +76,7 @@ fn print(change: Change) -> Result<()> {
 }
 
 fn print_failure(job: &str, failure: &Failure) -> Result<()> {
-    output::json_line(&json!({"job_id": job, "error": failure.object()}))
+    output::json_line(&failure.object(Some(job)))
 }
 
 /// The lines of standard input that are not blank. They are read in a thread, so that their writer never waits.

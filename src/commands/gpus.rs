@@ -6,6 +6,8 @@ use gpudibs_client::failure::{Failure, Result};
 use gpudibs_jobs::JobId;
 use gpudibs_policy::gigabytes;
 use gpudibs_pool::duration::format_elapsed;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::output::{self, BAD};
 use crate::render::gpus::{load_of, style_of_gpu};
@@ -29,6 +31,11 @@ pub struct Args {
     cached: bool,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct HostList<'a> {
+    hosts: &'a [HostReport],
+}
+
 pub fn run(session: &Session, args: &Args) -> Result<u8> {
     let mut reports = session.gpus(&args.host, args.cached)?;
     let has_nodes = reports.iter().any(|host| host.node.is_some());
@@ -42,7 +49,7 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
     }
     let (is_grid, width) = (!args.long && !args.free && !session.json, output::width());
     if session.json {
-        output::json(&serde_json::json!({ "hosts": reports }))?;
+        output::json(&HostList { hosts: &reports })?;
     } else if has_nodes {
         let mut table = Table::new(&nodes::TITLES);
         reports

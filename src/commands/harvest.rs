@@ -11,6 +11,8 @@ use gpudibs_client::selection::Reading;
 use gpudibs_jobs::Status;
 use gpudibs_policy::count;
 use gpudibs_pool::account;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::options::SelectionArgs;
 use crate::output;
@@ -24,6 +26,11 @@ pub struct Args {
     /// The folder to gather into; without it, only fetch what is still on hosts without the shared disk
     #[arg(long, value_name = "DIR")]
     to: Option<PathBuf>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct HarvestList<'a> {
+    jobs: &'a [HarvestReport],
 }
 
 pub fn run(session: &Session, args: &Args) -> Result<u8> {
@@ -64,7 +71,7 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
         ))),
     });
     if session.json {
-        output::json(&serde_json::json!({ "jobs": reports }))?;
+        output::json(&HarvestList { jobs: &reports })?;
         return outcome;
     }
     for (job, report) in jobs.iter().zip(&reports) {

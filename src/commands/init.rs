@@ -4,12 +4,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gpudibs_client::backend::Level;
+use gpudibs_client::backend::{Finding, Level};
 use gpudibs_client::failure::{Failure, Result};
 use gpudibs_client::init::{Initialised, NewPool, OWN_SSH_CONFIG};
 use gpudibs_client::user_settings::UserSettings;
 use gpudibs_pool::text::quote;
 use gpudibs_pool::variables;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use super::doctor;
 use crate::output;
@@ -39,6 +41,13 @@ pub struct Args {
     group: Option<String>,
 }
 
+#[derive(Serialize, JsonSchema)]
+pub struct InitObject<'a> {
+    pool: String,
+    hosts: &'a [&'a str],
+    checks: &'a [Finding],
+}
+
 pub fn run(args: &Args, json: bool) -> Result<u8> {
     let request = NewPool {
         dir: args.dir.clone(),
@@ -58,9 +67,7 @@ pub fn run(args: &Args, json: bool) -> Result<u8> {
 
     let findings = if lacks_hosts { Vec::new() } else { client.diagnose(false)? };
     if json {
-        output::json(
-            &serde_json::json!({"pool": path.display().to_string(), "hosts": listed, "checks": findings}),
-        )?;
+        output::json(&InitObject { pool: path.display().to_string(), hosts: &listed, checks: &findings })?;
     } else {
         doctor::print(&findings)?;
     }

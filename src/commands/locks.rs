@@ -4,15 +4,22 @@ use gpudibs_client::backend::LockReport;
 use gpudibs_client::failure::Result;
 use gpudibs_jobs::JobId;
 use gpudibs_pool::duration;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::output::{self, BAD};
 use crate::render::table::{Table, cell, styled};
 use crate::session::Session;
 
+#[derive(Serialize, JsonSchema)]
+pub struct LockList<'a> {
+    locks: &'a [LockReport],
+}
+
 pub fn run(session: &Session) -> Result<u8> {
     let reports = session.locks()?;
     if session.json {
-        output::json(&serde_json::json!({ "locks": reports }))?;
+        output::json(&LockList { locks: &reports })?;
     } else if reports.is_empty() {
         output::say("no GPU is locked");
     } else {

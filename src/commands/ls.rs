@@ -10,6 +10,7 @@ use gpudibs_jobs::{Batch, Status};
 use gpudibs_policy::count;
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Timestamp, account, text};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::output::{self, FAINT, style_of};
@@ -39,8 +40,8 @@ pub struct Args {
     everyone: bool,
 }
 
-#[derive(Serialize)]
-struct Listing {
+#[derive(Serialize, JsonSchema)]
+pub struct Listing {
     #[serde(flatten)]
     jobs: JobList,
     counts: BTreeMap<Status, usize>,
@@ -66,7 +67,7 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
     jobs.retain(|job| args.status.is_empty() || args.status.contains(&job.status()));
     let folds = args.batch.is_none() && args.status.is_empty() && !session.json;
     let batches = if folds { fold(session, &mut jobs) } else { Vec::new() };
-    session.add_notes(&mut jobs);
+    session.add_notes_with_starts(&mut jobs);
 
     let mut counts = count_by_status(&jobs);
     for (status, count) in batches.iter().flat_map(|batch| &batch.tally.counts) {

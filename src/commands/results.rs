@@ -1,5 +1,7 @@
 //! `gpudibs results`
 
+use std::collections::BTreeMap;
+
 use std::collections::BTreeSet;
 
 use gpudibs_client::failure::Result;
@@ -7,11 +9,13 @@ use gpudibs_client::metrics::Metrics;
 use gpudibs_client::results::{Figure, Row, means, metrics_of, sort};
 use gpudibs_client::select;
 use gpudibs_client::selection::Reading;
+use gpudibs_jobs::JobId;
 use gpudibs_jobs::Status;
 use gpudibs_jobs::python_json::Datum;
 use gpudibs_policy::count;
 use gpudibs_pool::{account, parallel_map};
-use serde_json::{Map, Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::options::SelectionArgs;
 use crate::output;
@@ -70,9 +74,7 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
 
     let is_mean = !args.mean_over.is_empty();
     if session.json {
-        let objects = Vec::from_iter(rows.iter().map(|row| object(row, is_mean)));
-        let name = if is_mean { "groups" } else { "jobs" };
-        return output::json(&json!({ name: objects })).map(|()| 0);
+        return output::json(&object(&rows, is_mean)).map(|()| 0);
     }
     let cells = cells(&rows, is_mean, args.csv);
     if args.csv {
@@ -86,32 +88,93 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
     table.print().map(|()| 0)
 }
 
-fn object(row: &Row, is_mean: bool) -> Value {
-    // JSON has no such numbers, so they go as the words that Python's `float` reads.
-    let number = |number: f64| match number {
-        _ if number.is_nan() => json!("NaN"),
-        _ if number.is_infinite() => json!(if number > 0.0 { "Infinity" } else { "-Infinity" }),
-        _ => json!(number),
-    };
-    let figure = |figure: &Figure| match figure {
-        Figure::Mean { mean, deviation, count } => {
-            json!({"mean": number(*mean), "std": deviation.map(number), "count": count})
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ResultsObject<'a> {
+    Jobs(Vec<JobRow<'a>>),
+    /// With `--mean-over`.
+    Groups(Vec<GroupRow<'a>>),
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct JobRow<'a> {
+    job_id: &'a JobId,
+    status: Status,
+    #[serde(flatten)]
+    values: RowValues<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct GroupRow<'a> {
+    job_ids: Vec<&'a JobId>,
+    #[serde(flatten)]
+    values: RowValues<'a>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct RowValues<'a> {
+    params: BTreeMap<&'a str, &'a str>,
+    metrics: BTreeMap<&'a str, Metric>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+enum Metric {
+    Whole(i64),
+    Number(Number),
+    Truth(bool),
+    Text(Option<String>),
+    Mean { mean: Number, std: Option<Number>, count: usize },
+}
+
+/// JSON has no NaN and no infinity, so those go as the words that Python's `float` reads.
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+enum Number {
+    Finite(f64),
+    Word(&'static str),
+}
+
+impl Number {
+    fn of(number: f64) -> Number {
+        match number {
+            _ if number.is_nan() => Number::Word("NaN"),
+            _ if number.is_infinite() => Number::Word(if number > 0.0 { "Infinity" } else { "-Infinity" }),
+            _ => Number::Finite(number),
         }
-        Figure::One(datum @ Datum::Number(text)) => {
-            text.parse::<i64>().ok().map(Value::from).or(datum.number().map(number)).into()
+    }
+}
+
+impl Metric {
+    fn of(figure: &Figure) -> Metric {
+        match figure {
+            Figure::Mean { mean, deviation, count } => {
+                Metric::Mean { mean: Number::of(*mean), std: deviation.map(Number::of), count: *count }
+            }
+            Figure::One(datum @ Datum::Number(text)) => {
+                let as_fraction = |_| Metric::Number(Number::of(datum.number().unwrap_or(f64::NAN)));
+                text.parse().map_or_else(as_fraction, Metric::Whole)
+            }
+            Figure::One(Datum::Truth(truth)) => Metric::Truth(*truth),
+            Figure::One(datum) => Metric::Text(datum.spelling()),
         }
-        Figure::One(Datum::Truth(truth)) => json!(truth),
-        Figure::One(datum) => json!(datum.spelling()),
+    }
+}
+
+fn object<'a>(rows: &'a [Row], is_mean: bool) -> ResultsObject<'a> {
+    let values = |row: &'a Row| RowValues {
+        params: row.params.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect(),
+        metrics: row.metrics.iter().map(|(key, figure)| (key.as_str(), Metric::of(figure))).collect(),
     };
-    let params: Map<_, _> = row.params.iter().map(|(key, value)| (key.clone(), json!(value))).collect();
-    let metrics: Map<_, _> = row.metrics.iter().map(|(key, it)| (key.clone(), figure(it))).collect();
+    let group = |row: &'a Row| GroupRow {
+        job_ids: row.jobs.iter().map(|job| job.id()).collect(),
+        values: values(row),
+    };
+    let job =
+        |row: &'a Row| JobRow { job_id: row.jobs[0].id(), status: row.jobs[0].status(), values: values(row) };
     match is_mean {
-        true => {
-            json!({"job_ids": Vec::from_iter(row.jobs.iter().map(|job| job.id())), "params": params, "metrics": metrics})
-        }
-        false => {
-            json!({"job_id": row.jobs[0].id(), "status": row.jobs[0].status(), "params": params, "metrics": metrics})
-        }
+        true => ResultsObject::Groups(rows.iter().map(group).collect()),
+        false => ResultsObject::Jobs(rows.iter().map(job).collect()),
     }
 }
 

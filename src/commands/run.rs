@@ -1,25 +1,40 @@
 //! `gpudibs run`
 
+use gpudibs_client::defaults::Purpose;
 use gpudibs_client::failure::{RUN_FAULT, Result};
 use gpudibs_client::follow::Follower;
+use gpudibs_client::forward::Forwarder;
 use gpudibs_jobs::{Input, Status};
 
-use super::submit;
+use super::{forward, submit};
+use crate::options::ForwardArgs;
 use crate::session::Session;
 use crate::{interrupt, output};
 
-pub fn run(session: &Session, args: &submit::Args) -> Result<u8> {
-    let Some(job) = submit::submit(session, args, &args.request(true)?)? else { return Ok(0) };
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    #[command(flatten)]
+    pub forward: ForwardArgs,
+    #[command(flatten)]
+    pub job: submit::Args,
+}
+
+pub fn run(session: &Session, Args { forward, job: args }: &Args) -> Result<u8> {
+    let forwarder = forward.forwarder(session)?;
+    let Some(job) = submit::submit(session, args, &args.resolve(session, Purpose::Run)?)? else {
+        return Ok(0);
+    };
     if job.is_finished() && job.state.run().is_none() && !session.json {
         // The submit has said how it ended.
         return Ok(RUN_FAULT);
     }
     // With --json, standard output is for the one object.
-    follow(session, Follower::new(session, job, (!session.json).then(output::log_view))?)
+    follow(session, Follower::new(session, job, (!session.json).then(output::log_view))?, forwarder)
 }
 
 /// Stays until the job has ended, and returns the exit code that tells how.
-pub fn follow(session: &Session, mut follower: Follower) -> Result<u8> {
+pub fn follow(session: &Session, mut follower: Follower, mut forwarder: Option<Forwarder>) -> Result<u8> {
     let mut cancelled = false;
     while !follower.catch_up()? {
         if interrupt::is_pressed() && !cancelled {
@@ -27,6 +42,7 @@ pub fn follow(session: &Session, mut follower: Follower) -> Result<u8> {
             session.cancel(&mut [follower.job.reopened()?])?;
             cancelled = true;
         }
+        forward::follow(&mut forwarder, &follower.job);
         follower.pause();
     }
     let job = follower.job;

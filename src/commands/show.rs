@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpudibs_client::backend::indices;
 use gpudibs_client::failure::Result;
-use gpudibs_client::job::{Job, command_line, describe_params, place};
+use gpudibs_client::job::{Job, command_line, describe_params, describe_start_estimate, place};
 use gpudibs_client::{reasons, select};
 use gpudibs_jobs::{Gauge, HostUse, Stream, Usage};
 use gpudibs_policy::{gigabytes, memory_size};
@@ -13,27 +13,39 @@ use gpudibs_pool::{Timestamp, duration};
 
 use crate::output::{self, FAINT, style_of};
 use crate::render::jobs::{advise_after_oom, last_lines_of};
+use crate::render::processes;
 use crate::render::table::{Table, cell, styled};
 use crate::session::Session;
 
 const LAST_LINES: usize = 10;
+/// How long the job's host gets to list its processes, without `--processes` and with it.
+const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
+const HOST_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Args {
     /// An id, a start of its hex part, a name, or `last`
     job: String,
+    /// List a running job's processes with --json too, and wait for a slow host
+    #[arg(long)]
+    processes: bool,
 }
 
 pub fn run(session: &Session, args: &Args) -> Result<u8> {
     let mut jobs = [select::one(session, &args.job)?];
     session.recover_before_report(&mut jobs)?;
-    session.add_notes(&mut jobs);
+    session.add_notes_with_starts(&mut jobs);
     let [job] = jobs;
+    let processes =
+        || session.all_processes(&job, if args.processes { HOST_PATIENCE } else { BRIEF_PATIENCE });
     if session.json {
-        output::json(&job.object())?;
-        return Ok(0);
+        return output::json(&job.full_object(args.processes.then(processes).transpose()?)).map(|()| 0);
     }
     facts(&job).print()?;
+    match processes() {
+        Ok(processes) => processes::print(&processes)?,
+        Err(failure) => output::warn(format!("its processes are not known: {failure}")),
+    }
     if let Some(note) = job.note.as_ref().filter(|note| !note.hosts.is_empty()) {
         output::styled(&format!("\n{FAINT}what each host lacks{FAINT:#}\n"))?;
         reasons::by_host(note.hosts.clone()).iter().try_for_each(|line| output::line(format!("  {line}")))?;
@@ -60,13 +72,14 @@ fn facts(job: &Job) -> Table {
             format!("peak {}, mean {}", unit(peak), unit(mean.round() as u64))
         })
     };
-    let nodes = spec.needs.nodes.or_else(|| spec.slurm.as_ref()?.nodes).filter(|&nodes| nodes > 1);
+    let nodes = Some(spec.node_count()).filter(|&nodes| nodes > 1);
     let each_node = nodes.map(|nodes| format!(" on each of {nodes} nodes")).unwrap_or_default();
     let mut table = Table::default();
     table.row([styled(FAINT, "job"), cell(job.id().as_str())]);
     table.row([styled(FAINT, "state"), styled(style_of(job.status()), job.status().word())]);
     let facts = [
         ("why", job.note.as_ref().map(|note| note.why.clone()).or_else(|| job.reason())),
+        ("start", job.latest_start().map(describe_start_estimate)),
         (
             "attempt",
             match spec.retries {
@@ -88,6 +101,7 @@ fn facts(job: &Job) -> Table {
         ("name", Some(spec.job_name.clone())),
         ("user", Some(job.attempt.user())),
         ("command", Some(command_line(spec)).filter(|line| !line.is_empty())),
+        ("key", spec.key.clone()),
         ("batch", spec.batch.as_ref().map(|batch| batch.name.clone())),
         ("parameters", (!spec.params.is_empty()).then(|| describe_params(&spec.params))),
         ("workdir", Some(spec.run_dir().to_string()).filter(|path| !path.is_empty())),
@@ -134,8 +148,7 @@ fn facts(job: &Job) -> Table {
 fn ram(job: &Job, usage: &Usage) -> Option<String> {
     let peak = job.host_use(usage).map(|used| format!("peak {}", memory_size(used.peak_ram_mb)));
     let promised_mb = job.state.run().and_then(|run| run.terms.as_ref()?.memory_mb);
-    let limit = promised_mb.or(job.spec.needs.memory_mb).filter(|&mb| mb > 0).map(memory_size);
-    let limit = limit.or_else(|| job.spec.slurm.as_ref()?.mem.clone()).map(|limit| format!("limit {limit}"));
+    let limit = promised_mb.or(job.spec.memory_mb()).map(|mb| format!("limit {}", memory_size(mb)));
     peak.into_iter().chain(limit).reduce(|peak, limit| format!("{peak}, {limit}"))
 }
 
@@ -150,8 +163,7 @@ fn cpu(job: &Job, usage: &Usage) -> Option<String> {
     let pinned = job.state.run().and_then(|run| run.terms.as_ref()).filter(|terms| !terms.cpus.is_empty());
     let pinned =
         pinned.map(|terms| format!("pinned to {}", indices(terms.cpus.iter().map(|&cpu| cpu as u32))));
-    let asked = job.spec.needs.cpus.or_else(|| job.spec.slurm.as_ref()?.cpus).filter(|&cpus| cpus > 0);
-    let given = pinned.or(asked.map(|cpus| format!("asks for {cpus}")));
+    let given = pinned.or(job.spec.cpus().map(|cpus| format!("asks for {cpus}")));
     used.into_iter().chain(given).reduce(|used, given| format!("{used}; {given}"))
 }
 

@@ -10,7 +10,8 @@ use gpudibs_client::failure::{Failure, Result};
 use gpudibs_client::paths::absolute;
 use gpudibs_client::usage::{self, Figures, Timeline, UsageReport};
 use gpudibs_pool::{Timestamp, WithPath, duration, text};
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::output::{self, FAINT};
 use crate::render::table::{Table, cell, styled};
@@ -56,18 +57,45 @@ fn open_page(path: &Path) -> Result<(File, PathBuf)> {
     Ok((File::create(&path).with_path("write", &path).map_err(Failure::as_usage)?, path))
 }
 
-fn object(report: &UsageReport) -> Value {
-    let mut object =
-        json!({"since": report.period.start, "until": report.period.end, "total": report.total.figures()});
-    for (kind, rows) in report.groups() {
-        let row = |(name, figures)| {
-            let mut row = json!(figures);
-            row[kind] = Value::String(name);
-            row
-        };
-        object[format!("{kind}s")] = rows.into_iter().map(row).collect();
+#[derive(Serialize, JsonSchema)]
+pub struct UsageObject {
+    since: Timestamp,
+    until: Timestamp,
+    total: Figures,
+    users: Vec<UsageRow>,
+    hosts: Vec<UsageRow>,
+    states: Vec<UsageRow>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct UsageRow {
+    #[serde(flatten)]
+    of: Group,
+    #[serde(flatten)]
+    figures: Figures,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Group {
+    User(String),
+    Host(String),
+    State(String),
+}
+
+fn object(report: &UsageReport) -> UsageObject {
+    let [(_, users), (_, hosts), (_, states)] = report.groups();
+    let rows = |rows: Vec<(String, Figures)>, group: fn(String) -> Group| {
+        rows.into_iter().map(|(name, figures)| UsageRow { of: group(name), figures }).collect()
+    };
+    UsageObject {
+        since: report.period.start,
+        until: report.period.end,
+        total: report.total.figures(),
+        users: rows(users, Group::User),
+        hosts: rows(hosts, Group::Host),
+        states: rows(states, Group::State),
     }
-    object
 }
 
 fn csv(report: &UsageReport) -> csv::Result<String> {

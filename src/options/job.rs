@@ -7,6 +7,7 @@ use gpudibs_client::JobRequest;
 use gpudibs_jobs::Warning;
 use gpudibs_pool::duration;
 
+use super::defaults::DefaultArgs;
 use super::environment::EnvironmentArgs;
 use super::gpus::GpuArgs;
 use super::many::{BatchArgs, SweepArgs};
@@ -16,11 +17,13 @@ const QUEUE: &str = "When it may run, and what follows";
 
 #[derive(Clone, clap::Args)]
 pub struct JobArgs {
+    #[command(flatten)]
+    defaults: DefaultArgs,
     /// The program and its arguments, which arrive byte for byte
     #[arg(
         value_name = "PROGRAM [ARG]",
         trailing_var_arg = true,
-        required_unless_present = "cmd",
+        required_unless_present_any = ["cmd", "script"],
         conflicts_with = "cmd"
     )]
     argv: Vec<OsString>,
@@ -76,7 +79,7 @@ pub struct JobArgs {
     /// Queue it again up to N times when its time is up, or when it exits after its --signal
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(0..=1000), help_heading = QUEUE)]
     resumes: u32,
-    /// Shell text to run once when the job has ended [default: `on_end` in your config.toml]
+    /// Shell text to run once when the job has ended
     #[arg(long, value_name = "SHELL TEXT", help_heading = QUEUE)]
     on_end: Option<OsString>,
 
@@ -95,6 +98,7 @@ pub struct JobArgs {
 impl From<JobArgs> for JobRequest {
     fn from(args: JobArgs) -> JobRequest {
         JobRequest {
+            defaults: args.defaults.0,
             argv: args.argv,
             cmd: args.cmd,
             name: args.name,
@@ -136,7 +140,8 @@ mod tests {
     #[test]
     fn every_option_has_a_key_in_a_job_file() {
         let command = JobArgs::augment_args(clap::Command::new("job"));
-        let options = command.get_arguments().filter_map(clap::Arg::get_long_and_visible_aliases).flatten();
+        let options = command.get_arguments().filter(|it| !it.is_hide_set());
+        let options = options.filter_map(clap::Arg::get_long_and_visible_aliases).flatten();
         assert_eq!(BTreeSet::from_iter(options), OPTIONS.iter().map(|(name, _)| *name).collect());
     }
 }

@@ -1,6 +1,8 @@
 //! Options that several commands share, and how they become the library's plain requests.
 
+mod defaults;
 mod environment;
+mod forward;
 mod gpus;
 mod input;
 mod job;
@@ -8,6 +10,7 @@ mod many;
 mod resources;
 mod selection;
 
+pub use forward::ForwardArgs;
 pub use gpus::GpuArgs;
 pub use input::{read_input, read_jobs};
 pub use job::JobArgs;

@@ -2,10 +2,10 @@
 
 use gpudibs_client::failure::Result;
 use gpudibs_client::job::{Job, describe_params, place, short_place};
-use gpudibs_jobs::{End, Node};
+use gpudibs_jobs::{End, Launcher, Node};
 use gpudibs_pool::duration::format_elapsed;
-use gpudibs_pool::hosts;
 use gpudibs_pool::text::{self, quote};
+use gpudibs_pool::{Timestamp, hosts};
 
 use super::table::{Cell, cell, styled};
 use crate::output::{self, style_of};
@@ -27,8 +27,11 @@ pub fn job_row(job: &Job) -> [Cell; 8] {
     });
     let time = if job.is_queued() { Some(job.spec.created_at.age()) } else { job.run_time() };
     let attempt = (job.attempt.id.number > 1).then(|| format!("attempt {}", job.attempt.id.number));
-    let why =
-        attempt.into_iter().chain(job.reason()).reduce(|attempt, reason| format!("{attempt}: {reason}"));
+    let start = job
+        .latest_start()
+        .map(|time| format!("likely within {}", format_elapsed(time.since(Timestamp::now()))));
+    let reason = start.into_iter().chain(job.reason()).reduce(|start, reason| format!("{start}; {reason}"));
+    let why = attempt.into_iter().chain(reason).reduce(|attempt, reason| format!("{attempt}: {reason}"));
     let changed = job.code().has_changed.then(|| "its code had changed since the submit".into());
     [
         cell(job.id().short()),
@@ -101,6 +104,9 @@ pub fn announce(job: &Job) {
 
 pub fn announcement(job: &Job) -> String {
     match (job.state.run(), &job.note) {
+        _ if job.spec.key.is_some() && job.spec.launcher != Launcher::myself() => {
+            format!("a job has that key already: {}", job.summary())
+        }
         (Some(run), _) => format!("started on {}", place(run)),
         (None, Some(note)) => format!("queued: {}", note.why),
         (None, None) => job.summary(),

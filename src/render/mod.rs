@@ -4,5 +4,6 @@ pub mod gpus;
 pub mod grid;
 pub mod jobs;
 pub mod nodes;
+pub mod processes;
 pub mod table;
 pub mod usage_page;

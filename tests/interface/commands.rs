@@ -178,13 +178,23 @@ fn every_command_has_help_with_an_example() {
     let lab = Lab::with_one_gpu();
     let overview = lab.run("--help").ok().stdout;
     let listed =
-        overview.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let commands: Vec<&str> =
-        listed.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help").collect();
-    assert!(commands.contains(&"clean-locks"));
+        overview.lines().take_while(|line| *line != "Options:").filter(|line| line.starts_with("  "));
+    let commands: Vec<&str> = listed.filter_map(|line| line.split_whitespace().next()).collect();
+    assert!(
+        commands.starts_with(&["submit", "ls", "logs", "cancel", "gpus"])
+            && commands.contains(&"clean-locks")
+    );
     for command in commands {
         lab.run(&format!("{command} --help")).ok().prints(&format!("\n  gpudibs {command}"));
     }
+}
+
+#[test]
+fn the_short_help_of_submit_fits_on_one_screen() {
+    let lab = Lab::with_one_gpu();
+    let short = lab.run("submit -h").ok().prints("--gpus").prints("submit --help").stdout;
+    assert!(short.lines().count() <= 23 && short.lines().all(|line| line.chars().count() <= 80), "{short}");
+    lab.run("submit --help").ok().prints("--idle-timeout").prints("--no-OPTION");
 }
 
 #[test]

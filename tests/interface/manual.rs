@@ -38,7 +38,11 @@ fn examples(page: &str) -> Vec<String> {
     let text = read(page);
     let lines =
         text.split("```").skip(1).step_by(2).flat_map(str::lines).map(|line| line.trim_start_matches("$ "));
-    lines.filter(|line| line.starts_with("gpudibs ")).map(Into::into).collect()
+    // These need a job that runs, and have tests of their own.
+    let is_for_a_running_job = |line: &str| {
+        ["exec", "forward", "show"].iter().any(|verb| line.starts_with(&format!("gpudibs {verb} train ")))
+    };
+    lines.filter(|line| line.starts_with("gpudibs ") && !is_for_a_running_job(line)).map(Into::into).collect()
 }
 
 fn plain_hosts() -> Lab {
@@ -54,12 +58,12 @@ fn plain_hosts() -> Lab {
 /// Types each example of the page. It must succeed, and so must the jobs that it submits. The user's own
 /// programs are stand-ins, and the ids that a page makes up become real ones.
 fn run_examples(lab: &Lab, page: &str) -> usize {
-    for name in ["python", "torchrun", "accelerate", "make", "nvidia-smi"] {
+    for name in ["python", "torchrun", "accelerate", "make", "nvidia-smi", "jupyter"] {
         for folder in ["bin", "far-bin"] {
             lab.write(&format!("{folder}/{name}"), "#!/bin/sh");
         }
     }
-    for name in ["train.sh", "tidy.sh"] {
+    for name in ["train.sh", "tidy.sh", "job.sbatch"] {
         lab.write(&format!("work/{name}"), "#!/bin/sh");
     }
     let job = lab.submit("", "true");
@@ -139,36 +143,39 @@ fn the_reference_is_what_the_program_writes_and_its_examples_are_understood() {
     let lab = Lab::with_one_gpu();
     let written = lab.run("reference").ok().stdout;
     assert!(written == read("docs/commands.md"), "run: cargo run -- reference >docs/commands.md");
-    for example in examples("docs/commands.md")
-        .iter()
-        .filter(|example| !example.contains(" init ") && !example.contains("completions"))
-    {
+    for example in examples("docs/commands.md").iter().filter(|example| {
+        ![" init ", "completions", " trust", " schema", " skill"].iter().any(|verb| example.contains(verb))
+    }) {
         // Only a line that has been parsed gets as far as looking for the pool.
         lab.run(&example.replacen("gpudibs", "--pool /nowhere", 1)).says("/nowhere is not a pool");
     }
 }
 
+/// Each block of TOML, after the name that `gpudibs schema` has for its kind of file.
+pub fn toml_examples() -> Vec<(&'static str, String)> {
+    let file_of = |text: &str| match text {
+        _ if text.contains("[[jobs]]") => "job-file",
+        _ if text.starts_with("on_end") => "config.toml",
+        _ if text.contains("[profiles.") => "gpudibs.toml",
+        _ => "pool.toml",
+    };
+    pages().iter().flat_map(|page| blocks(page, "toml")).map(|text| (file_of(&text), text)).collect()
+}
+
 #[test]
 fn the_settings_and_job_files_are_read_without_a_warning() {
-    let mut count = 0;
-    for (page, text) in
-        pages().iter().flat_map(|page| blocks(page, "toml").into_iter().map(move |text| (page, text)))
-    {
+    for (file, text) in toml_examples() {
         let lab = plain_hosts();
-        let command = if text.contains("[[jobs]]") {
-            lab.write("work/jobs.toml", text);
-            "batch --check jobs.toml"
-        } else if text.starts_with("on_end") {
-            lab.write("home/.config/gpudibs/config.toml", text);
-            "submit --dry-run -- true"
-        } else {
-            lab.write("pool/pool.toml", text);
-            "locks"
+        let (path, command) = match file {
+            "job-file" => ("work/jobs.toml", "batch --check jobs.toml"),
+            "config.toml" => ("home/.config/gpudibs/config.toml", "submit --dry-run -- true"),
+            "gpudibs.toml" => ("work/gpudibs.toml", "trust"),
+            _ => ("pool/pool.toml", "locks"),
         };
-        assert!(!lab.run(command).ok().stderr.contains("warning"), "{page}");
-        count += 1;
+        lab.write(path, &text);
+        assert!(!lab.run(command).ok().stderr.contains("warning"), "{text}");
     }
-    assert!(count > 5);
+    assert!(toml_examples().len() > 5);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 mod commands;
 mod completions;
 mod drivers;
-mod manual;
+pub mod manual;
 mod overview;
 mod shell;
 mod top;

@@ -23,7 +23,9 @@ pub enum Feature {
     Autostart,
     EndRest,
     Shell,
+    Exec,
     Requests,
+    SlurmOptions,
 }
 
 impl Feature {
@@ -48,9 +50,27 @@ impl Feature {
             Feature::CleanOptions => "--dry-run or --force",
             Feature::Autostart => "autostart",
             Feature::EndRest => "end-rest",
+            Feature::Exec => "exec",
             Feature::Shell => "shell",
             Feature::Requests => "changes to a running job",
+            Feature::SlurmOptions => "--partition, --qos, --account or --sbatch-…",
         }
+    }
+
+    /// The feature that an option of `submit` needs, if it needs one.
+    pub fn of_option(option: &str) -> Option<Feature> {
+        Some(match option {
+            "priority" => Feature::Priority,
+            "gpu-ids" => Feature::GpuIds,
+            "strategy" => Feature::Strategy,
+            "min-free-mem-gb" => Feature::MinFreeMemory,
+            "sync" => Feature::Sync,
+            "share" => Feature::Share,
+            "max-util" => Feature::MaxUtil,
+            "allow-proc" => Feature::AllowProc,
+            "partition" | "qos" | "account" | "sbatch-option" | "sbatch-template" => Feature::SlurmOptions,
+            _ => return None,
+        })
     }
 
     pub fn unsupported(self) -> Failure {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use gpudibs_pool::error_log::RecentErrors;
 use gpudibs_pool::{Timestamp, duration};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 /// With a larger clock skew than this, fresh heartbeats look stale.
@@ -13,7 +14,7 @@ const LITTLE_SPACE: u64 = 100 << 20;
 
 const SET_CLOCK: &str = "turn on time synchronisation: sudo timedatectl set-ntp true";
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
     Ok,
@@ -21,7 +22,7 @@ pub enum Level {
     Fault,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Finding {
     /// `None` for the pool itself.
     pub host: Option<String>,

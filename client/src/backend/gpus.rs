@@ -10,11 +10,12 @@ use gpudibs_policy::{
 };
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Host, Pool, Timestamp, account};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::rests::RestReport;
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 pub struct HostReport {
     pub host: String,
     pub enabled: bool,
@@ -28,7 +29,7 @@ pub struct HostReport {
     pub node: Option<ClusterNode>,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 pub struct GpuReport {
     #[serde(flatten)]
     pub gpu: Gpu,
@@ -49,7 +50,7 @@ pub struct GpuReport {
     pub rest: Option<RestReport>,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 pub struct SharerReport {
     pub job_id: String,
     user: String,
@@ -57,14 +58,14 @@ pub struct SharerReport {
     memory_used_mb: u64,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 pub struct BookingReport {
     pub user: String,
     pub starts_at: Timestamp,
     pub ends_at: Timestamp,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum GpuState {
     Free,
@@ -284,7 +285,7 @@ pub fn indices(indices: impl IntoIterator<Item = u32>) -> String {
 }
 
 /// What a cluster's scheduler tells of a node, beside its cards.
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Default, Serialize, JsonSchema)]
 pub struct ClusterNode {
     #[serde(skip)]
     pub name: String,

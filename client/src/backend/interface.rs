@@ -7,6 +7,7 @@ use gpudibs_jobs::{Answer, AttemptId, Change, Request, Run, SlurmAsk, Spec, Tick
 use gpudibs_locks::Booking;
 use gpudibs_policy::{HostView, Needs};
 use gpudibs_pool::{Host, Timestamp};
+use gpudibs_protocol::JobProcess;
 use gpudibs_protocol::synced::{PruneCode, PrunedCode};
 
 use super::feature::Feature;
@@ -109,6 +110,11 @@ pub trait Backend: Send + Sync {
     /// Adds to each unfinished job's note why it waits, from files alone.
     fn explain(&self, jobs: &mut [&mut Job]);
 
+    /// As [`Backend::explain`], with each waiting job's latest likely start. That may read many more files.
+    fn explain_with_starts(&self, jobs: &mut [&mut Job]) {
+        self.explain(jobs);
+    }
+
     /// What has gone quiet for too long, among these jobs and the user's others. This only reads files.
     fn overdue(&self, jobs: &[Job]) -> Vec<Overdue>;
 
@@ -178,6 +184,16 @@ pub trait Backend: Send + Sync {
     /// Connects the user's terminal to an interactive job. Returns once its command has exited, or on an interrupt.
     fn attach(&self, _job: &Job, _terminal: Terminal) -> Result<()> {
         Err(Feature::Shell.unsupported())
+    }
+
+    /// The processes that one supervisor of the user's runs. It gives up after `patience`.
+    fn processes(&self, _run: &Run, _patience: Duration) -> Result<Vec<JobProcess>> {
+        Err(Feature::Exec.unsupported())
+    }
+
+    /// A link on which that supervisor takes a [command](gpudibs_protocol::terminal::ExecCommand).
+    fn connect_for_exec(&self, _run: &Run) -> Result<Link> {
+        Err(Feature::Exec.unsupported())
     }
 
     fn diagnose(&self, findings: &mut Findings) -> Result<()>;

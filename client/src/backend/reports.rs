@@ -7,6 +7,7 @@ use gpudibs_locks::Booking;
 use gpudibs_policy::{Card, Offer, Preemption};
 use gpudibs_pool::Timestamp;
 use gpudibs_protocol::CleanedLock;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::Status;
@@ -27,9 +28,10 @@ pub enum DryRun {
         preemption: Option<(String, Preemption)>,
         /// Each host's name, with what it has free or why it has nothing.
         reasons: Vec<(String, String)>,
+        latest_start: Option<Timestamp>,
     },
     /// Another scheduler would be sent this script.
-    Script { script: String, forecast: String },
+    Script { script: String, forecast: String, latest_start: Option<Timestamp> },
 }
 
 /// Something to ask about: an attempt, or else the queue.
@@ -48,7 +50,7 @@ pub struct CleanOptions {
     pub force: Vec<String>,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct CleanReport {
     pub dry_run: bool,
     pub removed: Vec<CleanedLockReport>,
@@ -63,7 +65,7 @@ pub struct CleanReport {
     pub has_failed: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct CleanedLockReport {
     pub host: String,
     pub path: String,
@@ -72,14 +74,14 @@ pub struct CleanedLockReport {
     pub reason: String,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct SettledJob {
     pub job_id: String,
     pub status: Status,
     pub reason: Option<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct HostFailure {
     pub host: String,
     pub error: String,
@@ -109,7 +111,7 @@ impl CleanReport {
     }
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct LockReport {
     pub path: String,
     pub host: Option<String>,
@@ -151,7 +153,7 @@ pub struct NewBooking {
     pub warnings: Vec<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct AutostartReport {
     pub host: String,
     /// Whether the host has the line in its crontab now. `None` after an error.

@@ -105,7 +105,7 @@ impl Backend for MemoryBackend {
 
     fn dry_run(&self, spec: &Spec, _: &Ticket, wait: Option<Wait>, _: QueueMode) -> Result<DryRun> {
         let forecast = wait.as_ref().map_or("it may start".into(), describe_wait);
-        Ok(DryRun::Script { script: command_line(spec), forecast })
+        Ok(DryRun::Script { script: command_line(spec), forecast, latest_start: None })
     }
 
     fn submit(&self, spec: &Spec, environment: &Environment, mode: QueueMode) -> Result<Job> {

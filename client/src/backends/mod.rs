@@ -7,6 +7,7 @@ use std::sync::Arc;
 use gpudibs_pool::BackendKind;
 
 use self::hosts::HostsBackend;
+pub use self::hosts::SshCommands;
 use self::slurm::SlurmBackend;
 use crate::backend::Backend;
 use crate::context::Context;

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use gpudibs_jobs::placeholders::Point;
 use gpudibs_jobs::shell_text::{self, Word};
+use gpudibs_jobs::slurm_script;
 use gpudibs_pool::variables;
 
 use crate::failure::{Failure, Result};
@@ -23,7 +24,8 @@ pub fn warnings(request: &JobRequest, points: &[Point]) -> Vec<String> {
     let mut warnings = Vec::new();
     for ((key, value), (_, last_value)) in first.iter().zip(last) {
         let variable = variables::parameter(key);
-        if !texts.iter().any(|text| fills_in(text, key) || text.contains(&variable)) {
+        let is_array_index = request.script.is_some() && **key == *slurm_script::ARRAY_KEY;
+        if !is_array_index && !texts.iter().any(|text| fills_in(text, key) || text.contains(&variable)) {
             warnings.push(format!(
                 "the key {key} is used neither as {{{key}}} nor as ${variable}; unless the program reads that variable, its values make no difference"
             ));

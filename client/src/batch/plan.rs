@@ -1,5 +1,6 @@
 //! From a sweep or a job file to a batch's jobs.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -8,7 +9,9 @@ use gpudibs_jobs::placeholders::Point;
 
 use super::planned::PlannedJob;
 use super::{job_file, job_lines, lints};
+use crate::client::Client;
 use crate::context::Context;
+use crate::defaults::{Defaults, Purpose};
 use crate::failure::{Failure, Result};
 use crate::faults::Faults;
 use crate::request::{BatchOptions, JobRequest};
@@ -58,17 +61,27 @@ impl BatchPlan {
         jobs: impl Iterator<Item = (Rc<JobRequest>, Point)>,
     ) -> Result<BatchPlan> {
         let after = Rc::<[_]>::from([]);
-        let job = |(request, point)| PlannedJob {
-            request,
+        // Under a key the jobs have names in their batch, as those of a job file have, so each is submitted once.
+        let mut repeats = HashMap::<String, usize>::new();
+        let mut identity = |point: &Point| {
+            let values = String::from_iter(point.iter().map(|(key, value)| format!("{key}={value}\0")));
+            let count = repeats.entry(values.clone()).and_modify(|count| *count += 1).or_default();
+            (format!("{values} {count}"), String::new())
+        };
+        let job = |(own, point)| PlannedJob {
+            identity: request.key.as_ref().map(|_| identity(&point)),
+            request: own,
             point,
             origin: None,
             after: after.clone(),
-            identity: None,
             entry: None,
         };
         Ok(BatchPlan {
             name: request.batch.batch.clone().map_or_else(|| request.sweep_name(), Ok)?,
-            id: Batch::new_id(),
+            id: request
+                .key
+                .as_ref()
+                .map_or_else(Batch::new_id, |key| Batch::id_for(format!("key {key}").as_bytes())),
             options: request.batch.clone(),
             source: None,
             jobs: jobs.map(job).collect(),
@@ -77,14 +90,21 @@ impl BatchPlan {
     }
 
     /// `path` is where the text is from, or `None` for standard input. `options` win over those in the text.
-    pub fn of_job_file(text: &str, path: Option<&Path>, options: BatchOptions) -> Result<BatchPlan> {
+    pub fn of_job_file(
+        client: &Client,
+        text: &str,
+        path: Option<&Path>,
+        options: BatchOptions,
+    ) -> Result<BatchPlan> {
         let mut faults = Faults::default();
-        let file = job_file::read(
+        let mut file = job_file::read(
             text,
             &path.map_or("standard input".into(), |path| path.display().to_string()),
             &mut faults,
         )?;
-        let options = options.or(file.batch);
+        add_defaults(client, &mut file.planned)?;
+        let of_defaults = file.planned.first().map(|job| job.request.batch.clone()).unwrap_or_default();
+        let options = options.or(file.batch).or(of_defaults);
         let source = path.map(|path| {
             Batch::id_for(path.canonicalize().unwrap_or_else(|_| path.into()).as_os_str().as_encoded_bytes())
         });
@@ -96,4 +116,16 @@ impl BatchPlan {
         };
         Ok(BatchPlan { name, id, options, source, jobs: file.planned, faults })
     }
+}
+
+/// The jobs of one entry lie next to each other, and share their request.
+fn add_defaults(client: &Client, jobs: &mut [PlannedJob]) -> Result<()> {
+    let mut defaults = Defaults::new(client);
+    for entry in jobs.chunk_by_mut(|a, b| Rc::ptr_eq(&a.request, &b.request)) {
+        let mut request = JobRequest::clone(&entry[0].request);
+        defaults.apply(&mut request, Purpose::Listed)?;
+        let request = Rc::new(request);
+        entry.iter_mut().for_each(|job| job.request = request.clone());
+    }
+    Ok(())
 }

@@ -58,6 +58,8 @@ pub enum Progress<'a> {
     /// All checks have passed, and this many jobs are to be submitted.
     Begun(usize),
     Accepted(&'a Job),
+    /// A job of a sweep with a key, which another submit has made.
+    Found(&'a Job),
 }
 
 #[derive(Default)]
@@ -177,11 +179,12 @@ impl<'a> Submitter<'a> {
         client.catch_interrupts();
         on_progress(Progress::Begun(pending.len()));
 
-        let mut outcome = BatchOutcome::default();
+        let (mut outcome, mut accepted) = (BatchOutcome::default(), HashSet::new());
         let mut accept = |jobs: Vec<Job>| {
             for job in jobs {
                 outcome.deferrals.extend(job.spec.slurm.as_ref().and_then(|_| job.attempt.deferral()));
                 outcome.submitted += 1;
+                accepted.extend(job.spec.key.as_ref().map(|_| job.id().clone()));
                 on_progress(Progress::Accepted(&job));
             }
         };
@@ -190,7 +193,20 @@ impl<'a> Submitter<'a> {
             let is_complete = self.pending().is_empty() && (outcome.submitted > 0 || batch.seal()?.is_none());
             if is_complete { self.plan.options.seal(pool, &batch) } else { Ok(()) }
         });
+        let finished = finished.and_then(|()| self.report_found(&accepted, &mut on_progress));
         Ok(BatchOutcome { failure: finished.err(), ..outcome })
+    }
+
+    fn report_found(&self, accepted: &HashSet<JobId>, mut on_progress: impl FnMut(Progress)) -> Result<()> {
+        for (planned, (standing, _)) in self.plan.jobs.iter().zip(&self.ledger.planned) {
+            if let (Some(_), Standing::Submitted(id)) = (&planned.request.key, standing)
+                && !accepted.contains(id)
+                && let Some(job) = Job::load_or_pruned(&self.client.pool, id)?
+            {
+                on_progress(Progress::Found(&job));
+            }
+        }
+        Ok(())
     }
 
     /// Asks the back end whether each job could ever run.
@@ -285,7 +301,7 @@ impl<'a> Submitter<'a> {
             .request
             .filled(&planned_job.point)?
             .resolve(&mut self.resolver, &planned_job.point)?;
-        let sweep = (!planned_job.point.is_empty())
+        let sweep = (!planned_job.point.is_empty() || spec.key.is_some())
             .then(|| planned_job.entry.as_deref().unwrap_or(&self.plan.name).into());
         Ok((Spec { sweep, ..spec }, environment))
     }

@@ -1,6 +1,5 @@
 //! `doctor --jobs`: a real job on each free card, through the usual lock and launch.
 
-use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::Stream;
@@ -99,7 +98,6 @@ fn start(client: &Client, host: &Host, card: &Card) -> Result<Job> {
         name: Some("doctor".into()),
         workdir: Some(empty.path().into()),
         time: Some(time),
-        on_end: Some(OsString::new()),
         gpus: GpuOptions {
             host: vec![host.name.clone()],
             gpu_ids: vec![card.gpu.index],

@@ -9,16 +9,17 @@ use std::time::Duration;
 use gpudibs_jobs::{
     Attempt, CodeState, End, HostUse, JobId, JobOutcome, JobState, Run, Spec, State, Status, Usage,
 };
-use gpudibs_pool::{Dir, Timestamp, account, hosts};
+use gpudibs_pool::{Dir, Pool, Timestamp, account, hosts};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::failure::{Failure, Result};
 use crate::reasons;
 
-pub use object::{JobList, JobObject};
+pub use object::{JobList, JobObject, NodeProcess};
 pub use words::{
-    command_line, describe_params, describe_place, describe_wait, describe_wait_for_victims, place,
-    short_place,
+    command_line, describe_params, describe_place, describe_start_estimate, describe_wait,
+    describe_wait_for_victims, place, short_place,
 };
 
 pub struct Job {
@@ -41,10 +42,12 @@ pub struct Note {
     /// Its priority, and whether it is on hold.
     pub ticket: Option<(i32, bool)>,
     pub flags: Vec<Flag>,
+    /// When a waiting job is likely to start at the latest.
+    pub latest_start: Option<Timestamp>,
 }
 
 /// What is amiss with a job.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Flag {
     Idle,
@@ -123,6 +126,14 @@ impl Job {
 
     pub fn load(jobs: &Dir, id: &JobId) -> gpudibs_pool::Result<Option<Job>> {
         Attempt::last_of(jobs, id)?.map(Job::of).transpose()
+    }
+
+    pub fn load_or_pruned(pool: &Pool, id: &JobId) -> gpudibs_pool::Result<Option<Job>> {
+        let jobs = pool.jobs()?;
+        match Job::load(&jobs, id)? {
+            None => Ok(JobOutcome::find(pool, id)?.map(|(user, outcome)| Job::pruned(&jobs, &user, outcome))),
+            found => Ok(found),
+        }
     }
 
     /// Reads this attempt's state again.
@@ -204,6 +215,10 @@ impl Job {
             (grouped.len() > 3).then(|| format!("`gpudibs show {}` has the other hosts", self.id().short())),
         );
         Some([vec![why.clone()], lacks].concat().join("; "))
+    }
+
+    pub fn latest_start(&self) -> Option<Timestamp> {
+        self.note.as_ref()?.latest_start
     }
 
     /// Its priority, and whether it is on hold.

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use gpudibs_jobs::{JobId, Node, Status, Stream, Usage};
+use gpudibs_jobs::{Dependency, JobId, Node, Run, Status, Stream, Usage};
 use gpudibs_pool::Timestamp;
+use gpudibs_protocol::JobProcess;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{Flag, Job, command_line};
 
 /// Scripts rely on these names. What is not known yet is null.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct JobObject {
     job_id: JobId,
     job_name: String,
@@ -48,6 +50,21 @@ pub struct JobObject {
     held: bool,
     preemptible: bool,
     time_limit_seconds: Option<f64>,
+    /// What it has asked for: its nodes, and on each the GPUs, the processors and the RAM.
+    node_count: u32,
+    gpus: u32,
+    gpu_model: Option<String>,
+    cpus: Option<u32>,
+    mem_mb: Option<u64>,
+    /// The patterns of `--artifact`.
+    artifacts: Vec<String>,
+    /// What this attempt waits or has waited for. With more than 16 they are null, except in `show`.
+    dependencies: Option<Vec<DependencyObject>>,
+    key: Option<String>,
+    /// `GPUDIBS_PORT`
+    port: Option<u16>,
+    /// In `ls` and `show`: when a waiting job is likely to start at the latest.
+    latest_start_at: Option<Timestamp>,
     share_mb: Option<u64>,
     flags: Vec<Flag>,
     peak_gpu_memory_mb: Option<u64>,
@@ -56,15 +73,46 @@ pub struct JobObject {
     mean_gpu_utilization: Option<u64>,
     peak_ram_mb: Option<u64>,
     cpu_seconds: Option<f64>,
+    /// Only in `show --processes`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    processes: Option<Vec<NodeProcess>>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
+struct DependencyObject {
+    job_id: JobId,
+    /// True for `--after-ok`, and false for `--after-any`.
+    must_complete: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct NodeProcess {
+    pub host: String,
+    #[serde(flatten)]
+    pub process: JobProcess,
+}
+
+fn dependency_objects(dependencies: &[Dependency]) -> Vec<DependencyObject> {
+    dependencies
+        .iter()
+        .map(|it| DependencyObject { job_id: it.job.clone(), must_complete: it.must_complete })
+        .collect()
+}
+
+#[derive(Serialize, JsonSchema)]
 struct NodeObject {
     host: String,
     gpu_indices: Vec<u32>,
 }
 
 impl Job {
+    /// The object with what takes longer to find out.
+    pub fn full_object(&self, processes: Option<Vec<NodeProcess>>) -> JobObject {
+        // Only its own user can read a job's list of dependencies.
+        let all = self.folder().and_then(|jobs| self.spec.dependencies(&jobs)).ok();
+        JobObject { dependencies: all.as_deref().map(dependency_objects), processes, ..self.object() }
+    }
+
     pub fn object(&self) -> JobObject {
         let (run, end, dir) = (self.state.run(), self.state.end(), &self.attempt.dir);
         let usage = self.usage().unwrap_or_default();
@@ -110,6 +158,17 @@ impl Job {
             held,
             preemptible: self.spec.needs.preemptible,
             time_limit_seconds: self.spec.time_limit().map(|limit| limit.as_secs_f64()),
+            node_count: self.spec.node_count(),
+            gpus: self.spec.needs.gpus,
+            gpu_model: self.spec.needs.gpu_model.clone(),
+            cpus: self.spec.cpus(),
+            mem_mb: self.spec.memory_mb(),
+            artifacts: self.spec.artifacts.clone(),
+            dependencies: self.spec.after_list.is_none().then(|| dependency_objects(&self.spec.after)),
+            key: self.spec.key.clone(),
+            port: run.and_then(Run::port),
+            latest_start_at: self.latest_start(),
+            processes: None,
             share_mb: self.spec.needs.share_mb,
             peak_ram_mb: host_use.map(|used| used.peak_ram_mb),
             cpu_seconds: host_use.map(|used| used.cpu_seconds),
@@ -125,7 +184,7 @@ impl Job {
 }
 
 /// `{"jobs": [...]}`
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct JobList {
     jobs: Vec<JobObject>,
 }

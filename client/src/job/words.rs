@@ -2,8 +2,8 @@
 
 use gpudibs_jobs::{Command, Node, Run, Spec, Wait};
 use gpudibs_policy::gigabytes;
-use gpudibs_pool::OsText;
 use gpudibs_pool::text::quote;
+use gpudibs_pool::{OsText, Timestamp, duration};
 
 use crate::clock;
 
@@ -79,4 +79,13 @@ pub fn describe_wait(wait: &Wait) -> String {
 
 pub fn describe_wait_for_victims(host: &str) -> String {
     format!("it starts on {host} as soon as pre-emptible jobs there have given way")
+}
+
+/// `likely to start by Sat 2026-12-26 09:00 CET, in 2h10m`
+pub fn describe_start_estimate(latest: Timestamp) -> String {
+    format!(
+        "likely to start by {}, in {}",
+        clock::moment(latest),
+        duration::format_elapsed(latest.since(Timestamp::now()))
+    )
 }

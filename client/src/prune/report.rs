@@ -2,9 +2,10 @@
 
 use gpudibs_jobs::JobId;
 use gpudibs_jobs::frozen::OnlyCopy;
+use schemars::JsonSchema;
 use serde::Serialize;
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, JsonSchema)]
 pub struct PruneReport {
     pub dry_run: bool,
     pub with_results: bool,
@@ -20,7 +21,7 @@ pub struct PruneReport {
     pub helpers: Vec<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct ResultReport {
     /// `None` for output in a frozen tree.
     pub job_id: Option<JobId>,

@@ -2,16 +2,18 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use gpudibs_jobs::placeholders::{self, Medium, Point, fill};
-use gpudibs_jobs::{Command, Warning, shell_text};
+use gpudibs_jobs::{Command, SlurmScript, Warning, shell_text};
 use gpudibs_pool::{OsText, variables};
 
 use super::environment::{EnvironmentOptions, variable_names};
 use super::input::{self, JobInput};
 use super::naming::default_name;
-use super::{BatchOptions, GpuOptions, ResourceOptions};
+use super::{BatchOptions, DefaultOptions, GpuOptions, ResourceOptions};
 use crate::failure::{Failure, Result};
 use crate::publish::QueueMode;
 use crate::sweep::{self, SweepOptions, fields};
@@ -21,6 +23,10 @@ use crate::sweep::{self, SweepOptions, fields};
 pub struct JobRequest {
     pub argv: Vec<OsString>,
     pub cmd: Option<OsString>,
+    /// `--script`, with its arguments in `argv`. Giving the request its [defaults](crate::defaults) reads it.
+    pub script: Option<PathBuf>,
+    pub script_as_read: Option<Arc<ScriptAsRead>>,
+    pub key: Option<String>,
     pub name: Option<OsString>,
     pub workdir: Option<OsString>,
     pub require: Vec<OsString>,
@@ -42,11 +48,18 @@ pub struct JobRequest {
     pub retries: u32,
     pub resumes: u32,
     pub on_end: Option<OsString>,
+    pub defaults: DefaultOptions,
     pub gpus: GpuOptions,
     pub resources: ResourceOptions,
     pub sweep: SweepOptions,
     pub batch: BatchOptions,
     pub environment: EnvironmentOptions,
+}
+
+/// A script for Slurm, as it was at the submit.
+pub struct ScriptAsRead {
+    pub text: String,
+    pub terms: SlurmScript,
 }
 
 impl JobRequest {
@@ -142,6 +155,18 @@ impl JobRequest {
             ))
     }
 
+    /// The file that the command runs, if it starts as `bash FILE` or `./FILE` does.
+    pub fn shell_script(&self) -> Option<OsString> {
+        let typed = self.cmd.iter().filter_map(|text| shell_text::commands(text.as_bytes()).pop()).flatten();
+        let mut words = self.argv.iter().cloned().chain(typed.map(|word| word.value));
+        let program = words.next()?;
+        if shell_text::is_shell(&program) || program == "sbatch" {
+            words.find(|word| !word.as_bytes().starts_with(b"-"))
+        } else {
+            program.as_bytes().contains(&b'/').then_some(program)
+        }
+    }
+
     /// The standard input, if the command is an interpreter that runs it.
     pub fn piped_script(&self) -> Option<&OsStr> {
         let JobInput::Given(bytes) = &self.input else { return None };
@@ -156,13 +181,14 @@ impl JobRequest {
                 "a shell is one job, for now: it takes no sweep, --retries, --resumes, --signal, --preemptible or --hold",
             ));
         }
+        if self.script.is_some() || self.key.is_some() {
+            return Err(Failure::usage("a shell takes no --script or --key"));
+        }
         let mut options = JobRequest { interactive: true, ..self.clone() };
         if self.argv.is_empty() && self.cmd.is_none() {
             options.argv.push(variables::path("SHELL").map_or("bash".into(), Into::into));
             options.name.get_or_insert("shell".into());
         }
-        // The user is at the terminal, so their default `--on-end` is turned off.
-        options.on_end.get_or_insert_default();
         Ok(options)
     }
 

@@ -26,6 +26,8 @@ pub const OPTIONS: &[(&str, Setter)] = &[
     ("workdir", One(|job, text| set(&mut job.workdir, text))),
     ("at", One(|job, text| set(&mut job.at, text))),
     ("on-end", One(|job, text| set(&mut job.on_end, text))),
+    ("profile", One(|job, text| set(&mut job.defaults.profile, not_empty(text)?))),
+    ("no-defaults", Flag(|job| job.defaults.are_ignored = true)),
     ("gpus", One(|job, text| set(&mut job.gpus.gpus, text))),
     ("gpu-model", One(|job, text| set(&mut job.gpus.gpu_model, text))),
     ("partition", One(|job, text| set(&mut job.resources.partition, text))),

@@ -107,8 +107,10 @@ pub fn check_size(spec: &Spec, environment: &Environment) -> Result<()> {
         Command::Argv(words) => &words[..],
         Command::Shell(text) => std::slice::from_ref(text),
     };
-    let values =
-        environment.iter().filter(|(name, _)| *name != variables::INPUT).map(|(_, value)| value.len());
+    let values = environment
+        .iter()
+        .filter(|(name, _)| !variables::ATTACHMENTS.iter().any(|it| name == it))
+        .map(|(_, value)| value.len());
     let lengths = Vec::from_iter(words.iter().map(|word| word.0.len()).chain(values));
     let texts = spec.setup.iter().map(|setup| setup.0.len()).chain(spec.artifacts.iter().map(String::len));
     if lengths.iter().any(|&length| length > LONGEST_WORD)

@@ -8,7 +8,8 @@ use gpudibs_pool::{OsText, Timestamp, random_hex};
 
 use crate::client::Client;
 use crate::failure::Result;
-use crate::{clock, code, select};
+use crate::request::JobRequest;
+use crate::{clock, code, select, slurm_script};
 
 /// Remembers the look-ups that the jobs of a sweep would each repeat. That also keeps `last` from
 /// coming to mean one of them.
@@ -18,7 +19,7 @@ pub struct Resolver<'a> {
     jobs: HashMap<String, Vec<JobId>>,
     file_modes: HashMap<PathBuf, u32>,
     times: HashMap<String, Timestamp>,
-
+    sbatch_warnings: HashMap<PathBuf, Option<String>>,
     push: String,
     pub limits: Box<ProcessLimits>,
 }
@@ -31,7 +32,7 @@ impl<'a> Resolver<'a> {
             jobs: HashMap::new(),
             file_modes: HashMap::new(),
             times: HashMap::new(),
-
+            sbatch_warnings: HashMap::new(),
             push: random_hex(),
             limits: ProcessLimits::of_myself().into(),
         }
@@ -59,6 +60,20 @@ impl<'a> Resolver<'a> {
             inside: OsText::new(inside),
             env_names,
         }))
+    }
+
+    /// A warning if the command runs a script for Slurm, whose `#SBATCH` lines are then only comments.
+    pub fn ignored_sbatch_lines(&mut self, request: &JobRequest) -> Option<&String> {
+        let path = Path::new(request.workdir.as_deref().unwrap_or_default()).join(request.shell_script()?);
+        let warning = |path: &PathBuf| {
+            slurm_script::has_directives(path).then(|| {
+                let name = path.display();
+                format!(
+                    "the #SBATCH lines of {name} are ignored; `gpudibs submit --script {name}` honours them"
+                )
+            })
+        };
+        self.sbatch_warnings.entry(path).or_insert_with_key(warning).as_ref()
     }
 
     pub fn time(&mut self, text: &str) -> Result<Timestamp> {

@@ -1,13 +1,12 @@
 //! Working out a job's spec and environment.
 
-use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::placeholders::Point;
-use gpudibs_jobs::{Command, Dependency, Input, JobId, Launcher, Spec};
+use gpudibs_jobs::{Command, Dependency, Input, JobId, Launcher, SlurmScript, Spec};
 use gpudibs_pool::{OsText, Timestamp, account, variables};
 use nix::sys::stat::{Mode, umask};
 
@@ -17,7 +16,6 @@ use super::needs::needs_and_resources;
 use super::paths::{artifact, workdir};
 use super::resolver::Resolver;
 use crate::backend::Feature;
-use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::paths::absolute;
 use crate::request::{JobInput, JobRequest, default_name, variable_names};
@@ -26,11 +24,11 @@ impl JobRequest {
     /// Builds the job's spec and environment. The caller adds the batch and the snapshot.
     pub(crate) fn resolve(&self, resolver: &mut Resolver, point: &Point) -> Result<(Spec, Environment)> {
         let (client, command) = (resolver.client, self.command()?);
-        self.argv
-            .first()
-            .and_then(|program| self.doubt_about_program(&program.to_string_lossy()))
-            .iter()
-            .for_each(|doubt| client.warn(doubt));
+        if self.script.is_none() {
+            let doubt =
+                self.argv.first().and_then(|program| self.doubt_about_program(&program.to_string_lossy()));
+            doubt.iter().chain(resolver.ignored_sbatch_lines(self)).for_each(|doubt| client.warn(doubt));
+        }
         let name = self.name.as_ref().map(|name| name.to_string_lossy().into_owned());
         let name = name.filter(|name| !name.trim().is_empty()).unwrap_or_else(|| default_name(&command));
         let (setup, activation) = self.environment.activation()?;
@@ -39,11 +37,13 @@ impl JobRequest {
             point.iter().map(|(key, value)| (variables::parameter(key).into(), value.as_ref().into())),
         );
         let env_names = environment.keys().map(|name| name.to_string_lossy().into()).collect();
-        let on_end = self.on_end(client)?;
+        let on_end = self.on_end.clone().filter(|text| !text.as_bytes().trim_ascii().is_empty());
         environment.extend(on_end.clone().map(|text| (variables::ON_END.into(), text)));
         if let JobInput::Given(bytes) = &self.input {
             gpudibs_jobs::environment::put_input(&mut environment, bytes);
         }
+        environment
+            .extend(self.script_as_read.iter().map(|it| (variables::SCRIPT.into(), it.text.as_str().into())));
         let (settings, (needs, slurm)) =
             (&client.pool.settings, needs_and_resources(client, &self.gpus, &self.resources, None)?);
         let path = absolute(self.workdir.as_deref().map_or(Path::new("."), Path::new))?;
@@ -63,6 +63,9 @@ impl JobRequest {
         {
             return Err(Failure::usage("a shell runs on one node"));
         }
+        let submit_dir = absolute(Path::new(".")).ok().filter(|here| *here != path).map(OsText::new);
+        let script =
+            self.script_as_read.as_ref().map(|it| Box::new(SlurmScript { submit_dir, ..it.terms.clone() }));
         let (created_at, umask) = (Timestamp::now(), current_umask());
         let spec = Spec {
             job_id: JobId::new(&name, created_at),
@@ -71,6 +74,8 @@ impl JobRequest {
             user: account::my_name(),
             created_at,
             command,
+            script,
+            key: self.key.clone(),
             needs,
             slurm,
             sync,
@@ -167,15 +172,6 @@ impl JobRequest {
             );
         }
         Ok(after)
-    }
-
-    /// The job's `--on-end` text, or else the user's default. An empty text turns that default off.
-    fn on_end(&self, client: &Client) -> Result<Option<OsString>> {
-        let text = match &self.on_end {
-            Some(text) => Some(text.clone()),
-            None => client.user_settings()?.on_end.clone().map(OsString::from),
-        };
-        Ok(text.filter(|text| !text.as_bytes().trim_ascii().is_empty()))
     }
 }
 

@@ -15,7 +15,7 @@ use crate::stale::classify_stale;
 use crate::{Change, Client, Job, JobRequest, Status, publish};
 
 fn job() -> JobRequest {
-    JobRequest { on_end: Some("".into()), ..JobRequest::shell("true") }
+    JobRequest::shell("true")
 }
 
 fn after(dependency: &Job) -> JobRequest {
@@ -98,8 +98,8 @@ fn a_dry_run_counts_the_jobs_that_its_batch_runs_already() -> Result<()> {
 #[test]
 fn a_job_file_is_submitted_once_and_its_jobs_wait_for_each_other() -> Result<()> {
     let pool = TestPool::with_cards(2)?;
-    let text = "batch = 'pair'\n[defaults]\ncommand = 'true'\non_end = ''\n[[jobs]]\nname = 'b'\nafter_ok = 'a'\n[[jobs]]\nname = 'a'\n";
-    let plan = || BatchPlan::of_job_file(text, None, BatchOptions::default());
+    let text = "batch = 'pair'\n[defaults]\ncommand = 'true'\nno_defaults = true\n[[jobs]]\nname = 'b'\nafter_ok = 'a'\n[[jobs]]\nname = 'a'\n";
+    let plan = || BatchPlan::of_job_file(&pool.client, text, None, BatchOptions::default());
     assert_eq!(prospects(&pool.client, plan()?)?, [starts_on(0), Prospect::Queues]);
 
     let submit = || {
@@ -154,9 +154,9 @@ fn a_job_that_a_file_replaces_takes_no_room_in_the_forecast() -> Result<()> {
     let pool = TestPool::with_cards(1)?;
     let plan = |more: &str| {
         let text = format!(
-            "batch = 'one'\nmax_running = 1\n[[jobs]]\nname = 'a'\ncommand = 'true'\non_end = ''\n{more}"
+            "batch = 'one'\nmax_running = 1\n[[jobs]]\nname = 'a'\ncommand = 'true'\nno_defaults = true\n{more}"
         );
-        BatchPlan::of_job_file(&text, None, BatchOptions::default())
+        BatchPlan::of_job_file(&pool.client, &text, None, BatchOptions::default())
     };
     Submitter::check(&pool.client, plan("hold = true")?)?.submit(usize::MAX, |_| {})?;
     assert_eq!(prospects(&pool.client, plan("")?)?, [starts_on(0)]);

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use gpudibs_jobs::{Attempt, AttemptId, GivenGpu, JobOutcome, Run, Spec, State, Status, Usage};
 use gpudibs_pool::{Dir, Timestamp, parallel_map};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::context::Context;
@@ -36,7 +37,7 @@ pub struct Sum {
 }
 
 /// Scripts rely on these names, in JSON and in CSV.
-#[derive(Serialize)]
+#[derive(Serialize, JsonSchema)]
 pub struct Figures {
     /// Each attempt counts.
     pub jobs: usize,

@@ -316,6 +316,12 @@ impl Waitlist {
             .collect()
     }
 
+    /// Adds a ticket that has not been written, for a dry run.
+    pub fn suppose(&mut self, id: &AttemptId, ticket: &Ticket) {
+        self.entries.push(Entry::new(id.clone(), ticket.clone(), 0));
+        self.sort();
+    }
+
     fn add(&mut self, name: &str, inode: u64, read: Result<(AttemptId, Option<Ticket>)>) {
         match read {
             Ok((id, ticket)) => self.entries.extend(ticket.map(|ticket| Entry::new(id, ticket, inode))),

@@ -9,6 +9,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpudibs_policy::{Rules, SharingRules, Strategy};
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
 
 use self::keys::KEYS;
@@ -33,21 +36,24 @@ pub struct Settings {
     pub warnings: Vec<String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, expecting = "a table")]
 struct TypedSharing {
     #[serde(deserialize_with = "checks::gigabytes")]
+    #[schemars(with = "f64")]
     reserve_gb: Option<u64>,
     #[serde(deserialize_with = "checks::sharers")]
     jobs_per_gpu: Option<u32>,
     #[serde(deserialize_with = "checks::some_limit")]
+    #[schemars(with = "String")]
     drain_after: Option<Duration>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default)]
 struct Typed {
     #[serde(rename = "version", deserialize_with = "checks::version")]
+    #[schemars(with = "u64")]
     _version: (),
     #[serde(deserialize_with = "checks::absolute_paths")]
     shared_roots: Vec<PathBuf>,
@@ -67,10 +73,11 @@ struct Typed {
     hosts: Vec<TypedHost>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, expecting = "a table")]
 struct TypedSelect {
     #[serde(deserialize_with = "checks::gigabytes")]
+    #[schemars(with = "f64")]
     min_free_mem_gb: Option<u64>,
     max_used_mem_mb: Option<u64>,
     #[serde(deserialize_with = "checks::percentage")]
@@ -79,10 +86,11 @@ struct TypedSelect {
     strategy: Option<Strategy>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(expecting = "a [[hosts]] table with a name")]
 struct TypedHost {
     #[serde(deserialize_with = "checks::host_names")]
+    #[schemars(with = "String")]
     name: Vec<String>,
     #[serde(default, deserialize_with = "checks::destination")]
     ssh_alias: Option<String>,
@@ -91,6 +99,7 @@ struct TypedHost {
     enabled: Option<bool>,
     note: Option<String>,
     exclude_gpus: Option<Vec<u32>>,
+    #[schemars(with = "Option<bool>")]
     shared: Option<toml::Spanned<bool>>,
     #[serde(default, deserialize_with = "checks::remote_folder")]
     remote_root: Option<String>,
@@ -159,6 +168,13 @@ impl Settings {
         })
     }
 
+    /// The JSON Schema of `pool.toml`. A field's default is left out, since that is not in the form in which it is typed.
+    pub fn schema() -> Schema {
+        let without_defaults = RecursiveTransform(|schema: &mut Schema| drop(schema.remove("default")));
+        let settings = SchemaSettings::draft2020_12().with(|it| it.inline_subschemas = true);
+        settings.with_transform(without_defaults).into_generator().into_root_schema_for::<Typed>()
+    }
+
     /// The hosts without the shared disk.
     pub fn unshared_hosts(&self) -> impl Iterator<Item = &Host> {
         self.hosts.iter().filter(|host| !host.shared)
@@ -196,6 +212,23 @@ mod tests {
 
     fn parse(pool_toml: &str) -> Result<Settings> {
         Settings::parse(Path::new("/p"), pool_toml, "a\nlocalhost\n")
+    }
+
+    #[test]
+    fn the_list_of_keys_has_all_that_the_types_have() {
+        fn add_keys(schema: &serde_json::Value, prefix: &str, keys: &mut Vec<String>) {
+            for (name, inner) in
+                schema.get("items").unwrap_or(schema)["properties"].as_object().into_iter().flatten()
+            {
+                keys.push(format!("{prefix}{name}"));
+                add_keys(inner, &format!("{prefix}{name}."), keys);
+            }
+        }
+        let (mut keys, mut listed) = (Vec::new(), KEYS.to_vec());
+        add_keys(Settings::schema().as_value(), "", &mut keys);
+        keys.sort();
+        listed.sort();
+        assert_eq!(keys, listed);
     }
 
     #[test]

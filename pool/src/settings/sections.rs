@@ -4,20 +4,23 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gpudibs_policy::Amount;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use super::checks;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, expecting = "a table")]
 pub struct SshSettings {
     #[serde(deserialize_with = "checks::program")]
     pub command: Vec<String>,
     #[serde(deserialize_with = "checks::limit")]
+    #[schemars(with = "String")]
     pub connect_timeout: Duration,
     pub host_keys: HostKeys,
     /// How long an unused connection stays open; zero keeps none.
     #[serde(deserialize_with = "checks::length")]
+    #[schemars(with = "String")]
     pub keep_warm: Duration,
 }
 
@@ -32,21 +35,23 @@ impl Default for SshSettings {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum HostKeys {
     AcceptNew,
     Strict,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, expecting = "a table")]
 pub struct ProbeSettings {
     pub command: Option<String>,
     #[serde(deserialize_with = "checks::limit")]
+    #[schemars(with = "String")]
     pub timeout: Duration,
     /// The time between two samples of a running job's cards.
     #[serde(deserialize_with = "checks::limit")]
+    #[schemars(with = "String")]
     pub interval: Duration,
 }
 
@@ -56,23 +61,28 @@ impl Default for ProbeSettings {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, expecting = "a table")]
 pub struct JobSettings {
     #[serde(deserialize_with = "checks::length")]
+    #[schemars(with = "String")]
     pub kill_grace: Duration,
     /// The conda, mamba or micromamba program, where the search would miss it.
     pub conda: Option<PathBuf>,
     /// The pause before the first automatic retry. It doubles with each further one.
     #[serde(deserialize_with = "checks::length")]
+    #[schemars(with = "String")]
     pub retry_delay: Duration,
     #[serde(deserialize_with = "checks::limit")]
+    #[schemars(with = "String")]
     pub on_end_timeout: Duration,
     /// How long one host of a job may be silent before the job's other hosts stop.
     #[serde(deserialize_with = "checks::limit")]
+    #[schemars(with = "String")]
     pub node_timeout: Duration,
     /// How long a job may hold a card idle before it is flagged.
     #[serde(deserialize_with = "checks::limit")]
+    #[schemars(with = "String")]
     pub idle_after: Duration,
 }
 
@@ -89,23 +99,28 @@ impl Default for JobSettings {
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, expecting = "a table")]
 pub struct Limits {
     #[serde(deserialize_with = "checks::at_least_one")]
     pub gpus_per_user: Option<u32>,
     #[serde(deserialize_with = "checks::some_limit")]
+    #[schemars(with = "String")]
     pub default_time: Option<Duration>,
     #[serde(deserialize_with = "checks::some_limit")]
+    #[schemars(with = "String")]
     pub max_time: Option<Duration>,
     #[serde(deserialize_with = "checks::some_limit")]
+    #[schemars(with = "String")]
     max_grace: Option<Duration>,
     snapshot_mb: Option<u64>,
     #[serde(deserialize_with = "checks::some_limit")]
+    #[schemars(with = "String")]
     preemption_grace: Option<Duration>,
     #[serde(deserialize_with = "checks::at_least_one")]
     default_cpus_per_gpu: Option<u32>,
     #[serde(deserialize_with = "checks::size")]
+    #[schemars(with = "String")]
     default_mem_per_gpu: Option<u64>,
 }
 
@@ -132,26 +147,30 @@ impl Limits {
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, expecting = "a table")]
 pub struct BookingSettings {
     #[serde(deserialize_with = "checks::some_limit")]
+    #[schemars(with = "String")]
     pub(super) assumed_time: Option<Duration>,
     #[serde(deserialize_with = "checks::some_limit")]
+    #[schemars(with = "String")]
     pub max_length: Option<Duration>,
     #[serde(deserialize_with = "checks::at_least_one")]
     pub per_user: Option<u32>,
     /// A booking is over once its cards have stood unused for this long.
     #[serde(deserialize_with = "checks::some_limit")]
+    #[schemars(with = "String")]
     pub lapse_after: Option<Duration>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(expecting = "a table with a command")]
 pub struct Allocator {
     #[serde(deserialize_with = "checks::program")]
     pub command: Vec<String>,
     #[serde(default = "two_seconds", deserialize_with = "checks::limit")]
+    #[schemars(with = "String")]
     pub timeout: Duration,
     /// How far the allocator's order counts against the built-in one, from 0 to 1.
     #[serde(default = "one", deserialize_with = "checks::fraction")]
@@ -159,7 +178,7 @@ pub struct Allocator {
 }
 
 /// Settings for the code that is sent to a host without the shared disk.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, expecting = "a table")]
 pub struct SyncSettings {
     /// Patterns as in .gitignore.
@@ -175,7 +194,7 @@ impl Default for SyncSettings {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum BackendKind {
     #[default]
@@ -183,7 +202,7 @@ pub enum BackendKind {
     Slurm,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, expecting = "a table")]
 pub struct SlurmSettings {
     pub partition: Option<String>,
@@ -201,8 +220,10 @@ pub struct SlurmSettings {
     pub array_size: Option<u32>,
     /// The time between two calls of `squeue` for one user.
     #[serde(deserialize_with = "checks::limit")]
+    #[schemars(with = "String")]
     pub interval: Duration,
     #[serde(deserialize_with = "checks::limit")]
+    #[schemars(with = "String")]
     pub timeout: Duration,
 }
 

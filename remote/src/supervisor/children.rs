@@ -82,7 +82,8 @@ impl<'a> Children<'a> {
     /// Of these processes, the ones that this supervisor signals. On several nodes, `srun` would pass a signal on to
     /// all processes at once. It is spared, and each node signals its own.
     pub fn to_signal(&self, mut members: Vec<Stat>) -> Vec<Stat> {
-        let is_spared = |member: &Stat| self.job.run.nodes().len() > 1 && member.comm == "srun";
+        let has_node_wrappers = self.job.run.nodes().len() > 1 && self.job.spec.script.is_none();
+        let is_spared = |member: &Stat| has_node_wrappers && member.comm == "srun";
         let spared =
             Vec::from_iter(members.iter().filter(|member| is_spared(member)).map(|member| member.pid));
         members.retain(|member| !is_spared(member) && !spared.contains(&member.ppid));

@@ -20,7 +20,7 @@ use super::launch_steps::NotStarted;
 use super::{finish, watch};
 use crate::ranks::Ranks;
 use crate::script::Devices;
-use crate::{probe, terminal};
+use crate::{attached, probe};
 
 /// How many times the job's dependencies are checked, a second apart.
 const LOOKS: u32 = 10;
@@ -81,7 +81,7 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
         Ok(job) => {
             let relay = spec
                 .interactive
-                .then(|| terminal::attach_own(Attempt::open_mine(&pool, &attempt.id).ok()?))
+                .then(|| attached::shell::attach_own_terminal(Attempt::open_mine(&pool, &attempt.id).ok()?))
                 .flatten();
             let exit = watch::watch(&job);
             finish::finish(job, exit);

@@ -80,7 +80,8 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
             let verified =
                 this.lock_machine_wide(start, &mut reserved).and_then(|()| this.verify(start, &environment));
             let claimed = verified.and_then(|Verified { gpus, devices, machine }| {
-                let (run, ports) = (this.run(gpus, promise.as_ref()), reserve_ports(&mut reserved)?);
+                let ports = reserve_ports(&mut reserved)?;
+                let run = this.run(gpus, promise.as_ref(), ports);
                 if !spec.needs.spans_hosts() {
                     return this.claim_alone(run, &devices, ports, &environment, &heartbeat);
                 }
@@ -91,8 +92,8 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
             (Some(held), claimed)
         }
         Placement::InSlurm(Allocation { gpus, slurm_job_id, hosts, devices }) => {
-            let (run, ports) =
-                (this.run(gpus, None).in_slurm(slurm_job_id, hosts), reserve_ports(&mut reserved)?);
+            let ports = reserve_ports(&mut reserved)?;
+            let run = this.run(gpus, None, ports).in_slurm(slurm_job_id, hosts);
             (None, this.claim_alone(run, &devices, ports, &environment, &heartbeat))
         }
     };

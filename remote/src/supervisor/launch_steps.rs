@@ -1,5 +1,7 @@
 //! What the steps of one launch share, and the last step before the job runs: writing `launch.sh`.
 
+use std::ffi::OsStr;
+
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::placeholders::{self, Medium};
 use gpudibs_jobs::{
@@ -12,6 +14,7 @@ use gpudibs_protocol::StartOutcome;
 
 use super::leader;
 use crate::script::{Devices, Ports, Script};
+use crate::slurm_script::ScriptCopy;
 
 /// Why the job was not started here.
 pub struct NotStarted(pub StartOutcome);
@@ -52,7 +55,7 @@ impl Prepared {
 
 impl Launch<'_> {
     /// `promise` is what the job has been promised beside its cards.
-    pub fn run(&self, gpus: Vec<GivenGpu>, promise: Option<&Promise>) -> Run {
+    pub fn run(&self, gpus: Vec<GivenGpu>, promise: Option<&Promise>, ports: Ports) -> Run {
         let mut run =
             Run::new(Node { host: self.host.into(), gpus }, self.holder.clone(), programs::helper_name());
         run.terms = Some(
@@ -61,6 +64,7 @@ impl Launch<'_> {
                 preemptible: self.spec.needs.preemptible,
                 cpus: promise.map(|promise| promise.cpus.clone()).unwrap_or_default(),
                 memory_mb: promise.map(|promise| promise.memory_mb).filter(|&mb| mb > 0),
+                port: Some(ports.spare),
             }
             .into(),
         );
@@ -100,7 +104,12 @@ impl Launch<'_> {
             setup,
             ..self.spec.clone()
         };
+        let copy = environment.get(OsStr::new(variables::SCRIPT)).map(|text| ScriptCopy { text });
+        if let Some(copy) = copy.as_ref().filter(|_| folder.dir.path() == self.attempt.dir.path()) {
+            copy.write(self.attempt, &spec, run.slurm_job_id.is_none().then_some(&helper))?;
+        }
         let script = Script {
+            slurm_script: spec.script.as_deref().zip(copy),
             spec: &spec,
             run,
             job_dir: self.attempt.dir.path(),
@@ -123,7 +132,9 @@ impl Launch<'_> {
         }
         files.push(dir.draft(files::STATUS, format!("{status}\n").as_bytes(), privacy::EVERYONE)?);
         let mut variables = leader::Variables::new();
-        for (name, value) in environment.iter().filter(|(name, _)| *name != variables::ON_END) {
+        for (name, value) in
+            environment.iter().filter(|(name, _)| *name != variables::ON_END && *name != variables::SCRIPT)
+        {
             let filled = placeholders::fill(value, &point, Medium::Text)?;
             variables.extend((filled != *value).then(|| (name.to_string_lossy().into(), OsText(filled))));
         }

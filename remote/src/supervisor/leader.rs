@@ -55,6 +55,7 @@ impl Leader {
                 .env_clear()
                 .envs(environment)
                 .env_remove(variables::ON_END)
+                .env_remove(variables::SCRIPT)
                 .env(variables::SUPERVISED, supervisor.to_string());
             if let Some(input) = input {
                 script.stdin(input);

@@ -10,7 +10,6 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use gpudibs_jobs::{Attempt, Stop, Warning, files};
-use gpudibs_pool::variables;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
 
@@ -25,8 +24,11 @@ const ENDLESS_GRACE: Duration = Duration::from_secs(86_400);
 const LEFTOVERS_GRACE: Duration = Duration::from_secs(5);
 
 /// Returns the command's exit code, or 0 after a stop or a warning: any other would have `srun` kill the other nodes.
-pub(crate) fn run(program: &OsString, arguments: &[OsString]) -> Result<i32, Box<dyn std::error::Error>> {
-    let attempt = Attempt::at(&variables::path(variables::JOB_DIR).ok_or("this is no job")?)?;
+pub(crate) fn run(
+    attempt: &Attempt,
+    program: &OsString,
+    arguments: &[OsString],
+) -> Result<i32, Box<dyn std::error::Error>> {
     nix::sys::prctl::set_child_subreaper(true)?;
     let mut child = Command::new(program).args(arguments).spawn()?;
     // A signal from Slurm is for the command, which must have the time to act on it.

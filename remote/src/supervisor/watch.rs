@@ -23,7 +23,7 @@ use super::host_meter::HostMeter;
 use super::meter::Meter;
 use super::running_job::RunningJob;
 use crate::stop::Waves;
-use crate::{descendants, warning};
+use crate::{attached, descendants, warning};
 
 const MOMENT: Duration = Duration::from_millis(50);
 /// How long a signal waits for the record of its cause to be written.
@@ -73,6 +73,10 @@ pub fn watch(job: &RunningJob) -> Exit {
             // Without this thread the job runs on with no heartbeat, and a cancel must come as a signal.
             let watch_files = move || file_watch::run(job, control, began, &messages);
             Builder::new().spawn_scoped(scope, watch_files).or_log("start a thread");
+            let (holder, job_dir, rank) = (job.run.holder.clone(), job.attempt.dir.path().into(), job.rank());
+            let serve_exec =
+                move || attached::exec::listen(holder, job_dir, rank).or_log("listen for gpudibs exec");
+            Builder::new().spawn(serve_exec).or_log("start a thread");
             host_meter.start(control);
             meter = Meter::start(job, control, &host_meter);
         };

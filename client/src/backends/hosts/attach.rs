@@ -1,14 +1,16 @@
-//! Reaching the terminal of an interactive job.
+//! Reaching into a running job: its terminal, its processes, and a command beside them.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use gpudibs_protocol::Attach;
+use gpudibs_jobs::Run;
+use gpudibs_protocol::{Attach, Exec, JobProcess, ListProcesses, Request};
 
 use super::ssh::Connections;
 use crate::backend::Terminal;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::Job;
+use crate::link::Link;
 
 pub fn attach(context: &Context, job: &Job, terminal: Terminal) -> Result<()> {
     let Some(run) = (terminal.await_start)()? else { return Ok(()) };
@@ -28,4 +30,33 @@ pub fn attach(context: &Context, job: &Job, terminal: Terminal) -> Result<()> {
         }
     }
     Ok(())
+}
+
+pub fn processes(context: &Context, run: &Run, patience: Duration) -> Result<Vec<JobProcess>> {
+    ask(context, run, ListProcesses(run.holder.clone()), patience).map(|(processes, _)| processes)
+}
+
+pub fn connect_for_exec(context: &Context, run: &Run) -> Result<Link> {
+    let ((), connections) = ask(context, run, Exec(run.holder.clone()), Duration::MAX)?;
+    connections
+        .into_link()
+        .ok_or_else(|| Failure::failed(format!("the connection to {} was lost", run.host())))
+}
+
+fn ask<R: Request>(
+    context: &Context,
+    run: &Run,
+    request: R,
+    patience: Duration,
+) -> Result<(R::Reply, Connections)> {
+    let (mut connections, began) = (Connections::new(context)?, Instant::now());
+    let pending = connections.ask(&context.pool.settings.host(run.host()), request);
+    while began.elapsed() < patience {
+        connections.wait(Duration::from_millis(100), None);
+        if let Some(answer) = pending.take() {
+            let reply = answer.map_err(|error| Failure::failed(format!("{}: {error}", run.host())))?;
+            return Ok((reply, connections));
+        }
+    }
+    Err(Failure::failed(format!("{} has not answered in time", run.host())))
 }

@@ -1,17 +1,15 @@
 //! Why a job waits: for its conditions, for its turn, or for what each host lacks.
 
-use std::cell::{LazyCell, OnceCell};
-use std::collections::HashMap;
+use std::cell::LazyCell;
 
-use gpudibs_jobs::{
-    AttemptId, Circumstances, Dependency, Eligibility, Entry, Holdings, JobId, Spec, Wait, Waitlist, index,
-    last_start,
-};
-use gpudibs_policy::{Contender, Criteria, Needs, line, shortage};
+use gpudibs_jobs::{AttemptId, Circumstances, Dependency, Eligibility, Entry, JobId, Spec, Wait};
+use gpudibs_policy::{Criteria, Needs, shortage};
 use gpudibs_pool::duration::format_elapsed;
-use gpudibs_pool::{Error, Hints, Pool, Timestamp, account, hosts};
+use gpudibs_pool::{Error, Hints, Timestamp};
 use gpudibs_queue::runner_status::{self, SeenRunner};
 
+use super::start_times;
+use super::waiting::{Queue, lack_of_hosts};
 use crate::clock;
 use crate::context::Context;
 use crate::job::{Job, Note, describe_wait, describe_wait_for_victims};
@@ -22,8 +20,9 @@ type Lacks = Vec<(String, String)>;
 /// The user, the needs and the time limit: all that a job's [`Lacks`] depend on.
 type Asked = (String, Needs, Option<u64>);
 
-pub fn explain(context: &Context, jobs: &mut [&mut Job]) {
-    let queue = LazyCell::new(|| Queue::read(context));
+pub fn explain(context: &Context, jobs: &mut [&mut Job], with_starts: bool) {
+    let queue = LazyCell::new(|| Queue::read(context, None));
+    let starts = LazyCell::new(|| start_times::estimate(&queue));
     let mut last_lacks: Option<(Asked, Lacks)> = None;
     for job in jobs.iter_mut().filter(|job| job.state.run().is_none()) {
         let (user, (mut note, needs_room)) = (job.attempt.user(), queue.explain(job));
@@ -38,79 +37,13 @@ pub fn explain(context: &Context, jobs: &mut [&mut Job]) {
             };
             note.hosts = lacks.iter().map(lack).collect();
         }
+        let may_start = with_starts && note.ticket.is_some_and(|(_, is_held)| !is_held);
+        note.latest_start = may_start.then(|| (*starts).get(&job.attempt.id).copied()).flatten();
         job.note = Some(note);
     }
 }
 
-/// Everyone's tickets, in the order that the runners follow.
-struct Queue<'a> {
-    pool: &'a Pool,
-    lists: Vec<Waitlist>,
-    /// For each ticket: its list and its position there.
-    tickets: HashMap<AttemptId, (usize, usize)>,
-    places: HashMap<(usize, usize), usize>,
-    holdings: Holdings,
-    runners: Vec<OnceCell<Vec<SeenRunner>>>,
-}
-
-impl<'a> Queue<'a> {
-    fn read(context: &'a Context) -> Queue<'a> {
-        let pool = &*context.pool;
-        let users = pool.users().and_then(|users| users.names()).unwrap_or_default();
-        let mut lists: Vec<Waitlist> = users.iter().map(|user| Waitlist::read(pool, user)).collect();
-        let (holdings, now) = (Holdings::look(pool).unwrap_or_default(), Timestamp::now());
-        for list in &mut lists {
-            // If this fails, a job is shown as waiting for a dependency that may be met.
-            let _ = list.check_conditions(pool);
-            // A running job keeps its ticket if it may be retried.
-            let running = index::heartbeats(pool, &list.user)
-                .unwrap_or_default()
-                .into_iter()
-                .filter(|(heartbeat, _)| heartbeat.host.is_some());
-            let running: Vec<AttemptId> = running.map(|(heartbeat, _)| heartbeat.attempt).collect();
-            list.entries.retain(|entry| !running.contains(&entry.id));
-            // A job that no host may take has no place in line.
-            let mut last: Option<(Needs, bool)> = None;
-            for entry in &mut list.entries {
-                let needs = &entry.ticket.needs;
-                let known = last.take().filter(|(known, _)| known == needs);
-                if last
-                    .insert(known.unwrap_or_else(|| (needs.clone(), lack_of_hosts(pool, needs).is_some())))
-                    .1
-                {
-                    entry.back_off();
-                }
-            }
-            if list.user == account::my_name() {
-                list.damaged.values().for_each(|(_, error)| context.warn(error.to_string()));
-            }
-        }
-        let contenders: Vec<Contender> = lists
-            .iter()
-            .map(|list| Contender {
-                user: &list.user,
-                holds: holdings.of(&list.user),
-                borrows: holdings.borrowed_by(&list.user),
-                last_start: last_start(pool, &list.user),
-                jobs: Some(list.ready(now)),
-            })
-            .collect();
-        let places =
-            [true, false].into_iter().flat_map(|with_gpus| line(&contenders, with_gpus).into_iter().zip(1..));
-        let places = places.map(|(turn, place)| ((turn.user, turn.key), place)).collect();
-        let tickets = lists.iter().enumerate().flat_map(|(at, list)| {
-            list.entries.iter().enumerate().map(move |(key, entry)| (entry.id.clone(), (at, key)))
-        });
-        Queue {
-            tickets: tickets.collect(),
-            runners: lists.iter().map(|_| OnceCell::new()).collect(),
-            pool,
-            places,
-            holdings,
-            lists,
-        }
-    }
-
+impl Queue<'_> {
     /// The job's note, and whether the job waits only for room on a host.
     fn explain(&self, job: &Job) -> (Note, bool) {
         let (id, user, short) = (&job.attempt.id, job.attempt.user(), job.id().short());
@@ -255,21 +188,6 @@ impl<'a> Queue<'a> {
             .map(|host| (host.name.clone(), lack(host)))
             .collect()
     }
-}
-
-/// Why the pool has no host that a job with these needs may use, if it has none.
-fn lack_of_hosts(pool: &Pool, needs: &Needs) -> Option<String> {
-    if pool.settings.hosts.iter().any(|host| host.takes(needs)) {
-        return None;
-    }
-    Some(match &needs.hosts[..] {
-        [] => "every host that it may use has left the pool".into(),
-        [host] => format!("its host {host} has left the pool"),
-        named => format!(
-            "its hosts {} have left the pool",
-            hosts::fold(named.iter().map(String::as_str)).join(",")
-        ),
-    })
 }
 
 fn ordinal(number: usize) -> String {

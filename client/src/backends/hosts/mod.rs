@@ -22,21 +22,24 @@ mod requests;
 mod resources;
 mod runners;
 mod ssh;
+mod start_times;
 mod survey;
 mod synced;
+mod waiting;
 
 use std::time::Duration;
 
 use gpudibs_jobs::dependency_list::ListWriter;
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Answer, AttemptId, Change, Request, SlurmAsk, Spec, Ticket, Tickets, Wait};
+use gpudibs_jobs::{Answer, AttemptId, Change, Request, Run, SlurmAsk, Spec, Ticket, Tickets, Wait};
 use gpudibs_locks::Booking;
 use gpudibs_policy::{HostView, Needs, count};
 use gpudibs_pool::{Host, Timestamp};
-use gpudibs_protocol::Survey;
 use gpudibs_protocol::synced::{PruneCode, PrunedCode};
+use gpudibs_protocol::{JobProcess, Survey};
 
 use self::drivers::Drivers;
+pub use self::ssh::SshCommands;
 use crate::backend::{
     AutostartReport, Backend, BatchSubmitter, BookingTime, Canceller, CleanOptions, CleanReport, DryRun,
     Feature, Findings, GpuWatch, HostReport, LockReport, NewBooking, Overdue, Ranking, Terminal,
@@ -45,6 +48,7 @@ use crate::background::unknown_task;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::Job;
+use crate::link::Link;
 use crate::publish::QueueMode;
 use crate::request::ResourceOptions;
 use crate::stale::StaleAttempts;
@@ -64,8 +68,8 @@ impl Backend for HostsBackend {
         count(self.context.pool.settings.hosts.len(), "host")
     }
 
-    fn require(&self, _feature: Feature) -> Result<()> {
-        Ok(())
+    fn require(&self, feature: Feature) -> Result<()> {
+        if feature == Feature::SlurmOptions { Err(feature.unsupported()) } else { Ok(()) }
     }
 
     fn check_host_names(&self, names: &[String]) -> Result<()> {
@@ -143,7 +147,11 @@ impl Backend for HostsBackend {
     }
 
     fn explain(&self, jobs: &mut [&mut Job]) {
-        explain::explain(&self.context, jobs);
+        explain::explain(&self.context, jobs, false);
+    }
+
+    fn explain_with_starts(&self, jobs: &mut [&mut Job]) {
+        explain::explain(&self.context, jobs, true);
     }
 
     fn overdue(&self, jobs: &[Job]) -> Vec<Overdue> {
@@ -213,6 +221,14 @@ impl Backend for HostsBackend {
 
     fn attach(&self, job: &Job, terminal: Terminal) -> Result<()> {
         attach::attach(&self.context, job, terminal)
+    }
+
+    fn processes(&self, run: &Run, patience: Duration) -> Result<Vec<JobProcess>> {
+        attach::processes(&self.context, run, patience)
+    }
+
+    fn connect_for_exec(&self, run: &Run) -> Result<Link> {
+        attach::connect_for_exec(&self.context, run)
     }
 
     fn diagnose(&self, findings: &mut Findings) -> Result<()> {

@@ -35,7 +35,19 @@ pub fn resources(pool: &Pool, spec: &Spec) -> Vec<String> {
         ("chdir", Some("/".into())),
         ("export", Some("ALL".into())),
     ]);
-    own.chain(asked(spec.slurm.clone().unwrap_or_default(), &spec.needs)).collect()
+    own.chain(asked(spec.slurm.clone().unwrap_or_default(), &spec.needs))
+        .chain(tasks_of_script(spec))
+        .collect()
+}
+
+/// A job has one task on each node, unless its `--script` asks for more. They then divide the node's processors.
+fn tasks_of_script(spec: &Spec) -> Vec<String> {
+    let Some(script) = &spec.script else { return Vec::new() };
+    Vec::from_iter(spelt([
+        ("ntasks-per-node", script.tasks_per_node.map(|tasks| tasks.to_string())),
+        ("cpus-per-task", spec.cpus_per_task().map(|cpus| cpus.to_string())),
+        ("gpu-bind", script.gpus_per_task.map(|gpus| format!("per_task:{gpus}"))),
+    ]))
 }
 
 pub fn asked(ask: SlurmAsk, needs: &Needs) -> Vec<String> {

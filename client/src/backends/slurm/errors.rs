@@ -29,7 +29,7 @@ pub fn refuse(what: &str, why: &str) -> Failure {
 pub fn require(feature: Feature) -> Result<()> {
     use Feature::*;
     let why = match feature {
-        Shell | Requests => return Ok(()),
+        Shell | Exec | Requests | SlurmOptions => return Ok(()),
         Priority => {
             return Err(refuse(feature.name(), "Slurm orders its queue")
                 .hint("--sbatch-option=--nice=N lets a job go later"));

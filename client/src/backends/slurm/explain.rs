@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use gpudibs_pool::Pool;
+use gpudibs_pool::{Pool, Timestamp};
 use gpudibs_slurm::Listing;
 
 use super::deferred::{is_held, why_deferred};
@@ -34,7 +34,11 @@ pub fn explain(pool: &Pool, jobs: &mut [&mut Job]) {
             _ => "being sent to Slurm".into(),
         };
         job.note.take_if(|_| job.state.run().is_none());
+        let start = row
+            .and_then(|row| row.start)
+            .filter(|start| job.is_queued() && !is_held && *start > Timestamp::now());
         let note = job.note.get_or_insert_default();
+        note.latest_start = start;
         (note.why, note.ticket) =
             (if note.why.is_empty() { why } else { format!("{}; {why}", note.why) }, Some((0, is_held)));
     }

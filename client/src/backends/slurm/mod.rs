@@ -17,6 +17,7 @@ mod resources;
 mod sbatch;
 mod sender;
 mod shell;
+mod step;
 mod submit;
 mod sync;
 mod update;
@@ -25,8 +26,9 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Answer, Change, Request, SlurmAsk, Spec, Ticket, Wait};
+use gpudibs_jobs::{Answer, Change, Request, Run, SlurmAsk, Spec, Ticket, Wait};
 use gpudibs_policy::Needs;
+use gpudibs_protocol::JobProcess;
 
 use crate::backend::{
     Backend, BatchSubmitter, Canceller, CleanOptions, CleanReport, ClusterNode, DryRun, Feature, Findings,
@@ -36,6 +38,7 @@ use crate::background::unknown_task;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::job::Job;
+use crate::link::Link;
 use crate::publish::QueueMode;
 use crate::request::ResourceOptions;
 use crate::stale::StaleAttempts;
@@ -179,8 +182,16 @@ impl Backend for SlurmBackend {
         Ok(GpuWatch { hosts, interval, run: Box::new(run) })
     }
 
-    fn attach(&self, job: &Job, _terminal: Terminal) -> Result<()> {
-        shell::attach(&self.context, job)
+    fn attach(&self, job: &Job, terminal: Terminal) -> Result<()> {
+        shell::attach(&self.context, job, terminal)
+    }
+
+    fn processes(&self, run: &Run, patience: Duration) -> Result<Vec<JobProcess>> {
+        step::processes(&self.context, run, patience)
+    }
+
+    fn connect_for_exec(&self, run: &Run) -> Result<Link> {
+        step::connect_for_exec(&self.context, run)
     }
 
     fn diagnose(&self, findings: &mut Findings) -> Result<()> {

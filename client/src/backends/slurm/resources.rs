@@ -106,11 +106,7 @@ fn qos(
 
 fn defaults(context: &Context) -> Result<SlurmAsk> {
     let (pool, site) = (&context.pool, &context.pool.settings.slurm);
-    let path = context
-        .user_settings()?
-        .sbatch_template
-        .clone()
-        .or(site.template.as_ref().map(|path| pool.path().join(path)));
+    let path = site.template.as_ref().map(|path| pool.path().join(path));
     Ok(SlurmAsk {
         partition: site.partition.clone(),
         qos: site.qos.clone(),

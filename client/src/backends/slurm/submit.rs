@@ -10,6 +10,7 @@ use super::deferred::why_deferred;
 use super::sbatch::SbatchSubmitter;
 use super::sync;
 use crate::backend::{BatchJob, BatchSubmitter, DryRun};
+use crate::clock;
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::{Job, Note};
@@ -20,19 +21,19 @@ pub fn dry_run(context: &Context, spec: &Spec) -> Result<DryRun> {
     let unit = Unit { spec, attempts: vec![spec.id()], is_held: false, dependencies: Vec::new() };
     let arguments =
         [vec!["--test-only".into()], unit.options(&context.pool), vec!["--wrap=true".into()]].concat();
-    let start = match gpudibs_slurm::call(&context.pool, "sbatch", &arguments) {
-        Err(error @ CallError::SubmitLimit(_)) => Some(format!("a later time: {error}")),
+    let (when, latest_start) = match gpudibs_slurm::call(&context.pool, "sbatch", &arguments) {
+        Err(error @ CallError::SubmitLimit(_)) => (format!("a later time: {error}"), None),
         printed => {
-            printed?.stderr.lines().find_map(|line| Some(line.split_once(" to start at ")?.1.to_owned()))
+            let said = printed?.stderr;
+            let forecast = said.lines().find_map(|line| line.split_once(" to start at ")?.1.split_once(' '));
+            match forecast.and_then(|(time, place)| Some((gpudibs_slurm::time_in(time)?, place))) {
+                Some((time, place)) => (format!("{}, {place}", clock::moment(time)), Some(time)),
+                None => ("a time that it does not tell".into(), None),
+            }
         }
     };
-    Ok(DryRun::Script {
-        script: String::from_utf8_lossy(&unit.script(context)?).into(),
-        forecast: format!(
-            "Slurm would start it at {}",
-            start.as_deref().unwrap_or("a time that it does not tell")
-        ),
-    })
+    let script = String::from_utf8_lossy(&unit.script(context)?).into();
+    Ok(DryRun::Script { script, forecast: format!("Slurm would start it at {when}"), latest_start })
 }
 
 /// Returns once Slurm has the job, or it is deferred.

@@ -6,7 +6,8 @@ use std::rc::Rc;
 use gpudibs_jobs::shell_text;
 use gpudibs_pool::digest;
 
-use super::reader::{Reader, Section};
+use super::section::Section;
+use crate::option_file::Reader;
 use crate::request::JobRequest;
 
 /// A line that starts with one of these, and is nothing more, only makes sense before other lines of a script.

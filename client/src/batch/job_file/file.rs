@@ -4,21 +4,16 @@ use std::rc::Rc;
 
 use gpudibs_pool::digest;
 use toml::Spanned;
-use toml::de::{DeTable, DeValue};
+use toml::de::DeValue;
 
 use super::command_list;
-use super::keys::{Setting, Settings, ValueKind, request_of, scalar};
-use super::reader::{Reader, Section};
+use super::section::Section;
 use crate::batch::planned::PlannedJob;
 use crate::failure::{Failure, Result};
 use crate::faults::Faults;
+use crate::option_file::{BATCH_KEYS, GRID_KEYS, Reader, Setting, Settings, ValueKind, request_of, scalar};
 use crate::request::BatchOptions;
 use crate::sweep::{self, MOST_JOBS};
-
-/// What a job may change without becoming another: these only say which jobs there are.
-const GRID_KEYS: [&str; 3] = ["sweep", "each", "table"];
-/// Options that are about the batch, and so belong at the top of the file or under `[defaults]`.
-const BATCH_KEYS: [&str; 3] = ["batch", "max-running", "on-batch-end"];
 
 pub struct JobFile {
     /// Each after those that it depends on.
@@ -38,23 +33,14 @@ pub fn read(source: &str, label: &str, faults: &mut Faults) -> Result<JobFile> {
         return Err(Failure::usage(format!("{label} is neither TOML nor a list of commands")).hint("for a job for each row of a table, or for each config, use `gpudibs submit` with --table or --each"));
     }
     check_size(source, label, is_list)?;
-    let line_starts = source.match_indices('\n').map(|(at, _)| at + 1).collect();
-
-    let mut reader = Reader { label, line_starts, faults };
+    let mut reader = Reader::new(source, label, faults);
     if is_list {
         let (batch, sections) = (BatchOptions::default(), reader.listed_commands(source));
         return Ok(JobFile { planned: reader.planned(&sections, &[]), batch });
     }
-    let document = DeTable::parse(source).map_err(|error| {
-        Failure::usage(format!(
-            "{}: {}",
-            reader.origin(reader.line(error.span().unwrap_or_default().start)),
-            error.message()
-        ))
-    })?;
-
+    let document = reader.parse(source)?;
     let (mut defaults, mut tables) = (Settings::new(), Vec::new());
-    for (key, value) in document.get_ref() {
+    for (key, value) in &document {
         let line = reader.line(key.span().start);
         match (key.get_ref().as_ref(), value.get_ref()) {
             ("version", version) if scalar(version).as_deref() == Some("1") => {}
@@ -167,7 +153,7 @@ impl Reader<'_> {
 }
 
 /// A digest of all that is said of a job. Pools keep it, so its form must never change: the options as words of a
-/// command line, sorted, and then the command.
+/// command line, sorted, and then the command. A job's grid may change without making it another job.
 fn fingerprint(settings: &Settings) -> String {
     let words = |(option, setting): (&String, &Setting)| -> Vec<String> {
         match setting.kind {

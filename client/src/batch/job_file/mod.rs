@@ -2,8 +2,7 @@
 
 mod command_list;
 mod file;
-mod keys;
 mod order;
-mod reader;
+mod section;
 
 pub use file::read;

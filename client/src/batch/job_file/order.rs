@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::reader::{Reader, Section};
+use super::section::Section;
 use crate::batch::lints;
 use crate::batch::planned::PlannedJob;
 use crate::failure::Failure;
 use crate::job::describe_params;
+use crate::option_file::Reader;
 use crate::sweep::{self, MOST_JOBS};
 
 impl Reader<'_> {

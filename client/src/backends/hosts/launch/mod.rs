@@ -17,7 +17,8 @@ use gpudibs_policy::Needs;
 use gpudibs_pool::{Host, Timestamp};
 
 use self::choose::{Chooser, Goal, Placement};
-use super::runners;
+use super::waiting::Queue;
+use super::{runners, start_times};
 use crate::backend::{DryRun, Ranking};
 use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
@@ -35,7 +36,14 @@ pub fn dry_run(
     let choice = chooser.hear_everyone();
     chooser.remember();
     let preemption = choice.is_err().then(|| chooser.would_preempt()).flatten();
-    Ok(DryRun::Choice { choice, preemption, reasons: chooser.reasons() })
+    let (id, waits) = (spec.id(), choice.is_err() && preemption.is_none());
+    let estimate = || start_times::estimate(&Queue::read(context, Some((&id, ticket)))).remove(&id);
+    Ok(DryRun::Choice {
+        choice,
+        preemption,
+        reasons: chooser.reasons(),
+        latest_start: waits.then(estimate).flatten(),
+    })
 }
 
 /// Ranks the cards of every host, as for a job with these needs that is submitted now.

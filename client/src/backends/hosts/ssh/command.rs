@@ -93,12 +93,26 @@ impl SshCommands {
 
     /// Has the host's login shell run one of the protocol's lines.
     pub fn shell(&self, host: &Host, socket: Option<&Path>, line: &str) -> Command {
-        let (Transport::Ssh, [program, first_arguments @ ..]) = (host.transport, &self.settings.command[..])
-        else {
+        let Some(mut ssh) = self.ssh(host, socket) else {
             let mut shell = Command::new("sh");
             shell.args(["-c", line]);
             return shell;
         };
+        ssh.args(["--", &host.destination, line]);
+        ssh
+    }
+
+    /// Joins its own input and output to a TCP address as the host sees it. `None` for a host that needs no ssh.
+    pub fn connection_to(&self, host: &Host, address: &str) -> Option<Command> {
+        let mut ssh = self.ssh(host, self.socket(host).as_deref())?;
+        ssh.args(["-W", address, "--", &host.destination]);
+        Some(ssh)
+    }
+
+    /// The program with all its options. `None` for a host that needs no ssh.
+    fn ssh(&self, host: &Host, socket: Option<&Path>) -> Option<Command> {
+        let (program, first_arguments) =
+            self.settings.command.split_first().filter(|_| host.transport == Transport::Ssh)?;
         // An open connection of our own needs neither a login nor a look at the host's key.
         let theirs = (!socket.is_some_and(Path::exists)).then(|| {
             let mut known = self.user_configs.lock().unwrap_or_else(PoisonError::into_inner);
@@ -128,11 +142,7 @@ impl SshCommands {
         ssh.args(first_arguments).args(options.iter().flat_map(|option| ["-o", option]));
         // The ssh for a jump host gets none of these options, and would ask about its key.
         ssh.env("SSH_ASKPASS_REQUIRE", "force").env("SSH_ASKPASS", "false");
-        ssh.arg("-S").arg(master.as_deref().or(socket).unwrap_or(Path::new("none"))).args([
-            "--",
-            &host.destination,
-            line,
-        ]);
-        ssh
+        ssh.arg("-S").arg(master.as_deref().or(socket).unwrap_or(Path::new("none")));
+        Some(ssh)
     }
 }

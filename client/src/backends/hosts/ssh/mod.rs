@@ -8,6 +8,7 @@ mod pending;
 mod session;
 mod user_config;
 
+pub use command::SshCommands;
 pub use connections::Connections;
 pub use error::HostError;
 pub use pending::Pending;

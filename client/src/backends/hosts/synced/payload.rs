@@ -22,7 +22,7 @@ pub fn pack(
     environment.retain(|name, _| {
         let name = name.to_string_lossy();
         name == variables::BATCH
-            || name == variables::INPUT
+            || variables::ATTACHMENTS.contains(&&*name)
             || name.starts_with(variables::PARAMETER_PREFIX)
             || (name != variables::ON_END && (spec.clean_env || given.iter().any(|given| *given == name)))
     });

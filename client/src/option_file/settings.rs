@@ -1,4 +1,4 @@
-//! From a job file's keys and values to a request.
+//! From a file's keys and values to a request.
 
 use std::collections::BTreeMap;
 
@@ -8,13 +8,16 @@ use gpudibs_pool::text;
 use toml::Spanned;
 use toml::de::DeValue;
 
-use super::reader::Reader;
 use crate::request::{JobRequest, OPTIONS, Setter};
 
 /// Keys that are spelt otherwise than their options.
 const SPELLINGS: [(&str, &str); 4] =
     [("command", "cmd"), ("hosts", "host"), ("exclude_hosts", "exclude-host"), ("artifacts", "artifact")];
-const ACTIVATIONS: [&str; 4] = ["conda", "venv", "venv-activate", "conda-activate"];
+pub const ACTIVATIONS: [&str; 4] = ["conda", "venv", "venv-activate", "conda-activate"];
+/// The options that say which jobs there are.
+pub const GRID_KEYS: [&str; 3] = ["sweep", "each", "table"];
+/// The options that are about a batch as a whole.
+pub const BATCH_KEYS: [&str; 3] = ["batch", "max-running", "on-batch-end"];
 
 /// One key's value.
 #[derive(Clone)]
@@ -37,7 +40,16 @@ pub enum ValueKind {
 pub type Settings = BTreeMap<String, Setting>;
 
 impl Setting {
-    fn apply(&self, option: &str, request: &mut JobRequest) -> Result<(), InvalidValue> {
+    pub fn read(line: usize, key: &str, value: &DeValue) -> Result<Setting, InvalidValue> {
+        setting_of(line, key, &option_of(key), value)
+    }
+
+    /// `false` or an empty list sets nothing, and turns a default off.
+    pub fn is_off(&self) -> bool {
+        self.values.is_empty()
+    }
+
+    pub fn apply(&self, option: &str, request: &mut JobRequest) -> Result<(), InvalidValue> {
         match setter_of(option) {
             _ if self.kind == ValueKind::Arguments => {
                 request.argv = self.values.iter().map(Into::into).collect()
@@ -59,11 +71,14 @@ impl Setting {
 
 pub fn request_of(settings: &Settings) -> Result<JobRequest, InvalidValue> {
     let mut activations =
-        ACTIVATIONS.iter().filter(|option| settings.get(**option).is_some_and(|it| !it.values.is_empty()));
+        ACTIVATIONS.iter().filter(|option| settings.get(**option).is_some_and(|it| !it.is_off()));
     if let Some((first, second)) = activations.next().zip(activations.next()) {
         return Err(format!("{first} cannot be used with {second}").replace('-', "_").into());
     }
     let mut request = JobRequest::default();
+    for (option, setting) in settings {
+        request.defaults.note_given(option, setting.values.clone());
+    }
     settings.iter().try_for_each(|(option, setting)| setting.apply(option, &mut request)).map(|()| request)
 }
 
@@ -71,35 +86,16 @@ fn setter_of(option: &str) -> Option<&'static Setter> {
     OPTIONS.iter().find(|(name, _)| *name == option).map(|(_, setter)| setter)
 }
 
-impl Reader<'_> {
-    /// Adds one key, over any default for it. A wrong one is noted and left out.
-    pub(super) fn add(
-        &mut self,
-        settings: &mut Settings,
-        key: &Spanned<std::borrow::Cow<str>>,
-        value: &DeValue,
-    ) {
-        let (line, key) = (self.line(key.span().start), key.get_ref().as_ref());
-        let option = SPELLINGS
-            .iter()
-            .find(|(spelling, _)| *spelling == key)
-            .map_or_else(|| key.replace('_', "-"), |(_, option)| (*option).into());
-        let mut setting = match setting_of(line, key, &option, value) {
-            Ok(setting) => setting,
-            Err(why) => return self.fault(line, why),
-        };
-        if let Err(why) = setting.apply(&option, &mut JobRequest::default()) {
-            return self.fault(line, format!("{key}: {why}"));
-        }
-        if ACTIVATIONS.contains(&option.as_str()) {
-            // A job's own activation replaces that of the defaults, whose line is 0.
-            settings.retain(|other, setting| !ACTIVATIONS.contains(&other.as_str()) || setting.line != 0);
-        }
-        if let Some(defaults) = settings.remove(&option).filter(|_| option == "env") {
-            setting.values = [defaults.values, setting.values].concat();
-        }
-        settings.insert(option, setting);
-    }
+/// The long name of the option that a key stands for.
+pub fn option_of(key: &str) -> String {
+    let spelling = SPELLINGS.iter().find(|(spelling, _)| *spelling == key);
+    spelling.map_or_else(|| key.replace('_', "-"), |(_, option)| (*option).into())
+}
+
+/// The key that the manual has for an option.
+pub fn key_of(option: &str) -> String {
+    let spelling = SPELLINGS.iter().find(|(_, known)| *known == option);
+    spelling.map_or_else(|| option.replace('-', "_"), |(spelling, _)| (*spelling).into())
 }
 
 /// A value as it was typed: `0.10` is not `0.1`.
@@ -116,13 +112,7 @@ pub fn scalar(value: &DeValue) -> Option<String> {
 
 fn setting_of(line: usize, key: &str, option: &str, value: &DeValue) -> Result<Setting, InvalidValue> {
     let Some(setter) = setter_of(option) else {
-        let spelt = |name: String| {
-            SPELLINGS
-                .iter()
-                .find(|(_, option)| *option == name)
-                .map_or_else(|| name.replace('-', "_"), |(spelling, _)| (*spelling).into())
-        };
-        let known: Vec<String> = OPTIONS.iter().map(|(name, _)| spelt(name.to_string())).collect();
+        let known: Vec<String> = OPTIONS.iter().map(|(name, _)| key_of(name)).collect();
         return Err(format!(
             "unknown key `{key}`; did you mean `{}`?",
             text::nearest(key, known.iter().map(String::as_str)).unwrap_or_default()
@@ -146,6 +136,7 @@ fn setting_of(line: usize, key: &str, option: &str, value: &DeValue) -> Result<S
             });
         }
         _ if is_flag => return Err(format!("{key} must be true or false").into()),
+        (DeValue::Boolean(false), _) if option != "cmd" => Vec::new(),
         (DeValue::Array(words), "cmd") if words.is_empty() => return Err("the command is empty".into()),
         (DeValue::Array(_), "cmd") => {
             return Ok(Setting { line, kind: ValueKind::Arguments, values: scalars(value)? });
@@ -174,4 +165,14 @@ fn setting_of(line: usize, key: &str, option: &str, value: &DeValue) -> Result<S
         return Err(format!("{key} has a NUL character in it").into());
     }
     Ok(Setting { line, kind: ValueKind::Texts, values })
+}
+
+/// Why an option has no default, if it has none.
+pub fn refusal_as_default(option: &str) -> Option<&'static str> {
+    match option {
+        "pool" => Some("a project cannot choose the pool; set `pool` at the top of your config.toml"),
+        "cmd" | "script" => Some("the command has no default"),
+        "profile" | "no-defaults" => Some("only the command line or a job file chooses among the defaults"),
+        _ => None,
+    }
 }

@@ -1,16 +1,19 @@
 //! `launch.sh`: the script that shows exactly what ran, and records its result even if the
 //! supervisor is gone.
 
+mod batch_script;
+
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
-use gpudibs_jobs::{Activation, Command, Run, Spec, inheritance, shell_text};
+use gpudibs_jobs::{Activation, Command, Run, SlurmScript, Spec, inheritance, shell_text};
 use gpudibs_pool::text::quote;
 use gpudibs_pool::variables;
 use gpudibs_process::roles::{AWAIT_PREPARED, CONDA_ACTIVATION, IMPORT_PATHS, NODE, PREPARE, TERMINAL};
 
 use crate::prepare;
 use crate::ranks::Ranks;
+use crate::slurm_script::ScriptCopy;
 
 /// The exit code of a job whose command never started.
 pub const DID_NOT_START: i32 = 125;
@@ -87,6 +90,8 @@ pub(crate) struct Script<'a> {
     pub conda: Option<&'a Path>,
     pub devices: &'a Devices,
     pub ports: Ports,
+    /// For a job with `--script`.
+    pub slurm_script: Option<(&'a SlurmScript, ScriptCopy<'a>)>,
 }
 
 /// TCP ports that no other job on the host has.
@@ -125,6 +130,13 @@ impl Script<'_> {
         .chain(self.devices.variables.iter().map(|(name, value)| (name.as_str(), value.into())))
         .map(|(name, value)| (name.to_owned(), value))
         .chain(self.devices.ranks.iter().flat_map(|ranks| ranks.variables(self.job_dir)))
+        .chain(self.ranks_to_tell().into_iter().flat_map(Ranks::for_launchers))
+        .chain(self.slurm_variables())
+    }
+
+    /// A script for Slurm gives its launcher the ranks itself.
+    fn ranks_to_tell(&self) -> Option<&Ranks> {
+        self.devices.ranks.as_ref().filter(|_| self.slurm_script.is_none())
     }
 
     /// How many processors the job is pinned to, if it is.
@@ -181,17 +193,20 @@ impl Script<'_> {
         for (name, value) in self.variables() {
             text.code(&format!("export {name}=")).word(value).code("\n");
         }
-        if self.run.slurm_job_id.is_some() && self.run.nodes().len() == 1 {
+        let has_own_tasks = self.spec.script.as_ref().is_some_and(|script| script.tasks_per_node.is_some());
+        if self.run.slurm_job_id.is_some() && self.run.nodes().len() == 1 && !has_own_tasks {
             text.code(HIDE_TASKS);
         }
         text.code(&format!("gpudibs_port={}\n", self.ports.master)).code(MASTER_PORTS);
-        if let Some(ranks) = &self.devices.ranks {
+        if let Some(ranks) = self.ranks_to_tell() {
             text.code("[ -n \"$JAX_COORDINATOR_ADDRESS\" ] || export JAX_COORDINATOR_ADDRESS=")
                 .word(ranks.master_host())
                 .code(":$MASTER_PORT\n");
-            for (name, value) in ranks.defaults() {
-                text.code(&format!("[ -n \"${name}\" ] || export {name}=")).word(value).code("\n");
-            }
+        }
+        let of_lightning = self.ranks_to_tell().and_then(Ranks::lightning_default);
+        for (name, value) in self.devices.ranks.iter().flat_map(Ranks::interface_defaults).chain(of_lightning)
+        {
+            text.code(&format!("[ -n \"${name}\" ] || export {name}=")).word(value).code("\n");
         }
         if let Some(cpus) = self.cpus() {
             text.code(&format!("export OMP_NUM_THREADS=${{OMP_NUM_THREADS-{cpus}}}\n"));
@@ -201,7 +216,10 @@ impl Script<'_> {
             text.code("gpudibs_record pid $$ && gpudibs_record status running")
                 .or_fail("cannot write to the job's folder");
         }
-        self.command(&mut text);
+        match &self.slurm_script {
+            Some((script, copy)) => self.run_slurm_script(&mut text, script, copy),
+            None => self.command(&mut text),
+        }
         text.code(AFTER_COMMAND);
         text.0
     }
@@ -252,8 +270,7 @@ impl Script<'_> {
             }
             text.code(" || gpudibs_fail ").word(format!("command not found: {program}")).code(" 127\n");
         }
-        let input = if self.spec.input.is_some() { " <&$gpudibs_input {gpudibs_input}<&-" } else { "" };
-        text.code(BEFORE_COMMAND).code("(exec 2>&3 3>&-").code(input).code(" --");
+        self.open_command(text).code(" --");
         if self.run.nodes().len() > 1 {
             text.code(ON_EACH_NODE).code(" ").word(self.helper).code(" ").code(NODE);
         }
@@ -269,6 +286,12 @@ impl Script<'_> {
             }
         }
         .code(")\n");
+    }
+
+    /// Up to the redirections that every command has.
+    fn open_command<'t>(&self, text: &'t mut Text) -> &'t mut Text {
+        let input = if self.spec.input.is_some() { " <&$gpudibs_input {gpudibs_input}<&-" } else { "" };
+        text.code(BEFORE_COMMAND).code("(exec 2>&3 3>&-").code(input)
     }
 }
 

@@ -1,0 +1,51 @@
+//! A script for Slurm as a source of a request's values.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use gpudibs_jobs::slurm_script::ARRAY_KEY;
+use gpudibs_pool::text;
+
+use crate::backend::Feature;
+use crate::client::Client;
+use crate::failure::{Failure, Result};
+use crate::option_file::Settings;
+use crate::paths::absolute;
+use crate::request::{JobRequest, ScriptAsRead};
+use crate::slurm_script::{Target, Translation, translate};
+
+/// Slurm's own limit.
+const LARGEST_SCRIPT: usize = 4 << 20;
+
+/// Reads the script into the request, and returns the options that its `#SBATCH` lines stand for.
+pub fn read(client: &Client, path: &Path, request: &mut JobRequest) -> Result<Settings> {
+    let (label, text) = (path.display().to_string(), text::read_exactly(path).map_err(Failure::as_usage)?);
+    if text.trim().is_empty() || text.len() > LARGEST_SCRIPT {
+        return Err(Failure::usage(format!("{label} is empty, or larger than 4 MB")));
+    }
+    let hosts = Vec::from_iter(client.pool.settings.hosts.iter().map(|host| host.name.as_str()));
+    let is_slurm = client.backend.require(Feature::SlurmOptions).is_ok();
+    let target = if is_slurm { Target::Slurm } else { Target::Hosts(&hosts) };
+    let Translation { settings, terms, indices, ignored } = translate(&text, &label, &target)?;
+    if !ignored.is_empty() {
+        client.note(format!("these lines of {label} have no meaning here:"));
+        ignored.iter().for_each(|(line, what)| client.note(format!("  line {line}: {what}")));
+    }
+    let axis = format!("{ARRAY_KEY}=");
+    if !indices.is_empty() && !request.sweep.sweep.iter().any(|given| given.starts_with(&axis)) {
+        request.sweep.sweep.push(axis + &Vec::from_iter(indices.iter().map(u32::to_string)).join(","));
+    }
+    request.argv.insert(0, absolute(path)?.into());
+    request.script_as_read = Some(Arc::new(ScriptAsRead { text, terms }));
+    Ok(settings)
+}
+
+/// Sets what Slurm would, for what nothing else has given a value.
+pub fn add_fallbacks(client: &Client, path: &Path, request: &mut JobRequest) {
+    request.name = request.name.take().or(path.file_stem().map(Into::into));
+    if !request.gpus.has_count() && request.gpus.gpu_ids.is_empty() && request.resources.total_gpus.is_none()
+    {
+        client.warn(format!("{} asks for no GPU, and gets none; add --gpus 1 for one", path.display()));
+        request.gpus.gpus = Some("0".into());
+    }
+}

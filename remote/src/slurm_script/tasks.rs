@@ -1,0 +1,139 @@
+//! A step's tasks, and running those of one node.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use gpudibs_jobs::{Spec, Warning};
+use gpudibs_pool::{OsText, account, variables};
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+use crate::{descendants, warning};
+
+const MASK: &str = "CUDA_VISIBLE_DEVICES";
+/// The variables that a task takes from its own node, and not from the script.
+const OF_THE_NODE: [&str; 9] = [
+    MASK,
+    "GLOO_SOCKET_IFNAME",
+    "NCCL_SOCKET_IFNAME",
+    "KRB5CCNAME",
+    "CUDA_MPS_PIPE_DIRECTORY",
+    "SLURM_JOB_GPUS",
+    variables::HOST,
+    variables::INTERFACE,
+    variables::PORT,
+];
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    /// Tells apart two steps that are otherwise the same.
+    pub token: String,
+    pub command: Vec<OsText>,
+    pub folder: OsText,
+    pub environment: Vec<(OsText, OsText)>,
+    /// For each task, the rank of its node.
+    pub ranks: Vec<usize>,
+    pub gpus_per_task: Option<usize>,
+}
+
+impl Step {
+    /// The ranks of its nodes.
+    pub fn nodes(&self) -> Vec<usize> {
+        self.ranks.chunk_by(PartialEq::eq).map(|tasks| tasks[0]).collect()
+    }
+
+    /// The commands of the tasks that run on the node with this rank, which is the caller's.
+    pub fn commands_on(&self, rank: usize) -> Vec<Command> {
+        let (nodes, tasks) = (self.nodes(), (0..).zip(&self.ranks).filter(|(_, node)| **node == rank));
+        let tasks = Vec::from_iter(tasks.map(|(task, _): (usize, _)| task));
+        let cards = std::env::var(MASK).unwrap_or_default();
+        let command = |(local, &task): (usize, &usize)| {
+            let mut command = Command::new(&self.command[0].0);
+            command.args(self.command[1..].iter().map(|word| &word.0)).current_dir(self.folder.as_path());
+            command.env_clear().envs(self.environment.iter().map(|(name, value)| (&name.0, &value.0)));
+            for name in OF_THE_NODE {
+                match std::env::var_os(name) {
+                    Some(value) => command.env(name, value),
+                    None => command.env_remove(name),
+                };
+            }
+            let numbers = [
+                ("PROCID", task),
+                ("LOCALID", local),
+                ("NODEID", nodes.iter().position(|&node| node == rank).unwrap_or(0)),
+                ("NTASKS", self.ranks.len()),
+                ("NPROCS", self.ranks.len()),
+                ("NNODES", nodes.len()),
+                ("STEP_NUM_TASKS", self.ranks.len()),
+                ("STEP_NUM_NODES", nodes.len()),
+            ];
+            command.envs(numbers.map(|(name, number)| (format!("SLURM_{name}"), number.to_string())));
+            command.env("SLURMD_NODENAME", account::host_name());
+            if let Some(each) = self.gpus_per_task {
+                command.env(MASK, Vec::from_iter(cards.split(',').skip(local * each).take(each)).join(","));
+            }
+            command
+        };
+        tasks.iter().enumerate().map(command).collect()
+    }
+}
+
+/// The tasks of one step that run on this node.
+#[derive(Default)]
+pub struct Tasks {
+    running: Vec<Child>,
+    /// The highest exit code so far.
+    pub code: i32,
+}
+
+impl Tasks {
+    pub fn start(&mut self, command: &mut Command) -> io::Result<()> {
+        let program = OsString::from(command.get_program());
+        let child =
+            command.spawn().map_err(|error| io::Error::other(format!("{}: {error}", program.display())))?;
+        self.running.push(child);
+        Ok(())
+    }
+
+    pub fn have_ended(&mut self) -> bool {
+        self.running.retain_mut(|child| {
+            let Ok(Some(status)) = child.try_wait() else { return true };
+            self.code = self.code.max(status.code().unwrap_or(128 + status.signal().unwrap_or(0)));
+            false
+        });
+        self.running.is_empty()
+    }
+
+    pub fn kill(&mut self) {
+        // A task may have exited just now.
+        self.running.iter_mut().for_each(|child| drop(child.kill()));
+    }
+}
+
+/// Catches the job's warning, in order to pass it on to the tasks that catch it.
+pub struct WarningRelay(Vec<(Signal, Arc<AtomicBool>)>);
+
+impl WarningRelay {
+    pub fn new(spec: &Spec) -> io::Result<WarningRelay> {
+        // TERM also begins a stop, which this process must not outlast.
+        let own = spec.warning.as_ref().and_then(Warning::signal).filter(|signal| *signal != Signal::SIGTERM);
+        let mut signals = Vec::from_iter([Signal::SIGUSR1, Signal::SIGUSR2]);
+        signals.extend(own.filter(|own| !signals.contains(own)));
+        let catch = |signal| {
+            let has_come = Arc::<AtomicBool>::default();
+            signal_hook::flag::register(signal as i32, Arc::clone(&has_come)).map(|_| (signal, has_come))
+        };
+        signals.into_iter().map(catch).collect::<io::Result<_>>().map(WarningRelay)
+    }
+
+    pub fn pass_on(&self) {
+        for (signal, _) in self.0.iter().filter(|(_, has_come)| has_come.swap(false, Ordering::Relaxed)) {
+            warning::send_if_caught(*signal, Pid::this(), &descendants::of_myself().members);
+        }
+    }
+}
