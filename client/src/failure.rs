@@ -32,6 +32,8 @@ pub enum Cause {
     DiskFull,
     /// Another submit has won the race for a `--key`.
     KeyTaken,
+    /// The pool has no host, card or size that the job asks for.
+    NeverFits,
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -74,6 +76,10 @@ impl Failure {
         Failure::new(Kind::Usage, message)
     }
 
+    pub fn never_fits(message: impl Into<String>) -> Failure {
+        Failure::usage(message).caused_by(Cause::NeverFits)
+    }
+
     pub fn interrupted() -> Failure {
         Failure::new(Kind::Interrupted, "interrupted")
     }
@@ -103,7 +109,7 @@ impl Failure {
             (Some(Cause::LaterFormat), _) => "later_format",
             (Some(Cause::DiskFull), _) => "disk_full",
             (Some(Cause::KeyTaken), _) | (None, Kind::Failed | Kind::ClosedPipe) => "failed",
-            (None, Kind::Usage) => "usage",
+            (Some(Cause::NeverFits), _) | (None, Kind::Usage) => "usage",
             (None, Kind::NoGpuNow) => "no_gpu_now",
             (None, Kind::TimedOut) => "timed_out",
             (None, Kind::Interrupted) => "interrupted",

@@ -1,6 +1,6 @@
 //! What a job with `--script` keeps of its `#SBATCH` lines, beside the options that they have become.
 
-use gpudibs_pool::OsText;
+use gpudibs_pool::{OsText, random_hex};
 use serde::{Deserialize, Serialize};
 
 /// The sweep's key that holds the index of an array's task.
@@ -19,6 +19,8 @@ pub struct SlurmScript {
     /// How many copies of a command `srun` starts on each node, if the script says.
     pub tasks_per_node: Option<u32>,
     pub gpus_per_task: Option<u32>,
+    /// What the script asks for, even if the job is then given no processors of its own.
+    pub cpus_per_task: Option<u32>,
     pub array: Option<TaskArray>,
 }
 
@@ -30,6 +32,14 @@ pub struct TaskArray {
     pub min: u32,
     pub max: u32,
     pub step: u32,
+}
+
+impl TaskArray {
+    /// A new array. `None` if it has no task.
+    pub fn of(indices: &[u32], step: u32) -> Option<TaskArray> {
+        let (min, max) = (*indices.iter().min()?, *indices.iter().max()?);
+        Some(TaskArray { id: job_number(&random_hex()), count: indices.len() as u32, min, max, step })
+    }
 }
 
 impl SlurmScript {

@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 const SIGNALS: [Signal; 11] =
     [SIGUSR1, SIGUSR2, SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGALRM, SIGXCPU, SIGURG, SIGWINCH, SIGCONT];
 
+const COMMAND_ALONE: &str = "B:";
+
 /// `--signal USR1@10m`
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Warning {
@@ -20,6 +22,9 @@ pub struct Warning {
     signal: String,
     /// How long before the time limit it comes.
     lead_ms: u64,
+    /// Slurm's `B:`: the signal is for the job's command itself, and for nothing that this has started.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_for_the_command_alone: bool,
 }
 
 impl Warning {
@@ -38,10 +43,11 @@ impl FromStr for Warning {
     /// Without a time, the warning comes a minute before the limit.
     fn from_str(text: &str) -> Result<Warning, InvalidValue> {
         let (name, lead) = text.split_once('@').unwrap_or((text, "1m"));
-        let (typed, short_name) =
+        let (whole, short_name) =
             (name.trim().to_uppercase(), |signal: &Signal| &signal.as_str()["SIG".len()..]);
+        let typed = whole.strip_prefix(COMMAND_ALONE).unwrap_or(&whole);
         let is_typed = |signal: &&Signal| {
-            [signal.as_str(), short_name(signal), &(**signal as i32).to_string()].contains(&typed.as_str())
+            [signal.as_str(), short_name(signal), &(**signal as i32).to_string()].contains(&typed)
         };
         let Some(signal) = SIGNALS.iter().find(is_typed) else {
             let known = Vec::from_iter(SIGNALS.iter().map(short_name)).join(", ");
@@ -52,13 +58,15 @@ impl FromStr for Warning {
         Ok(Warning {
             signal: short_name(signal).into(),
             lead_ms: duration::parse_positive(lead)?.as_millis() as u64,
+            is_for_the_command_alone: typed != whole,
         })
     }
 }
 
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}@{}", self.signal, duration::format_exactly(self.lead()))
+        let prefix = if self.is_for_the_command_alone { COMMAND_ALONE } else { "" };
+        write!(f, "{prefix}{}@{}", self.signal, duration::format_exactly(self.lead()))
     }
 }
 
@@ -70,8 +78,8 @@ mod tests {
     fn a_warning_is_read_as_people_write_it() {
         let read =
             |text: &str| text.parse::<Warning>().map(|warning| warning.to_string()).map_err(String::from);
-        let good = ["USR1@10m", "sigterm @ 90s", "2@1h", "usr2"].map(|text| read(text).unwrap());
-        assert_eq!(good, ["USR1@10m", "TERM@1m30s", "INT@1h", "USR2@1m"]);
+        let good = ["USR1@10m", "sigterm @ 90s", "2@1h", "usr2", "b:usr1"].map(|text| read(text).unwrap());
+        assert_eq!(good, ["USR1@10m", "TERM@1m30s", "INT@1h", "USR2@1m", "B:USR1@1m"]);
         assert!(read("KILL@1m").unwrap_err().contains("there are USR1, USR2"));
         assert!(read("USR1@60").unwrap_err().contains("write 60s"));
         assert!(["", "@1m", "USR3", "USR1@", "USR1@0s", "USR1@1m@2m"].iter().all(|text| read(text).is_err()));

@@ -48,8 +48,8 @@ impl Card {
             return Some(Obstacle::Outgrown { mb });
         }
         if let Some(model) = &needs.gpu_model {
-            let name = gpu.name.as_deref().unwrap_or_default();
-            if !name.to_lowercase().contains(&model.to_lowercase()) {
+            let plain = |text: &str| text.to_lowercase().replace(['_', '-'], " ");
+            if !plain(gpu.name.as_deref().unwrap_or_default()).contains(&plain(model)) {
                 return Some(Obstacle::OtherModel);
             }
         }
@@ -281,6 +281,7 @@ mod tests {
     fn the_model_is_a_case_blind_substring() {
         let model = |text: &str| Needs { gpu_model: Some(text.into()), ..Needs::default() };
         assert_eq!(judge(&model("a4"), |_| ()), None);
+        assert_eq!(judge(&model("rtx_3090"), |card| card.gpu.name = Some("GeForce RTX 3090".into())), None);
         assert_eq!(judge(&model("H100"), |_| ()), Some(Obstacle::OtherModel));
     }
 

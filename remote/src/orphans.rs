@@ -70,7 +70,7 @@ fn evidence_if_dead(
                 // On a full disk the job is stopped without the record.
                 let _ = folder.record_stop(stop.clone());
             }
-            end_orphans(run, spec.grace(pool), warning.and_then(Warning::signal));
+            end_orphans(run, spec.grace(pool), warning);
         }
     }
     let has_rebooted = run.holder.machine.has_rebooted() || diskless::proves_reboot(pool, run)?;
@@ -150,7 +150,7 @@ fn is_orphaned(run: &Run) -> bool {
 
 /// Stops the processes of a job without a supervisor. With no subreaper above them, they leave the process tree as
 /// their parents die, so every process that was once seen in it is remembered.
-fn end_orphans(run: &Run, grace: Duration, warning: Option<Signal>) {
+fn end_orphans(run: &Run, grace: Duration, warning: Option<&Warning>) {
     /// A process stuck in the driver outlives KILL, and then keeps its lock.
     const AFTER_KILL: Duration = Duration::from_secs(10);
     let mut waves = Waves::new(Pid::from_raw(run.holder.group.pid), grace).opened_by(warning);

@@ -11,7 +11,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::shell_text;
+use gpudibs_jobs::{Warning, shell_text};
 use gpudibs_locks::ProcessId;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -28,8 +28,8 @@ pub struct Waves {
     /// `launch.sh`, which leads the job's process group. It may start the command just as the stop begins.
     leader: Pid,
     signalled: HashSet<ProcessId>,
-    /// The signal that is to be tried in place of the first wave.
-    warning: Option<Signal>,
+    /// It is to be tried in place of the first wave.
+    warning: Option<Warning>,
     /// If the job has caught that: its processes that had a parent in it then. Until it is late or the job's command has
     /// returned, only those get TERM that have been left behind since.
     children_when_warned: Option<HashSet<ProcessId>>,
@@ -50,8 +50,8 @@ impl Waves {
         }
     }
 
-    pub fn opened_by(self, warning: Option<Signal>) -> Waves {
-        Waves { warning, ..self }
+    pub fn opened_by(self, warning: Option<&Warning>) -> Waves {
+        Waves { warning: warning.cloned(), ..self }
     }
 
     pub fn end_grace(&mut self) {
@@ -78,7 +78,8 @@ impl Waves {
         }
         let is_late = self.elapsed() >= self.grace * 2 / 3;
         let pids: HashSet<i32> = members.iter().map(|member| member.pid).collect();
-        if self.warning.take().is_some_and(|signal| warning::send_if_caught(signal, self.leader, members)) {
+        if self.warning.take().is_some_and(|warning| warning::send_if_caught(&warning, self.leader, members))
+        {
             let children = members.iter().filter(|member| pids.contains(&member.ppid));
             self.children_when_warned = Some(children.map(ProcessId::from).collect());
         }

@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 use std::ffi::OsStr;
 
-use gpudibs_jobs::shell_text;
+use gpudibs_jobs::{Warning, shell_text};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::{Process, Stat};
@@ -16,13 +16,14 @@ use crate::descendants;
 
 /// Warns the job of its time limit. If nothing catches the signal, it goes to the programs that the job's shells have
 /// started, as it would in a terminal.
-pub fn send(signal: Signal, leader: Pid, members: &[Stat]) {
-    if send_if_caught(signal, leader, members) {
+pub fn send(warning: &Warning, leader: Pid, members: &[Stat]) {
+    let Some(signal) = warning.signal() else { return };
+    if send_if_caught(warning, leader, members) {
         return;
     }
     let mut shells = HashSet::from([leader.as_raw()]);
     for member in members {
-        if shells.contains(&member.ppid) && is_shell(member) {
+        if shells.contains(&member.ppid) && is_shell(member) && !warning.is_for_the_command_alone {
             shells.insert(member.pid);
         } else if shells.contains(&member.ppid) && !descendants::is_fed_by_another(member, members) {
             deliver(signal, member);
@@ -31,7 +32,14 @@ pub fn send(signal: Signal, leader: Pid, members: &[Stat]) {
 }
 
 /// Returns whether any process catches the signal, and has been sent it. `members` has each after its parent.
-pub fn send_if_caught(signal: Signal, leader: Pid, members: &[Stat]) -> bool {
+pub fn send_if_caught(warning: &Warning, leader: Pid, members: &[Stat]) -> bool {
+    let is_addressed = |member: &&Stat| !warning.is_for_the_command_alone || member.ppid == leader.as_raw();
+    let addressed = Vec::from_iter(members.iter().filter(is_addressed).cloned());
+    warning.signal().is_some_and(|signal| send_to_catchers(signal, leader, &addressed))
+}
+
+/// Returns whether there are any.
+pub fn send_to_catchers(signal: Signal, leader: Pid, members: &[Stat]) -> bool {
     let (mut reached, mut catchers) = (HashSet::from([leader.as_raw()]), Vec::new());
     for member in members {
         if !reached.contains(&member.ppid) {

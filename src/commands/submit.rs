@@ -89,7 +89,7 @@ pub fn run(session: &Session, ManyArgs { common: args, jobs_from, join }: &ManyA
         } else {
             batch::submit(session, plan, usize::MAX).map(drop)
         };
-        return done.map(|()| 0);
+        return done.map(|()| 0).map_err(|failure| OptionOrigin::add_to(&asked.origins, failure));
     } else if join.is_some() {
         return Err(Failure::usage("--join is for a sweep").hint("one job joins a batch with --batch NAME"));
     }
@@ -105,8 +105,10 @@ pub fn run(session: &Session, ManyArgs { common: args, jobs_from, join }: &ManyA
 
 /// Submits the job and says where it has gone. `None` after a dry run.
 pub fn submit(session: &Session, args: &Args, asked: &Asked) -> Result<Option<Job>> {
-    if args.dry_run {
-        return dry_run::run(session, &asked.request, &asked.origins).map(|()| None);
-    }
-    session.submit(&asked.request).inspect(announce).map(Some)
+    let done = if args.dry_run {
+        dry_run::run(session, &asked.request, &asked.origins).map(|()| None)
+    } else {
+        session.submit(&asked.request).inspect(announce).map(Some)
+    };
+    done.map_err(|failure| OptionOrigin::add_to(&asked.origins, failure))
 }

@@ -175,8 +175,65 @@ fn what_would_change_the_result_is_refused() {
     lab.run("submit --script missing").exits(2).says("cannot read missing");
     assert_eq!(lab.names_in("pool/jobs"), [""; 0]);
 
-    write_script(&lab, "#SBATCH -G2\nsrun --gres=gpu:1 true");
-    lab.run("run --script job.sbatch").exits(1).says("a step gets all 2 GPUs");
+    write_script(&lab, "#SBATCH -G2\nsrun --gres=gpu:3 true");
+    lab.run("run --script job.sbatch").exits(1).says("srun asks for 3 GPUs on a node, and the job has 2");
+}
+
+#[test]
+fn a_value_of_another_cluster_is_named_with_the_way_to_leave_it_out() {
+    let lab = Lab::with_two_nodes();
+    write_script(
+        &lab,
+        "#SBATCH --gres=gpu:v100:1,nvme:400 -c 4000\necho $SLURM_CPUS_PER_TASK $SLURM_ARRAY_TASK_COUNT",
+    );
+    for sweep in ["", "--sweep task=1..3"] {
+        let ran =
+            lab.run(&format!("submit --script job.sbatch {sweep}")).exits(2).says("line 2: --gres=nvme:400");
+        ran.says("gpu_model = v100 is from job.sbatch, line 2; --no-gpu-model leaves it out")
+            .says("--no-cpus");
+    }
+    lab.run("submit --script job.sbatch --no-gpu-model --no-cpus --sweep task=1..3").ok();
+    lab.run("wait --timeout 90s --batch job").ok();
+    lab.run("logs last").ok().prints("4000 3\n");
+}
+
+#[test]
+fn steps_that_ask_for_some_cards_have_those_to_themselves() {
+    let lab = Lab::with_two_nodes();
+    // Each step waits until two cards of its node are in use, and fails if its own is.
+    lab.write(
+        "work/step",
+        "#!/bin/bash
+        mkdir on-$GPUDIBS_HOST-$CUDA_VISIBLE_DEVICES || exit; echo >seen-$GPUDIBS_HOST-$CUDA_VISIBLE_DEVICES
+        until [ $(ls seen-$GPUDIBS_HOST-* | wc -l) = 2 ]; do sleep 0.02; done
+        echo $GPUDIBS_HOST $CUDA_VISIBLE_DEVICES; rmdir on-$GPUDIBS_HOST-$CUDA_VISIBLE_DEVICES",
+    );
+    write_script(
+        &lab,
+        "#SBATCH -N2 --gres=gpu:2\nfor node in 0 0 0 1 1 1; do srun -N1 -n1 -r$node --gres=gpu:1 ./step & done; wait",
+    );
+    let ran = lab.run("run --script job.sbatch").ok();
+    let mut lines = sorted_lines(&ran.stdout);
+    assert_eq!(lines.len(), 6, "{}", ran.stderr);
+    lines.dedup();
+    assert_eq!(lines, ["n1 0", "n1 1", "n2 0", "n2 1"]);
+}
+
+#[test]
+fn a_warning_for_the_script_alone_reaches_its_tasks_only_through_its_trap() {
+    let lab = Lab::with_two_nodes();
+    lab.write("work/task", format!("#!/bin/bash\ntrap 'echo $(cat trapped) >saved-$SLURM_PROCID; exit' USR1; echo >ready-$SLURM_PROCID\n{AWAIT_GATE}"));
+    write_script(
+        &lab,
+        "#SBATCH -N2 -G2 -t 2:00:00 --signal=B:USR1@3600
+        trap 'echo first >trapped; kill -USR1 $step' USR1
+        srun ./task & step=$!; wait; wait",
+    );
+    let id = lab.run("submit --script job.sbatch").ok().stdout.trim().to_owned();
+    ["work/ready-0", "work/ready-1"].into_iter().for_each(|file| drop(lab.await_file(file)));
+    lab.run(&format!("update {id} --time 1h1ms")).ok();
+    assert_eq!(lab.wait(&id)["status"], "timeout");
+    assert_eq!(["work/saved-0", "work/saved-1"].map(|file| lab.read(file)), ["first\n"; 2]);
 }
 
 #[test]

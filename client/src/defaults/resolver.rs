@@ -13,7 +13,7 @@ use super::script;
 use super::trust::{is_trusted, needs_trust};
 use crate::backend::Feature;
 use crate::client::Client;
-use crate::failure::{Failure, Result};
+use crate::failure::{Cause, Failure, Result};
 use crate::option_file::key_of;
 use crate::paths::absolute;
 use crate::request::{JobRequest, OPTIONS};
@@ -71,7 +71,9 @@ impl<'a> Defaults<'a> {
         }
         request.environment.env.extend(given_variables);
         request.resources.sbatch_option.extend(given_to_slurm);
-        script.iter().for_each(|path| script::add_fallbacks(client, path, request));
+        if let Some(path) = &script {
+            script::add_fallbacks(client, path, request);
+        }
 
         let is_option =
             |(name, _): &(&String, _)| OPTIONS.iter().any(|(option, _)| option == name && *option != "cmd");
@@ -148,6 +150,19 @@ impl Choice<'_> {
 impl OptionOrigin {
     pub fn is_typed(&self) -> bool {
         self.from == COMMAND_LINE
+    }
+
+    /// If the job can never fit, names the values that might be why and that the user has not typed.
+    pub fn add_to(origins: &[OptionOrigin], mut failure: Failure) -> Failure {
+        const NARROWING: [&str; 6] = ["host", "gpu-model", "gpu-ids", "min-free-mem-gb", "cpus", "mem"];
+        for option in NARROWING.into_iter().filter(|_| failure.cause == Some(Cause::NeverFits)) {
+            let inherited =
+                origins.iter().filter(|origin| origin.option == key_of(option) && !origin.is_typed());
+            failure.details.extend(inherited.map(|OptionOrigin { option: key, values, from, .. }| {
+                format!("{key} = {} is from {from}; --no-{option} leaves it out", values.join(", "))
+            }));
+        }
+        failure
     }
 
     fn new(option: &str, values: &[String], from: String, applies: bool) -> OptionOrigin {

@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use gpudibs_jobs::slurm_script::ARRAY_KEY;
+use gpudibs_jobs::slurm_script::{ARRAY_KEY, TaskArray};
+use gpudibs_jobs::sweep_values;
 use gpudibs_pool::text;
 
 use crate::backend::Feature;
@@ -13,6 +14,7 @@ use crate::option_file::Settings;
 use crate::paths::absolute;
 use crate::request::{JobRequest, ScriptAsRead};
 use crate::slurm_script::{Target, Translation, translate};
+use crate::sweep::MOST_JOBS;
 
 /// Slurm's own limit.
 const LARGEST_SCRIPT: usize = 4 << 20;
@@ -26,18 +28,30 @@ pub fn read(client: &Client, path: &Path, request: &mut JobRequest) -> Result<Se
     let hosts = Vec::from_iter(client.pool.settings.hosts.iter().map(|host| host.name.as_str()));
     let is_slurm = client.backend.require(Feature::SlurmOptions).is_ok();
     let target = if is_slurm { Target::Slurm } else { Target::Hosts(&hosts) };
-    let Translation { settings, terms, indices, ignored } = translate(&text, &label, &target)?;
+    let Translation { settings, mut terms, indices, ignored } = translate(&text, &label, &target)?;
     if !ignored.is_empty() {
         client.note(format!("these lines of {label} have no meaning here:"));
         ignored.iter().for_each(|(line, what)| client.note(format!("  line {line}: {what}")));
     }
     let axis = format!("{ARRAY_KEY}=");
-    if !indices.is_empty() && !request.sweep.sweep.iter().any(|given| given.starts_with(&axis)) {
-        request.sweep.sweep.push(axis + &Vec::from_iter(indices.iter().map(u32::to_string)).join(","));
+    match request.sweep.sweep.iter().find_map(|given| given.strip_prefix(&axis)) {
+        Some(values) => terms.array = terms.array.or_else(|| array_of(values)),
+        None if indices.is_empty() => {}
+        None => {
+            request.sweep.sweep.push(axis + &Vec::from_iter(indices.iter().map(u32::to_string)).join(","))
+        }
     }
     request.argv.insert(0, absolute(path)?.into());
     request.script_as_read = Some(Arc::new(ScriptAsRead { text, terms }));
     Ok(settings)
+}
+
+/// The array that `--sweep task=…` stands for, as `sbatch --array` would. `None` unless its values are numbers.
+fn array_of(values: &str) -> Option<TaskArray> {
+    let values = sweep_values::parse(values, MOST_JOBS).ok()?;
+    let indices: Vec<u32> = values.iter().map(|value| value.parse().ok()).collect::<Option<_>>()?;
+    let step = if let [first, second, ..] = indices[..] { first.abs_diff(second) } else { 1 };
+    TaskArray::of(&indices, step)
 }
 
 /// Sets what Slurm would, for what nothing else has given a value.

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use gpudibs_jobs::SlurmScript;
-use gpudibs_jobs::slurm_script::{TaskArray, job_number};
+use gpudibs_jobs::slurm_script::TaskArray;
 use gpudibs_policy::InvalidValue;
-use gpudibs_pool::{hosts, random_hex};
+use gpudibs_pool::hosts;
 use gpudibs_slurm::options::{SlurmOption, gpus_in};
 
 use super::directives::Directives;
@@ -41,6 +41,9 @@ const NEVER_PASSED_ON: [&str; 8] = [
     "kill-on-invalid-dep",
 ];
 
+/// The options that Slurm has renamed, each with its present name.
+const RENAMED: [(&str, &str); 2] = [("tasks-per-node", "ntasks-per-node"), ("workdir", "chdir")];
+
 /// Where the script is to run.
 pub enum Target<'a> {
     Slurm,
@@ -63,10 +66,9 @@ pub fn translate(script: &str, label: &str, target: &Target) -> Result<Translati
     let Directives { options, out_of_place, faults } = Directives::of(script);
     let mut translator = Translator { unread: BTreeMap::new(), target, faults, done: Translation::default() };
     for (line, mut option) in options {
-        let newer_name = [("tasks-per-node", "ntasks-per-node"), ("workdir", "chdir")]
-            .into_iter()
-            .find(|it| it.0 == option.name);
-        newer_name.into_iter().for_each(|(_, name)| option.name = name.into());
+        if let Some((_, newer)) = RENAMED.into_iter().find(|(older, _)| *older == option.name) {
+            option.name = newer.into();
+        }
         translator.unread.insert(option.name.clone(), (line, option));
     }
     translator.read_shape();
@@ -118,6 +120,12 @@ impl Translator<'_> {
         self.done.settings.entry(option.into()).or_insert(empty).values.push(value.to_string());
     }
 
+    fn set_if_given(&mut self, option: &str, value: Option<Located<impl ToString>>) {
+        if let Some(value) = value {
+            self.set(option, value);
+        }
+    }
+
     /// The nodes, and the tasks, GPUs, processors and memory on each.
     fn read_shape(&mut self) {
         // Of a range of nodes, the least is enough.
@@ -126,7 +134,7 @@ impl Translator<'_> {
             (self.take("ntasks", values::count), self.take("ntasks-per-node", values::count));
         let implied = all_tasks.zip(tasks).map(|((line, all), (_, each))| (line, all.div_ceil(each)));
         let nodes = nodes.or(implied).filter(|(_, nodes)| *nodes > 1);
-        nodes.into_iter().for_each(|nodes| self.set("nodes", nodes));
+        self.set_if_given("nodes", nodes);
         let nodes = nodes.map_or(1, |(_, nodes)| nodes);
         tasks = all_tasks.and_then(|all| self.divide(all, nodes, "tasks")).or(tasks);
         self.done.terms.tasks_per_node = tasks.map(|(_, tasks)| tasks);
@@ -137,9 +145,11 @@ impl Translator<'_> {
             each.map(|(line, each)| (line, each.saturating_mul(count)))
         };
         let mut take_count = |name| self.take(name, |text| values::count(text).map(u64::from));
-        let cpus = for_each(take_count("cpus-per-task"), tasks.into())
-            .or(for_each(take_count("cpus-per-gpu"), gpus.into()));
-        cpus.into_iter().filter(|(_, cpus)| *cpus > 0).for_each(|cpus| self.set("cpus", cpus));
+        let cpus_per_task = take_count("cpus-per-task");
+        let cpus =
+            for_each(cpus_per_task, tasks.into()).or(for_each(take_count("cpus-per-gpu"), gpus.into()));
+        self.done.terms.cpus_per_task = cpus_per_task.map(|(_, cpus)| cpus as u32);
+        self.set_if_given("cpus", cpus.filter(|(_, cpus)| *cpus > 0));
 
         // `--mem=0` asks for all of a node's memory.
         let is_all =
@@ -171,6 +181,9 @@ impl Translator<'_> {
                 }
                 continue;
             };
+            let others =
+                option.text().split(',').filter(|resource| name == "gres" && !resource.contains("gpu"));
+            self.done.ignored.extend(others.map(|resource| (line, format!("--gres={resource}"))));
             let on_each = match name {
                 "gpus" => self.divide((line, count), nodes, "GPUs"),
                 "gpus-per-task" => {
@@ -183,7 +196,7 @@ impl Translator<'_> {
         }
         let Some(((line, count), model)) = found else { return 0 };
         self.set("gpus", (line, count));
-        model.into_iter().for_each(|model| self.set("gpu-model", (line, model)));
+        self.set_if_given("gpu-model", model.map(|model| (line, model)));
         count
     }
 
@@ -206,7 +219,8 @@ impl Translator<'_> {
             ]);
         }
         for (theirs, ours) in same {
-            self.take_text(theirs).into_iter().for_each(|value| self.set(ours, value));
+            let value = self.take_text(theirs);
+            self.set_if_given(ours, value);
         }
         if let Some((line, Some(seconds))) = self.take("time", values::seconds) {
             self.set(
@@ -214,13 +228,10 @@ impl Translator<'_> {
                 (line, gpudibs_pool::duration::format_exactly(std::time::Duration::from_secs(seconds))),
             );
         }
-        self.take("signal", |text| Ok(values::signal(text)))
-            .into_iter()
-            .for_each(|value| self.set("signal", value));
-        self.take("begin", |text| Ok(values::begin(text)))
-            .into_iter()
-            .filter(|it| it.1 != "now")
-            .for_each(|it| self.set("at", it));
+        let signal = self.take("signal", |text| Ok(values::signal(text)));
+        self.set_if_given("signal", signal);
+        let begin = self.take("begin", |text| Ok(values::begin(text)));
+        self.set_if_given("at", begin.filter(|(_, time)| time != "now"));
         self.done.terms.output = self.take_text("output").map(|(_, file)| file);
         self.done.terms.error = self.take_text("error").map(|(_, file)| file);
         self.done.terms.appends = self.take_text("open-mode").is_some_and(|(_, mode)| mode == "append");
@@ -258,10 +269,8 @@ impl Translator<'_> {
         else {
             return;
         };
-        throttle.into_iter().for_each(|most| self.set("max-running", (line, most)));
-        let (min, max) = (indices[0], indices[indices.len() - 1]);
-        self.done.terms.array =
-            Some(TaskArray { id: job_number(&random_hex()), count: indices.len() as u32, min, max, step });
+        self.set_if_given("max-running", throttle.map(|most| (line, most)));
+        self.done.terms.array = TaskArray::of(&indices, step);
         self.done.indices = indices;
     }
 

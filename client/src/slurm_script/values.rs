@@ -37,10 +37,12 @@ pub fn megabytes(text: &str) -> Result<u64, InvalidValue> {
     text.parse::<u32>().map(u64::from).or_else(|_| parse_size(text))
 }
 
-/// `B:USR1@120` as `--signal` takes it. gpudibs finds by itself which processes catch the signal.
+/// `B:USR1@120` as `--signal` takes it. The flag `R` concerns Slurm's reservations, and is dropped.
 pub fn signal(text: &str) -> String {
-    let text = text.rsplit(':').next().unwrap_or(text);
-    if text.contains('@') { format!("{text}s") } else { text.into() }
+    let (flags, signal) = text.rsplit_once(':').unwrap_or(("", text));
+    let prefix = if flags.contains(['B', 'b']) { "B:" } else { "" };
+    let unit = if signal.contains('@') { "s" } else { "" };
+    format!("{prefix}{signal}{unit}")
 }
 
 /// `now+2hours` as `--at` takes it. The two read a date or a time of day alike.

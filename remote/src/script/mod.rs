@@ -209,6 +209,7 @@ impl Script<'_> {
             text.code(&format!("[ -n \"${name}\" ] || export {name}=")).word(value).code("\n");
         }
         if let Some(cpus) = self.cpus() {
+            let cpus = (cpus / self.spec.script.as_ref().map_or(1, |script| script.tasks() as usize)).max(1);
             text.code(&format!("export OMP_NUM_THREADS=${{OMP_NUM_THREADS-{cpus}}}\n"));
         }
         text.code("export PYTHONUNBUFFERED=${PYTHONUNBUFFERED-1}\n\n");

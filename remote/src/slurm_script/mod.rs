@@ -7,6 +7,7 @@ mod files;
 mod output_files;
 pub mod scontrol;
 pub mod srun;
+mod step_cards;
 pub mod steps;
 mod tasks;
 mod variables;

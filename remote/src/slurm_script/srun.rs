@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::ffi::OsString;
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::time::Instant;
@@ -10,6 +11,7 @@ use gpudibs_jobs::{Attempt, Spec};
 use gpudibs_pool::{OsText, hosts, random_hex};
 use gpudibs_slurm::options::{Program, SlurmOption, gpus_in, parse_options};
 
+use super::step_cards::StepCards;
 use super::steps::{self, RemoteTasks};
 use super::tasks::{Step, Tasks, WarningRelay};
 
@@ -24,6 +26,9 @@ struct Call {
     tasks: Option<usize>,
     tasks_per_node: Option<usize>,
     gpus_per_task: Option<usize>,
+    gpus_per_node: Option<usize>,
+    total_gpus: Option<usize>,
+    overlaps: bool,
     /// The ranks of the nodes that it names.
     ranks: Vec<usize>,
     folder: Option<String>,
@@ -39,38 +44,66 @@ pub fn run(attempt: &Attempt, arguments: &[OsString]) -> Result<i32, Box<dyn Err
     let mut call = Call::default();
     options.iter().try_for_each(|option| call.add(option, &all_nodes))?;
     let inherited = std::env::vars_os().map(|(name, value)| (OsText(name), OsText(value)));
+    let ranks = call.place(&spec, all_nodes.len())?;
+    let share_of_total = call.total_gpus.map(|total| total.div_ceil(ranks.chunk_by(PartialEq::eq).count()));
+    let gpus_per_node = call.gpus_per_node.or(share_of_total);
+    let of_script =
+        spec.script.as_ref().and_then(|script| script.gpus_per_task).filter(|_| gpus_per_node.is_none());
     let step = Step {
         token: random_hex(),
         command: arguments[taken..].iter().map(OsText::new).collect(),
         folder: OsText::new(std::env::current_dir()?.join(call.folder.as_deref().unwrap_or_default())),
         environment: inherited.chain(call.variables.clone()).collect(),
-        ranks: call.place(&spec, all_nodes.len())?,
-        gpus_per_task: call
-            .gpus_per_task
-            .or(spec.script.as_ref().and_then(|it| Some(it.gpus_per_task? as usize))),
+        ranks,
+        gpus_per_task: call.gpus_per_task.or(of_script.map(|each| each as usize)),
+        gpus_per_node,
+        overlaps: call.overlaps,
     };
     if step.command.is_empty() {
         return Err("srun needs a command".into());
     }
-    check_gpus(&options, &step)?;
+    let (most, has) = (step.nodes().into_iter().filter_map(|rank| step.gpus_on(rank)).max(), spec.needs.gpus);
+    if let Some(most) = most.filter(|&most| most > has as usize) {
+        return Err(format!("srun asks for {most} GPUs on a node, and the job has {has} on each").into());
+    }
+    run_step(attempt, &spec, &step, call.ends_at_a_failure)
+}
 
-    let mut commands = step.commands_on(0);
-    if let ([0], [only]) = (&step.ranks[..], &mut commands[..]) {
+fn run_step(
+    attempt: &Attempt,
+    spec: &Spec,
+    step: &Step,
+    ends_at_a_failure: bool,
+) -> Result<i32, Box<dyn Error>> {
+    let asked_at = Instant::now();
+    let cards = loop {
+        match StepCards::take(step, 0)? {
+            Some(cards) => break cards,
+            None => steps::pause(asked_at),
+        }
+    };
+    let mut commands = step.commands_on(0, &cards);
+    if let ([0], [only], false) = (&step.ranks[..], &mut commands[..], cards.are_held()) {
         return Err(format!("{}: {}", step.command[0], only.exec()).into());
     }
-    let (relay, mut local, began) = (WarningRelay::new(&spec)?, Tasks::default(), Instant::now());
-    let mut remote = (step.nodes() != [0]).then(|| RemoteTasks::start(attempt, &step)).transpose()?;
+    let (relay, mut local, began) = (WarningRelay::new(spec)?, Tasks::default(), Instant::now());
+    let mut remote = (step.nodes() != [0]).then(|| RemoteTasks::start(attempt, step)).transpose()?;
     for (at, command) in commands.iter_mut().enumerate() {
         local.start(command.stdin(if at == 0 { Stdio::inherit() } else { Stdio::null() }))?;
     }
     loop {
         let have_ended = local.have_ended() & remote.as_mut().map_or(Ok(true), RemoteTasks::have_ended)?;
         let code = local.code.max(remote.as_ref().map_or(0, |remote| remote.code));
-        if have_ended || (code != 0 && call.ends_at_a_failure) {
+        if have_ended || (code != 0 && ends_at_a_failure) {
             local.kill();
             return Ok(code);
         }
-        relay.pass_on();
+        for signal in relay.caught() {
+            local.warn(signal);
+            if let Some(remote) = remote.as_ref().filter(|_| steps::are_warned_through_srun(spec)) {
+                remote.warn(signal)?;
+            }
+        }
         steps::pause(began);
     }
 }
@@ -81,11 +114,19 @@ impl Call {
         let count = || {
             least.filter(|count| (1..=100_000).contains(count)).ok_or(format!("srun: {option} is no count"))
         };
+        let gpus = gpus_in(option).map(|(_, count)| count as usize);
         match option.name.as_str() {
             "nodes" => self.nodes = Some(count()?),
             "ntasks" => self.tasks = Some(count()?),
             "ntasks-per-node" | "tasks-per-node" => self.tasks_per_node = Some(count()?),
-            "gpus-per-task" => self.gpus_per_task = gpus_in(option).map(|(_, count)| count as usize),
+            "gpus-per-task" => self.gpus_per_task = gpus,
+            "gres" | "gpus-per-node" => self.gpus_per_node = gpus.or((option.text() == "none").then_some(0)),
+            "gpus" => self.total_gpus = gpus,
+            "overlap" => self.overlaps = true,
+            "label" => writeln!(
+                std::io::stderr(),
+                "gpudibs: on these hosts, srun does not label the lines of its tasks"
+            )?,
             "chdir" => self.folder = option.value.clone(),
             "kill-on-bad-exit" => self.ends_at_a_failure = option.text() != "0",
             "relative" => self.ranks = Vec::from_iter(option.text().parse()?..all_nodes.len()),
@@ -118,24 +159,5 @@ impl Call {
         }
         let tasks = self.tasks.unwrap_or(nodes * each);
         Ok((0..tasks).map(|task| able[task * nodes / tasks]).collect())
-    }
-}
-
-/// Slurm would give a step that asks for fewer GPUs than the job has its own ones. Here it would get those of all steps.
-fn check_gpus(options: &[SlurmOption], step: &Step) -> Result<(), String> {
-    let cards = std::env::var("SLURM_GPUS_ON_NODE").ok().and_then(|count| count.parse().ok()).unwrap_or(0);
-    let on_one_node = step.ranks.len().div_ceil(step.nodes().len());
-    let asked = |option: &SlurmOption| {
-        let count = gpus_in(option)?.1 as usize;
-        match option.name.as_str() {
-            "gres" | "gpus-per-node" => Some(count),
-            "gpus" => Some(count / step.nodes().len()),
-            "gpus-per-task" => Some(count * on_one_node),
-            _ => None,
-        }
-    };
-    match options.iter().find(|option| asked(option).is_some_and(|count| count != 0 && count != cards)) {
-        Some(option) => Err(format!("srun cannot honour {option}: a step gets all {cards} GPUs of its node")),
-        None => Ok(()),
     }
 }

@@ -1,22 +1,36 @@
 //! How a step reaches a job's further hosts.
 //!
 //! `srun` links the step as `script.d/steps/<n>`. Each further host runs its tasks, with their output in
-//! `<n>.<rank>.stdout.log` and `.stderr.log`, and then links their exit code as `<n>.<rank>`.
+//! `<n>.<rank>.stdout.log` and `.stderr.log`, and then links their exit code as `<n>.<rank>`. A signal for them is `<n>.signal`.
 
 use std::error::Error;
+use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, Stream, files, privacy};
+use gpudibs_jobs::{Attempt, Spec, Stream, files, privacy};
 use gpudibs_pool::{Dir, Result, WithPath, record};
+use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
+use super::step_cards::StepCards;
 use super::tasks::{Step, Tasks, WarningRelay};
 
 #[derive(Clone, Serialize, Deserialize)]
 struct TasksEnd {
     exit_code: i32,
+}
+
+/// A signal that `srun` has got, and passes on.
+#[derive(Clone, Serialize, Deserialize)]
+struct PassedSignal {
+    name: String,
+}
+
+/// Whether the job's warning is for its script alone. Otherwise each host warns its own tasks.
+pub fn are_warned_through_srun(spec: &Spec) -> bool {
+    spec.warning.as_ref().is_none_or(|warning| warning.is_for_the_command_alone)
 }
 
 fn folder_of(attempt: &Attempt) -> Result<Dir> {
@@ -32,6 +46,7 @@ pub fn pause(since: Instant) {
 /// A step's tasks on the further hosts, as `srun` sees them.
 pub struct RemoteTasks {
     folder: Dir,
+    number: u32,
     /// For each host whose tasks run: the name of their end, and how much of each stream has been shown.
     running: Vec<(String, [u64; 2])>,
     /// The highest exit code so far.
@@ -53,8 +68,15 @@ impl RemoteTasks {
         Ok(RemoteTasks {
             running: ranks.map(|rank| (format!("{number}.{rank}"), [0; 2])).collect(),
             folder,
+            number,
             code: 0,
         })
+    }
+
+    /// Only a step's first signal reaches them.
+    pub fn warn(&self, signal: Signal) -> Result<()> {
+        let passed = PassedSignal { name: signal.as_str().into() };
+        record::publish_once(&self.folder, &format!("{}.signal", self.number), &passed).map(drop)
     }
 
     /// Copies their new output to this process's own.
@@ -100,46 +122,87 @@ impl RemoteTasks {
 
 /// What a further host runs in place of the script: the tasks of each step, until the first node has ended.
 pub fn serve(attempt: &Attempt, rank: usize) -> Result<(), Box<dyn Error>> {
-    let (folder, relay) = (folder_of(attempt)?, WarningRelay::new(&attempt.spec()?)?);
+    let (folder, spec) = (folder_of(attempt)?, attempt.spec()?);
+    let relay = WarningRelay::new(&spec)?;
     let (mut running, mut next, mut last_news) = (Vec::new(), 0u32, Instant::now());
     while attempt.node_ends()?.iter().all(|end| end.rank != 0) {
         folder.refresh();
         while let Some(step) = record::read_final::<Step>(&folder, &next.to_string())? {
             if step.ranks.contains(&rank) {
-                let name = format!("{next}.{rank}");
-                let [stdout, stderr] =
-                    Stream::BOTH.map(|it| folder.append(&format!("{name}.{}", it.file()), privacy::OWNER));
-                let logs = [stdout?, stderr?];
-                running.push((name, start(&step, rank, &logs)?, logs));
+                let Some(cards) = StepCards::take(&step, rank)? else { break };
+                running.push(ServedStep::start(&folder, &step, next, rank, cards)?);
             }
             (next, last_news) = (next + 1, Instant::now());
         }
-        for (name, mut tasks, logs) in std::mem::take(&mut running) {
-            if tasks.have_ended() {
-                logs.iter().try_for_each(std::fs::File::sync_data)?;
-                drop(logs);
-                record::publish_once(&folder, &name, &TasksEnd { exit_code: tasks.code })?;
+        for mut step in std::mem::take(&mut running) {
+            if step.tasks.have_ended() {
+                step.finish(&folder, rank)?;
                 last_news = Instant::now();
             } else {
-                // On NFS, asking for a file's size sends its new output to the server.
-                logs.iter().try_for_each(|log| log.metadata().map(drop))?;
-                running.push((name, tasks, logs));
+                step.keep_up(&folder)?;
+                running.push(step);
             }
         }
-        relay.pass_on();
+        for signal in relay.caught().into_iter().filter(|_| !are_warned_through_srun(&spec)) {
+            running.iter().for_each(|step| step.tasks.warn(signal));
+        }
         pause(last_news);
     }
     Ok(())
 }
 
-fn start(step: &Step, rank: usize, [stdout, stderr]: &[std::fs::File; 2]) -> io::Result<Tasks> {
-    let mut tasks = Tasks::default();
-    for mut command in step.commands_on(rank) {
-        command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
-        if let Err(error) = tasks.start(&mut command) {
-            writeln!(&*stderr, "gpudibs: {error}")?;
-            tasks.code = 127;
+/// A step's tasks on a further host, as that host sees them.
+struct ServedStep {
+    number: u32,
+    tasks: Tasks,
+    logs: [File; 2],
+    has_been_signalled: bool,
+    _cards: StepCards,
+}
+
+impl ServedStep {
+    fn start(
+        folder: &Dir,
+        step: &Step,
+        number: u32,
+        rank: usize,
+        cards: StepCards,
+    ) -> Result<ServedStep, Box<dyn Error>> {
+        let open =
+            |stream: Stream| folder.append(&format!("{number}.{rank}.{}", stream.file()), privacy::OWNER);
+        let (stdout, mut stderr, mut tasks) =
+            (open(Stream::Stdout)?, open(Stream::Stderr)?, Tasks::default());
+        for mut command in step.commands_on(rank, &cards) {
+            command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+            if let Err(error) = tasks.start(&mut command) {
+                writeln!(stderr, "gpudibs: {error}")?;
+                tasks.code = 127;
+            }
         }
+        Ok(ServedStep { number, tasks, logs: [stdout, stderr], has_been_signalled: false, _cards: cards })
     }
-    Ok(tasks)
+
+    /// Sends its new output to the file server, and passes on a signal from `srun`.
+    fn keep_up(&mut self, folder: &Dir) -> Result<(), Box<dyn Error>> {
+        // On NFS, asking for a file's size sends its new output to the server.
+        self.logs.iter().try_for_each(|log| log.metadata().map(drop))?;
+        if !self.has_been_signalled
+            && let Some(PassedSignal { name }) =
+                record::read_final(folder, &format!("{}.signal", self.number))?
+        {
+            self.has_been_signalled = true;
+            self.tasks.warn(name.parse()?);
+        }
+        Ok(())
+    }
+
+    fn finish(self, folder: &Dir, rank: usize) -> Result<(), Box<dyn Error>> {
+        self.logs.into_iter().try_for_each(|log| log.sync_data())?;
+        record::publish_once(
+            folder,
+            &format!("{}.{rank}", self.number),
+            &TasksEnd { exit_code: self.tasks.code },
+        )?;
+        Ok(())
+    }
 }

@@ -13,12 +13,11 @@ use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+use super::step_cards::StepCards;
 use crate::{descendants, warning};
 
-const MASK: &str = "CUDA_VISIBLE_DEVICES";
 /// The variables that a task takes from its own node, and not from the script.
-const OF_THE_NODE: [&str; 9] = [
-    MASK,
+const OF_THE_NODE: [&str; 8] = [
     "GLOO_SOCKET_IFNAME",
     "NCCL_SOCKET_IFNAME",
     "KRB5CCNAME",
@@ -39,6 +38,10 @@ pub struct Step {
     /// For each task, the rank of its node.
     pub ranks: Vec<usize>,
     pub gpus_per_task: Option<usize>,
+    /// How many cards it asks for on each node, if it says so and not for each task.
+    pub gpus_per_node: Option<usize>,
+    /// Whether it may use cards that another step has.
+    pub overlaps: bool,
 }
 
 impl Step {
@@ -47,11 +50,16 @@ impl Step {
         self.ranks.chunk_by(PartialEq::eq).map(|tasks| tasks[0]).collect()
     }
 
+    /// How many cards it asks for on that node. A step that names no number shares all of them.
+    pub fn gpus_on(&self, rank: usize) -> Option<usize> {
+        let tasks = self.ranks.iter().filter(|&&node| node == rank).count();
+        self.gpus_per_node.or(self.gpus_per_task.map(|each| each * tasks)).filter(|_| tasks > 0)
+    }
+
     /// The commands of the tasks that run on the node with this rank, which is the caller's.
-    pub fn commands_on(&self, rank: usize) -> Vec<Command> {
+    pub fn commands_on(&self, rank: usize, cards: &StepCards) -> Vec<Command> {
         let (nodes, tasks) = (self.nodes(), (0..).zip(&self.ranks).filter(|(_, node)| **node == rank));
         let tasks = Vec::from_iter(tasks.map(|(task, _): (usize, _)| task));
-        let cards = std::env::var(MASK).unwrap_or_default();
         let command = |(local, &task): (usize, &usize)| {
             let mut command = Command::new(&self.command[0].0);
             command.args(self.command[1..].iter().map(|word| &word.0)).current_dir(self.folder.as_path());
@@ -74,9 +82,7 @@ impl Step {
             ];
             command.envs(numbers.map(|(name, number)| (format!("SLURM_{name}"), number.to_string())));
             command.env("SLURMD_NODENAME", account::host_name());
-            if let Some(each) = self.gpus_per_task {
-                command.env(MASK, Vec::from_iter(cards.split(',').skip(local * each).take(each)).join(","));
-            }
+            command.envs(cards.masks_of_task(local, self.gpus_per_task));
             command
         };
         tasks.iter().enumerate().map(command).collect()
@@ -109,6 +115,14 @@ impl Tasks {
         self.running.is_empty()
     }
 
+    /// Sends the signal to those of their processes that catch it.
+    pub fn warn(&self, signal: Signal) {
+        let (me, mut members) = (Pid::this(), descendants::of_myself().members);
+        let is_task = |pid: i32| self.running.iter().any(|child| child.id() == pid as u32);
+        members.retain(|member| member.ppid != me.as_raw() || is_task(member.pid));
+        warning::send_to_catchers(signal, me, &members);
+    }
+
     pub fn kill(&mut self) {
         // A task may have exited just now.
         self.running.iter_mut().for_each(|child| drop(child.kill()));
@@ -131,9 +145,9 @@ impl WarningRelay {
         signals.into_iter().map(catch).collect::<io::Result<_>>().map(WarningRelay)
     }
 
-    pub fn pass_on(&self) {
-        for (signal, _) in self.0.iter().filter(|(_, has_come)| has_come.swap(false, Ordering::Relaxed)) {
-            warning::send_if_caught(*signal, Pid::this(), &descendants::of_myself().members);
-        }
+    /// The signals that have come since the last call.
+    pub fn caught(&self) -> Vec<Signal> {
+        let caught = self.0.iter().filter(|(_, has_come)| has_come.swap(false, Ordering::Relaxed));
+        caught.map(|(signal, _)| *signal).collect()
     }
 }

@@ -10,7 +10,7 @@ use gpudibs_pool::account;
 /// or empty for a job on one.
 pub fn variables(spec: &Spec, script: &SlurmScript, run: &Run, nodes: &[String]) -> Vec<(String, OsString)> {
     let number = job_number(spec.job_id.short());
-    let mut numbers = vec![("CPUS_PER_TASK", spec.cpus_per_task())];
+    let mut numbers = vec![("CPUS_PER_TASK", spec.cpus_per_task().or(script.cpus_per_task))];
     let mut texts =
         vec![("JOB_NAME", spec.job_name.clone()), ("SUBMIT_HOST", spec.launcher.machine.host_name.clone())];
     if let Some((_, index)) = spec.params.iter().find(|(key, _)| key == ARRAY_KEY) {

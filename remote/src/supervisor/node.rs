@@ -9,7 +9,7 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, Stop, Warning, files};
+use gpudibs_jobs::{Attempt, Stop, files};
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
 
@@ -33,13 +33,13 @@ pub(crate) fn run(
     let mut child = Command::new(program).args(arguments).spawn()?;
     // A signal from Slurm is for the command, which must have the time to act on it.
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1, Signal::SIGUSR2]).thread_block()?;
-    let (signal, mut warned) = (attempt.spec()?.warning.as_ref().and_then(Warning::signal), None);
+    let (warning, mut warned) = (attempt.spec()?.warning, None);
     while !attempt.dir.has(files::STOPPING).unwrap_or(false) {
-        if let Some(signal) = signal
+        if let Some(warning) = &warning
             && let stop @ Some(Stop::Warned(_)) = attempt.recorded_stop()
             && stop != warned
         {
-            warning::send(signal, Pid::this(), &descendants::of_myself().members);
+            warning::send(warning, Pid::this(), &descendants::of_myself().members);
             warned = stop;
         }
         if let Some(status) = child.try_wait()? {
@@ -50,10 +50,10 @@ pub(crate) fn run(
         sleep(TICK);
         attempt.dir.refresh();
     }
-    let signal = signal.filter(|_| attempt.recorded_stop().is_some_and(|stop| stop.opens_with_warning()));
-    if signal
-        .is_some_and(|signal| warning::send_if_caught(signal, Pid::this(), &descendants::of_myself().members))
-    {
+    let warning = warning.filter(|_| attempt.recorded_stop().is_some_and(|stop| stop.opens_with_warning()));
+    if warning.is_some_and(|warning| {
+        warning::send_if_caught(&warning, Pid::this(), &descendants::of_myself().members)
+    }) {
         child.wait()?;
     }
     end_all(ENDLESS_GRACE);

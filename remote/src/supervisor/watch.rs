@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Sender};
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{HostUse, Stop, Tickets, Warning};
+use gpudibs_jobs::{HostUse, Stop, Tickets};
 use gpudibs_pool::OrLog;
 use gpudibs_process::cgroup::MemoryCgroup;
 use nix::sys::signal::{SigSet, Signal};
@@ -170,7 +170,7 @@ impl Watch<'_> {
             warnings.warned_of = limits.time_limit;
             self.record(Stop::Warned(limits.time_limit?));
             let members = self.children.to_signal(descendants::of_myself().members);
-            warning::send(warning.signal()?, self.job.leader, &members);
+            warning::send(warning, self.job.leader, &members);
         }
         None
     }
@@ -196,7 +196,7 @@ impl Watch<'_> {
             job.spec.grace(&job.pool).min(if is_by_slurm { GRACE_AFTER_SLURM } else { Duration::MAX });
         let warning =
             job.spec.warning.as_ref().filter(|_| stop.as_ref().is_some_and(Stop::opens_with_warning));
-        let waves = Waves::new(job.leader, grace).opened_by(warning.and_then(Warning::signal));
+        let waves = Waves::new(job.leader, grace).opened_by(warning);
         self.children.end_all(waves, self.control, || tell(&self.to_files, Message::Look));
     }
 

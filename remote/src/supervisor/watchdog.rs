@@ -105,13 +105,12 @@ pub(crate) fn keep_time_limit(
         };
         if let Some(warning) =
             spec.warning.as_ref().filter(|_| folder.recorded_stop() != Some(Stop::Warned(limit)))
-            && let Some(signal) = warning.signal()
             && sleep_until(limit.saturating_sub(warning.lead()))
         {
             // Without the record, a job that saves and exits with 0 would pass for completed.
             if folder.record_stop(Stop::Warned(limit)).is_ok() {
                 warning::send(
-                    signal,
+                    warning,
                     Pid::from_raw(run.holder.group.pid),
                     &descendants::of_orphans(&run.holder, &[]),
                 );

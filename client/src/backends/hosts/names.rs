@@ -11,6 +11,6 @@ pub fn check_host_names(context: &Context, names: &[String]) -> Result<()> {
     // A pool without any host has an error of its own.
     context.hosts()?;
     let nearest = text::nearest(unknown, known()).unwrap_or_default();
-    Err(Failure::usage(format!("the pool has no host {unknown}"))
+    Err(Failure::never_fits(format!("the pool has no host {unknown}"))
         .hint(format!("the nearest is {nearest}; `gpudibs gpus` lists them all")))
 }

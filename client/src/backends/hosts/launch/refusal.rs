@@ -76,7 +76,7 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
         };
         Failure::failed(message).hint("`gpudibs doctor` gives the fix for each")
     } else if able > 0 {
-        Failure::usage(format!(
+        Failure::never_fits(format!(
             "the job needs {wanted} hosts, and only {able} could ever give it {}",
             count(gpus, "suitable GPU")
         ))
@@ -95,13 +95,13 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
                 .hint("submit from a folder on the shared disk, or name one with --workdir"),
         }
     } else if let Some(why) = lack_of_every_host(candidates, criteria) {
-        Failure::usage(why).hint("ask for less with --cpus or --mem")
+        Failure::never_fits(why).hint("ask for less with --cpus or --mem")
     } else if let Some(share_mb) = criteria.needs.share_mb.filter(|_| gpus == 1) {
         let [share, reserve] = [share_mb, criteria.rules.sharing.reserve_mb].map(gigabytes);
         Failure::usage(format!("no card could ever give a share of {share}, and keep a reserve of {reserve}"))
             .hint("ask for less, or leave out --share to have a card to yourself")
     } else {
-        Failure::usage(format!("no host could ever give this job {}", count(gpus, "suitable GPU")))
+        Failure::never_fits(format!("no host could ever give this job {}", count(gpus, "suitable GPU")))
             .hint("ask for less; `gpudibs gpus --long` shows what there is")
     }
 }
