@@ -75,8 +75,9 @@ fn one_or_pruned(context: &Context, word: &str) -> Result<Job> {
     }
     let named = || ids.iter().filter(|id| id.name() == safe_name);
     let has_name = |job: &Job| is_called(job, word);
-    let by_hex =
-        load(context, &folder, ids.iter().filter(|id| !hex.is_empty() && id.short().starts_with(&hex)));
+    // A short name such as `a` is also the start of many ids, by chance.
+    let may_be_hex = hex.len() >= 4 || (!hex.is_empty() && newest.is_none());
+    let by_hex = load(context, &folder, ids.iter().filter(|id| may_be_hex && id.short().starts_with(&hex)));
     let by_name = load(context, &folder, named().filter(|id| active.contains(id)));
     let mut unfinished: Vec<&Job> =
         by_name.iter().filter(|job| has_name(job)).chain(&by_hex).filter(|job| !job.is_finished()).collect();

@@ -53,7 +53,12 @@ pub fn run(args: &Args) -> Result<u8> {
 
 /// If a script has started this process, answers it and exits.
 pub fn answer_if_asked(definitions: fn() -> clap::Command) {
-    CompleteEnv::with_factory(|| definitions().mut_subcommands(|it| it.mut_args(with_names)))
+    let completed = |command: clap::Command| {
+        let needs_unfinished =
+            ["exec", "forward", "cancel", "requeue", "update"].contains(&command.get_name());
+        command.mut_args(|option| with_names(option, needs_unfinished))
+    };
+    CompleteEnv::with_factory(|| definitions().mut_subcommands(completed))
         .var(variables::COMPLETE)
         .complete();
 }
@@ -61,7 +66,7 @@ pub fn answer_if_asked(definitions: fn() -> clap::Command) {
 /// Each name, with a short description.
 type Names = Vec<(String, String)>;
 
-fn with_names(option: clap::Arg) -> clap::Arg {
+fn with_names(option: clap::Arg, needs_unfinished: bool) -> clap::Arg {
     let names: fn() -> Option<Names> =
         match option.get_value_names().and_then(|names| Some(names.first()?.as_str())) {
             _ if option.get_id() == "batch" => batches,
@@ -69,7 +74,8 @@ fn with_names(option: clap::Arg) -> clap::Arg {
                 || Some(Status::ALL.map(|it| (it.to_string(), String::new())).into())
             }
             _ if option.get_id() == "force" || option.get_id().as_str().ends_with("host") => hosts,
-            Some("JOB") => jobs,
+            Some("JOB") if needs_unfinished => || jobs(0),
+            Some("JOB") => || jobs(RECENT),
             _ => return option,
         };
     option.add(ArgValueCompleter::new(move |typed: &OsStr| {
@@ -85,8 +91,9 @@ fn with_names(option: clap::Arg) -> clap::Arg {
     }))
 }
 
-fn jobs() -> Option<Names> {
-    let jobs = select::current(&*pool()?, Some(&account::my_name()), RECENT).ok()?;
+/// Those that wait or run, and so many that have ended.
+fn jobs(ended: usize) -> Option<Names> {
+    let jobs = select::current(&*pool()?, Some(&account::my_name()), ended).ok()?;
     let jobs = Vec::from_iter(jobs.iter().rev().filter(|job| !job.is_withdrawn()));
     let by_name = BTreeSet::from_iter(jobs.iter().map(|job| job.id().name()).chain(["last"]));
     let by_hex =

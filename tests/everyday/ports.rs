@@ -137,3 +137,25 @@ fn as_root_a_port_of_another_network_is_closed_to_other_users() {
     lab.run(&format!("cancel {id}")).ok();
     forward.run().ok().says("was turned away");
 }
+
+#[test]
+fn a_server_that_listens_later_than_its_helper_gets_the_address() {
+    let lab = Lab::with_one_gpu().over_ssh("");
+    let helper_first = "import os, socket, time
+if os.fork() == 0:
+    socket.create_server(('127.0.0.1', 0)).accept()
+    time.sleep(600)
+while not os.path.exists('../gate'):
+    time.sleep(0.02)
+";
+    let command = serving(&lab, "0", "127.0.0.1");
+    lab.write("work/server.py", format!("{helper_first}{SERVER}"));
+    let id = lab.run(&format!("submit {command}")).ok().stdout;
+    let mut forward = lab.command(&format!("forward {id}")).spawn().unwrap();
+    let port = port_said_by(&mut forward);
+    lab.open_gate();
+    assert_eq!(port_said_by(&mut forward), port);
+    await_page(port, 1);
+    lab.run(&format!("cancel {id}")).ok();
+    forward.run().ok();
+}

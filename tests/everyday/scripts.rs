@@ -172,6 +172,11 @@ fn what_would_change_the_result_is_refused() {
     }
     write_script(&lab, "#SBATCH -G1\nexport CUDA_VISIBLE_DEVICES=3");
     lab.run("submit --script job.sbatch").exits(2).says("other cards than those that are locked");
+    write_script(&lab, "#SBATCH -G1\ncp -r data $SLURM_TMPDIR/$SLURM_JOB_PARTITION");
+    lab.run("submit --script job.sbatch").exits(2).says("--env SLURM_TMPDIR=FOLDER");
+    lab.run("submit --dry-run --script job.sbatch --env SLURM_TMPDIR=/tmp")
+        .ok()
+        .says("will not be set: SLURM_JOB_PARTITION");
     lab.run("submit --script missing").exits(2).says("cannot read missing");
     assert_eq!(lab.names_in("pool/jobs"), [""; 0]);
 

@@ -1,6 +1,6 @@
 //! Giving a request its defaults.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use gpudibs_pool::text;
@@ -73,6 +73,7 @@ impl<'a> Defaults<'a> {
         request.resources.sbatch_option.extend(given_to_slurm);
         if let Some(path) = &script {
             script::add_fallbacks(client, path, request);
+            script::check_variables(client, path, request)?;
         }
 
         let is_option =
@@ -112,7 +113,9 @@ fn layers_of<'a>(files: &[&'a DefaultsFile], profile: Option<&str>) -> Result<Ve
     };
     let mut layers = Vec::from_iter(files.iter().filter_map(of_profile));
     if let Some(name) = profile.filter(|_| layers.is_empty()) {
-        let known = Vec::from_iter(files.iter().flat_map(|file| file.profiles.keys()).map(String::as_str));
+        let known =
+            BTreeSet::from_iter(files.iter().flat_map(|file| file.profiles.keys()).map(String::as_str));
+        let known = Vec::from_iter(known);
         return Err(Failure::usage(format!("there is no profile `{name}`")).hint(match known.is_empty() {
             true => format!("write [profiles.{name}] in gpudibs.toml, or in your config.toml"),
             false => format!("there are {}", known.join(", ")),

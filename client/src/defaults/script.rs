@@ -12,8 +12,8 @@ use crate::client::Client;
 use crate::failure::{Failure, Result};
 use crate::option_file::Settings;
 use crate::paths::absolute;
-use crate::request::{JobRequest, ScriptAsRead};
-use crate::slurm_script::{Target, Translation, translate};
+use crate::request::{JobRequest, ScriptAsRead, variable_names};
+use crate::slurm_script::{Target, Translation, translate, unset_variables};
 use crate::sweep::MOST_JOBS;
 
 /// Slurm's own limit.
@@ -52,6 +52,28 @@ fn array_of(values: &str) -> Option<TaskArray> {
     let indices: Vec<u32> = values.iter().map(|value| value.parse().ok()).collect::<Option<_>>()?;
     let step = if let [first, second, ..] = indices[..] { first.abs_diff(second) } else { 1 };
     TaskArray::of(&indices, step)
+}
+
+/// Names the variables that the script reads and will not have. A missing folder would put its files at `/`, and is refused.
+pub fn check_variables(client: &Client, path: &Path, request: &JobRequest) -> Result<()> {
+    let Some(script) = request.script_as_read.as_ref() else { return Ok(()) };
+    let mut unset = unset_variables(&script.text, script.terms.array.is_some());
+    let passed = variable_names(&request.environment.env);
+    unset.retain(|name| !passed.contains(name) && client.backend.require(Feature::SlurmOptions).is_err());
+    if let Some(name) = unset.iter().find(|name| name.ends_with("DIR") || name.contains("SCRATCH")) {
+        return Err(Failure::usage(format!(
+            "{} uses the folder ${name}, which only its own cluster sets",
+            path.display()
+        ))
+        .hint(format!("name one with --env {name}=FOLDER")));
+    } else if !unset.is_empty() {
+        client.warn(format!(
+            "{} reads variables that will not be set: {}",
+            path.display(),
+            Vec::from_iter(unset).join(", ")
+        ));
+    }
+    Ok(())
 }
 
 /// Sets what Slurm would, for what nothing else has given a value.

@@ -18,6 +18,8 @@ use crate::job::Job;
 
 /// How long a host gets to answer.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// How long the search goes on after it has found a port. TensorBoard listens later than the helper that it starts.
+const SETTLING: Duration = Duration::from_secs(60);
 
 /// One port that has been brought to this machine.
 #[derive(Serialize, JsonSchema)]
@@ -36,8 +38,15 @@ pub struct Forwarder {
     listeners: BTreeMap<usize, (u16, SharedTarget)>,
     /// The number of the attempt that they lead to.
     attempt: Option<u32>,
-    /// When the job's host was first asked what it listens on, and when it is next.
-    search: Option<(Instant, Instant)>,
+    search: Option<Search>,
+}
+
+/// Asking the job's host again and again what the job listens on.
+struct Search {
+    /// When it began, or last found something new.
+    changed_at: Instant,
+    due: Instant,
+    found: Vec<SocketAddr>,
 }
 
 impl Forwarder {
@@ -58,7 +67,7 @@ impl Forwarder {
         })
     }
 
-    /// Call it with each new look at the job. Returns the ports once for each attempt, when they lead to it.
+    /// Call it with each new look at the job. Returns the ports whenever they have come to lead to something new.
     pub fn follow(&mut self, job: &Job) -> Result<Vec<Forwarded>> {
         job.require_mine()?;
         if !matches!(job.state, State::Starting(_) | State::Running(_)) {
@@ -67,9 +76,10 @@ impl Forwarder {
                 .values()
                 .for_each(|(_, target)| *target.lock().unwrap_or_else(PoisonError::into_inner) = None);
             return Ok(Vec::new());
-        } else if self.attempt == Some(job.attempt.id.number) {
+        } else if self.attempt == Some(job.attempt.id.number) && self.search.is_none() {
             return Ok(Vec::new());
         }
+        self.search.take_if(|search| !search.found.is_empty() && self.attempt != Some(job.attempt.id.number));
         let run = job.running_node(self.rank)?;
         let wanted = self.wanted(job, run)?;
         if !wanted.is_empty() {
@@ -85,21 +95,34 @@ impl Forwarder {
                 Ok(pairs.iter().map(|pair| on_loopback(pair.local, pair.remote)).collect())
             }
             PortChoice::Own => Ok(Vec::from_iter(run.port().map(|port| on_loopback(None, port)))),
-            PortChoice::Listening => {
-                let now = Instant::now();
-                let (began, due) = self.search.unwrap_or((now, now));
-                if now < due {
-                    return Ok(Vec::new());
-                }
-                let found = worth_forwarding(&self.client.processes(job, self.rank, PATIENCE)?, run.port());
-                if found.is_empty() && self.search.is_none() {
-                    self.client.note(format!("waiting for {} to listen on a port", job.label()));
-                }
-                let pause = (began.elapsed() / 4).clamp(Duration::from_millis(500), Duration::from_secs(30));
-                self.search = found.is_empty().then(|| (began, Instant::now() + pause));
-                Ok(found.into_iter().map(Wanted::at).collect())
-            }
+            PortChoice::Listening => Ok(self.search(job, run)?.into_iter().map(Wanted::at).collect()),
         }
+    }
+
+    /// What the job listens on, if that is news.
+    fn search(&mut self, job: &Job, run: &Run) -> Result<Vec<SocketAddr>> {
+        let (now, is_first) = (Instant::now(), self.search.is_none());
+        let search = self.search.get_or_insert(Search { changed_at: now, due: now, found: Vec::new() });
+        if now < search.due {
+            return Ok(Vec::new());
+        }
+        let found = match self.client.processes(job, self.rank, PATIENCE) {
+            Ok(processes) => worth_forwarding(&processes, run.port()),
+            // What is forwarded already outlasts a dropped connection.
+            Err(_) if !search.found.is_empty() => Vec::new(),
+            Err(failure) => return Err(failure),
+        };
+        if found.is_empty() && is_first {
+            self.client.note(format!("waiting for {} to listen on a port", job.label()));
+        }
+        let is_news = !found.is_empty() && found != search.found;
+        if is_news {
+            (search.changed_at, search.found) = (now, found.clone());
+        }
+        let quiet = search.changed_at.elapsed();
+        search.due = Instant::now() + (quiet / 4).clamp(Duration::from_millis(500), Duration::from_secs(30));
+        self.search.take_if(|search| !search.found.is_empty() && quiet > SETTLING);
+        Ok(if is_news { found } else { Vec::new() })
     }
 
     fn open(&mut self, at: usize, run: &Run, Wanted { local, name, remote }: Wanted) -> Result<Forwarded> {
