@@ -7,6 +7,7 @@ mod backends;
 mod by_hand;
 mod everyday;
 mod gpus;
+mod hardware;
 mod harness;
 mod interface;
 mod long_jobs;

@@ -128,6 +128,8 @@ class RealGpu(unittest.TestCase):
         self.assertEqual(
             [card["uuid"], card["name"], probe["driver_version"]], nvidia_smi("uuid", "name", "driver_version")
         )
+        self.assertEqual([card["compute_capability"]], nvidia_smi("compute_cap"))
+        self.assertIn(card["cuda_version"], output_of("nvidia-smi"))
         for kind in ["total", "used", "free", "reserved"]:
             self.assertAlmostEqual(card[f"memory_{kind}_mb"], int(nvidia_smi(f"memory.{kind}")[0]), delta=1, msg=kind)
         self.assertAlmostEqual(card["temperature_c"], int(nvidia_smi("temperature.gpu")[0]), delta=5)

@@ -39,6 +39,7 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
+      - run: rustup target add aarch64-unknown-linux-gnu
       - run: scripts/dist
       - run: scripts/test-install --built
       - uses: actions/upload-artifact@v4

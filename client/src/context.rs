@@ -1,6 +1,6 @@
 //! What all work on a pool needs: the pool itself, and the caller's observer.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -8,7 +8,7 @@ use gpudibs_pool::{Host, Pool};
 
 use crate::events::{Event, Observer};
 use crate::failure::{Failure, Result};
-use crate::helper;
+use crate::helper::Helpers;
 
 /// A clone is cheap, and may go to another thread.
 #[derive(Clone)]
@@ -21,7 +21,7 @@ pub struct Context {
 /// What is found out once, for all clones.
 #[derive(Default)]
 struct Memory {
-    helper: OnceLock<PathBuf>,
+    helpers: OnceLock<Helpers>,
     has_reconciled: AtomicBool,
 }
 
@@ -65,18 +65,23 @@ impl Context {
         self.memory.has_reconciled.load(Ordering::Relaxed)
     }
 
-    /// This release's helper in the pool. It is put there if it is missing.
-    pub(crate) fn helper(&self) -> Result<&Path> {
-        if let Some(path) = self.memory.helper.get() {
-            return Ok(path);
+    /// This release's helpers in the pool. They are put there if they are missing.
+    pub(crate) fn helpers(&self) -> Result<&Helpers> {
+        if let Some(helpers) = self.memory.helpers.get() {
+            return Ok(helpers);
         }
-        let path = helper::install(&self.pool)?;
-        Ok(self.memory.helper.get_or_init(|| path))
+        let helpers = Helpers::install(&self.pool)?;
+        Ok(self.memory.helpers.get_or_init(|| helpers))
     }
 
-    /// The name of the helper's file, which tells its release.
+    /// The one for this machine's processor type.
+    pub(crate) fn helper(&self) -> Result<&Path> {
+        Ok(&self.helpers()?.own)
+    }
+
+    /// The name that tells their release.
     pub(crate) fn helper_name(&self) -> Result<String> {
-        Ok(self.helper()?.file_name().unwrap_or_default().to_string_lossy().into())
+        Ok(self.helpers()?.release.clone())
     }
 
     /// Every host, disabled ones too.

@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use gpudibs_pool::text;
 use gpudibs_process::frames::{self, LONGEST_FRAME};
 use gpudibs_protocol::shell_lines::HELLO;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -40,7 +41,8 @@ pub struct Link {
 }
 
 pub enum Received {
-    Hello,
+    /// With the host's processor type.
+    Hello(String),
     /// A line that is a frame.
     Frame(Vec<u8>),
     /// It prints without a line break.
@@ -112,7 +114,10 @@ impl Link {
                 taken += line.len();
                 match self.greeted {
                     true => frames::is_frame(line).then(|| Received::Frame(line.into())),
-                    false => (line.trim_ascii() == HELLO).then_some(Received::Hello),
+                    false => line
+                        .trim_ascii()
+                        .strip_prefix(HELLO)
+                        .map(|rest| Received::Hello(text::printable(&text::decode(rest.trim_ascii())))),
                 }
             });
         self.inbox.drain(..taken);

@@ -17,7 +17,7 @@ pub(crate) const CAP: u64 = 16 << 20;
 
 /// What gpudibs sets for a job, whatever the submitter had.
 pub const SET_BY_GPUDIBS: [&str; 22] = [
-    "CUDA_VISIBLE_DEVICES",
+    variables::CUDA_MASK,
     "CUDA_DEVICE_ORDER",
     variables::JOB_ID,
     variables::JOB_DIR,

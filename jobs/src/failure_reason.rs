@@ -6,7 +6,9 @@ use regex_lite::Regex;
 
 /// How the CUDA driver, its libraries, ROCm and the frameworks report that GPU memory has run out.
 const OUT_OF_MEMORY: &str = "(CUDA|HIP|GPU|XPU) out of memory|(CUDA|HIP|[Cc]uda|cuda runtime|CUDA driver) [Ee]rror.*out of memory\
-    |CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory|(torch|cuda|memory)\\.OutOfMemoryError\
+    |CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipError(OutOfMemory|MemoryAllocation)|(torch|cuda|memory)\\.OutOfMemoryError\
+    |(HIP(BLAS|SOLVER|SPARSE)_STATUS|HIPFFT)_ALLOC_FAILED|rocblas_status_memory_error|miopenStatusAllocFailed|HIP_ERROR_OutOfMemory\
+    |(ROCm error|hip\\w* fail|HIP fail).*out of memory|HSA_STATUS_ERROR_OUT_OF_RESOURCES\
     |CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED|CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED\
     |RESOURCE_EXHAUSTED:.*([Oo]ut of memory|[Ff]ailed to allocate)|OOM when allocating|(CUDA|[Cc]uda)\\w* fail.*out of memory\
     |Failed to CUDA (calloc|malloc)|Allocator \\(GPU\\w*\\) ran out of memory|ResourceExhaustedError.*(OOM|[Ff]ailed to allocate)\
@@ -21,9 +23,10 @@ const DRIVER_ERROR: &str = "CUDA(-capable device\\(s\\) is/are|-capable devices 
     |No CUDA GPUs are available|CUDA driver initialization failed|CUDA unknown error|Found no NVIDIA driver|system not yet initialized\
     |unsupported display driver / cuda driver combination|forward compatibility was attempted|Driver/library version mismatch\
     |CUDA driver version is insufficient|NVIDIA driver on your system is too old|cuInit.*(fail|error|ERROR)|fail.*cuInit\
+    |No HIP GPUs are available|no ROCm-capable device is detected|hipErrorNoDevice\
     |CUDA_ERROR_(NO_DEVICE|DEVICE_UNAVAILABLE|SYSTEM_NOT_READY|SYSTEM_DRIVER_MISMATCH)|cudaError(NoDevice|DevicesUnavailable|SystemNotReady)";
 /// Errors on the device that the program has caused.
-const PROGRAM_ERROR: &str = "device-side assert triggered|illegal (memory access|instruction)|misaligned address\
+const PROGRAM_ERROR: &str = "device-side assert triggered|illegal (memory access|instruction)|misaligned address|Memory access fault by GPU\
     |CUDA_ERROR_(ASSERT|ILLEGAL_\\w+|MISALIGNED_ADDRESS)|cudaError(Assert|Illegal\\w+|MisalignedAddress)";
 /// Marks a message about memory after which the program goes on.
 const SURVIVED: &str = "this is not a failure";
@@ -204,6 +207,11 @@ mod tests {
             "ValueError: No available memory for the cache blocks. Try increasing `gpu_memory_utilization`",
             "W bfc_allocator.cc:485] Allocator (GPU_0_bfc) ran out of memory trying to allocate 1GiB",
             "torch.OutOfMemoryError: HIP out of memory",
+            "RuntimeError: HIP error: out of memory",
+            "RuntimeError: CUDA error: HIPBLAS_STATUS_ALLOC_FAILED when calling `hipblasCreate(handle)`",
+            "RuntimeError: miopenStatusAllocFailed",
+            "ROCm error: out of memory",
+            "hipMalloc failed: out of memory",
             "cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 8 bytes",
         ] {
             assert_eq!(

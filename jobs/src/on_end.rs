@@ -127,7 +127,7 @@ fn shell(environment: Environment, workdir: &Path) -> Command {
         .envs(environment)
         .env_remove(variables::INPUT)
         .env_remove(variables::SCRIPT)
-        .env("CUDA_VISIBLE_DEVICES", "");
+        .envs([variables::CUDA_MASK, variables::ROCR_MASK].map(|mask| (mask, "")));
     command.current_dir(if workdir.is_dir() { workdir } else { Path::new("/") });
     command
 }

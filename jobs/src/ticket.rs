@@ -84,8 +84,11 @@ impl Ticket {
 impl Versioned for Ticket {
     fn version(&self) -> u64 {
         let Needs { preemptible, cpus, memory_mb, .. } = self.needs;
-        let has_new_needs =
-            preemptible || cpus.is_some() || memory_mb.is_some() || self.needs.nodes.is_some();
+        let has_new_needs = preemptible
+            || cpus.is_some()
+            || memory_mb.is_some()
+            || self.needs.nodes.is_some()
+            || self.needs.names_hardware();
         let has_new_terms =
             self.after_list.is_some() || self.revision > 0 || self.is_resumable || self.has_script;
         1 + u64::from(has_new_terms || has_new_needs)

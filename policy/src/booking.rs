@@ -119,6 +119,9 @@ pub fn earliest_opening(
     waits: bool,
 ) -> Option<Opening> {
     const MINUTE: i64 = 60_000_000;
+    if criteria.lack_of_arch(view.arch).is_some() {
+        return None;
+    }
     let usable =
         view.cards.iter().filter(|card| card.mismatch(criteria).is_none() && card.gpu.fault.is_none());
     let usable: Vec<(&Card, i64)> = usable

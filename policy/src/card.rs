@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Advice, Amount, Gpu, MachineLoad, Resources, Suspicion};
+use crate::{Advice, Amount, Arch, Gpu, MachineLoad, Resources, Suspicion, Vendor, Version};
 
 /// A host as it sees itself: its probe together with its locks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -12,6 +12,8 @@ pub struct HostView {
     pub cards: Vec<Card>,
     /// How many more jobs without a GPU it would take.
     pub free_cores: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub arch: Option<Arch>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub machine: Option<MachineLoad>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -75,6 +77,10 @@ pub enum Obstacle {
     NotAskedFor,
     NotVisible,
     Outgrown { mb: u64 },
+    Integrated,
+    OtherVendor(Vendor),
+    OldCard { has: Option<Version>, needed: Version },
+    OldDriver { has: Option<Version>, needed: Version },
     OtherModel,
     TooSmall { ceiling_mb: u64, needed_mb: u64 },
     Mig,

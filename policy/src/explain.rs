@@ -9,7 +9,17 @@ impl fmt::Display for Obstacle {
         match self {
             Self::Excluded => write!(f, "excluded in pool.toml"),
             Self::NotAskedFor => write!(f, "not among --gpu-ids"),
-            Self::NotVisible => write!(f, "not in your CUDA_VISIBLE_DEVICES"),
+            Self::NotVisible => write!(f, "not in your CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES"),
+            Self::Integrated => write!(f, "integrated, beside a real card"),
+            Self::OtherVendor(vendor) => write!(f, "only for --vendor {vendor}"),
+            Self::OldCard { has: Some(has), needed } => {
+                write!(f, "of compute capability {has}, and {needed} is needed")
+            }
+            Self::OldCard { has: None, .. } => write!(f, "of unknown compute capability"),
+            Self::OldDriver { has: Some(has), needed } => {
+                write!(f, "with a driver for CUDA {has}, and {needed} is needed")
+            }
+            Self::OldDriver { has: None, .. } => write!(f, "with a driver for an unknown CUDA release"),
             Self::Outgrown { mb } => write!(f, "smaller than the {mb} MB that it ran out of"),
             Self::OtherModel => write!(f, "another model"),
             Self::TooSmall { ceiling_mb, needed_mb } => {
@@ -84,6 +94,9 @@ impl Card {
 /// What a host has free and what is wrong with the rest, such as
 /// `2 of 4 free: GPUs 0,1 running ana's job 51be03aa`.
 pub fn shortage(view: &HostView, criteria: Criteria) -> String {
+    if let Some(lack) = criteria.lack_of_arch(view.arch) {
+        return lack.to_string();
+    }
     let cards = shortage_of_cards(view, criteria);
     view.lack(criteria).map_or(cards.clone(), |lack| format!("{lack}; {cards}"))
 }
@@ -124,8 +137,11 @@ fn shortage_of_cards(view: &HostView, criteria: Criteria) -> String {
         _ => format!("GPUs {} {why}", indices.join(",")),
     });
     let reasons = reasons.collect::<Vec<_>>().join("; ");
+    let is_split = free >= criteria.needs.gpus as usize
+        && view.most_of_one_vendor(|card| card.obstacle(criteria).is_none()) < criteria.needs.gpus as usize;
+    let of_whom = if is_split { ", of two vendors" } else { "" };
     let separator = if reasons.is_empty() { "" } else { ": " };
-    format!("{free} of {total} free{separator}{reasons}")
+    format!("{free} of {total} free{of_whom}{separator}{reasons}")
 }
 
 fn roughly(seconds: u64) -> String {

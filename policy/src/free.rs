@@ -4,6 +4,7 @@ use crate::booking::after;
 use crate::needs::NEVER_FREE_MB;
 use crate::{
     Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, Lack, Needs, Obstacle, Occupant, Rules, Sample, Sharer,
+    Vendor,
 };
 
 impl Card {
@@ -40,7 +41,19 @@ impl Card {
         let names_it = |entry: &String| {
             entry.parse().map_or(gpu.uuid.starts_with(entry), |index: u32| index == gpu.index)
         };
-        if !needs.visible.is_empty() && !needs.visible.iter().any(names_it) {
+        let is_visible = match gpu.vendor {
+            Vendor::Nvidia => needs.visible.is_empty() || needs.visible.iter().any(names_it),
+            Vendor::Amd => needs
+                .visible_to_rocm
+                .as_ref()
+                .zip(gpu.rocr_index)
+                .is_none_or(|(all, index)| all.contains(&index)),
+        };
+        if gpu.integrated {
+            return Some(Obstacle::Integrated);
+        } else if let Some(obstacle) = criteria.other_hardware(gpu) {
+            return Some(obstacle);
+        } else if !is_visible {
             return Some(Obstacle::NotVisible);
         }
         if let Some(mb) = needs.outgrown_mb.filter(|&mb| gpu.memory_total_mb.is_some_and(|total| total < mb))
@@ -142,8 +155,11 @@ impl HostView {
 
     /// Whether some user's job could have a card or a share of one now, without options that let it in beside others.
     pub fn has_card_to_give(&self, rules: &Rules) -> bool {
-        let smallest =
-            [None, Some(1)].map(|share_mb| Needs { share_mb, min_free_mem_mb: Some(0), ..Needs::default() });
+        let smallest = [None, Some(1)].map(|share_mb| Needs {
+            share_mb,
+            min_free_mem_mb: Some(0),
+            ..Needs::on_any_hardware()
+        });
         smallest
             .iter()
             .any(|needs| self.cards.iter().any(|card| card.obstacle(Criteria::new(needs, rules)).is_none()))
@@ -151,6 +167,9 @@ impl HostView {
 
     /// What the host lacks for the job beside cards. A host whose resources are not known lacks nothing.
     pub fn lack(&self, criteria: Criteria) -> Option<Lack> {
+        if let Some(lack) = criteria.lack_of_arch(self.arch) {
+            return Some(lack);
+        }
         let (mut resources, needed) = (self.resources?, criteria.amount());
         self.requests.iter().for_each(|request| resources.promise(request.amount));
         resources.lack_for_good(needed).or_else(|| resources.lack_now(needed))
@@ -158,10 +177,11 @@ impl HostView {
 
     /// Whether the host would lack nothing for the job if all jobs with promises had ended.
     pub(crate) fn lacks_only_what_is_promised(&self, criteria: Criteria) -> bool {
-        self.resources.is_none_or(|mut resources| {
-            resources.release(resources.promised, 0);
-            resources.lack_now(criteria.amount()).is_none()
-        })
+        criteria.lack_of_arch(self.arch).is_none()
+            && self.resources.is_none_or(|mut resources| {
+                resources.release(resources.promised, 0);
+                resources.lack_now(criteria.amount()).is_none()
+            })
     }
 
     /// Whether an ordinary job could have anything now, or once pre-emptible jobs have given way.
@@ -187,9 +207,21 @@ impl HostView {
 
     /// Whether the job would fit if everyone else left and every fault were mended.
     pub fn could_ever_fit(&self, criteria: Criteria) -> bool {
-        let suitable = self.cards.iter().filter(|card| card.mismatch(criteria).is_none());
-        suitable.count() >= criteria.needs.gpus as usize
+        criteria.lack_of_arch(self.arch).is_none()
+            && self.suitable_cards(criteria) >= criteria.needs.gpus as usize
             && self.resources.is_none_or(|resources| resources.lack_for_good(criteria.amount()).is_none())
+    }
+
+    /// The most cards that the job could ever have here.
+    pub fn suitable_cards(&self, criteria: Criteria) -> usize {
+        self.most_of_one_vendor(|card| {
+            criteria.lack_of_arch(self.arch).is_none() && card.mismatch(criteria).is_none()
+        })
+    }
+
+    pub(crate) fn most_of_one_vendor(&self, counts: impl Fn(&Card) -> bool) -> usize {
+        let of = |vendor| self.cards.iter().filter(|card| card.gpu.vendor == vendor && counts(card)).count();
+        of(Vendor::Nvidia).max(of(Vendor::Amd))
     }
 }
 

@@ -3,6 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
+use crate::{Vendor, Version};
+
 /// One probe of one host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ProbeReport {
@@ -31,7 +33,8 @@ impl ProbeReport {
     /// Whether a job's cards must be named by UUID. Indices are the default, since some
     /// frameworks crash on anything else.
     pub fn needs_uuids(&self) -> bool {
-        let shifts_indices = |gpu: &Gpu| gpu.mig || gpu.memory_total_mb.is_none();
+        let shifts_indices =
+            |gpu: &Gpu| gpu.vendor == Vendor::Nvidia && (gpu.mig || gpu.memory_total_mb.is_none());
         self.indices_unreliable || self.gpus.iter().any(shifts_indices)
     }
 }
@@ -46,6 +49,25 @@ pub struct Gpu {
     pub uuid: String,
     #[serde(default)]
     pub name: Option<String>,
+    #[serde(default)]
+    pub vendor: Vendor,
+    /// Of an NVIDIA card, such as "8.6".
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub compute_capability: Option<Version>,
+    /// The latest CUDA release that its driver supports, such as "12.4".
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub cuda_version: Option<Version>,
+    /// Of an AMD card: the name of its instruction set, such as gfx90a.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gfx_target: Option<String>,
+    /// Of an AMD card: its number in `ROCR_VISIBLE_DEVICES`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rocr_index: Option<u32>,
+    /// It is part of the processor, and its host has a real card too. No job gets it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub integrated: bool,
     #[serde(default, deserialize_with = "figure")]
     pub memory_total_mb: Option<u64>,
     #[serde(default, deserialize_with = "figure")]
@@ -72,7 +94,7 @@ pub struct Gpu {
     /// Its compute mode allows one process.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub exclusive_process: bool,
-    /// The UUIDs of the cards that NVLink joins it to.
+    /// The UUIDs of the cards that NVLink or Infinity Fabric joins it to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nvlinks: Vec<String>,
     /// The bridges that lead to it, and its own address last, with slashes between them.
@@ -102,8 +124,9 @@ impl Gpu {
     /// The model as people say it: `A40` for `NVIDIA A40`.
     pub fn model(&self) -> &str {
         let name = self.name.as_deref().unwrap_or("GPU");
-        let name = name.strip_prefix("NVIDIA ").unwrap_or(name);
-        name.strip_prefix("GeForce ").unwrap_or(name)
+        ["NVIDIA ", "GeForce ", "AMD ", "Instinct "]
+            .iter()
+            .fold(name, |name, brand| name.strip_prefix(brand).unwrap_or(name))
     }
 
     /// `3`, or `3.1` for a slice.

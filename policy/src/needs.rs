@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::invalid_value::InvalidValue;
-use crate::{Amount, Gpu};
+use crate::{Amount, Arch, Gpu, Vendor, Version, Wanted};
 
 const DEFAULT_MIN_FREE_MB: u64 = 8 * 1024;
 /// Up to this much stays in use on a card that nobody has.
@@ -56,6 +56,16 @@ pub struct Needs {
     pub exclude_hosts: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_model: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vendor: Option<Wanted<Vendor>>,
+    /// On a lab's own hosts, a submit fills in its own unless the user names one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arch: Option<Wanted<Arch>>,
+    /// For NVIDIA's cards: the least compute capability, and the CUDA release that the driver must support.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_compute: Option<Version>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_cuda: Option<Version>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub gpu_ids: Vec<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -79,6 +89,9 @@ pub struct Needs {
     /// other card.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub visible: Vec<String>,
+    /// The same for AMD's cards, by [`Gpu::rocr_index`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub visible_to_rocm: Option<Vec<u32>>,
     /// It may go to any host without the shared disk, and not only to one that it names.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub sync: bool,
@@ -101,6 +114,10 @@ impl Default for Needs {
             hosts: Vec::new(),
             exclude_hosts: Vec::new(),
             gpu_model: None,
+            vendor: None,
+            arch: None,
+            min_compute: None,
+            min_cuda: None,
             gpu_ids: Vec::new(),
             min_free_mem_mb: None,
             max_util: None,
@@ -110,6 +127,7 @@ impl Default for Needs {
             outgrown_mb: None,
             failed_on: Vec::new(),
             visible: Vec::new(),
+            visible_to_rocm: None,
             sync: false,
             preemptible: false,
             cpus: None,
@@ -170,6 +188,10 @@ pub struct Rules {
     /// The least memory of each tier but the last, in any order.
     pub tiers_mb: Vec<u64>,
     pub strategy: Strategy,
+    /// For a job that names none. `None` is the default of NVIDIA, which a pool without any of those cards waives.
+    pub vendor: Option<Vendor>,
+    /// For a job of a release that did not record its processor type. That was x86-64, if the pool has such a host.
+    pub arch: Wanted<Arch>,
     pub sharing: SharingRules,
     /// How long a job without a time limit is taken to run, when a booking lies ahead.
     pub assumed_time: Duration,
@@ -185,6 +207,8 @@ impl Default for Rules {
             max_util: 10,
             tiers_mb: vec![46_000, 22_000],
             strategy: Strategy::Capacity,
+            vendor: None,
+            arch: Wanted::Only(Arch::X86_64),
             sharing: SharingRules::default(),
             assumed_time: Duration::from_secs(24 * 3600),
             per_gpu: Amount::default(),
@@ -193,10 +217,20 @@ impl Default for Rules {
 }
 
 impl Rules {
+    /// These rules for a pool whose hosts are all known, and have just these vendors and processor types.
+    pub fn for_hardware(&self, vendors: &[Vendor], archs: &[Arch]) -> Rules {
+        let only_other = vendors.first().copied().filter(|_| !vendors.contains(&Vendor::Nvidia));
+        let has_usual_arch = archs.is_empty() || archs.contains(&Arch::X86_64);
+        let arch = if has_usual_arch { self.arch } else { Wanted::Any };
+        Rules { vendor: self.vendor.or(only_other), arch, ..self.clone() }
+    }
+
     /// These rules for a pool that has exactly these cards.
     pub fn for_cards<'a>(&self, cards: impl IntoIterator<Item = &'a Gpu>) -> Rules {
+        let is_usual =
+            |gpu: &&Gpu| !gpu.mig && !gpu.integrated && gpu.vendor == self.vendor.unwrap_or_default();
         // A card of exactly 8 GB never has all of it free.
-        let largest = cards.into_iter().filter(|gpu| !gpu.mig).filter_map(Gpu::ceiling_mb).max();
+        let largest = cards.into_iter().filter(is_usual).filter_map(Gpu::ceiling_mb).max();
         let waived = largest.is_some_and(|mb| mb <= DEFAULT_MIN_FREE_MB + NEVER_FREE_MB).then_some(0);
         Rules { min_free_mem_mb: self.min_free_mem_mb.or(waived), ..self.clone() }
     }
@@ -254,6 +288,8 @@ impl<'a> Criteria<'a> {
         Needs {
             min_free_mem_mb: Some(self.min_free_mb()),
             max_util: Some(self.max_util()),
+            vendor: Some(self.vendor()),
+            arch: Some(self.arch()),
             cpus: Some(self.amount().cpus),
             memory_mb: Some(self.amount().memory_mb),
             ..self.needs.clone()

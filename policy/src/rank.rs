@@ -92,7 +92,7 @@ pub fn card_rank(view: &HostView, card: &Card, criteria: Criteria) -> impl Ord +
     (Grade { host, ..grade(card, criteria) }, usage(card, criteria))
 }
 
-/// The cards of the best `class`. Within that: of one model, then close together, then best by `detail`.
+/// Cards of one vendor, and of the best `class`. Within that: of one model, then close together, then best by `detail`.
 pub(crate) fn best_set<C: Ord, D: Ord>(
     cards: Vec<&Card>,
     wanted: usize,
@@ -104,6 +104,7 @@ pub(crate) fn best_set<C: Ord, D: Ord>(
     }
     let around = |first: &Card| {
         let mut set = cards.clone();
+        set.retain(|card| card.gpu.vendor == first.gpu.vendor);
         set.sort_by_cached_key(|card| {
             let kinship = (card.gpu.name != first.gpu.name, !card.is_idle(), card.gpu.distance(&first.gpu));
             (class(card).max(class(first)), kinship, detail(card), card.gpu.index)
@@ -135,6 +136,7 @@ pub fn best_possible_grade(view: &HostView, criteria: Criteria) -> Option<Grade>
         cards: view.cards.iter().map(emptied).collect(),
         free_cores: 1,
         resources: view.resources,
+        arch: view.arch,
         ..HostView::default()
     };
     let grade = best_offer(&empty, criteria)?.grade;

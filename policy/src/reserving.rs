@@ -39,8 +39,10 @@ pub fn is_worth_moving(here: Duration, there: Duration, earlier_moves: u32) -> b
 /// How many more cards the job needs here, if only gpudibs jobs are in its way. Pre-emptible jobs are not.
 pub(crate) fn missing(view: &HostView, criteria: Criteria) -> Option<usize> {
     let (view, wanted) = (&view.without_preemptible(), criteria.needs.gpus as usize);
-    let free = view.cards.iter().filter(|card| card.obstacle(criteria).is_none()).count();
-    (free + ends_of_jobs(view, criteria).count() >= wanted && view.lacks_only_what_is_promised(criteria))
+    let free = view.most_of_one_vendor(|card| card.obstacle(criteria).is_none());
+    let is_to_be_had =
+        |card: &Card| card.obstacle(criteria).is_none() || end_of_job(card, criteria).is_some();
+    (view.most_of_one_vendor(is_to_be_had) >= wanted && view.lacks_only_what_is_promised(criteria))
         .then(|| wanted.saturating_sub(free))
 }
 
@@ -49,13 +51,16 @@ pub(crate) fn ends_of_jobs<'a>(
     view: &'a HostView,
     criteria: Criteria,
 ) -> impl Iterator<Item = (&'a Card, i64)> {
-    let end = move |card: &Card| match card.obstacle(criteria) {
+    view.cards.iter().filter_map(move |card| Some((card, end_of_job(card, criteria)?)))
+}
+
+fn end_of_job(card: &Card, criteria: Criteria) -> Option<i64> {
+    match card.obstacle(criteria) {
         _ if card.booking_in_the_way(criteria).is_some() => None,
         Some(Obstacle::Held(Hold::Job { ends_by, .. })) => Some(ends_by.unwrap_or(i64::MAX)),
         Some(Obstacle::Shared { .. } | Obstacle::NoRoom { .. }) => {
             card.sharers.iter().map(|sharer| sharer.ends_by.unwrap_or(i64::MAX)).max()
         }
         _ => None,
-    };
-    view.cards.iter().filter_map(move |card| Some((card, end(card)?)))
+    }
 }

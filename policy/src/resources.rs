@@ -4,7 +4,7 @@ use std::ops::Add;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{InvalidValue, count, memory_size};
+use crate::{Arch, InvalidValue, count, memory_size};
 
 /// Zero stands for a job that has not asked, and is promised nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -44,6 +44,8 @@ pub struct Resources {
 /// Why a host cannot give a job its processors or its memory.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum Lack {
+    #[error("has an {has} processor, and the job is for {needed}; --arch chooses")]
+    OtherArch { has: Arch, needed: Arch },
     #[error("has only {}, and {needed} are needed", count(*.has as usize, "CPU"))]
     TooFewCpus { has: u32, needed: u32 },
     #[error("has only {} of RAM, and {} are needed", memory_size(*.has_mb), memory_size(*.needed_mb))]

@@ -93,7 +93,7 @@ impl<'a> StartTimes<'a> {
 
     /// When the job fits on the host, and on which cards. `None` if it never could.
     fn fit(&self, host: usize, criteria: Criteria, earliest: i64) -> Option<(i64, Vec<usize>)> {
-        let (view, free_at) = &self.hosts[host];
+        let (view, free_at) = Some(&self.hosts[host]).filter(|(view, _)| view.could_ever_fit(criteria))?;
         let suitable =
             Vec::from_iter((0..view.cards.len()).filter(|&at| view.cards[at].mismatch(criteria).is_none()));
         let wanted = cards_worth(view, criteria)?.min(suitable.len()).max(criteria.needs.gpus as usize);

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use gpudibs_policy::{Amount, Card, Gpu, HostView, Resources, Rules};
+use gpudibs_policy::{Amount, Arch, Card, Gpu, HostView, Resources, Rules, Vendor};
 use serde::{Deserialize, Serialize};
 
 use crate::{Host, Pool, Settings, Timestamp, account, record};
@@ -29,6 +29,8 @@ pub struct Hint {
     /// All its processors and memory.
     #[serde(skip_serializing_if = "Option::is_none")]
     size: Option<Amount>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    arch: Option<Arch>,
     /// By user, since keys and start-up files differ between users.
     #[serde(rename = "lapses")]
     last_failures: BTreeMap<String, (LastFailure, Timestamp)>,
@@ -85,6 +87,7 @@ impl Hints {
         self.knows(&host.name).then(|| HostView {
             cards: self.gpus(&host.name).map(card).collect(),
             free_cores: 1,
+            arch: self.get(&host.name).and_then(|hint| hint.arch),
             resources: self.get(&host.name).and_then(|hint| hint.size).map(|total| Resources {
                 total,
                 promised: Amount::default(),
@@ -94,18 +97,32 @@ impl Hints {
         })
     }
 
-    /// The pool's rules, given the cards that it is known to have.
+    /// The pool's rules, given the hardware that it is known to have.
     pub fn rules(&self, settings: &Settings) -> Rules {
-        settings.select.for_cards(self.samples(settings))
+        self.rules_with(settings, &HostView::default())
     }
 
-    /// As [`Hints::rules`], on a host that knows its own cards. Reads the hints only if those cards are all small.
+    /// As [`Hints::rules`], on a host that knows itself. Reads the hints only if that host has no usual hardware.
     pub fn rules_on(pool: &Pool, own: &HostView) -> Rules {
-        let (rules, own) = (&pool.settings.select, || own.cards.iter().map(|card| &card.gpu));
-        if rules.for_cards(own()) == *rules {
+        let (rules, gpus) = (&pool.settings.select, || own.cards.iter().map(|card| &card.gpu));
+        if rules.for_hardware(&vendors_of(gpus()), own.arch.as_slice()).for_cards(gpus()) == *rules {
             return rules.clone();
         }
-        rules.for_cards(Hints::load(pool).samples(&pool.settings).chain(own()))
+        Hints::load(pool).rules_with(&pool.settings, own)
+    }
+
+    fn rules_with(&self, settings: &Settings, own: &HostView) -> Rules {
+        let gpus = || self.samples(settings).chain(own.cards.iter().map(|card| &card.gpu));
+        // A host that has not been seen yet may have the usual hardware.
+        if settings.hosts.iter().any(|host| host.enabled && !self.knows(&host.name)) {
+            return settings.select.for_cards(gpus());
+        }
+        // Disabled hosts count here, so that waiting jobs do not move to other hardware while those are mended.
+        let all = || settings.hosts.iter().map(|host| host.name.as_str());
+        let archs = Vec::from_iter(all().filter_map(|host| self.get(host)?.arch).chain(own.arch));
+        let vendors =
+            vendors_of(all().flat_map(|host| self.kinds(host)).map(|alike| &alike.first).chain(gpus()));
+        settings.select.for_hardware(&vendors, &archs).for_cards(gpus())
     }
 
     /// The host's last failure, and its time. One that is dated in the future would never grow old, and is ignored.
@@ -124,6 +141,7 @@ impl Hints {
             for gpu in view.cards.iter().map(|card| Gpu {
                 nvlinks: Vec::new(),
                 pci_path: None,
+                rocr_index: None,
                 ..card.gpu.emptied()
             }) {
                 let follows = |Alike { first, next }: &Alike| {
@@ -136,6 +154,7 @@ impl Hints {
                 }
             }
             hint.size = view.resources.map(|resources| resources.total);
+            hint.arch = view.arch;
             hint.busy = outside.map(|card| card.gpu.index).collect();
         });
         self.note_answer(host);
@@ -184,4 +203,8 @@ impl Hints {
             self.changed.push(host.into());
         }
     }
+}
+
+fn vendors_of<'a>(gpus: impl Iterator<Item = &'a Gpu>) -> Vec<Vendor> {
+    gpus.map(|gpu| gpu.vendor).collect()
 }

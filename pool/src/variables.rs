@@ -70,3 +70,8 @@ pub const SUPERVISED: &str = "GPUDIBS_SUPERVISED";
 pub fn path(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
+
+/// The masks by which a program is told which cards it may use.
+pub const CUDA_MASK: &str = "CUDA_VISIBLE_DEVICES";
+pub const HIP_MASK: &str = "HIP_VISIBLE_DEVICES";
+pub const ROCR_MASK: &str = "ROCR_VISIBLE_DEVICES";

@@ -38,21 +38,41 @@ pub fn launcher() -> io::Result<PathBuf> {
     find(Program::Launcher, LAUNCHER)
 }
 
-/// Makes the link `users/<me>/helper` lead to a helper in the user's `bin/`.
-pub fn set_current_helper(pool: &Pool, name: &str) -> gpudibs_pool::Result<()> {
-    pool.in_my_home(|home| home.replace_with_link(CURRENT_HELPER, &format!("bin/{name}")))
+/// The processor types for which a release has a helper, as `uname -m` names them.
+pub const PROCESSORS: [&str; 2] = ["aarch64", USUAL_PROCESSOR];
+const USUAL_PROCESSOR: &str = "x86_64";
+
+pub fn own_processor() -> String {
+    nix::sys::utsname::uname().map(|it| it.machine().display().to_string()).unwrap_or_default()
 }
 
-/// The name of the helper that the link leads to, if the user has that link.
-pub fn current_helper_name(pool: &Pool) -> Option<String> {
-    let link = pool.in_my_home(|home| Ok(home.join(CURRENT_HELPER))).ok()?;
-    Some(link.read_link().ok()?.file_name()?.to_string_lossy().into())
+/// What a helper or a link to one is called in a pool, for that processor type.
+pub fn name_for(name: &str, processor: &str) -> String {
+    if processor == USUAL_PROCESSOR { name.into() } else { format!("{name}.{processor}") }
+}
+
+/// The name that a release's helpers have in common, from that of one of their files.
+pub fn release_of(file_name: &str) -> &str {
+    file_name.split('.').next().unwrap_or(file_name)
+}
+
+/// Makes the link `users/<me>/helper` for that processor type lead to a release's helper in the user's `bin/`.
+pub fn set_current_helper(pool: &Pool, release: &str, processor: &str) -> gpudibs_pool::Result<()> {
+    let (link, file) = (name_for(CURRENT_HELPER, processor), name_for(release, processor));
+    pool.in_my_home(|home| home.replace_with_link(&link, &format!("bin/{file}")))
+}
+
+/// The release that the link leads to, if the user has that link.
+pub fn current_release(pool: &Pool, processor: &str) -> Option<String> {
+    let link = pool.in_my_home(|home| Ok(home.join(&name_for(CURRENT_HELPER, processor)))).ok()?;
+    Some(release_of(link.read_link().ok()?.file_name()?.to_str()?).into())
 }
 
 /// A path that leads to this helper now, and to a later release's once the user has installed that.
 pub fn current_helper(pool: &Pool) -> gpudibs_pool::Result<PathBuf> {
-    set_current_helper(pool, &helper_name())?;
-    pool.in_my_home(|home| Ok(home.join(CURRENT_HELPER)))
+    let processor = own_processor();
+    set_current_helper(pool, &helper_name(), &processor)?;
+    pool.in_my_home(|home| Ok(home.join(&name_for(CURRENT_HELPER, &processor))))
 }
 
 /// The helper in one of its [roles](crate::roles).
@@ -62,9 +82,9 @@ pub fn helper_command(role: &str) -> io::Result<Command> {
     Ok(command)
 }
 
-/// The name of the helper's file, which in a pool tells the release.
+/// The name that this helper has in a pool, which tells the release.
 pub fn helper_name() -> String {
-    helper().unwrap_or_default().file_name().unwrap_or_default().to_string_lossy().into()
+    release_of(&helper().unwrap_or_default().file_name().unwrap_or_default().to_string_lossy()).into()
 }
 
 fn find(program: Program, name: &str) -> io::Result<PathBuf> {

@@ -32,6 +32,8 @@ pub const SERVE_STEPS: &str = "serve-steps";
 pub const EXEC: &str = "exec";
 /// The job of `doctor --jobs`. The UUID of the card that it is to see follows.
 pub const CHECK_CUDA: &str = "check-cuda";
+/// The same on AMD. The card's PCI address follows.
+pub const CHECK_HIP: &str = "check-hip";
 /// The launcher's one role: work that a command leaves to the background.
 pub const BACKGROUND: &str = "background";
 

@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 pub enum HostFault {
-    #[error("no NVIDIA driver: found neither libnvidia-ml.so.1 nor nvidia-smi")]
+    #[error(
+        "no NVIDIA driver: found neither libnvidia-ml.so.1 nor nvidia-smi, and no AMD card under /sys/class/kfd"
+    )]
     NoDriver,
     /// The host is fine, but would run the job in the wrong folder.
     #[error(transparent)]

@@ -18,4 +18,6 @@ pub use request::{AnyRequest, Envelope, Request};
 pub use start::{AskToYield, Start, StartOutcome, YieldOutcome};
 
 /// The line that the job of `doctor --jobs` prints once it holds its memory.
-pub const CUDA_IS_READY: &str = "ready";
+pub const GPU_IS_READY: &str = "ready";
+/// The line that it prints instead on an AMD host without ROCm.
+pub const NO_HIP: &str = "no HIP library";

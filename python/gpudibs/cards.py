@@ -16,6 +16,8 @@ class Gpu:
     host: str
     index: int
     name: str | None
+    #: `nvidia` or `amd`.
+    vendor: str
     free: bool
     #: Such as `free`, `job`, `preemptible` or `outside`.
     state: str
@@ -31,7 +33,7 @@ def gpus(*, pool: Pool = None, cached: bool = False) -> list[Gpu]:
     for host in hosts:
         if host["error"]:
             program.log.warning("%s: %s", host["host"], host["error"])
-    fields = ("index", "name", "free", "state", "memory_total_mb", "memory_free_mb")
+    fields = ("index", "name", "vendor", "free", "state", "memory_total_mb", "memory_free_mb")
     return [
         Gpu(host=host["host"], info=card, **{name: card[name] for name in fields})
         for host in hosts

@@ -52,6 +52,10 @@ class Options(TypedDict, total=False):
     exclude_host: Texts
     sync: bool
     gpu_model: Text
+    vendor: Text
+    arch: Text
+    min_compute: Union[str, float, None]
+    min_cuda: Union[str, float, None]
     gpu_ids: Optional[Sequence[int]]
     min_free_mem_gb: Optional[float]
     share: Optional[float]

@@ -187,7 +187,7 @@ impl OtherHosts {
                 view.cards.iter().filter(|card| own.gpu_uuids.contains(&card.gpu.uuid)).map(free).collect();
             return Some(Seen {
                 name,
-                view: HostView { cards, free_cores: 1, ..HostView::default() },
+                view: HostView { cards, free_cores: 1, arch: view.arch, ..HostView::default() },
                 soonest: own.room,
             });
         }

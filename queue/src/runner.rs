@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use gpudibs_jobs::rests::CardRecords;
 use gpudibs_jobs::{Attempt, Ticket, Tickets};
-use gpudibs_policy::{Criteria, Gpu, Preemption, Rules, best_offer};
+use gpudibs_policy::{Criteria, Gpu, HostView, Preemption, Rules, best_offer};
 use gpudibs_pool::{Hints, Host, OrLog, Pool, WithPath, account, error_log};
 use gpudibs_protocol::Start;
 
@@ -38,7 +38,7 @@ pub struct Runner<H> {
     scheduler: HostScheduler,
     /// The last look at the host that succeeded.
     look: HostLook,
-    /// The pool's rules for choosing, once the cards are known.
+    /// The pool's rules for choosing, as they follow from what is known of the host.
     rules: Option<Rules>,
     /// How the user's jobs have fared on this host's cards.
     card_records: CardRecords,
@@ -232,6 +232,8 @@ impl<H: RunnerHost> Runner<H> {
         self.card_records.mark(&mut look.view);
         let (has_changed, has_met_cards) =
             (look.view != self.look.view, look.knows_cards && !self.look.knows_cards);
+        let hardware = |view: &HostView| (view.arch, view.cards.len());
+        self.rules.take_if(|_| hardware(&look.view) != hardware(&self.look.view));
         self.look = look;
         self.is_asleep = self.look.is_left_to_lead || !self.has_room();
         let has_rest = self.look.view.cards.iter().any(|card| !card.rests.is_empty());
@@ -292,10 +294,6 @@ impl<H: RunnerHost> Runner<H> {
     }
 
     fn rules(&mut self) -> Rules {
-        if self.look.view.cards.is_empty() {
-            self.rules = None;
-            return self.pool.settings.select.clone();
-        }
         self.rules.get_or_insert_with(|| Hints::rules_on(&self.pool, &self.look.view)).clone()
     }
 

@@ -14,7 +14,7 @@ use gpudibs_process::roles;
 
 use crate::probe::{self, DriverError};
 use crate::slurm_script::{scontrol, srun, steps};
-use crate::{attached, autostart, cuda_check, prepare, runner, serve, supervisor};
+use crate::{attached, autostart, gpu_check, prepare, runner, serve, supervisor};
 
 const HELP: &str = "\
 The part of gpudibs that runs on a GPU host. gpudibs puts it into the pool and starts it itself.
@@ -72,7 +72,8 @@ fn run(arguments: &[OsString]) -> Result<i32, Box<dyn Error>> {
         (roles::SRUN, arguments) => return srun::run(&own_attempt()?, arguments),
         (roles::SCONTROL, arguments) => print(scontrol::run(&own_attempt()?, arguments)?.as_bytes())?,
         (roles::SERVE_STEPS, [rank]) => steps::serve(&own_attempt()?, rank.to_string_lossy().parse()?)?,
-        (roles::CHECK_CUDA, [uuid]) => cuda_check::run(&uuid.to_string_lossy())?,
+        (roles::CHECK_CUDA, [uuid]) => gpu_check::with_cuda(&uuid.to_string_lossy())?,
+        (roles::CHECK_HIP, [address]) => gpu_check::with_hip(&address.to_string_lossy())?,
         (roles::READ_DRIVER, []) => probe::read_driver(print_json)?,
         (roles::CONDA_ACTIVATION, [name, program @ ..]) => {
             print(&conda::activation(name, program.first().map(Path::new))?)?

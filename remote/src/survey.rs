@@ -3,7 +3,7 @@
 use gpudibs_locks::capacity::MemoryReading;
 use gpudibs_locks::machine_wide::MachineLocks;
 use gpudibs_locks::{CardLocks, LockName, Locks};
-use gpudibs_policy::{Card, Gpu, Hold, HostView, MachineLoad, ProbeReport};
+use gpudibs_policy::{Arch, Card, Gpu, Hold, HostView, MachineLoad, ProbeReport};
 use gpudibs_pool::{Pool, Timestamp, WithPath};
 use gpudibs_protocol::HostFault;
 use nix::unistd::SysconfVar;
@@ -28,7 +28,12 @@ pub fn of_gpus(pool: &Pool, prober: &Prober) -> Result<HostView, HostFault> {
 
 pub fn of_cores(pool: &Pool) -> Result<HostView, HostFault> {
     let locks = Locks::open(pool)?;
-    with_promises(HostView { free_cores: free_cores(&locks), ..HostView::default() }, &locks)
+    with_promises(HostView { free_cores: free_cores(&locks), ..blank_view() }, &locks)
+}
+
+/// This host, before anything has been read.
+pub(crate) fn blank_view() -> HostView {
+    HostView { arch: Some(Arch::own()), ..HostView::default() }
 }
 
 fn with_promises(mut view: HostView, locks: &Locks) -> Result<HostView, HostFault> {
@@ -54,7 +59,7 @@ pub(crate) fn join(
         Some(if is_elsewhere { Card { hold: Some(hold_of_another_pool()), ..card } } else { card })
     };
     let cards = report.gpus.iter().filter_map(card).collect();
-    Ok(HostView { cards, machine: report.machine.or_else(machine_load), ..HostView::default() })
+    Ok(HostView { cards, machine: report.machine.or_else(machine_load), ..blank_view() })
 }
 
 pub(crate) fn machine_load() -> Option<MachineLoad> {

@@ -4,7 +4,7 @@ use gpudibs_client::backend::{GpuReport, GpuState, HostReport};
 use gpudibs_client::clock;
 use gpudibs_client::failure::{Failure, Result};
 use gpudibs_jobs::JobId;
-use gpudibs_policy::gigabytes;
+use gpudibs_policy::{Arch, Gpu, gigabytes};
 use gpudibs_pool::duration::format_elapsed;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -20,7 +20,7 @@ pub struct Args {
     /// Only these hosts
     #[arg(long, value_name = "H[,H]")]
     host: Vec<String>,
-    /// A row for each GPU, with its model, temperature, job and reason
+    /// A row for each GPU, with its model, versions, temperature, job and reason
     #[arg(short, long)]
     long: bool,
     /// Only what can be had
@@ -77,7 +77,17 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
 }
 
 fn long(hosts: &[HostReport], with_age: bool) -> Table {
-    let mut table = Table::new(&["HOST", "GPU", "MODEL", "MEMORY", "LOAD", "TEMP", "JOB", "STATE"]);
+    let titles =
+        ["HOST", "GPU", "MODEL", "COMPUTE", "CUDA", "ARCH", "MEMORY", "LOAD", "TEMP", "JOB", "STATE"];
+    let gpus = || hosts.iter().flat_map(|host| &host.gpus).map(|report| &report.gpu);
+    let has_versions = gpus().any(|gpu| compute_of(gpu).is_some() || gpu.cuda_version.is_some());
+    let has_other_arch = hosts.iter().any(|host| host.arch.is_some_and(|arch| arch != Arch::own()));
+    let is_shown = |title: &&str| match *title {
+        "COMPUTE" | "CUDA" => has_versions,
+        "ARCH" => has_other_arch,
+        _ => true,
+    };
+    let mut table = Table::new(&Vec::from_iter(titles.into_iter().filter(is_shown)));
     for host in hosts {
         if host.gpus.is_empty() {
             table.row([cell(&host.host), styled(BAD, host.error.as_deref().unwrap_or("has no GPU"))]);
@@ -86,10 +96,13 @@ fn long(hosts: &[HostReport], with_age: bool) -> Table {
             let gpu = &report.gpu;
             let memory = gpu.memory_used_mb.zip(gpu.memory_total_mb);
             let job = report.job_id.as_deref().and_then(JobId::parse);
-            table.row([
+            let cells = [
                 cell(&host.host),
                 cell(gpu.label()),
                 cell(gpu.model()),
+                cell(compute_of(gpu).unwrap_or("?".into())),
+                cell(gpu.cuda_version.map_or("-".into(), String::from)),
+                cell(host.arch.map_or("?".into(), |arch| arch.to_string())),
                 cell(memory.map_or("?".into(), |(used, all)| {
                     format!("{:>2.0}/{}", used as f64 / 1024.0, gigabytes(all))
                 })),
@@ -100,10 +113,15 @@ fn long(hosts: &[HostReport], with_age: bool) -> Table {
                     style_of_gpu(report.state),
                     report.reason.clone().unwrap_or_else(|| free_until(report)) + &age(host, with_age),
                 ),
-            ]);
+            ];
+            table.row(titles.iter().zip(cells).filter(|(title, _)| is_shown(title)).map(|(_, cell)| cell));
         }
     }
     table
+}
+
+fn compute_of(gpu: &Gpu) -> Option<String> {
+    gpu.compute_capability.map(String::from).or_else(|| gpu.gfx_target.clone())
 }
 
 /// A row for each kind of card on each host.

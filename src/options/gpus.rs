@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use gpudibs_client::request::{GpuOptions, parse_gigabytes};
-use gpudibs_policy::Strategy;
+use gpudibs_policy::{Arch, Strategy, Vendor, Version, Wanted};
 
 pub(super) const WHERE: &str = "Where it may run";
 
@@ -24,6 +24,18 @@ pub struct GpuArgs {
     /// Only models with this in their name, in any case
     #[arg(long, value_name = "TEXT", help_heading = WHERE)]
     gpu_model: Option<String>,
+    /// Only cards of this vendor [default: the pool's, or nvidia]
+    #[arg(long, value_name = "nvidia|amd|any", help_heading = WHERE)]
+    vendor: Option<Wanted<Vendor>>,
+    /// Only hosts with this processor type [default for a new job: this machine's]
+    #[arg(long, value_name = "x86_64|aarch64|any", help_heading = WHERE)]
+    arch: Option<Wanted<Arch>>,
+    /// No NVIDIA card below this compute capability, such as 8.0
+    #[arg(long, value_name = "VERSION", help_heading = WHERE)]
+    min_compute: Option<Version>,
+    /// No NVIDIA card whose driver is too old for this CUDA release, such as 12.4
+    #[arg(long, value_name = "VERSION", help_heading = WHERE)]
+    min_cuda: Option<Version>,
     /// These very cards, by index; with a smaller --gpus, that many of them
     #[arg(long, value_name = "0,1", value_delimiter = ',', help_heading = WHERE)]
     gpu_ids: Vec<u32>,
@@ -52,6 +64,10 @@ impl From<GpuArgs> for GpuOptions {
             exclude_host: args.exclude_host,
             sync: args.sync,
             gpu_model: args.gpu_model,
+            vendor: args.vendor,
+            arch: args.arch,
+            min_compute: args.min_compute,
+            min_cuda: args.min_cuda,
             gpu_ids: args.gpu_ids,
             min_free_mem_mb: args.min_free_mem_gb,
             share_mb: args.share,

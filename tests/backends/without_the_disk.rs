@@ -263,11 +263,6 @@ fn the_helper_is_sent_once_for_each_release() {
 fn what_a_host_lacks_is_named_and_nothing_is_left_behind() {
     let mut lab = far(1);
     let refused = |lab: &Lab, why: &str| drop(lab.run("submit -- true").exits(1).says(why));
-    lab.write("far-bin/uname", "#!/bin/sh\necho s390x");
-    refused(&lab, "its processor is s390x");
-    lab.run("doctor").exits(1).prints("a build of gpudibs for s390x");
-    lab.write("far-bin/uname", "#!/bin/sh\nexec /bin/uname \"$@\"");
-
     fs::remove_file(lab.path("far-bin/rsync")).unwrap();
     refused(&lab, "far  rsync is not installed there");
     lab.run("doctor").exits(1).prints("install rsync on far");

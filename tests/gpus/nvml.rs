@@ -58,6 +58,7 @@ fn nvml_gives_figures_and_processes_with_their_owner() {
     let mut gpus = gpus(&lab, "");
     assert!(gpus[0]["processes"][0]["pid"].take().is_u64());
     let busy = json!({"index": 0, "uuid": "GPU-nvml-0", "name": "Simulated A40", "memory_total_mb": 46068, "memory_used_mb": 900,
+        "vendor": "nvidia", "compute_capability": "8.6", "cuda_version": "12.8",
         "memory_free_mb": 44668, "memory_reserved_mb": 500, "utilization_gpu": 97, "temperature_c": 71, "pci_path": "ffff:1a:00.0", "process_count": 1,
         "processes": [{"pid": null, "user": gpudibs_pool::account::my_name(), "memory_used_mb": 900}]});
     assert_eq!(gpus[0], busy);

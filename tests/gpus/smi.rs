@@ -29,6 +29,8 @@ fn each_exit_code_is_taken_for_what_it_means() {
     probe(&lab, "mismatch").exits(1).says("differ in version");
     let report = probe(&lab, "lost").ok().json();
     assert_eq!(of_each(&report, "fault"), json!([null, "the GPU is lost", null]));
+    assert_eq!(of_each(&report, "compute_capability"), json!(["6.0", null, "6.0"]));
+    assert_eq!(report["gpus"][2]["cuda_version"], "11.4");
     assert_eq!(of_each(&report, "memory_free_mb"), json!([16274, null, 16274]));
 }
 

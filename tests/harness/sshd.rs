@@ -37,6 +37,12 @@ impl Lab {
         self
     }
 
+    /// After [`Lab::over_ssh`]: leads that host's name to a further sshd, with these settings.
+    pub fn give_own_sshd(&mut self, host: &str, settings: &str) {
+        let port = self.start_sshd(host, settings, &["env"]);
+        self.configure_ssh(&format!("Host {host}\nPort {port}"));
+    }
+
     /// Lines for the top of the user's ssh config.
     pub fn configure_ssh(&self, lines: &str) {
         self.write("ssh/config", format!("{lines}\n{}", self.read("ssh/defaults")));

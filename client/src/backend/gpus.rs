@@ -6,7 +6,8 @@ use std::time::Duration;
 use gpudibs_jobs::rests::CardRecords;
 use gpudibs_jobs::{Attempt, JobId, Node};
 use gpudibs_policy::{
-    Asker, Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, MachineLoad, Needs, Obstacle, Rules, gigabytes,
+    Arch, Asker, Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, MachineLoad, Needs, Obstacle, Rules,
+    gigabytes,
 };
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Host, Pool, Timestamp, account};
@@ -22,6 +23,7 @@ pub struct HostReport {
     pub note: Option<String>,
     pub error: Option<String>,
     pub probed_at: Option<Timestamp>,
+    pub arch: Option<Arch>,
     pub machine: Option<MachineLoad>,
     pub gpus: Vec<GpuReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -83,7 +85,7 @@ pub enum GpuState {
     Fault,
     /// Unused, since the caller's jobs have failed on it.
     Resting,
-    /// Disabled, excluded, or too small.
+    /// Disabled, excluded, integrated, or too small.
     Off,
 }
 
@@ -122,6 +124,7 @@ impl HostReport {
             note: host.note.clone(),
             gpus: cards.map(|card| GpuReport::new(pool, host, card, rules).with_rest(&rests)).collect(),
             probed_at: seen.as_ref().ok().map(|(_, at)| *at),
+            arch: seen.as_ref().ok().and_then(|(view, _)| view.arch),
             machine: seen.as_ref().ok().and_then(|(view, _)| view.machine),
             error: seen.err().map(|error| error.to_string()),
             node: None,
@@ -175,16 +178,16 @@ impl GpuReport {
         let asker = Asker { user: &me, now: now.micros(), time_limit: Some(Duration::ZERO) };
         let obstacle_to = |needs: &Needs| card.obstacle(Criteria::new(needs, rules).by(asker));
         // Who is on a card says more than that it is small.
-        let obstacle = obstacle_to(&Needs { min_free_mem_mb: Some(0), ..Needs::default() })
-            .or_else(|| obstacle_to(&Needs::default()));
-        let sharer = Needs { share_mb: Some(1), ..Needs::default() };
+        let obstacle = obstacle_to(&Needs { min_free_mem_mb: Some(0), ..Needs::on_any_hardware() })
+            .or_else(|| obstacle_to(&Needs::on_any_hardware()));
+        let sharer = Needs { share_mb: Some(1), ..Needs::on_any_hardware() };
         let has_room = host.enabled && !card.sharers.is_empty() && obstacle_to(&sharer).is_none();
         let (job_id, user) = match &card.hold {
             Some(Hold::Job { job_id, user, .. }) => (Some(job_id.clone()), Some(user.clone())),
             _ => (None, None),
         };
         let is_to_be_had = |card: Card| {
-            host.enabled && card.obstacle(Criteria::new(&Needs::default(), rules).by(asker)).is_none()
+            host.enabled && card.obstacle(Criteria::new(&Needs::on_any_hardware(), rules).by(asker)).is_none()
         };
         let state = if card.without_preemptible().is_some_and(is_to_be_had) {
             GpuState::Preemptible

@@ -157,7 +157,18 @@ impl OptionOrigin {
 
     /// If the job can never fit, names the values that might be why and that the user has not typed.
     pub fn add_to(origins: &[OptionOrigin], mut failure: Failure) -> Failure {
-        const NARROWING: [&str; 6] = ["host", "gpu-model", "gpu-ids", "min-free-mem-gb", "cpus", "mem"];
+        const NARROWING: [&str; 10] = [
+            "host",
+            "gpu-model",
+            "vendor",
+            "arch",
+            "min-compute",
+            "min-cuda",
+            "gpu-ids",
+            "min-free-mem-gb",
+            "cpus",
+            "mem",
+        ];
         for option in NARROWING.into_iter().filter(|_| failure.cause == Some(Cause::NeverFits)) {
             let inherited =
                 origins.iter().filter(|origin| origin.option == key_of(option) && !origin.is_typed());

@@ -33,7 +33,7 @@ pub fn bind(port: u16) -> Result<TcpListener> {
 
 /// Serves the listener in threads of its own, until this process ends.
 pub fn serve(context: &Context, listener: TcpListener, target: SharedTarget) -> Result<()> {
-    let (context, ssh) = (context.clone(), Arc::new(SshCommands::new(&context.pool, context.helper()?)));
+    let (context, ssh) = (context.clone(), Arc::new(SshCommands::new(&context.pool, context.helpers()?)));
     std::thread::spawn(move || {
         for caller in listener.incoming().flatten() {
             let Some(target) = target.lock().unwrap_or_else(PoisonError::into_inner).clone() else {

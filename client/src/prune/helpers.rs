@@ -29,9 +29,11 @@ pub fn unused(context: &Context, spared: &BTreeSet<String>) -> Result<Vec<String
         return Ok(Vec::new());
     }
     let mut used = spared.clone();
-    used.extend(programs::current_helper_name(pool));
+    used.extend(
+        programs::PROCESSORS.iter().filter_map(|processor| programs::current_release(pool, processor)),
+    );
     used.extend(runner_status::runners(pool, &me, None).into_iter().map(|runner| runner.helper));
-    used.extend(context.helper()?.file_name().map(|name| name.to_string_lossy().into()));
+    used.insert(context.helper_name()?);
     for (heartbeat, _) in index::heartbeats(pool, &me)? {
         let attempt = Attempt::open(&pool.jobs()?, &heartbeat.attempt)?;
         match attempt.and_then(|attempt| attempt.state().ok()).as_ref().and_then(|state| state.run()) {
@@ -39,5 +41,10 @@ pub fn unused(context: &Context, spared: &BTreeSet<String>) -> Result<Vec<String
             None => return Ok(Vec::new()),
         }
     }
-    Ok(pool.my_folder("bin")?.names()?.into_iter().filter(|name| !used.contains(name)).collect())
+    Ok(pool
+        .my_folder("bin")?
+        .names()?
+        .into_iter()
+        .filter(|name| !used.contains(programs::release_of(name)))
+        .collect())
 }

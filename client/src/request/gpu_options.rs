@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 
-use gpudibs_policy::{InvalidValue, Strategy, megabytes_in};
+use gpudibs_policy::{Arch, InvalidValue, Strategy, Vendor, Version, Wanted, megabytes_in};
 
 use crate::failure::{Failure, Result};
 
@@ -14,6 +14,10 @@ pub struct GpuOptions {
     pub exclude_host: Vec<String>,
     pub sync: bool,
     pub gpu_model: Option<String>,
+    pub vendor: Option<Wanted<Vendor>>,
+    pub arch: Option<Wanted<Arch>>,
+    pub min_compute: Option<Version>,
+    pub min_cuda: Option<Version>,
     pub gpu_ids: Vec<u32>,
     pub min_free_mem_mb: Option<u64>,
     pub share_mb: Option<u64>,

@@ -4,7 +4,6 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use gpudibs_jobs::Warning;
 use gpudibs_policy::{InvalidValue, Strategy};
 use gpudibs_pool::duration;
 
@@ -30,6 +29,10 @@ pub const OPTIONS: &[(&str, Setter)] = &[
     ("no-defaults", Flag(|job| job.defaults.are_ignored = true)),
     ("gpus", One(|job, text| set(&mut job.gpus.gpus, text))),
     ("gpu-model", One(|job, text| set(&mut job.gpus.gpu_model, text))),
+    ("vendor", One(|job, text| parse(&mut job.gpus.vendor, text))),
+    ("arch", One(|job, text| parse(&mut job.gpus.arch, text))),
+    ("min-compute", One(|job, text| parse(&mut job.gpus.min_compute, text))),
+    ("min-cuda", One(|job, text| parse(&mut job.gpus.min_cuda, text))),
     ("partition", One(|job, text| set(&mut job.resources.partition, text))),
     ("qos", One(|job, text| set(&mut job.resources.qos, text))),
     ("account", One(|job, text| set(&mut job.resources.account, text))),
@@ -64,7 +67,7 @@ pub const OPTIONS: &[(&str, Setter)] = &[
     ("time", One(|job, text| set(&mut job.time, duration::parse_positive(text)?))),
     ("idle-timeout", One(|job, text| set(&mut job.idle_timeout, duration::parse_positive(text)?))),
     ("grace", One(|job, text| set(&mut job.grace, duration::parse(text)?))),
-    ("signal", One(|job, text| set(&mut job.signal, text.parse::<Warning>()?))),
+    ("signal", One(|job, text| parse(&mut job.signal, text))),
     ("resumes", One(|job, text| number(text, 0..=1000).map(|number| job.resumes = number))),
     ("strategy", One(|job, text| set(&mut job.gpus.strategy, text.parse::<Strategy>()?))),
     ("max-util", One(|job, text| set(&mut job.gpus.max_util, number(text, 0..=100u64)?))),
@@ -86,6 +89,10 @@ pub const OPTIONS: &[(&str, Setter)] = &[
 fn set<T>(field: &mut Option<T>, value: impl Into<T>) -> Result<(), InvalidValue> {
     *field = Some(value.into());
     Ok(())
+}
+
+fn parse<T: FromStr<Err = InvalidValue>>(field: &mut Option<T>, text: &str) -> Result<(), InvalidValue> {
+    set(field, text.parse::<T>()?)
 }
 
 fn push<T>(list: &mut Vec<T>, value: impl Into<T>) -> Result<(), InvalidValue> {

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use gpudibs_jobs::{Spec, import_paths, shell_text};
 use gpudibs_policy::count;
-use gpudibs_pool::variables;
+use gpudibs_pool::variables::{self, CUDA_MASK, HIP_MASK, ROCR_MASK};
 
 use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::pool_path;
 
-const MASKS: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+const MASKS: [&str; 3] = [CUDA_MASK, HIP_MASK, ROCR_MASK];
 /// Words that may stand before an assignment.
 const BEFORE_ASSIGNMENT: [&str; 12] =
     ["export", "declare", "typeset", "if", "then", "else", "do", "while", "{", "!", "time", "exec"];
@@ -30,12 +30,7 @@ const FLAGS: [(&str, &str); 10] = [
 
 /// On a personal pool, the cards that the submitter's own mask allows, as inside a Slurm allocation.
 pub fn inherited(context: &Context, gpus: u32) -> Result<Option<Vec<String>>> {
-    let is_own = std::env::var_os(variables::JOB_ID).is_some();
-    let Some(mask) =
-        std::env::var(MASKS[0]).ok().filter(|_| gpus > 0 && !is_own && pool_path::is_personal(&context.pool))
-    else {
-        return Ok(None);
-    };
+    let Some(mask) = own_mask(context, gpus, CUDA_MASK) else { return Ok(None) };
     // CUDA stops at the first entry that names no card.
     let names_card =
         |entry: &&str| entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-");
@@ -50,6 +45,27 @@ pub fn inherited(context: &Context, gpus: u32) -> Result<Option<Vec<String>>> {
     Ok(Some(entries))
 }
 
+/// The same for AMD's cards. HIP's mask, or else CUDA's, counts among those that ROCr's leaves.
+pub fn inherited_by_rocm(context: &Context, gpus: u32) -> Option<Vec<u32>> {
+    let numbers = |name| {
+        let mask = own_mask(context, gpus, name)?;
+        Some(Vec::from_iter(mask.split(',').map_while(|entry| entry.trim().parse::<u32>().ok())))
+    };
+    match (numbers(ROCR_MASK), numbers(HIP_MASK).or_else(|| numbers(CUDA_MASK))) {
+        // Slurm gives all three the same numbers, which name the cards.
+        (Some(left), Some(among)) if left != among => {
+            Some(among.iter().filter_map(|&at| left.get(at as usize).copied()).collect())
+        }
+        (first, second) => first.or(second),
+    }
+}
+
+/// The masks of a job that submits another are no limit on that one.
+fn own_mask(context: &Context, gpus: u32, name: &str) -> Option<String> {
+    let is_in_a_job = std::env::var_os(variables::JOB_ID).is_some();
+    std::env::var(name).ok().filter(|_| gpus > 0 && !is_in_a_job && pool_path::is_personal(&context.pool))
+}
+
 /// Refuses a command that would use other cards than those that are locked for it.
 pub fn check(context: &Context, spec: &Spec) -> Result<()> {
     // The setup text is not checked, since gpudibs sets the mask after it has run.
@@ -60,7 +76,11 @@ pub fn check(context: &Context, spec: &Spec) -> Result<()> {
                 cards.split(',').map(|card| card.trim().parse().ok()).collect();
             let (asked, are_all_taken) =
                 (&spec.needs.gpu_ids, spec.needs.gpu_ids.len() == spec.needs.gpus as usize);
-            if !are_all_taken || !named.is_some_and(|named| named.iter().all(|card| asked.contains(card))) {
+            // On a host with both vendors, ROCr's numbers are not the indices of --gpu-ids.
+            if !are_all_taken
+                || assignment.starts_with(ROCR_MASK)
+                || !named.is_some_and(|named| named.iter().all(|card| asked.contains(card)))
+            {
                 return Err(Failure::usage(format!(
                     "with {assignment}, the job would use other cards than those that are locked for it"
                 ))
@@ -73,7 +93,7 @@ pub fn check(context: &Context, spec: &Spec) -> Result<()> {
         let runs =
             |program: &str| words.iter().any(|word| shell_text::program_name(word.as_ref()) == program);
         if let Some((program, flag)) = FLAGS.iter().find(|(program, flag)| runs(program) && has(flag))
-            && !words.iter().any(|word| word.contains('$') && word.contains(MASKS[0]))
+            && !words.iter().any(|word| word.contains('$') && word.contains(CUDA_MASK))
         {
             context.warn(format!(
                 "with {flag}, {program} ignores CUDA_VISIBLE_DEVICES and may take other people's cards"

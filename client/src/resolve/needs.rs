@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use gpudibs_jobs::{SlurmAsk, Spec};
-use gpudibs_policy::{Needs, count};
+use gpudibs_policy::{Arch, Needs, Wanted, count};
 
 use super::checks::check_gpus_per_user;
 use super::masks;
@@ -19,7 +19,7 @@ pub fn needs_and_resources(
     resources: &ResourceOptions,
     old: Option<&Spec>,
 ) -> Result<(Needs, Option<SlurmAsk>)> {
-    let mut needs = old.map(|old| old.needs.clone()).unwrap_or_default();
+    let mut needs = old.map_or_else(|| of_a_new_job(client), |old| old.needs.clone());
     needs.preemptible = resources.preemptible.unwrap_or(needs.preemptible);
     let mut needs = gpus.applied_to(&needs, client)?;
     let slurm = client.backend.resolve_resources(
@@ -32,10 +32,16 @@ pub fn needs_and_resources(
     Ok((needs, slurm))
 }
 
+/// The submitter's environment is built for the submitter's processor type.
+fn of_a_new_job(client: &Client) -> Needs {
+    let arch = client.backend.require(Feature::Hardware).ok().map(|()| Wanted::Only(Arch::own()));
+    Needs { arch, ..Needs::default() }
+}
+
 impl GpuOptions {
     /// What these options alone ask for, as for a booking.
     pub(crate) fn needs(&self, client: &Client) -> Result<Needs> {
-        let needs = self.applied_to(&Needs::default(), client)?;
+        let needs = self.applied_to(&of_a_new_job(client), client)?;
         check_gpus_per_user(client, &needs).map(|()| needs)
     }
 
@@ -84,6 +90,10 @@ impl GpuOptions {
                 .as_deref()
                 .or(old.gpu_model.as_deref())
                 .map(|model| model.trim().into()),
+            vendor: self.vendor.or(old.vendor),
+            arch: self.arch.or(old.arch),
+            min_compute: self.min_compute.or(old.min_compute),
+            min_cuda: self.min_cuda.or(old.min_cuda),
             gpu_ids,
             share_mb,
             min_free_mem_mb: self.min_free_mem_mb.or(old.min_free_mem_mb),
@@ -92,6 +102,7 @@ impl GpuOptions {
             strategy: self.strategy.or(old.strategy),
             outgrown_mb: None,
             visible: masks::inherited(client, gpus)?.unwrap_or_else(|| old.visible.clone()),
+            visible_to_rocm: masks::inherited_by_rocm(client, gpus).or_else(|| old.visible_to_rocm.clone()),
             ..old.clone()
         })
     }
@@ -99,6 +110,8 @@ impl GpuOptions {
     fn features(&self) -> impl Iterator<Item = Feature> {
         let used = [
             (!self.gpu_ids.is_empty(), Feature::GpuIds),
+            (self.vendor.is_some() || self.arch.is_some(), Feature::Hardware),
+            (self.min_compute.or(self.min_cuda).is_some(), Feature::Hardware),
             (self.strategy.is_some(), Feature::Strategy),
             (self.min_free_mem_mb.is_some(), Feature::MinFreeMemory),
             (self.sync, Feature::Sync),

@@ -19,6 +19,7 @@ pub const KEYS: &[&str] = &[
     "select.max_util",
     "select.tiers_mb",
     "select.strategy",
+    "select.vendor",
     "jobs",
     "jobs.kill_grace",
     "jobs.conda",

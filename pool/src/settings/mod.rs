@@ -8,7 +8,7 @@ mod sections;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gpudibs_policy::{Rules, SharingRules, Strategy};
+use gpudibs_policy::{Rules, SharingRules, Strategy, Vendor};
 use schemars::generate::SchemaSettings;
 use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema};
@@ -84,6 +84,7 @@ struct TypedSelect {
     max_util: Option<u64>,
     tiers_mb: Option<Vec<u64>>,
     strategy: Option<Strategy>,
+    vendor: Option<Vendor>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -149,6 +150,8 @@ impl Settings {
                 max_util: select.max_util.unwrap_or(default.max_util),
                 tiers_mb: select.tiers_mb.unwrap_or(default.tiers_mb),
                 strategy: select.strategy.unwrap_or(default.strategy),
+                vendor: select.vendor,
+                arch: default.arch,
                 sharing: SharingRules {
                     reserve_mb: typed.sharing.reserve_gb.unwrap_or(default.sharing.reserve_mb),
                     jobs_per_gpu: typed.sharing.jobs_per_gpu.unwrap_or(default.sharing.jobs_per_gpu),

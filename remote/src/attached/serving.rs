@@ -28,7 +28,7 @@ const BASHRC: &str = r#"gpudibs_environment=$(export -p)
 [ ! -f ~/.bashrc ] || . ~/.bashrc
 eval "$gpudibs_environment" 2>/dev/null
 unset gpudibs_environment
-PS1="[gpu ${CUDA_VISIBLE_DEVICES:-none}] $PS1"
+PS1="[gpu ${ROCR_VISIBLE_DEVICES:-${CUDA_VISIBLE_DEVICES:-none}}] $PS1"
 "#;
 
 /// If the command is a bare bash, has it keep the job's variables, whatever `.bashrc` does.

@@ -1,15 +1,17 @@
 //! Asking a host about its GPUs.
 //!
 //! A hung driver leaves its caller unkillable, so every probe runs in a child that can be
-//! abandoned. That child reads NVML, or `nvidia-smi` where NVML is absent or unfit, unless the pool
-//! has a probe command of its own.
+//! abandoned. That child reads NVML, or `nvidia-smi` where NVML is absent or unfit, and AMD's
+//! sysfs, unless the pool has a probe command of its own.
 
+pub mod amd;
 mod error;
 mod nvml;
 mod reading;
 mod smi;
 mod stuck;
 mod topology;
+mod vendors;
 pub mod xml;
 
 use std::os::fd::BorrowedFd;
@@ -22,6 +24,7 @@ use gpudibs_policy::ProbeReport;
 use gpudibs_pool::{ProbeSettings, text, variables};
 use gpudibs_process::child::{self, Child, Input, Output};
 use gpudibs_process::{programs, roles};
+use nvml_wrapper::Nvml;
 
 pub use error::{DriverError, NO_DRIVER, ProbeError};
 pub use reading::{Kind, Reading, Readings, SeenProcess};
@@ -159,23 +162,22 @@ impl Prober<'_> {
 pub(crate) fn read_driver(print: impl Fn(&ProbeReport) -> std::io::Result<()>) -> Result<(), DriverError> {
     let (library, mut questions) = (nvml::open(), std::io::stdin().lines());
     loop {
-        let report = match library.as_ref().map_err(Clone::clone).and_then(nvml::read) {
-            Ok(host) => host.into_report(),
-            Err(nvml::Unfit::Mismatch) => return Err(DriverError::Mismatch),
-            Err(unfit) => match (smi::find(), unfit) {
-                (Some(program), _) => smi::read(&program)?.into_report(),
-                (None, nvml::Unfit::Other(why)) => {
-                    return Err(DriverError::OnlyUnfitNvml(why));
-                }
-                (None, _) => {
-                    return Err(DriverError::Absent);
-                }
-            },
-        };
-        print(&report)?;
+        print(&vendors::join(read_nvidia(&library), &amd::Sysfs::of_this_machine())?)?;
         if !matches!(questions.next(), Some(Ok(_))) {
             return Ok(());
         }
+    }
+}
+
+fn read_nvidia(library: &Result<Nvml, nvml::Unfit>) -> Result<Readings, DriverError> {
+    match library.as_ref().map_err(Clone::clone).and_then(nvml::read) {
+        Ok(readings) => Ok(readings),
+        Err(nvml::Unfit::Mismatch) => Err(DriverError::Mismatch),
+        Err(unfit) => match (smi::find(), unfit) {
+            (Some(program), _) => smi::read(&program),
+            (None, nvml::Unfit::Other(why)) => Err(DriverError::OnlyUnfitNvml(why)),
+            (None, _) => Err(DriverError::Absent),
+        },
     }
 }
 

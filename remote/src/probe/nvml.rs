@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use gpudibs_policy::Gpu;
+use gpudibs_policy::{Gpu, Version};
 use nvml_wrapper::enum_wrappers::device::{ComputeMode, TemperatureSensor};
 use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
 use nvml_wrapper::error::NvmlError;
@@ -70,7 +70,9 @@ pub fn read(nvml: &Nvml) -> Result<Readings, Unfit> {
     for (card, peers) in cards.iter_mut().zip(LINKS.get_or_init(|| nvlinks(nvml, uuids.len()))) {
         card.gpu.nvlinks = peers.iter().filter_map(|&peer| uuids.get(peer).cloned()).collect();
     }
-    Ok(Readings { driver_version: Some(version), cards, incomplete: false })
+    let cuda_version = nvml.sys_cuda_driver_version().ok().map(|number| number as u32);
+    let cuda_version = cuda_version.map(|number| Version { major: number / 1000, minor: number % 1000 / 10 });
+    Ok(Readings { driver_version: Some(version), cuda_version, cards, incomplete: false })
 }
 
 /// For each card, those that it is joined to, directly or through a switch.
@@ -110,6 +112,10 @@ fn read_card(index: u32, device: &Device) -> Result<Reading, NvmlError> {
         index,
         uuid,
         name: device.name().ok(),
+        compute_capability: device
+            .cuda_compute_capability()
+            .ok()
+            .map(|it| Version { major: it.major as u32, minor: it.minor as u32 }),
         memory_total_mb: memory.as_ref().map(|memory| memory.total >> 20),
         memory_used_mb: memory.as_ref().map(|memory| memory.used >> 20),
         memory_free_mb: memory.as_ref().map(|memory| memory.free >> 20),

@@ -1,10 +1,10 @@
-//! What NVML or `nvidia-smi` said of the cards, and how that becomes a probe's report.
+//! What a driver said of the cards, and how that becomes a probe's report.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use gpudibs_locks::LockName;
-use gpudibs_policy::{Gpu, GpuProcess, ProbeReport};
+use gpudibs_policy::{Gpu, GpuProcess, ProbeReport, Version};
 use gpudibs_pool::account;
 
 /// Programs of a desktop that the driver lists as both compute and graphics.
@@ -53,6 +53,7 @@ pub(super) mod fault {
 #[derive(Debug, Default)]
 pub struct Readings {
     pub driver_version: Option<String>,
+    pub cuda_version: Option<Version>,
     pub cards: Vec<Reading>,
     /// The driver knows of cards that it did not list.
     pub incomplete: bool,
@@ -110,11 +111,16 @@ impl Reading {
 
     /// The card, and then its slices, which share its faults.
     fn into_gpus(mut self) -> impl Iterator<Item = Gpu> {
-        let (index, fault) = (self.gpu.index, self.gpu.fault.clone());
+        let Gpu { index, fault, compute_capability, .. } = self.gpu.clone();
         let slices = std::mem::take(&mut self.slices)
             .into_iter()
             .filter(|slice| LockName::gpu(&slice.gpu.uuid).is_some());
-        let of_card = move |slice: Gpu| Gpu { index, fault: slice.fault.clone().or(fault.clone()), ..slice };
+        let of_card = move |slice: Gpu| Gpu {
+            index,
+            compute_capability,
+            fault: slice.fault.clone().or(fault.clone()),
+            ..slice
+        };
         [self.into_gpu()].into_iter().chain(slices.map(Reading::into_gpu).map(of_card))
     }
 
@@ -172,7 +178,12 @@ impl Readings {
                 || Path::new("/tmp/nvidia-mps/control").exists(),
             driver_version: self.driver_version,
             machine: None,
-            gpus: self.cards.into_iter().flat_map(Reading::into_gpus).collect(),
+            gpus: self
+                .cards
+                .into_iter()
+                .flat_map(Reading::into_gpus)
+                .map(|gpu| Gpu { cuda_version: self.cuda_version, ..gpu })
+                .collect(),
         }
     }
 }

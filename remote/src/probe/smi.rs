@@ -1,8 +1,11 @@
 //! Reading the GPUs through `nvidia-smi -q -x`.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 
+use gpudibs_policy::Version;
 use gpudibs_pool::text;
 
 use super::error::DriverError;
@@ -30,13 +33,33 @@ pub fn find() -> Option<PathBuf> {
 pub fn read(program: &Path) -> Result<Readings, DriverError> {
     let mut readings = read_cards(program)?;
     if readings.cards.iter().any(|card| !card.slices.is_empty()) {
-        let listing = Command::new(program).arg("-L").stdin(Stdio::null()).output();
-        name_slices(
-            &mut readings,
-            &String::from_utf8_lossy(&listing.map(|output| output.stdout).unwrap_or_default()),
-        );
+        name_slices(&mut readings, &listing(program, &["-L"]));
+    }
+    // They do not change, and the XML lacks them.
+    static CAPABILITIES: OnceLock<HashMap<String, Version>> = OnceLock::new();
+    let capabilities = CAPABILITIES.get_or_init(|| compute_capabilities(program));
+    for Reading { gpu, .. } in &mut readings.cards {
+        gpu.compute_capability = capabilities.get(&gpu.uuid).copied();
     }
     Ok(readings)
+}
+
+/// By UUID. Drivers before 510 do not tell.
+fn compute_capabilities(program: &Path) -> HashMap<String, Version> {
+    let entry = |line: &str| {
+        let (uuid, version) = line.split_once(',')?;
+        Some((uuid.into(), version.parse().ok()?))
+    };
+    listing(program, &["--query-gpu=uuid,compute_cap", "--format=csv,noheader"])
+        .lines()
+        .filter_map(entry)
+        .collect()
+}
+
+/// What the program prints, or nothing if it cannot be run.
+fn listing(program: &Path, arguments: &[&str]) -> String {
+    let output = Command::new(program).args(arguments).stdin(Stdio::null()).output();
+    text::decode(&output.map(|output| output.stdout).unwrap_or_default()).to_string()
 }
 
 /// After each line `GPU 0: … (UUID: GPU-…)` come its `  MIG 1g.10gb  Device  0: (UUID: MIG-…)`.
@@ -78,7 +101,8 @@ fn one_by_one(program: &Path) -> Option<Readings> {
         })
         .is_some()
     {}
-    let driver_version = answers.iter().flatten().next()?.driver_version.clone();
+    let first = answers.iter().flatten().next()?;
+    let (driver_version, cuda_version) = (first.driver_version.clone(), first.cuda_version);
     let card = |(index, answer): (u32, Result<Readings, Failure>)| match answer {
         Ok(mut one) => {
             let mut card = one.cards.pop()?;
@@ -90,7 +114,12 @@ fn one_by_one(program: &Path) -> Option<Readings> {
         }
         Err(failure) => Some(Reading::failed(index, failure.message)),
     };
-    Some(Readings { driver_version, cards: (0..).zip(answers).filter_map(card).collect(), incomplete: true })
+    Some(Readings {
+        driver_version,
+        cuda_version,
+        cards: (0..).zip(answers).filter_map(card).collect(),
+        incomplete: true,
+    })
 }
 
 fn query(program: &Path, card: Option<u32>) -> Result<Readings, Failure> {

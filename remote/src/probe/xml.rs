@@ -22,6 +22,7 @@ pub fn parse(output: &[u8]) -> Result<Readings, InvalidValue> {
         (0..).zip(children(root, "gpu")).map(|(index, gpu)| read_card(index, gpu)).collect();
     Ok(Readings {
         driver_version: value(root, &["driver_version"]).map(Into::into),
+        cuda_version: value(root, &["cuda_version"]).and_then(|text| text.parse().ok()),
         incomplete: number(root, &["attached_gpus"]).is_some_and(|attached| attached > cards.len() as u64),
         cards,
     })

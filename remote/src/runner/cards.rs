@@ -12,6 +12,7 @@ use gpudibs_policy::{Advice, Card, Gpu, HostView};
 use gpudibs_pool::{Pool, Result, Timestamp, account};
 
 use crate::probe::ProbeError;
+use crate::survey;
 
 /// The shortest pause between probes, used after a start found the cards changed: memory may just be slow to free.
 const SOONEST: Duration = Duration::from_millis(200);
@@ -99,7 +100,7 @@ impl Cards {
         self.slots.retain(|_, slot| {
             slot.damage.is_none() && slot.locks().all(|found| matches!(found, Found::Lock(_)))
         });
-        let (mut view, excluded) = (HostView::default(), pool.settings.host(host).exclude_gpus);
+        let (mut view, excluded) = (survey::blank_view(), pool.settings.host(host).exclude_gpus);
         for name in self.cores.iter().filter(|_| counts_cores) {
             let slot = self.slots.entry(name.clone()).or_insert_with(|| CardLocks::read(locks, name));
             view.free_cores += u32::from(slot.lock.as_ref().is_none_or(|lock| lock.life() == Life::Dead));

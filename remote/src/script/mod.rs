@@ -11,6 +11,7 @@ use gpudibs_pool::text::quote;
 use gpudibs_pool::variables;
 use gpudibs_process::roles::{AWAIT_PREPARED, CONDA_ACTIVATION, IMPORT_PATHS, NODE, PREPARE, TERMINAL};
 
+use crate::masks::Masks;
 use crate::prepare;
 use crate::ranks::Ranks;
 use crate::slurm_script::ScriptCopy;
@@ -104,7 +105,7 @@ pub(crate) struct Ports {
 
 /// What a job is told of where it runs.
 pub(crate) struct Devices {
-    pub visible: String,
+    pub masks: Masks,
     /// On Slurm: further variables.
     pub variables: Vec<(String, String)>,
     /// For a job with `--nodes`.
@@ -116,7 +117,6 @@ impl Script<'_> {
     pub fn variables(&self) -> impl Iterator<Item = (String, OsString)> {
         [
             ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
-            ("CUDA_VISIBLE_DEVICES", self.devices.visible.as_str().into()),
             (variables::JOB_ID, self.spec.job_id.as_str().into()),
             (variables::JOB_DIR, self.job_dir.into()),
             (variables::OUTPUT, self.spec.output_dir(self.job_dir.parent().unwrap_or(self.job_dir)).into()),
@@ -126,6 +126,7 @@ impl Script<'_> {
             (variables::PORT, self.ports.spare.to_string().into()),
         ]
         .into_iter()
+        .chain(self.devices.masks.variables().into_iter().map(|(name, value)| (name, value.into())))
         .chain(self.cpus().map(|cpus| (variables::CPUS, cpus.to_string().into())))
         .chain(self.devices.variables.iter().map(|(name, value)| (name.as_str(), value.into())))
         .map(|(name, value)| (name.to_owned(), value))

@@ -17,7 +17,9 @@ use super::step_cards::StepCards;
 use crate::{descendants, warning};
 
 /// The variables that a task takes from its own node, and not from the script.
-const OF_THE_NODE: [&str; 8] = [
+const OF_THE_NODE: [&str; 10] = [
+    variables::HIP_MASK,
+    variables::ROCR_MASK,
     "GLOO_SOCKET_IFNAME",
     "NCCL_SOCKET_IFNAME",
     "KRB5CCNAME",

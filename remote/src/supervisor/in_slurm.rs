@@ -18,6 +18,7 @@ use gpudibs_slurm::SlurmState;
 use super::launch::{self, Allocation, Placement};
 use super::launch_steps::NotStarted;
 use super::{finish, watch};
+use crate::masks::Masks;
 use crate::ranks::Ranks;
 use crate::script::Devices;
 use crate::{attached, probe};
@@ -173,12 +174,13 @@ impl Allocation {
         let cpus =
             spec.slurm.as_ref().filter(|ask| !ask.options.iter().any(is_users_own)).and_then(|ask| ask.cpus);
         let variables = Vec::from_iter(cpus.map(|cpus| ("SLURM_CPUS_PER_TASK".into(), cpus.to_string())));
-        let visible = variable("CUDA_VISIBLE_DEVICES").filter(|_| spec.needs.gpus > 0).unwrap_or_default();
+        let vendor = seen.iter().find(|gpu| !gpu.integrated).map(|gpu| gpu.vendor).unwrap_or_default();
+        let masks = Masks::from_slurm((spec.needs.gpus > 0).then_some(vendor));
         let mut of_nodes =
             if nodes.len() > 1 { gpudibs_slurm::gpus_of_nodes(pool, &slurm_job_id) } else { HashMap::new() };
         Ok(Allocation {
             gpus: indices.iter().enumerate().map(given).collect(),
-            devices: Devices { visible, variables, ranks },
+            devices: Devices { masks, variables, ranks },
             slurm_job_id,
             hosts: nodes
                 .into_iter()

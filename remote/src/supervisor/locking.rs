@@ -11,12 +11,13 @@ use gpudibs_locks::machine_wide::MachineLocks;
 use gpudibs_locks::{
     CardLocks, Found, Guard, Held, Lock, LockName, Locks, Promise, Promises, Taken, Yielding,
 };
-use gpudibs_policy::{Amount, Asker, Criteria, Gpu, Hold, HostView, Obstacle, YieldRequest};
+use gpudibs_policy::{Amount, Arch, Asker, Criteria, Gpu, Hold, HostView, Obstacle, YieldRequest};
 use gpudibs_pool::{Timestamp, account};
 use gpudibs_protocol::{Start, StartOutcome};
 
 use super::launch_steps::{Launch, NotStarted};
 use super::{pinning, starter};
+use crate::masks::Masks;
 use crate::ranks::Ranks;
 use crate::script::Devices;
 use crate::survey;
@@ -49,6 +50,9 @@ impl Launch<'_> {
     /// What is to be recorded of the job beside its locks, if anything. Fails if the machine cannot give that.
     fn promise(&self, start: &Start, promises: &Promises) -> Result<Option<Promise>, NotStarted> {
         let criteria = Criteria::new(&start.needs, &self.pool.settings.select);
+        if let Some(lack) = criteria.lack_of_arch(Some(Arch::own())) {
+            return Err(NotStarted(StartOutcome::Lacks(lack.to_string())));
+        }
         let amount = criteria.amount();
         if amount == Amount::default() && !start.needs.preemptible {
             return Ok(None);
@@ -197,16 +201,12 @@ impl Launch<'_> {
         if gpus.len() != start.gpus.len() {
             return Err(NotStarted(StartOutcome::Changed(report.gpus)));
         }
-        let by_uuid = report.needs_uuids() || environment.contains_key(OsStr::new("CUDA_MPS_PIPE_DIRECTORY"));
-        let names: Vec<String> =
-            gpus.iter().map(|gpu| if by_uuid { gpu.uuid.clone() } else { gpu.index.to_string() }).collect();
+        let uuids = Vec::from_iter(gpus.iter().map(|gpu| gpu.uuid.as_str()));
+        let masks =
+            Masks::of(&report, &uuids, environment.contains_key(OsStr::new("CUDA_MPS_PIPE_DIRECTORY")));
         let readable = report.gpus.iter().filter(|gpu| gpu.fault.is_none());
         let machine = readable.map(|gpu| &gpu.uuid).min().unwrap_or(&self.holder.machine.boot_id).clone();
         let ranks = (start.needs.nodes == Some(1)).then(|| Ranks::alone(start.needs.gpus));
-        Ok(Verified {
-            gpus,
-            devices: Devices { visible: names.join(","), variables: Vec::new(), ranks },
-            machine,
-        })
+        Ok(Verified { gpus, devices: Devices { masks, variables: Vec::new(), ranks }, machine })
     }
 }

@@ -1,6 +1,6 @@
 //! What a job's options for nodes, processors and memory mean on a lab's own hosts.
 
-use gpudibs_policy::{Criteria, Needs, count};
+use gpudibs_policy::{Criteria, Needs, Wanted, count};
 use gpudibs_pool::{Hints, Host};
 
 use super::survey::survey_hosts;
@@ -33,16 +33,7 @@ fn most_gpus_on_a_host(context: &Context, needs: &Needs) -> Result<u32> {
     let unknown = hosts.iter().filter(|host| known.view(host).is_none()).map(|&host| host.clone()).collect();
     let hints = survey_hosts(context, unknown)?.1;
     let rules = hints.rules(&context.pool.settings);
-    let suitable = |host: &&Host| {
-        Some(
-            hints
-                .view(host)?
-                .cards
-                .iter()
-                .filter(|card| card.mismatch(Criteria::new(needs, &rules)).is_none())
-                .count(),
-        )
-    };
+    let suitable = |host: &&Host| Some(hints.view(host)?.suitable_cards(Criteria::new(needs, &rules)));
     Ok(hosts.iter().filter_map(suitable).fold(1, usize::max) as u32)
 }
 
@@ -57,6 +48,10 @@ fn check(context: &Context, needs: &Needs) -> Result<()> {
         _ if needs.share_mb.is_some() => {
             Failure::usage("a job on several hosts cannot --share its cards").hint("leave out --share")
         }
+        _ if needs.vendor == Some(Wanted::Any) && needs.gpus > 0 => Failure::usage(
+            "a job's cards are all of one vendor, so a job on several hosts cannot have --vendor any",
+        )
+        .hint("name the vendor"),
         Some(host) => {
             Failure::usage(format!("{host} has no shared disk, through which the hosts of a job agree"))
                 .hint("name other hosts, or run it on one")

@@ -24,7 +24,7 @@ pub fn estimate(queue: &Queue) -> HashMap<AttemptId, Timestamp> {
     let (hosts, views): (Vec<&Host>, Vec<HostView>) =
         seen.filter_map(|(host, seen)| Some((host, seen?.0))).unzip();
     let (rules, grace) = (Hints::load(pool).rules(&pool.settings), pool.settings.jobs.kill_grace);
-    let any_card = Needs { min_free_mem_mb: Some(0), ..Needs::default() };
+    let any_card = Needs { min_free_mem_mb: Some(0), ..Needs::on_any_hardware() };
     let mut times = StartTimes::new(views.iter(), Criteria::new(&any_card, &rules), now, grace);
 
     let cards = Vec::from_iter(views.iter().flat_map(|view| &view.cards));

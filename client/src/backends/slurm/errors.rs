@@ -36,7 +36,7 @@ pub fn require(feature: Feature) -> Result<()> {
         }
         Advise | Book | Bookings | Unbook => "Slurm picks the cards, and has reservations of its own",
         GpuIds | Strategy | TestJobs => "Slurm picks the cards",
-        MinFreeMemory => "Slurm knows cards by type; use --gpu-model or --partition",
+        MinFreeMemory | Hardware => "Slurm knows cards by type; use --gpu-model or --partition",
         Share | MaxUtil | AllowProc => "Slurm hands out whole, unused cards",
         Sync => "its nodes have the shared disk",
         Now => "every job goes through Slurm's queue",

@@ -143,6 +143,7 @@ impl ClusterNode {
             GpuReport::bare(Gpu { index, name: name.clone(), ..Gpu::default() }, state, reason)
         };
         HostReport {
+            arch: None,
             host: self.name.clone(),
             enabled: self.takes_jobs(),
             note: self.reason.clone(),

@@ -94,6 +94,12 @@ pub fn explain(candidates: &[Candidate], criteria: Criteria) -> Failure {
             None => Failure::usage(format!("{host} sees the workdir"))
                 .hint("submit from a folder on the shared disk, or name one with --workdir"),
         }
+    } else if heard.iter().filter_map(|it| it.view()).all(|view| criteria.lack_of_arch(view.arch).is_some()) {
+        Failure::never_fits(format!(
+            "{host} has the processor type that this job is for, {}",
+            criteria.arch()
+        ))
+        .hint("if its programs are built for another, name that with --arch")
     } else if let Some(why) = lack_of_every_host(candidates, criteria) {
         Failure::never_fits(why).hint("ask for less with --cpus or --mem")
     } else if let Some(share_mb) = criteria.needs.share_mb.filter(|_| gpus == 1) {

@@ -7,10 +7,13 @@ use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
 use gpudibs_pool::{Dir, Host, HostKeys, Pool, SshSettings, Transport, digest, scratch};
+use gpudibs_process::programs::{HELPER, PROCESSORS};
 use gpudibs_process::roles;
 use gpudibs_protocol::shell_lines;
 
+use super::HostError;
 use super::user_config::UserConfig;
+use crate::helper::Helpers;
 
 /// ssh adds a suffix to the path while it sets a socket up, and the kernel allows 107 bytes.
 const LONGEST_SOCKET_PATH: usize = 90;
@@ -37,18 +40,18 @@ const OVERRIDES: [&str; 14] = [
 
 pub struct SshCommands {
     pub settings: SshSettings,
-    pub helper: PathBuf,
+    pub helpers: Helpers,
     sockets: Option<Dir>,
     /// By destination.
     user_configs: Mutex<HashMap<String, UserConfig>>,
 }
 
 impl SshCommands {
-    pub fn new(pool: &Pool, helper: &Path) -> SshCommands {
+    pub fn new(pool: &Pool, helpers: &Helpers) -> SshCommands {
         let settings = &pool.settings.ssh;
         SshCommands {
             settings: settings.clone(),
-            helper: helper.into(),
+            helpers: helpers.clone(),
             sockets: scratch::open().filter(|_| !settings.keep_warm.is_zero()),
             user_configs: Mutex::default(),
         }
@@ -76,19 +79,37 @@ impl SshCommands {
                 if host.shared { shell_lines::BOOTSTRAP } else { shell_lines::BOOTSTRAP_UNSHARED },
             );
         }
-        let mut helper = Command::new(&self.helper);
+        let mut helper = Command::new(&self.helpers.own);
         helper.arg(roles::SERVE);
         helper
     }
 
+    /// The helper for the processor type that a host has named in its hello.
+    pub fn helper_for(&self, processor: &str) -> Result<PathBuf, HostError> {
+        self.helpers.for_processor(processor).ok_or_else(|| {
+            let by_hand = format!(
+                "build this release there, and put its {HELPER} beside gpudibs here as {HELPER}-{processor}"
+            );
+            HostError::Unfit {
+                why: format!("its processor is {processor}, and this gpudibs has no helper for that"),
+                fix: match PROCESSORS.contains(&processor) {
+                    true => format!(
+                        "install gpudibs from its wheel or tarball, which carry that helper; or {by_hand}"
+                    ),
+                    false => format!("submit from a machine with a build of gpudibs for {processor}"),
+                },
+            }
+        })
+    }
+
     /// What that line reads once it has said hello.
-    pub fn greeting(&self, host: &Host) -> Vec<u8> {
+    pub fn greeting(host: &Host, helper: &Path) -> Vec<u8> {
         if host.shared {
-            return [self.helper.as_os_str().as_bytes(), b"\n"].concat();
+            return [helper.as_os_str().as_bytes(), b"\n"].concat();
         }
         let root =
             host.remote_root.strip_prefix('~').map_or(host.remote_root.clone(), |rest| format!(".{rest}"));
-        format!("{root}\n{}\n", self.helper.file_name().unwrap_or_default().display()).into()
+        format!("{root}\n{}\n", helper.file_name().unwrap_or_default().display()).into()
     }
 
     /// Has the host's login shell run one of the protocol's lines.

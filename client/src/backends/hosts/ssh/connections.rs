@@ -48,7 +48,7 @@ impl Connections {
         }
         Ok(Connections {
             pool: context.pool.clone(),
-            ssh: SshCommands::new(&context.pool, context.helper()?),
+            ssh: SshCommands::new(&context.pool, context.helpers()?),
             sessions: Vec::new(),
             shells: Vec::new(),
             small_pool: context

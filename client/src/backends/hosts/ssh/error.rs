@@ -100,9 +100,7 @@ impl HostError {
         let (why, fix) = if let Some(version) = lacking {
             (format!("it needs glibc {version}, and the host's is older"), PORTABLE)
         } else if said.contains("Exec format error") || said.contains("Syntax error") {
-            let why =
-                format!("it is built for {}, and the host has another processor", std::env::consts::ARCH);
-            (why, "submit from a machine with the host's processor type, and a build for that")
+            ("it is built for another processor than the host's".into(), PORTABLE)
         } else if said.contains("Permission denied") {
             (
                 format!("programs may not run from that disk ({line})"),
@@ -160,7 +158,7 @@ impl HostError {
             HostError::Unfit { fix, .. } => fix.clone(),
             HostError::Nonsense => "install gpudibs and gpudibs-remote from the same release".into(),
             HostError::Helper(HostFault::Logout(risk)) => risk.fix().into(),
-HostError::Helper(HostFault::NoDriver) => format!("install the NVIDIA driver on {name}, or name a pool that has GPUs in GPUDIBS_POOL; jobs with --gpus 0 need none"),
+HostError::Helper(HostFault::NoDriver) => format!("install the NVIDIA driver or amdgpu on {name}, or name a pool that has GPUs in GPUDIBS_POOL; jobs with --gpus 0 need none"),
             HostError::Helper(_) | HostError::Fault(_) => format!("run `nvidia-smi`, or the pool's probe.command, on {name}; to leave it out, set enabled = false in pool.toml"),
         }
     }

@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use gpudibs_pool::{Host, WithPath, text};
-use gpudibs_protocol::shell_lines::{DOES_NOT_RUN, HELPER_NOT_MINE, INSTALL, OTHER_PROCESSOR};
+use gpudibs_protocol::shell_lines::{DOES_NOT_RUN, HELPER_NOT_MINE, INSTALL};
 use nix::poll::poll;
 
+use super::command::SshCommands;
 use super::{Connections, HostError};
 use crate::link::{Link, Received, Route};
 
@@ -15,21 +16,19 @@ const PATIENCE: Duration = Duration::from_secs(180);
 impl Connections {
     /// Sends the helper to the host. Returns once it has been seen to run there.
     pub fn install(&self, host: &Host) -> Result<(), HostError> {
-        let helper = &self.ssh.helper;
-        let program = std::fs::read(helper).with_path("read", helper)?;
-        let processor =
-            nix::sys::utsname::uname().map(|it| it.machine().display().to_string()).unwrap_or_default();
         let mut link = Link::open(self.command(host, INSTALL), Route::Cold)
             .map_err(|error| HostError::NoProgram(format!("cannot run ssh: {error}")))?;
         let began = Instant::now();
         while began.elapsed() < PATIENCE {
             match link.hear() {
-                Some(Received::Hello) => {
-                    let about = format!("{processor} {}\n", program.len());
+                Some(Received::Hello(processor)) => {
+                    let helper = self.ssh.helper_for(&processor)?;
+                    let program = std::fs::read(&helper).with_path("read", &helper)?;
+                    let size = format!("{}\n", program.len());
                     (link.greeted, link.outbox) =
-                        (true, [&self.ssh.greeting(host), about.as_bytes(), &program].concat());
+                        (true, [&SshCommands::greeting(host, &helper), size.as_bytes(), &program].concat());
                 }
-                Some(Received::Closed(code, errors)) => return judge(host, &processor, code, &errors),
+                Some(Received::Closed(code, errors)) => return judge(host, code, &errors),
                 Some(Received::Endless) => return Err(HostError::Fault("it prints without end".into())),
                 Some(Received::Frame(_)) | None => drop(poll(&mut Vec::from_iter(link.pipes()), 5u8)),
             }
@@ -39,14 +38,10 @@ impl Connections {
     }
 }
 
-fn judge(host: &Host, processor: &str, code: Option<i32>, errors: &[u8]) -> Result<(), HostError> {
+fn judge(host: &Host, code: Option<i32>, errors: &[u8]) -> Result<(), HostError> {
     let (line, root) = (text::last_line(errors).unwrap_or("it arrived cut short".into()), &host.remote_root);
     Err(match code {
         Some(0) => return Ok(()),
-        Some(OTHER_PROCESSOR) => HostError::Unfit {
-            why: format!("its processor is {line}, and this gpudibs is built for {processor}"),
-            fix: format!("submit from a machine with a build of gpudibs for {line}"),
-        },
         Some(DOES_NOT_RUN) => HostError::of_helper(&String::from_utf8_lossy(errors), line),
         Some(code @ 1..128) if code != HELPER_NOT_MINE => HostError::Unfit {
             why: format!("cannot set up the helper in {root}: {line}"),

@@ -145,19 +145,19 @@ impl Session {
                 Received::Endless => {
                     return Err(HostError::Fault("its reply is garbled: it prints without end".into()));
                 }
-                Received::Hello => {
+                Received::Hello(processor) => {
                     let mut link = self.links.swap_remove(at);
                     if let Some(frozen) = ssh.socket(&self.host).filter(|_| link.route == Route::Bypass) {
                         // Another command may have removed it already.
                         let _ = std::fs::remove_file(frozen);
                     }
                     link.greeted = true;
-                    link.outbox = ssh.greeting(&self.host);
+                    link.outbox = SshCommands::greeting(&self.host, &ssh.helper_for(&processor)?);
                     self.links = vec![link];
                 }
                 Received::Closed(code, errors) => {
                     let link = self.links.remove(at);
-                    let error = HostError::of_exit(link.greeted, code, &errors, &ssh.helper);
+                    let error = HostError::of_exit(link.greeted, code, &errors, &ssh.helpers.own);
                     if link.route == Route::Warm
                         && !link.greeted
                         && !question.bypassed

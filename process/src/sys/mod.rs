@@ -1,6 +1,10 @@
 //! The system calls that Rust cannot vouch for. All of gpudibs's `unsafe` is here.
 #![allow(unsafe_code)]
 
+mod gpu_libraries;
+
+pub use gpu_libraries::{Cuda, Hip};
+
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -10,10 +14,13 @@ use std::process::Command;
 use nix::libc;
 use nix::sys::signal::SigSet;
 use nix::unistd::{self, ForkResult};
+use procfs::FromRead;
+use procfs::process::Stat;
 
 /// Forks. Fails if this process has a second thread.
 pub fn fork() -> io::Result<ForkResult> {
-    if fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() > 1) {
+    // Under qemu-user, the folder `task` also lists the emulator's own thread, which this count leaves out.
+    if Stat::from_file("/proc/self/stat").is_ok_and(|stat| stat.num_threads > 1) {
         return Err(io::Error::other("cannot fork a process that has threads"));
     }
     // SAFETY: with one thread, no lock can be held by a thread that the child lacks.
@@ -136,77 +143,4 @@ pub fn with_umask(command: &mut Command, mask: u32) {
     };
     // SAFETY: `umask` is one system call, which is safe between fork and exec.
     unsafe { command.pre_exec(set) };
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum CudaError {
-    #[error(transparent)]
-    Library(#[from] libloading::Error),
-    #[error("{function} failed with CUDA error {code}")]
-    Call { function: &'static str, code: i32 },
-}
-
-/// The few calls of the driver's CUDA library that `doctor --jobs` makes.
-pub struct Cuda(libloading::Library);
-
-impl Cuda {
-    pub fn open() -> Result<Cuda, CudaError> {
-        // SAFETY: loading runs the library's initialisers, as it does in any CUDA program.
-        let cuda = Cuda(unsafe { libloading::Library::new("libcuda.so.1") }?);
-        // SAFETY: the signature is that of cuda.h.
-        unsafe { cuda.call("cuInit", |init: extern "C" fn(u32) -> i32| init(0)) }?;
-        Ok(cuda)
-    }
-
-    /// The handle and the UUID of each device that this process sees.
-    pub fn devices(&self) -> Result<Vec<(i32, [u8; 16])>, CudaError> {
-        let mut count = 0;
-        // SAFETY: the signature is that of cuda.h, and the pointer is to a live value of its type.
-        unsafe { self.call("cuDeviceGetCount", |get: extern "C" fn(&mut i32) -> i32| get(&mut count)) }?;
-        let describe = |ordinal| {
-            let (mut device, mut uuid) = (0, [0; 16]);
-            // SAFETY: as above. The second version tells a MIG slice from its card, and old drivers lack it.
-            unsafe {
-                self.call("cuDeviceGet", |get: extern "C" fn(&mut i32, i32) -> i32| {
-                    get(&mut device, ordinal)
-                })?;
-                let mut read = |name| {
-                    self.call(name, |get: extern "C" fn(&mut [u8; 16], i32) -> i32| get(&mut uuid, device))
-                };
-                read("cuDeviceGetUuid_v2").or_else(|_| read("cuDeviceGetUuid"))?;
-            }
-            Ok((device, uuid))
-        };
-        (0..count).map(describe).collect()
-    }
-
-    /// Allocates memory on the device, which stays allocated until this process ends.
-    pub fn allocate(&self, device: i32, bytes: usize) -> Result<(), CudaError> {
-        let (mut context, mut address) = (0, 0);
-        // SAFETY: as above. A context is an opaque pointer, which is only handed back.
-        unsafe {
-            self.call("cuDevicePrimaryCtxRetain", |retain: extern "C" fn(&mut usize, i32) -> i32| {
-                retain(&mut context, device)
-            })?;
-            self.call("cuCtxSetCurrent", |set: extern "C" fn(usize) -> i32| set(context))?;
-            self.call("cuMemAlloc_v2", |allocate: extern "C" fn(&mut u64, usize) -> i32| {
-                allocate(&mut address, bytes)
-            })
-        }
-    }
-
-    /// # Safety
-    /// `F` must be the type of the function of that name.
-    unsafe fn call<F: Copy>(
-        &self,
-        name: &'static str,
-        invoke: impl FnOnce(F) -> i32,
-    ) -> Result<(), CudaError> {
-        // SAFETY: the caller vouches for the type.
-        let function = unsafe { self.0.get::<F>(name.as_bytes()) }?;
-        match invoke(*function) {
-            0 => Ok(()),
-            code => Err(CudaError::Call { function: name, code }),
-        }
-    }
 }
