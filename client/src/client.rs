@@ -10,7 +10,7 @@ use crate::backend::Backend;
 use crate::backends;
 use crate::context::Context;
 use crate::events::Observer;
-use crate::failure::Result;
+use crate::failure::{Failure, Kind, Result};
 use crate::paths::absolute;
 
 /// A clone is cheap, and may go to another thread.
@@ -39,6 +39,17 @@ impl Client {
     pub(crate) fn hosts_named(&self, values: &[String]) -> Result<Vec<String>> {
         let names = hosts::expand_lists(values)?;
         self.backend.check_host_names(&names).map(|()| names)
+    }
+
+    /// Whether a refused request is worth making again: its probes were a pool's first, and have shown that NVIDIA is
+    /// not the default there.
+    pub(crate) fn was_for_wrong_vendor(&self, refusal: &Failure) -> bool {
+        refusal.kind == Kind::Usage && self.backend.reconsider_vendor()
+    }
+
+    pub(crate) fn with_right_vendor<T>(&self, request: impl Fn() -> Result<T>) -> Result<T> {
+        request()
+            .or_else(|refusal| if self.was_for_wrong_vendor(&refusal) { request() } else { Err(refusal) })
     }
 }
 

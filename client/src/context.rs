@@ -2,9 +2,9 @@
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use gpudibs_pool::{Host, Pool};
+use gpudibs_pool::{Hints, Host, Pool};
 
 use crate::events::{Event, Observer};
 use crate::failure::{Failure, Result};
@@ -23,6 +23,7 @@ pub struct Context {
 struct Memory {
     helpers: OnceLock<Helpers>,
     has_reconciled: AtomicBool,
+    hints: Mutex<Option<Hints>>,
 }
 
 impl Context {
@@ -63,6 +64,16 @@ impl Context {
 
     pub(crate) fn has_reconciled(&self) -> bool {
         self.memory.has_reconciled.load(Ordering::Relaxed)
+    }
+
+    /// Keeps hints that have just been read for the next [`Context::take_hints`], which spares reading them twice.
+    pub(crate) fn keep_hints(&self, hints: Hints) {
+        *self.memory.hints.lock().unwrap_or_else(PoisonError::into_inner) = Some(hints);
+    }
+
+    pub(crate) fn take_hints(&self) -> Hints {
+        let kept = self.memory.hints.lock().unwrap_or_else(PoisonError::into_inner).take();
+        kept.unwrap_or_else(|| Hints::load(&self.pool))
     }
 
     /// This release's helpers in the pool. They are put there if they are missing.

@@ -47,7 +47,13 @@ impl Client {
         if needs.gpus == 0 {
             return Err(Failure::usage("a job without a GPU has no cards to rank"));
         }
-        self.backend.rank(needs, resolve::time_limit(self, time)?)
+        let time_limit = resolve::time_limit(self, time)?;
+        let ranking = self.backend.rank(needs, time_limit);
+        if self.backend.reconsider_vendor() {
+            self.backend.rank(options.needs(self)?, time_limit)
+        } else {
+            ranking
+        }
     }
 
     pub fn book(&self, options: &GpuOptions, time: BookingTime, note: Option<&str>) -> Result<NewBooking> {
@@ -60,7 +66,7 @@ impl Client {
             let [asked, most] = [time.length, most].map(duration::format);
             return Err(Failure::usage(format!("a booking of {asked} is above the pool's limit of {most}")));
         }
-        self.backend.book(&needs, time, note)
+        self.with_right_vendor(|| self.backend.book(&options.needs(self)?, time, note))
     }
 
     pub fn bookings(&self) -> Result<Vec<Booking>> {

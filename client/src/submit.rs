@@ -24,7 +24,7 @@ impl Client {
             if let Some(job) = self.job_with_key_of(request)? {
                 return Ok(job);
             }
-            match self.submit_new(request) {
+            match self.with_right_vendor(|| self.submit_new(request)) {
                 Err(failure) if failure.cause == Some(Cause::KeyTaken) => {}
                 outcome => return outcome,
             }
@@ -61,6 +61,16 @@ impl Client {
 
     /// What [`Client::submit`] would do, with the job that it would submit.
     pub fn dry_run(&self, request: &JobRequest) -> Result<(Spec, DryRun)> {
+        let mut outcome = self.dry_run_once(request)?;
+        if let (_, DryRun::Choice { choice: Err(refusal), .. }) = &outcome
+            && self.was_for_wrong_vendor(refusal)
+        {
+            outcome = self.dry_run_once(request)?;
+        }
+        Ok(outcome)
+    }
+
+    fn dry_run_once(&self, request: &JobRequest) -> Result<(Spec, DryRun)> {
         let (spec, _) = self.check(request, &mut Snapshots::new(self))?;
         let mode = request.queue_mode();
         let dry_run = match publish::first_ticket(&self.pool, &spec, mode)? {

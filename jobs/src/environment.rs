@@ -16,7 +16,8 @@ pub type Environment = BTreeMap<OsString, OsString>;
 pub(crate) const CAP: u64 = 16 << 20;
 
 /// What gpudibs sets for a job, whatever the submitter had.
-pub const SET_BY_GPUDIBS: [&str; 22] = [
+pub const SET_BY_GPUDIBS: [&str; 23] = [
+    variables::VENDOR,
     variables::CUDA_MASK,
     "CUDA_DEVICE_ORDER",
     variables::JOB_ID,

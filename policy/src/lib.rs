@@ -6,6 +6,7 @@ mod across_hosts;
 mod advice;
 mod booking;
 mod card;
+mod compatible;
 mod explain;
 mod free;
 mod gpu;

@@ -57,6 +57,7 @@ pub struct Needs {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_model: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    /// `None` is NVIDIA.
     pub vendor: Option<Wanted<Vendor>>,
     /// On a lab's own hosts, a submit fills in its own unless the user names one.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -188,8 +189,10 @@ pub struct Rules {
     /// The least memory of each tier but the last, in any order.
     pub tiers_mb: Vec<u64>,
     pub strategy: Strategy,
-    /// For a job that names none. `None` is the default of NVIDIA, which a pool without any of those cards waives.
+    /// What a submit fills in for a job that names none.
     pub vendor: Option<Vendor>,
+    /// A vendor whose cards in the pool are all too small for the default of `min_free_mem_mb`.
+    pub small_vendor: Option<Vendor>,
     /// For a job of a release that did not record its processor type. That was x86-64, if the pool has such a host.
     pub arch: Wanted<Arch>,
     pub sharing: SharingRules,
@@ -207,6 +210,7 @@ impl Default for Rules {
             max_util: 10,
             tiers_mb: vec![46_000, 22_000],
             strategy: Strategy::Capacity,
+            small_vendor: None,
             vendor: None,
             arch: Wanted::Only(Arch::X86_64),
             sharing: SharingRules::default(),
@@ -217,22 +221,27 @@ impl Default for Rules {
 }
 
 impl Rules {
-    /// These rules for a pool whose hosts are all known, and have just these vendors and processor types.
-    pub fn for_hardware(&self, vendors: &[Vendor], archs: &[Arch]) -> Rules {
-        let only_other = vendors.first().copied().filter(|_| !vendors.contains(&Vendor::Nvidia));
+    /// These rules for a pool whose hosts have these processor types.
+    pub fn for_archs(&self, archs: &[Arch]) -> Rules {
         let has_usual_arch = archs.is_empty() || archs.contains(&Arch::X86_64);
-        let arch = if has_usual_arch { self.arch } else { Wanted::Any };
-        Rules { vendor: self.vendor.or(only_other), arch, ..self.clone() }
+        Rules { arch: if has_usual_arch { self.arch } else { Wanted::Any }, ..self.clone() }
     }
 
     /// These rules for a pool that has exactly these cards.
     pub fn for_cards<'a>(&self, cards: impl IntoIterator<Item = &'a Gpu>) -> Rules {
-        let is_usual =
-            |gpu: &&Gpu| !gpu.mig && !gpu.integrated && gpu.vendor == self.vendor.unwrap_or_default();
-        // A card of exactly 8 GB never has all of it free.
-        let largest = cards.into_iter().filter(is_usual).filter_map(Gpu::ceiling_mb).max();
-        let waived = largest.is_some_and(|mb| mb <= DEFAULT_MIN_FREE_MB + NEVER_FREE_MB).then_some(0);
-        Rules { min_free_mem_mb: self.min_free_mem_mb.or(waived), ..self.clone() }
+        let cards = Vec::from_iter(cards.into_iter().filter(|gpu| !gpu.mig && !gpu.integrated));
+        let are_small = |vendor: Option<Vendor>| {
+            let own = cards.iter().filter(|gpu| vendor.is_none_or(|vendor| gpu.vendor == vendor));
+            // A card of exactly 8 GB never has all of it free.
+            own.filter_map(|gpu| gpu.ceiling_mb())
+                .max()
+                .is_some_and(|mb| mb <= DEFAULT_MIN_FREE_MB + NEVER_FREE_MB)
+        };
+        Rules {
+            min_free_mem_mb: self.min_free_mem_mb.or(are_small(None).then_some(0)),
+            small_vendor: [Vendor::Nvidia, Vendor::Amd].into_iter().find(|&vendor| are_small(Some(vendor))),
+            ..self.clone()
+        }
     }
 }
 
@@ -256,7 +265,16 @@ impl<'a> Criteria<'a> {
 
     pub fn min_free_mb(&self) -> u64 {
         let set = self.needs.min_free_mem_mb.or(self.needs.share_mb).or(self.rules.min_free_mem_mb);
-        set.unwrap_or(DEFAULT_MIN_FREE_MB)
+        let is_waived = self.rules.small_vendor.is_some_and(|vendor| self.vendor() == Wanted::Only(vendor));
+        set.unwrap_or(if is_waived { 0 } else { DEFAULT_MIN_FREE_MB })
+    }
+
+    pub fn vendor(&self) -> Wanted<Vendor> {
+        self.needs.vendor.unwrap_or(Wanted::Only(Vendor::Nvidia))
+    }
+
+    pub fn arch(&self) -> Wanted<Arch> {
+        self.needs.arch.unwrap_or(self.rules.arch)
     }
 
     pub fn max_util(&self) -> u64 {
@@ -332,6 +350,13 @@ mod tests {
         let mixed = [gpu(0, 8192), gpu(1, 12_000)];
         assert_eq!(Rules::default().for_cards(&small).min_free_mem_mb, Some(0));
         assert_eq!(Rules::default().for_cards(&mixed).min_free_mem_mb, None);
+        let beside_large =
+            Rules::default().for_cards(&[gpu(0, 80_000), Gpu { vendor: Vendor::Amd, ..gpu(1, 8176) }]);
+        let least = |vendor: &str| {
+            Criteria::new(&Needs { vendor: vendor.parse().ok(), ..Needs::default() }, &beside_large)
+                .min_free_mb()
+        };
+        assert_eq!(["nvidia", "amd"].map(least), [8192, 0]);
         let set = Rules { min_free_mem_mb: Some(8192), ..Rules::default() };
         assert_eq!(set.for_cards(&small).min_free_mem_mb, Some(8192));
     }

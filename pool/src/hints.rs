@@ -105,24 +105,26 @@ impl Hints {
     /// As [`Hints::rules`], on a host that knows itself. Reads the hints only if that host has no usual hardware.
     pub fn rules_on(pool: &Pool, own: &HostView) -> Rules {
         let (rules, gpus) = (&pool.settings.select, || own.cards.iter().map(|card| &card.gpu));
-        if rules.for_hardware(&vendors_of(gpus()), own.arch.as_slice()).for_cards(gpus()) == *rules {
+        if rules.for_archs(own.arch.as_slice()).for_cards(gpus()) == *rules {
             return rules.clone();
         }
         Hints::load(pool).rules_with(&pool.settings, own)
     }
 
     fn rules_with(&self, settings: &Settings, own: &HostView) -> Rules {
-        let gpus = || self.samples(settings).chain(own.cards.iter().map(|card| &card.gpu));
-        // A host that has not been seen yet may have the usual hardware.
-        if settings.hosts.iter().any(|host| host.enabled && !self.knows(&host.name)) {
-            return settings.select.for_cards(gpus());
-        }
-        // Disabled hosts count here, so that waiting jobs do not move to other hardware while those are mended.
-        let all = || settings.hosts.iter().map(|host| host.name.as_str());
-        let archs = Vec::from_iter(all().filter_map(|host| self.get(host)?.arch).chain(own.arch));
-        let vendors =
-            vendors_of(all().flat_map(|host| self.kinds(host)).map(|alike| &alike.first).chain(gpus()));
-        settings.select.for_hardware(&vendors, &archs).for_cards(gpus())
+        // A host whose type is not known yet may well have the usual one.
+        let arch = |host: &Host| self.get(&host.name).and_then(|hint| hint.arch).unwrap_or(Arch::X86_64);
+        let gpus = self.samples(settings).chain(own.cards.iter().map(|card| &card.gpu));
+        settings.select.for_archs(&Vec::from_iter(settings.hosts.iter().map(arch))).for_cards(gpus)
+    }
+
+    /// Whether any host is known to have a card of that vendor, be it enabled or not.
+    pub fn has_vendor(&self, settings: &Settings, vendor: Vendor) -> bool {
+        settings
+            .hosts
+            .iter()
+            .flat_map(|host| self.kinds(&host.name))
+            .any(|alike| alike.first.vendor == vendor)
     }
 
     /// The host's last failure, and its time. One that is dated in the future would never grow old, and is ignored.
@@ -203,8 +205,4 @@ impl Hints {
             self.changed.push(host.into());
         }
     }
-}
-
-fn vendors_of<'a>(gpus: impl Iterator<Item = &'a Gpu>) -> Vec<Vendor> {
-    gpus.map(|gpu| gpu.vendor).collect()
 }

@@ -25,6 +25,8 @@ pub const JOB_DIR: &str = "GPUDIBS_JOB_DIR";
 pub const OUTPUT: &str = "GPUDIBS_OUTPUT";
 pub const HOST: &str = "GPUDIBS_HOST";
 pub const GPU_COUNT: &str = "GPUDIBS_GPU_COUNT";
+/// `nvidia` or `amd`, for a job with GPUs.
+pub const VENDOR: &str = "GPUDIBS_VENDOR";
 /// A TCP port that no other job on the host has.
 pub const PORT: &str = "GPUDIBS_PORT";
 /// How many processors the job is pinned to. Set only if it is.

@@ -4,7 +4,7 @@
 //! the cards that are left. Ray, vLLM and PyTorch each refuse masks that disagree.
 
 use gpudibs_policy::{Gpu, ProbeReport, Vendor};
-use gpudibs_pool::variables::{CUDA_MASK, HIP_MASK, ROCR_MASK};
+use gpudibs_pool::variables::{CUDA_MASK, HIP_MASK, ROCR_MASK, VENDOR};
 
 use crate::probe::amd;
 
@@ -33,12 +33,15 @@ impl Masks {
 
     /// As gpudibs has set them for the calling process.
     pub fn inherited() -> Masks {
-        let (cuda, rocr) = (entries(CUDA_MASK).unwrap_or_default(), entries(ROCR_MASK));
-        match rocr {
-            Some(cards) if !cards.is_empty() => {
-                Masks { cards, vendor: Vendor::Amd, has_other_vendor: cuda.is_empty() }
-            }
-            _ => Masks { cards: cuda, vendor: Vendor::Nvidia, has_other_vendor: rocr.is_some() },
+        let vendor = std::env::var(VENDOR).ok().and_then(|name| name.parse().ok()).unwrap_or_default();
+        let (own, other) = match vendor {
+            Vendor::Nvidia => (CUDA_MASK, ROCR_MASK),
+            Vendor::Amd => (ROCR_MASK, CUDA_MASK),
+        };
+        Masks {
+            cards: entries(own).unwrap_or_default(),
+            vendor,
+            has_other_vendor: entries(other) == Some(Vec::new()),
         }
     }
 
@@ -59,6 +62,11 @@ impl Masks {
     }
 
     pub fn variables(&self) -> Vec<(&'static str, String)> {
+        let vendor = (!self.cards.is_empty()).then(|| (VENDOR, self.vendor.to_string()));
+        self.masks().into_iter().chain(vendor).collect()
+    }
+
+    fn masks(&self) -> Vec<(&'static str, String)> {
         let (named, hidden) = (self.cards.join(","), String::new);
         let counted = Vec::from_iter((0..self.cards.len()).map(|at| at.to_string())).join(",");
         match (self.vendor, self.has_other_vendor) {

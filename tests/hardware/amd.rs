@@ -54,6 +54,17 @@ fn what_cannot_be_read_is_unknown_and_a_closed_device_is_not_counted() {
 }
 
 #[test]
+fn a_card_without_memory_files_has_kfds_size_less_its_processes() {
+    let lab = Lab::with_one_gpu();
+    add_node(&lab, 1, 90402, 0x100);
+    ["total", "used"]
+        .into_iter()
+        .for_each(|it| remove_file(lab.path(&device_file(1, &format!("mem_info_vram_{it}")))).unwrap());
+    add_process(&lab, 1, GB);
+    assert_eq!(cards(&lab)[0].memory_free_mb, Some(15 * 1024));
+}
+
+#[test]
 fn each_partition_is_a_card_with_its_own_memory() {
     let lab = Lab::with_one_gpu();
     (1..=2).for_each(|number| add_node(&lab, number, 90402, 0x0a00 + number - 1));

@@ -70,3 +70,26 @@ fn cards_and_drivers_that_are_too_old_are_passed_over() {
     lab.run("submit --min-compute 86 -- true").exits(2).says("with its dot");
     lab.run("gpus --long").ok().prints("COMPUTE  CUDA").prints("8.9      12.2").prints("gfx942");
 }
+
+#[test]
+fn a_waiting_job_keeps_its_vendor_when_hosts_come_and_go() {
+    let lab = Lab::new(&[("a", &[64]), ("b", &[64])]);
+    ["a", "b"].into_iter().for_each(|host| lab.change_gpu(host, 0, json!({"vendor": "amd"})));
+    let held = lab.submit("--hold --host a", "echo $GPUDIBS_VENDOR >>$LAB/ran");
+    lab.write("pool/hosts.txt", "a\nb\nunprobed");
+    lab.run(&format!("release {held}")).ok();
+    assert_eq!(lab.await_ran(1), "amd");
+    lab.run("submit --host a -- true").exits(2).says("only for --vendor amd");
+}
+
+#[test]
+fn no_mask_that_a_job_sets_itself_leads_it_to_other_cards() {
+    let lab = Lab::new(&[("a", &[24; 3])]);
+    lab.write("work/job", "#!/bin/sh\nsrun printenv CUDA_VISIBLE_DEVICES");
+    assert_eq!(lab.run("run --gpu-ids 2 --env ROCR_VISIBLE_DEVICES=0 --script job").ok().stdout, "2\n");
+    for options in ["--vendor amd -- env CUDA_VISIBLE_DEVICES=1", "-- env HIP_VISIBLE_DEVICES=1"] {
+        lab.run(&format!("submit --gpu-ids 1 {options} true"))
+            .exits(2)
+            .says("other cards than those that are locked");
+    }
+}

@@ -7,7 +7,7 @@ use gpudibs_jobs::rests::CardRecords;
 use gpudibs_jobs::{Attempt, JobId, Node};
 use gpudibs_policy::{
     Arch, Asker, Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, MachineLoad, Needs, Obstacle, Rules,
-    gigabytes,
+    Wanted, gigabytes,
 };
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Host, Pool, Timestamp, account};
@@ -178,17 +178,17 @@ impl GpuReport {
         let asker = Asker { user: &me, now: now.micros(), time_limit: Some(Duration::ZERO) };
         let obstacle_to = |needs: &Needs| card.obstacle(Criteria::new(needs, rules).by(asker));
         // Who is on a card says more than that it is small.
-        let obstacle = obstacle_to(&Needs { min_free_mem_mb: Some(0), ..Needs::on_any_hardware() })
-            .or_else(|| obstacle_to(&Needs::on_any_hardware()));
+        let plain = Needs { vendor: Some(Wanted::Only(card.gpu.vendor)), ..Needs::on_any_hardware() };
+        let obstacle =
+            obstacle_to(&Needs { min_free_mem_mb: Some(0), ..plain.clone() }).or_else(|| obstacle_to(&plain));
         let sharer = Needs { share_mb: Some(1), ..Needs::on_any_hardware() };
         let has_room = host.enabled && !card.sharers.is_empty() && obstacle_to(&sharer).is_none();
         let (job_id, user) = match &card.hold {
             Some(Hold::Job { job_id, user, .. }) => (Some(job_id.clone()), Some(user.clone())),
             _ => (None, None),
         };
-        let is_to_be_had = |card: Card| {
-            host.enabled && card.obstacle(Criteria::new(&Needs::on_any_hardware(), rules).by(asker)).is_none()
-        };
+        let is_to_be_had =
+            |card: Card| host.enabled && card.obstacle(Criteria::new(&plain, rules).by(asker)).is_none();
         let state = if card.without_preemptible().is_some_and(is_to_be_had) {
             GpuState::Preemptible
         } else {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::{Answer, AttemptId, Change, Request, Run, SlurmAsk, Spec, Ticket, Wait};
 use gpudibs_locks::Booking;
-use gpudibs_policy::{HostView, Needs};
+use gpudibs_policy::{HostView, Needs, Vendor};
 use gpudibs_pool::{Host, Timestamp};
 use gpudibs_protocol::JobProcess;
 use gpudibs_protocol::synced::{PruneCode, PrunedCode};
@@ -38,6 +38,16 @@ pub trait Backend: Send + Sync {
     /// Fails if a name cannot be that of a host.
     fn check_host_names(&self, _names: &[String]) -> Result<()> {
         Ok(())
+    }
+
+    /// The vendor for a new job that names none.
+    fn default_vendor(&self) -> Vendor {
+        Vendor::Nvidia
+    }
+
+    /// Works the default vendor out anew, from what the hosts have told since. Returns whether it has changed.
+    fn reconsider_vendor(&self) -> bool {
+        false
     }
 
     /// Works out what a job asks for beside its cards, and may set their count. `old` is what the job's last attempt

@@ -215,6 +215,7 @@ impl<'a> Submitter<'a> {
         for &at in pending {
             let (spec, _) = self.resolve(at)?;
             match self.backend.validate(&spec) {
+                Err(refusal) if self.client.was_for_wrong_vendor(&refusal) => return self.validate(pending),
                 Err(failure) if failure.kind == Kind::Usage => {
                     faults.add(self.plan.jobs[at].origin.as_deref(), failure)
                 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use gpudibs_jobs::{Spec, import_paths, shell_text};
-use gpudibs_policy::count;
+use gpudibs_policy::{Vendor, Wanted, count};
 use gpudibs_pool::variables::{self, CUDA_MASK, HIP_MASK, ROCR_MASK};
 
 use crate::context::Context;
@@ -76,17 +76,22 @@ pub fn check(context: &Context, spec: &Spec) -> Result<()> {
                 cards.split(',').map(|card| card.trim().parse().ok()).collect();
             let (asked, are_all_taken) =
                 (&spec.needs.gpu_ids, spec.needs.gpu_ids.len() == spec.needs.gpus as usize);
-            // On a host with both vendors, ROCr's numbers are not the indices of --gpu-ids.
-            if !are_all_taken
-                || assignment.starts_with(ROCR_MASK)
-                || !named.is_some_and(|named| named.iter().all(|card| asked.contains(card)))
+            // On AMD, the masks count otherwise than --gpu-ids does.
+            let counts_alike = assignment.starts_with(CUDA_MASK)
+                && spec.needs.vendor.is_none_or(|it| it == Wanted::Only(Vendor::Nvidia));
+            if !(counts_alike
+                && are_all_taken
+                && named.is_some_and(|named| named.iter().all(|card| asked.contains(card))))
             {
+                let or_ask = if counts_alike {
+                    format!(", or ask for these very cards with --gpu-ids {cards}")
+                } else {
+                    String::new()
+                };
                 return Err(Failure::usage(format!(
                     "with {assignment}, the job would use other cards than those that are locked for it"
                 ))
-                .hint(format!(
-                    "leave it out, since gpudibs sets it, or ask for these very cards with --gpu-ids {cards}"
-                )));
+                .hint(format!("leave it out, since gpudibs sets it{or_ask}")));
             }
         }
         let has = |flag: &str| words.iter().any(|word| word.split('=').next() == Some(flag));

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use gpudibs_jobs::{SlurmAsk, Spec};
-use gpudibs_policy::{Arch, Needs, Wanted, count};
+use gpudibs_policy::{Arch, Needs, Vendor, Wanted, count};
 
 use super::checks::check_gpus_per_user;
 use super::masks;
@@ -19,7 +19,7 @@ pub fn needs_and_resources(
     resources: &ResourceOptions,
     old: Option<&Spec>,
 ) -> Result<(Needs, Option<SlurmAsk>)> {
-    let mut needs = old.map_or_else(|| of_a_new_job(client), |old| old.needs.clone());
+    let mut needs = old.map_or_else(|| of_a_new_job(client, gpus), |old| old.needs.clone());
     needs.preemptible = resources.preemptible.unwrap_or(needs.preemptible);
     let mut needs = gpus.applied_to(&needs, client)?;
     let slurm = client.backend.resolve_resources(
@@ -33,15 +33,20 @@ pub fn needs_and_resources(
 }
 
 /// The submitter's environment is built for the submitter's processor type.
-fn of_a_new_job(client: &Client) -> Needs {
+fn of_a_new_job(client: &Client, options: &GpuOptions) -> Needs {
     let arch = client.backend.require(Feature::Hardware).ok().map(|()| Wanted::Only(Arch::own()));
-    Needs { arch, ..Needs::default() }
+    let vendor = options.vendor.is_none().then(|| client.backend.default_vendor());
+    Needs {
+        arch,
+        vendor: vendor.filter(|&vendor| vendor != Vendor::Nvidia).map(Wanted::Only),
+        ..Needs::default()
+    }
 }
 
 impl GpuOptions {
     /// What these options alone ask for, as for a booking.
     pub(crate) fn needs(&self, client: &Client) -> Result<Needs> {
-        let needs = self.applied_to(&of_a_new_job(client), client)?;
+        let needs = self.applied_to(&of_a_new_job(client, self), client)?;
         check_gpus_per_user(client, &needs).map(|()| needs)
     }
 

@@ -152,6 +152,7 @@ impl Settings {
                 strategy: select.strategy.unwrap_or(default.strategy),
                 vendor: select.vendor,
                 arch: default.arch,
+                small_vendor: None,
                 sharing: SharingRules {
                     reserve_mb: typed.sharing.reserve_gb.unwrap_or(default.sharing.reserve_mb),
                     jobs_per_gpu: typed.sharing.jobs_per_gpu.unwrap_or(default.sharing.jobs_per_gpu),

@@ -20,7 +20,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use gpudibs_locks::LockName;
-use gpudibs_policy::ProbeReport;
+use gpudibs_policy::{ProbeReport, Vendor};
 use gpudibs_pool::{ProbeSettings, text, variables};
 use gpudibs_process::child::{self, Child, Input, Output};
 use gpudibs_process::{programs, roles};
@@ -198,6 +198,9 @@ pub fn parse(output: &[u8]) -> Result<ProbeReport, ProbeError> {
         return Err(ProbeError::InvalidReport(format!("it lists more than {MOST_GPUS} GPUs")));
     }
     report.gpus.sort_by_key(|gpu| (gpu.index, gpu.slice));
+    for gpu in report.gpus.iter_mut().filter(|gpu| gpu.vendor == Vendor::Amd && gpu.fault.is_none()) {
+        gpu.rocr_index.get_or_insert(gpu.index);
+    }
     for (at, gpu) in report.gpus.iter().enumerate() {
         if LockName::gpu(&gpu.uuid).is_none() {
             return Err(ProbeError::InvalidReport(format!(

@@ -16,8 +16,6 @@ pub fn join(nvidia: Result<Readings, DriverError>, sysfs: &Sysfs) -> Result<Prob
     let mut report = match nvidia {
         Ok(readings) => readings,
         Err(error) if amd.is_empty() => return Err(error),
-        // A card without any NVIDIA driver is there for the screen.
-        Err(DriverError::Absent) if has_real_amd_card => Readings::default(),
         Err(error) => match nvidia_cards_on_the_bus(sysfs) {
             1.. if !has_real_amd_card => return Err(error),
             count => {

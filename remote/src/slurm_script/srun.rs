@@ -77,7 +77,7 @@ fn run_step(
 ) -> Result<i32, Box<dyn Error>> {
     let asked_at = Instant::now();
     let cards = loop {
-        match StepCards::take(step, 0)? {
+        match StepCards::take(step.gpus_on(0), step.overlaps)? {
             Some(cards) => break cards,
             None => steps::pause(asked_at),
         }

@@ -6,7 +6,6 @@ use std::os::unix::net::UnixDatagram;
 use gpudibs_locks::machine_wide;
 use gpudibs_pool::{digest, variables};
 
-use super::tasks::Step;
 use crate::masks::Masks;
 
 pub struct StepCards {
@@ -16,11 +15,12 @@ pub struct StepCards {
 }
 
 impl StepCards {
-    /// The step's cards on the caller's node, or `None` while other steps have too many.
-    pub fn take(step: &Step, rank: usize) -> io::Result<Option<StepCards>> {
+    /// The step's cards on the caller's node, or `None` while other steps have too many. A step that asks for no
+    /// number shares them all.
+    pub fn take(asked: Option<usize>, overlaps: bool) -> io::Result<Option<StepCards>> {
         let all = Masks::inherited();
-        let wanted = step.gpus_on(rank).unwrap_or(usize::MAX).min(all.cards.len());
-        if step.overlaps || step.gpus_on(rank).is_none() || wanted == 0 {
+        let wanted = asked.unwrap_or(usize::MAX).min(all.cards.len());
+        if overlaps || asked.is_none() || wanted == 0 {
             return Ok(Some(StepCards {
                 masks: all.with_cards(all.cards[..wanted].into()),
                 held: Vec::new(),

@@ -129,7 +129,7 @@ pub fn serve(attempt: &Attempt, rank: usize) -> Result<(), Box<dyn Error>> {
         folder.refresh();
         while let Some(step) = record::read_final::<Step>(&folder, &next.to_string())? {
             if step.ranks.contains(&rank) {
-                let Some(cards) = StepCards::take(&step, rank)? else { break };
+                let Some(cards) = StepCards::take(step.gpus_on(rank), step.overlaps)? else { break };
                 running.push(ServedStep::start(&folder, &step, next, rank, cards)?);
             }
             (next, last_news) = (next + 1, Instant::now());

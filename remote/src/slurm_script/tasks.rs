@@ -52,7 +52,7 @@ impl Step {
         self.ranks.chunk_by(PartialEq::eq).map(|tasks| tasks[0]).collect()
     }
 
-    /// How many cards it asks for on that node. A step that names no number shares all of them.
+    /// How many cards it asks for on that node, if it names a number.
     pub fn gpus_on(&self, rank: usize) -> Option<usize> {
         let tasks = self.ranks.iter().filter(|&&node| node == rank).count();
         self.gpus_per_node.or(self.gpus_per_task.map(|each| each * tasks)).filter(|_| tasks > 0)

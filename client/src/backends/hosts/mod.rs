@@ -6,6 +6,7 @@ mod batch;
 mod booking;
 mod cancel;
 mod clean;
+mod default_vendor;
 mod diagnose;
 mod driver;
 mod drivers;
@@ -33,11 +34,12 @@ use gpudibs_jobs::dependency_list::ListWriter;
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::{Answer, AttemptId, Change, Request, Run, SlurmAsk, Spec, Ticket, Tickets, Wait};
 use gpudibs_locks::Booking;
-use gpudibs_policy::{HostView, Needs, count};
+use gpudibs_policy::{HostView, Needs, Vendor, count};
 use gpudibs_pool::{Host, Timestamp};
 use gpudibs_protocol::synced::{PruneCode, PrunedCode};
 use gpudibs_protocol::{JobProcess, Survey};
 
+use self::default_vendor::DefaultVendor;
 use self::drivers::Drivers;
 pub use self::ssh::SshCommands;
 use crate::backend::{
@@ -55,11 +57,12 @@ use crate::stale::StaleAttempts;
 
 pub struct HostsBackend {
     context: Context,
+    default_vendor: DefaultVendor,
 }
 
 impl HostsBackend {
     pub fn new(context: Context) -> HostsBackend {
-        HostsBackend { context }
+        HostsBackend { context, default_vendor: DefaultVendor::default() }
     }
 }
 
@@ -84,6 +87,14 @@ impl Backend for HostsBackend {
         has_gpu_count: bool,
     ) -> Result<Option<SlurmAsk>> {
         resources::resolve(&self.context, options, needs, has_gpu_count).map(|()| None)
+    }
+
+    fn default_vendor(&self) -> Vendor {
+        self.default_vendor.get(&self.context)
+    }
+
+    fn reconsider_vendor(&self) -> bool {
+        self.default_vendor.reconsider(&self.context)
     }
 
     fn warn_of_logout(&self) {

@@ -15,7 +15,7 @@ type Views = Vec<(Host, Result<HostView, HostError>)>;
 
 /// Probes the hosts, and brings the hints up to date.
 pub fn survey_hosts(context: &Context, hosts: Vec<Host>) -> Result<(Views, Hints)> {
-    let (mut hints, mut views) = (Hints::load(&context.pool), Vec::new());
+    let (mut hints, mut views) = (context.take_hints(), Vec::new());
     for (host, view) in ask_all(context, hosts, |drivers, host| drivers.of(host).survey(Survey::of_gpus()))? {
         match &view {
             Ok(view) => hints.note_view(&host.name, view),

@@ -4,11 +4,11 @@ use gpudibs_policy::{Gpu, Vendor};
 use gpudibs_pool::{account, digest};
 use nix::unistd::{AccessFlags, access};
 
-use super::Sysfs;
 use super::nodes::Node;
 use super::processes::Processes;
+use super::sysfs::Sysfs;
 use crate::probe::reading::Reading;
-use crate::probe::topology;
+use crate::probe::topology::pci_path;
 
 /// The models by their PCI ids, where Mesa is installed.
 const MODELS: &str = "usr/share/libdrm/amdgpu.ids";
@@ -96,16 +96,14 @@ impl<'a> Card<'a> {
     fn read(&self, processes: Option<&Processes>) -> Gpu {
         let processes = processes.zip(self.node.gpu_id).map(|(processes, id)| processes.on(id));
         let integrated = self.node.is_integrated();
-        // The files count a whole card's own memory. An integrated GPU also uses the machine's.
-        let (total_bytes, used_mb) = if self.is_partition() || integrated {
+        // The files count a whole card's own memory. An integrated GPU also uses the machine's, and an MI300A only that.
+        let has_own_memory = self.number("mem_info_vram_total") > Some(0);
+        let (total_bytes, used_mb) = if self.is_partition() || integrated || !has_own_memory {
             let of_processes =
                 processes.as_ref().map(|all| all.iter().filter_map(|process| process.memory_mb).sum());
             (self.node.memory_bytes, of_processes)
         } else {
-            (
-                self.number("mem_info_vram_total").or(self.node.memory_bytes),
-                self.number("mem_info_vram_used").map(|bytes| bytes >> 20),
-            )
+            (self.number("mem_info_vram_total"), self.number("mem_info_vram_used").map(|bytes| bytes >> 20))
         };
         // Reading a suspended card's load fails, or wakes it.
         let is_suspended =
@@ -125,7 +123,7 @@ impl<'a> Card<'a> {
             memory_free_mb: total_mb.zip(used_mb).map(|(total, used)| total.saturating_sub(used)),
             utilization_gpu: load,
             temperature_c,
-            pci_path: self.node.pci_address().map(|address| topology::pci_path(&address)),
+            pci_path: self.node.pci_address().map(|address| pci_path(&address)),
             fault: processes.is_none().then(|| "its processes cannot be read".into()),
             ..Gpu::default()
         };

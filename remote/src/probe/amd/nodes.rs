@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::Sysfs;
+use super::sysfs::Sysfs;
 
 pub(super) const FOLDER: &str = "sys/class/kfd/kfd/topology/nodes";
 

@@ -1,6 +1,6 @@
 //! The processes that KFD lists.
 
-use super::Sysfs;
+use super::sysfs::Sysfs;
 use crate::probe::reading::{Kind, SeenProcess};
 
 const FOLDER: &str = "sys/class/kfd/kfd/proc";

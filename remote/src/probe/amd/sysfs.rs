@@ -22,13 +22,13 @@ impl Sysfs {
         Some(text.trim_end_matches('\0').trim().to_owned()).filter(|text| !text.is_empty())
     }
 
-    pub(in crate::probe) fn number(&self, name: &str) -> Option<u64> {
+    pub fn number(&self, name: &str) -> Option<u64> {
         let text = self.text(name)?;
         text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u64::from_str_radix(hex, 16)).ok()
     }
 
     /// `None` if the folder cannot be listed.
-    pub(in crate::probe) fn names(&self, folder: &str) -> Option<Vec<String>> {
+    pub fn names(&self, folder: &str) -> Option<Vec<String>> {
         let entries = fs::read_dir(self.path(folder)).ok()?.flatten();
         Some(entries.map(|entry| entry.file_name().to_string_lossy().into()).collect())
     }

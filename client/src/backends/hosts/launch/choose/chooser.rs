@@ -82,7 +82,7 @@ impl<'a> Chooser<'a> {
                 context.hosts()?.iter().filter(|host| placement.ticket.needs.allows_host(&host.name)),
             )
         };
-        let (hints, locks) = (Hints::load(&context.pool), Locks::open(&context.pool)?);
+        let (hints, locks) = (context.take_hints(), Locks::open(&context.pool)?);
         let glance = locks.glance()?;
         let candidates: Vec<_> = allowed()?
             .filter(|host| host.enabled && host.takes(&placement.ticket.needs))
