@@ -315,7 +315,7 @@ fn a_host_that_cannot_run_the_helper_says_why() {
         (
             b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x03\0",
             b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x03\0\x0b",
-            "has another processor",
+            "built for another processor",
         ),
         (b"/ld-linux", b"/ld-other", "the host lacks its C library"),
     ];

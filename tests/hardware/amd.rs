@@ -100,7 +100,7 @@ mod captures {
     }
 
     #[test]
-    fn every_kfd_tree_has_distinct_cards_and_none_is_idle_on_missing_files() {
+    fn every_kfd_tree_has_distinct_cards_that_are_free_only_where_size_and_processes_are_known() {
         let trees = [
             ("kfd-mi210-x8", 8, "gfx90a"),
             ("kfd-mi300x-cpx", 63, "gfx942 partition"),
@@ -118,7 +118,12 @@ mod captures {
                     "{name}"
                 );
                 let free_gb = gpu.memory_free_mb.filter(|_| gpu.fault.is_none()).map(|mb| mb.div_ceil(1024));
-                assert_eq!(free_gb, (name == "kfd-mi308x-cpx").then_some(48), "{name}");
+                let sizes = [("kfd-mi308x-cpx", 48), ("kfd-vega10-old", 16)];
+                assert_eq!(
+                    free_gb,
+                    sizes.iter().find(|(tree, _)| *tree == name).map(|(_, gb)| *gb),
+                    "{name}"
+                );
             }
             if name == "kfd-mi210-x8" {
                 let buses = of_each(&cards[..3], |gpu| {

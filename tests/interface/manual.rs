@@ -9,7 +9,7 @@ use crate::harness::*;
 
 const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 /// These need more than plain hosts, and have tests of their own.
-const SPECIAL: [&str; 4] = ["slurm.md", "unshared.md", "environments.md", "commands.md"];
+const SPECIAL: [&str; 5] = ["hardware.md", "slurm.md", "unshared.md", "environments.md", "commands.md"];
 
 fn read(page: &str) -> String {
     fs::read_to_string(Path::new(CHECKOUT).join(page)).unwrap()
