@@ -9,7 +9,8 @@ use crate::harness::*;
 
 const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 /// These need more than plain hosts, and have tests of their own.
-const SPECIAL: [&str; 5] = ["hardware.md", "slurm.md", "unshared.md", "environments.md", "commands.md"];
+const SPECIAL: [&str; 6] =
+    ["hardware.md", "slurm.md", "unshared.md", "environments.md", "commands.md", "tutorial.md"];
 
 fn read(page: &str) -> String {
     fs::read_to_string(Path::new(CHECKOUT).join(page)).unwrap()
@@ -97,6 +98,16 @@ fn the_examples_run() {
     let count: usize =
         pages.filter(|page| !examples(page).is_empty()).map(|page| run_examples(&plain_hosts(), &page)).sum();
     assert!(count > 25, "{count}");
+}
+
+#[test]
+fn the_tutorial_runs_on_the_simulated_pool_and_prints_its_table() {
+    let (lab, page) = (Lab::with_one_gpu(), "docs/tutorial.md");
+    let typed = lab.write("typed", format!("set -e\n{}echo the end", blocks(page, "sh").concat()));
+    let mut demo = lab.program(Path::new(CHECKOUT).join("examples/demo"));
+    demo.arg("--shell-only").env("GPUDIBS_BIN", Path::new(GPUDIBS).parent().unwrap()).env("SHELL", "bash");
+    let ran = demo.stdin(fs::File::open(typed).unwrap()).run().ok();
+    ran.prints("epoch 19: loss").prints("it failed").prints(&blocks(page, "text")[0]).prints("the end");
 }
 
 #[test]

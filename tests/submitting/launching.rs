@@ -212,5 +212,6 @@ fn the_demo_runs() {
         .ok()
         .prints("SIMULATED")
         .prints("training on sim02, CUDA_VISIBLE_DEVICES=1")
-        .prints("2 completed, 1 oom");
+        .prints("sweep  0.1   3 of 3     0.0024")
+        .prints("resumed from the checkpoint");
 }
