@@ -255,8 +255,14 @@ impl HostScheduler {
         holdings: &mut Option<Holdings>,
     ) -> Result<Decision> {
         self.neighbours.look(pool, &self.host, None)?;
-        for _ in 0..MOST_TRIES {
-            let plan = self.plan(pool, input, holdings, usize::MAX)?;
+        for tries in 0..MOST_TRIES {
+            let mut plan = self.plan(pool, input, holdings, usize::MAX)?;
+            // An earlier try may have found a job started elsewhere, which the limits as read do not count yet. A start
+            // checks them again, but a victim would have been stopped by then.
+            if tries > 0 && !plan.preemptions.is_empty() {
+                self.read_limits_again(pool, holdings)?;
+                plan = self.plan(pool, input, holdings, usize::MAX)?;
+            }
             if turns_of(&plan).all(|turn| self.confirm(pool, turn, &plan)) && self.keep_within_limits(&plan) {
                 let mut left = self.starts_better_elsewhere(pool, input, &plan)?;
                 if left.is_empty() || !self.better_hosts.may_wait() {
@@ -277,6 +283,14 @@ impl HostScheduler {
             }
         }
         Ok(Decision { yields: true, ..Decision::default() })
+    }
+
+    fn read_limits_again(&mut self, pool: &Pool, holdings: &mut Option<Holdings>) -> Result<()> {
+        *holdings = holdings.as_ref().map(|_| Holdings::look(pool)).transpose()?;
+        // The runner's next round ends the jobs that are to be skipped.
+        let to_skip = self.mine.check_conditions(pool)?;
+        self.mine.conditions_are_stale |= !to_skip.is_empty();
+        Ok(())
     }
 
     /// Returns false if the plan starts more of a batch than its limit allows. The next plan does not.
