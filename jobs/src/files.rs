@@ -26,7 +26,7 @@ pub const STATUS: &str = "status";
 pub const PID: &str = "pid";
 pub const EXIT_CODE: &str = "exit_code";
 /// The exit code as `launch.sh` leaves it, for the supervisor to publish.
-pub(crate) const DRAFT_EXIT_CODE: &str = ".exit_code";
+pub const DRAFT_EXIT_CODE: &str = ".exit_code";
 pub const STDOUT: &str = "stdout.log";
 pub const STDERR: &str = "stderr.log";
 /// A line for each time that the job turned from one log to the other, with the lengths that both had then.

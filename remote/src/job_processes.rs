@@ -62,8 +62,9 @@ pub fn list(holder: &Holder) -> Vec<JobProcess> {
         let process = Process::new(stat.pid).ok()?;
         let words =
             process.cmdline().ok().filter(|words| !words.is_empty()).unwrap_or(vec![stat.comm.clone()]);
-        let is_watchdog =
-            stat.ppid == holder.supervisor.pid && words.iter().any(|word| word == roles::WATCHDOG);
+        let is_watchdog = [holder.supervisor.pid, holder.group.pid].contains(&stat.ppid)
+            && words.iter().any(|word| word == "--norc")
+            && words.iter().any(|word| word == roles::WATCHDOG);
         let address =
             |target| if let FDTarget::Socket(inode) = target { listeners.get(&inode).copied() } else { None };
         (!is_watchdog).then(|| JobProcess {

@@ -264,14 +264,14 @@ impl Lab {
             .unwrap() as i32
     }
 
-    /// Stops a job's supervisor, and first its watchdog, which would continue it. Returns both.
+    /// Stops a job's supervisor, and first its watchdog or the leader that stands in for one, which would continue it. Returns both.
     pub fn freeze(&self, id: &str) -> [i32; 2] {
         self.freeze_pid(self.supervisor(id))
     }
 
     pub fn freeze_pid(&self, supervisor: i32) -> [i32; 2] {
         let is_watchdog = |(pid, line): &(i32, String)| {
-            line.contains(" watchdog ")
+            (line.contains(" watchdog ") || line.starts_with("job-leader"))
                 && gpudibs_locks::processes::stat(*pid).is_some_and(|stat| stat.ppid == supervisor)
         };
         let both = [self.processes().into_iter().find(is_watchdog).unwrap().0, supervisor];

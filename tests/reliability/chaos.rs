@@ -276,7 +276,7 @@ impl Chaos {
             let stat = gpudibs_locks::processes::stat(pid)?;
             kill(Pid::from_raw(pid), Signal::SIGKILL).ok().map(|()| (stat, line))
         };
-        let is_script = |line: &str| line.ends_with("/launch.sh ");
+        let is_script = |line: &str| line.ends_with("/launch.sh ") || line.starts_with("job-leader");
         let arm = |kind, fate| {
             self.dice.lock().unwrap().armed.get_or_insert((kind, fate));
             None

@@ -35,7 +35,7 @@ fn with_the_supervisor_killed_a_cancel_still_ends_every_descendant() {
 #[test]
 fn an_exit_code_outlives_a_supervisor_that_dies_before_publishing_it() {
     let lab = Lab::with_one_gpu();
-    let id = lab.hold_then("", "exit 7");
+    let id = lab.hold_then("--setup :", "exit 7");
     let [watchdog, supervisor] = lab.freeze(&id);
     lab.open_gate();
     lab.await_file(&format!("pool/jobs/{id}/.exit_code"));
@@ -43,6 +43,16 @@ fn an_exit_code_outlives_a_supervisor_that_dies_before_publishing_it() {
     end_process(watchdog);
     assert_eq!(lab.wait(&id)["exit_code"], 7);
     assert_eq!(lab.file(&id, "exit_code"), "7\n");
+}
+
+#[test]
+fn the_same_holds_for_a_job_that_runs_without_its_script() {
+    let lab = Lab::with_one_gpu();
+    let id = lab.hold_then("", "kill -STOP $(cut -d ' ' -f 4 /proc/$PPID/stat); exit 7");
+    lab.open_gate();
+    lab.await_file(&format!("pool/jobs/{id}/.exit_code"));
+    end_process(lab.supervisor(&id));
+    assert_eq!(lab.wait(&id)["exit_code"], 7);
 }
 
 #[test]

@@ -150,6 +150,31 @@ fn the_script_run_by_hand_does_the_job_again_and_records_nothing() {
 }
 
 #[test]
+fn a_job_that_runs_without_its_script_gets_what_the_script_would_give_it() {
+    let lab = Lab::with_one_gpu();
+    lab.write("work/show", "#!/bin/sh\necho $0 $1; cat /proc/$PPID/comm >&2; umask; pwd; ls /proc/self/fd; grep ^Sig[BIC] /proc/self/status; env | sort");
+    lab.commit();
+    let differs = ["_=", "SHLVL=", "OLDPWD=", "GPUDIBS_JOB_", "GPUDIBS_OUTPUT=", "GPUDIBS_PORT="];
+    for options in
+        ["--env MASTER_PORT=5 -- ./show 'a b'", "--cpus 1 --env PET_MASTER_PORT=6 --cmd 'exec ./show'"]
+    {
+        let [direct, by_script] =
+            ["", "--setup :"].map(|setup| lab.run(&format!("run {setup} {options}")).ok());
+        let lines = |ran: &Ran| {
+            Vec::from_iter(
+                ran.stdout
+                    .lines()
+                    .filter(|line| differs.iter().all(|it| !line.starts_with(it)))
+                    .map(String::from),
+            )
+        };
+        assert_eq!(lines(&direct), lines(&by_script));
+        direct.says("job-leader");
+        by_script.says("bash");
+    }
+}
+
+#[test]
 fn records_are_readable_under_any_umask_and_the_job_keeps_its_own() {
     for umask in ["0077", "0002"] {
         let lab = Lab::with_one_gpu();

@@ -130,6 +130,29 @@ pub fn restore_signals() {
     let _ = SigSet::empty().thread_set_mask();
 }
 
+/// Has the command start with default signal handling and an empty mask, whatever this process has.
+pub fn with_default_signals(command: &mut Command) -> &mut Command {
+    let restore = || {
+        restore_signals();
+        Ok(())
+    };
+    // SAFETY: that makes only system calls, which are safe between fork and exec.
+    unsafe { command.pre_exec(restore) }
+}
+
+/// Changes what `ps` and `pkill` take for this process's name and its command line. Where the kernel forbids that, they stay.
+pub fn rename_process(name: &str) {
+    let rename = || {
+        nix::sys::prctl::set_name(&std::ffi::CString::new(name).ok()?).ok()?;
+        let stat = Stat::from_file("/proc/self/stat").ok()?;
+        let (start, end) = stat.arg_start.zip(stat.arg_end)?;
+        let mut line = name.as_bytes().to_vec();
+        line.resize(end.checked_sub(start + 1)? as usize, 0);
+        File::options().write(true).open("/proc/self/mem").ok()?.write_all_at(&line, start).ok()
+    };
+    rename();
+}
+
 /// Resets SIGCHLD to its default. A process that inherits an ignored SIGCHLD cannot wait for its children.
 pub fn allow_waiting() {
     // SAFETY: the default action runs none of our code.

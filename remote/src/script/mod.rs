@@ -1,16 +1,18 @@
 //! `launch.sh`: the script that shows exactly what ran, and records its result even if the
-//! supervisor is gone.
+//! supervisor is gone. For a plain job it is only the record, and the job's leader takes [the same steps](direct).
 
 mod batch_script;
+mod direct;
 
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use gpudibs_jobs::{Activation, Command, Run, SlurmScript, Spec, inheritance, shell_text};
 use gpudibs_pool::text::quote;
-use gpudibs_pool::variables;
+use gpudibs_pool::{OsText, variables};
 use gpudibs_process::roles::{AWAIT_PREPARED, CONDA_ACTIVATION, IMPORT_PATHS, NODE, PREPARE, TERMINAL};
 
+pub use self::direct::Direct;
 use crate::masks::Masks;
 use crate::prepare;
 use crate::ranks::Ranks;
@@ -281,11 +283,7 @@ impl Script<'_> {
         }
         match &self.spec.command {
             Command::Argv(words) => words.iter().fold(text, |text, word| text.code(" ").word(&word.0)),
-            Command::Shell(line) => {
-                let check =
-                    if shell_text::has_pipeline_to_check(line.as_bytes()) { CHECK_PIPELINE } else { "" };
-                text.code(" \"$BASH\" -c -- ").word([&line.0, OsStr::new(check)].join(OsStr::new("")))
-            }
+            Command::Shell(line) => text.code(" \"$BASH\" -c -- ").word(shell_line(line)),
         }
         .code(")\n");
     }
@@ -295,6 +293,12 @@ impl Script<'_> {
         let input = if self.spec.input.is_some() { " <&$gpudibs_input {gpudibs_input}<&-" } else { "" };
         text.code(BEFORE_COMMAND).code("(exec 2>&3 3>&-").code(input)
     }
+}
+
+/// What bash is given for a job's `--cmd`.
+fn shell_line(line: &OsText) -> OsString {
+    let check = if shell_text::has_pipeline_to_check(line.as_bytes()) { CHECK_PIPELINE } else { "" };
+    [&line.0, OsStr::new(check)].join(OsStr::new(""))
 }
 
 /// Shell text, in which the user's bytes can only appear quoted.

@@ -8,11 +8,11 @@ use gpudibs_jobs::environment::{self, Environment};
 use gpudibs_jobs::index::Heartbeat;
 use gpudibs_jobs::{
     Attempt, AttemptId, Claim, Claimant, End, Evidence, GivenGpu, NodeEnd, NodeFolder, Run, Spec, Stop,
-    Tickets, claim_for_run, files, settle,
+    Tickets, claim_for_run, settle,
 };
 use gpudibs_locks::machine_wide::reserve_port;
 use gpudibs_locks::{Holder, Machine, ProcessId};
-use gpudibs_pool::{Error, OrLog, OsText, Pool, Timestamp, fault, random_hex};
+use gpudibs_pool::{Error, OrLog, Pool, Timestamp, fault, random_hex};
 use gpudibs_process::cgroup::MemoryCgroup;
 use gpudibs_process::sys;
 use gpudibs_protocol::{Start, StartOutcome};
@@ -21,11 +21,11 @@ use nix::unistd::Pid;
 
 use super::gather::Membership;
 use super::launch_steps::{Launch, NotStarted, Prepared};
-use super::leader::{self, Leader, Release};
+use super::leader::{self, Leader};
 use super::locking::Verified;
 use super::output::Output;
 use super::running_job::RunningJob;
-use super::watchdog::Watchdog;
+use super::watchdog::{Watchdog, Watched};
 use super::{finish, offer, watch};
 use crate::hand_over::hand_over;
 use crate::preempt;
@@ -56,8 +56,7 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
         Placement::Locking(_) => environment::for_job(&spec, sent, pool.settings.host(host).transport),
         Placement::InSlurm(_) => gpudibs_slurm::job_environment(sent),
     };
-    let (pipes, writers) = Output::make_pipes()?;
-    let leader = Leader::fork(&spec, &environment, input, writers)?;
+    let (leader, pipes) = Leader::fork(pool.path(), &spec, &environment, input, Output::make_pipes()?)?;
     // A job across hosts opens its logs only once this host has its rank.
     let open_logs = |folder: &NodeFolder| Output::open(folder, spec.file_mode, &pipes);
     let output =
@@ -131,22 +130,23 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
         None => {
             let prepare = || -> Result<_, Box<dyn std::error::Error>> {
                 let (prepared, output) = (prepared?, output.map_or_else(|| open_logs(folder), Ok)?);
-                let variables = prepared.publish()?;
-                let watchdog = run
-                    .slurm_job_id
-                    .is_none()
-                    .then(|| Watchdog::start(&pool, &attempt, rank, folder, leader.pid, &output, &reserved));
-                Ok((variables, watchdog.transpose()?, output))
+                let (mut release, descriptors) =
+                    (prepared.publish()?, Watchdog::descriptors(&output, &reserved));
+                release.direct.take_if(|_| descriptors.len() > leader::MOST_DESCRIPTORS);
+                let (attempt, folder) = (attempt.dir.path(), folder.dir.path());
+                let job = Watched { pool: pool.path(), attempt, rank, folder, leader: leader.pid };
+                let needs_watchdog = run.slurm_job_id.is_none() && release.direct.is_none();
+                let watchdog = needs_watchdog.then(|| Watchdog::start(&job, &descriptors)).transpose()?;
+                Ok((release, watchdog, output))
             };
             prepare().map_err(|error| (End::unstarted(error), None))
         }
     };
-    let (script, cpus) =
-        (OsText::new(folder.dir.join(files::SCRIPT)), run.terms.clone().unwrap_or_default().cpus);
     match prepared {
-        Ok((variables, watchdog, output)) => Ok(RunningJob {
+        Ok((release, watchdog, output)) => Ok(RunningJob {
             cgroup: limit_memory(&run, &heartbeat.token, leader.pid, watchdog.as_ref()),
-            leader: leader.release(&Release { script, variables, cpus }),
+            leader: leader.pid,
+            _lifeline: leader.release(&release, &Watchdog::descriptors(&output, &reserved)),
             calls,
             earlier_pids,
             pool: Arc::new(pool),

@@ -12,7 +12,7 @@ use gpudibs_pool::{Draft, OsText, Pool, variables};
 use gpudibs_process::programs;
 use gpudibs_protocol::StartOutcome;
 
-use super::leader;
+use super::leader::Release;
 use crate::script::{Devices, Ports, Script};
 use crate::slurm_script::ScriptCopy;
 
@@ -41,15 +41,15 @@ pub struct Launch<'a> {
     pub holder: Holder,
 }
 
-/// What the job needs in its folder, written but not yet in place, and the variables for its leader.
+/// What the job needs in its folder, written but not yet in place, and the orders for its leader.
 pub struct Prepared {
     files: Vec<Draft>,
-    variables: leader::Variables,
+    release: Release,
 }
 
 impl Prepared {
-    pub fn publish(self) -> gpudibs_pool::Result<leader::Variables> {
-        self.files.into_iter().try_for_each(Draft::publish).map(|()| self.variables)
+    pub fn publish(self) -> gpudibs_pool::Result<Release> {
+        self.files.into_iter().try_for_each(Draft::publish).map(|()| self.release)
     }
 }
 
@@ -131,7 +131,7 @@ impl Launch<'_> {
             )?);
         }
         files.push(dir.draft(files::STATUS, format!("{status}\n").as_bytes(), privacy::EVERYONE)?);
-        let mut variables = leader::Variables::new();
+        let mut variables = Vec::new();
         for (name, value) in
             environment.iter().filter(|(name, _)| *name != variables::ON_END && *name != variables::SCRIPT)
         {
@@ -139,7 +139,13 @@ impl Launch<'_> {
             variables.extend((filled != *value).then(|| (name.to_string_lossy().into(), OsText(filled))));
         }
         variables.extend(script.variables().map(|(name, value)| (name, OsText(value))));
-        Ok(Prepared { files, variables })
+        let release = Release {
+            folder: OsText::new(dir.path()),
+            direct: script.direct(environment),
+            variables,
+            cpus: run.terms.iter().flat_map(|terms| terms.cpus.clone()).collect(),
+        };
+        Ok(Prepared { files, release })
     }
 
     fn make_output_folder(&self) -> gpudibs_pool::Result<()> {

@@ -1,13 +1,17 @@
-//! The job's first process. It exists before any record names it, and does nothing until told.
+//! The job's first process. It exists before any record names it, and does nothing until told. It then becomes
+//! `launch.sh`, or [starts the command itself](super::direct_leader).
 
 use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Read, Seek, Write};
-use std::os::fd::OwnedFd;
+use std::io::{self, BufReader, IoSlice, IoSliceMut, PipeReader, PipeWriter, Seek, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use gpudibs_jobs::environment::{self, Environment};
-use gpudibs_jobs::{Input, Spec};
+use gpudibs_jobs::{Input, Spec, files};
 use gpudibs_locks::capacity;
 use gpudibs_pool::{OsText, variables};
 use gpudibs_process::programs::find_bash;
@@ -17,101 +21,146 @@ use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::waitpid;
 use nix::unistd::{self, ForkResult, Pid};
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
+};
 use serde::{Deserialize, Serialize};
 
-use crate::script::DID_NOT_START;
+use super::direct_leader::DirectLeader;
+use crate::script::{DID_NOT_START, Direct};
+
+/// The most that Linux passes in one message.
+pub const MOST_DESCRIPTORS: usize = 253;
+type DescriptorSpace = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
 
 /// The job's first process, waiting to be released. Dropping this makes it exit without having run anything.
 pub struct Leader {
     pub pid: Pid,
-    gate: Option<PipeWriter>,
+    gate: Option<UnixStream>,
 }
 
 /// What the leader learns only once the attempt is claimed.
 #[derive(Serialize, Deserialize)]
 pub struct Release {
-    /// The path of `launch.sh`.
-    pub script: OsText,
-    pub variables: Variables,
+    /// Where `launch.sh` and the node's records are.
+    pub folder: OsText,
+    /// What to do in place of `launch.sh`, if that need not run.
+    pub direct: Option<Direct>,
+    pub variables: Vec<(String, OsText)>,
     /// The processors to pin the job to, if any.
     pub cpus: Vec<usize>,
 }
 
-pub type Variables = Vec<(String, OsText)>;
-
 impl Leader {
+    /// Returns the supervisor's ends of the job's two output pipes too.
     pub fn fork(
+        pool: &Path,
         spec: &Spec,
         environment: &Environment,
         input: Option<OwnedFd>,
-        output: [PipeWriter; 2],
-    ) -> io::Result<Leader> {
+        (readers, writers): ([PipeReader; 2], [PipeWriter; 2]),
+    ) -> io::Result<(Leader, [PipeReader; 2])> {
         let bash = find_bash().ok_or_else(|| io::Error::other("bash is not installed"))?;
-        let ((waiting, gate), supervisor) = (io::pipe()?, std::process::id());
+        let ((waiting, gate), supervisor) = (UnixStream::pair()?, Pid::this());
         let ForkResult::Parent { child } = sys::fork()? else {
-            drop(gate);
-            let mut script = Command::new(bash);
-            script
-                .env_clear()
-                .envs(environment)
-                .env_remove(variables::ON_END)
-                .env_remove(variables::SCRIPT)
-                .env(variables::SUPERVISED, supervisor.to_string());
-            if let Some(input) = input {
-                script.stdin(input);
-            }
-            if let Err(error) = wait_then_run(waiting, script, spec, &output) {
+            drop((gate, readers));
+            let forked = Forked { pool, spec, environment, input, supervisor, bash: &bash };
+            std::process::exit(forked.wait_then_run(waiting, writers).unwrap_or_else(|error| {
                 // If standard error cannot be written, the exit code still tells that the job did not start.
-                let _ = writeln!(io::stderr(), "gpudibs: cannot start bash: {error}");
-            }
-            std::process::exit(DID_NOT_START);
+                let _ = writeln!(io::stderr(), "gpudibs: cannot start the job: {error}");
+                DID_NOT_START
+            }));
         };
         let leader = Leader { pid: child, gate: Some(gate) };
         unistd::setpgid(child, child)?;
-        Ok(leader)
+        Ok((leader, readers))
     }
 
-    /// Lets the leader run `launch.sh`, and returns its pid.
-    pub fn release(mut self, release: &Release) -> Pid {
-        if let Some(mut gate) = self.gate.take() {
-            // Sending fails only if the leader has died, which the supervisor learns when it reaps it.
-            let _ = frames::send(&mut gate, release);
+    /// Lets the leader go. If it starts the command itself, it keeps `descriptors` for a watchdog, and takes the closing
+    /// of the returned socket for the supervisor's death.
+    pub fn release(mut self, release: &Release, descriptors: &[BorrowedFd]) -> Option<UnixStream> {
+        let mut gate = self.gate.take()?;
+        let mut space: DescriptorSpace = [MaybeUninit::uninit(); _];
+        let mut attached = SendAncillaryBuffer::new(&mut space);
+        if release.direct.is_some() {
+            attached.push(SendAncillaryMessage::ScmRights(descriptors));
         }
-        self.pid
+        let sent = net::sendmsg(&gate, &[IoSlice::new(b"\n")], &mut attached, SendFlags::NOSIGNAL);
+        // A leader that has not got its orders exits once the socket is closed, and the supervisor learns that as it reaps it.
+        let sent = sent.map_err(io::Error::from).and_then(|_| frames::send(&mut gate, release));
+        (sent.is_ok() && release.direct.is_some()).then_some(gate)
     }
 }
 
 impl Drop for Leader {
     fn drop(&mut self) {
         if self.gate.take().is_some() {
-            // The leader exits now that its pipe is closed. This only reaps it, and its status is of no use.
+            // The leader exits now that its socket is closed. This only reaps it, and its status is of no use.
             let _ = waitpid(self.pid, None);
         }
     }
 }
 
-/// Returns only if the job is not to run, or cannot.
-fn wait_then_run(
-    mut waiting: PipeReader,
-    mut script: Command,
-    spec: &Spec,
-    output: &[PipeWriter; 2],
-) -> io::Result<()> {
-    sys::hang_up();
-    let mut message = Vec::new();
-    waiting.read_to_end(&mut message)?;
-    let Some(Release { script: path, variables, cpus }) = frames::receive(&mut &message[..])? else {
-        return Ok(());
-    };
-    unistd::dup2_stdout(&output[0])?;
-    unistd::dup2_stderr(&output[1])?;
-    umask(Mode::from_bits_truncate(spec.umask));
-    spec.limits.iter().for_each(|limits| limits.apply(spec.slurm.is_some()));
-    if !cpus.is_empty() {
-        capacity::pin_to(&cpus)?;
+/// What the leader knows from its fork on.
+struct Forked<'a> {
+    pool: &'a Path,
+    spec: &'a Spec,
+    environment: &'a Environment,
+    input: Option<OwnedFd>,
+    supervisor: Pid,
+    bash: &'a Path,
+}
+
+impl Forked<'_> {
+    /// Returns the leader's exit code, unless it has become `launch.sh`.
+    fn wait_then_run(self, gate: UnixStream, output: [PipeWriter; 2]) -> io::Result<i32> {
+        sys::hang_up();
+        // A `pkill -f gpudibs` is to end the supervisor, and not the job.
+        sys::rename_process("job-leader");
+        let descriptors = receive_descriptors(&gate)?;
+        let Some(Release { folder, direct, variables, cpus }) = frames::receive(&mut BufReader::new(&gate))?
+        else {
+            return Ok(DID_NOT_START);
+        };
+        unistd::dup2_stdout(&output[0])?;
+        unistd::dup2_stderr(&output[1])?;
+        umask(Mode::from_bits_truncate(self.spec.umask));
+        self.spec.limits.iter().for_each(|limits| limits.apply(self.spec.slurm.is_some()));
+        if !cpus.is_empty() {
+            capacity::pin_to(&cpus)?;
+        }
+        let mut environment = self.environment.clone();
+        environment.retain(|name, _| name != variables::ON_END && name != variables::SCRIPT);
+        environment.extend(variables.into_iter().map(|(name, value)| (name.into(), value.0)));
+
+        let Forked { pool, input, supervisor, bash, .. } = self;
+        if let Some(steps) = direct {
+            let leader =
+                DirectLeader { pool, folder: folder.as_path(), supervisor, lifeline: gate, descriptors };
+            return leader.run(steps, environment, input);
+        }
+        let mut script = Command::new(bash);
+        script.arg(folder.as_path().join(files::SCRIPT)).env_clear().envs(environment);
+        script.env(variables::SUPERVISED, supervisor.to_string());
+        if let Some(input) = input {
+            script.stdin(input);
+        }
+        sys::restore_signals();
+        Err(script.exec())
     }
-    sys::restore_signals();
-    Err(script.arg(path.0).envs(variables.into_iter().map(|(name, value)| (name, value.0))).exec())
+}
+
+fn receive_descriptors(gate: &UnixStream) -> io::Result<Vec<OwnedFd>> {
+    let mut space: DescriptorSpace = [MaybeUninit::uninit(); _];
+    let mut attached = RecvAncillaryBuffer::new(&mut space);
+    rustix::io::retry_on_intr(|| {
+        net::recvmsg(gate, &mut [IoSliceMut::new(&mut [0])], &mut attached, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    let rights = attached.drain().filter_map(|message| {
+        if let RecvAncillaryMessage::ScmRights(all) = message { Some(all) } else { None }
+    });
+    Ok(rights.flatten().collect())
 }
 
 /// The job's standard input, or `None` if it is empty. Input that was sent in `environment` is removed from there.

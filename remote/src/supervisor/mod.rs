@@ -6,6 +6,7 @@
 
 mod children;
 mod control;
+mod direct_leader;
 mod file_watch;
 mod finish;
 mod gather;

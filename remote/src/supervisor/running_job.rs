@@ -1,6 +1,6 @@
 //! All that a supervisor holds while its job runs.
 
-use std::os::unix::net::UnixDatagram;
+use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::sync::Arc;
 
 use gpudibs_jobs::index::Heartbeat;
@@ -31,9 +31,11 @@ pub struct RunningJob {
     /// Its ports and its machine-wide locks.
     pub reserved: Vec<UnixDatagram>,
     pub output: Output,
-    /// `None` in Slurm, where the job ends with its supervisor.
+    /// `None` in Slurm, where the job ends with its supervisor, and where the leader stands in for it.
     pub watchdog: Option<Watchdog>,
     pub leader: Pid,
+    /// By its closing, such a leader learns that this process has died.
+    pub _lifeline: Option<UnixStream>,
     pub signals: SignalFd,
     /// Where a pre-emptible job hears that it has been asked to give way.
     pub calls: Option<UnixDatagram>,

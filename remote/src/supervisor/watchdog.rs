@@ -4,6 +4,8 @@
 //! until the job has let go of it, and has the helper keep the time limit. It is in the job's process group, so the
 //! attempt is not over before its logs are whole. It also holds the job's ports and its machine-wide locks.
 //!
+//! A job that runs without `launch.sh` has no watchdog until it needs one: its [leader](super::direct_leader) stands guard.
+//!
 //! Until then it sends the supervisor CONT every two seconds. A stopped supervisor would keep no time limit, copy no
 //! output and release no card.
 
@@ -15,7 +17,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use gpudibs_jobs::{Attempt, Claimant, NodeFolder, Stop, Stream};
+use gpudibs_jobs::{Attempt, Claimant, Stop, Stream};
 use gpudibs_locks::Life;
 use gpudibs_pool::Pool;
 use gpudibs_process::programs::{self, find_bash};
@@ -38,35 +40,44 @@ pub struct Watchdog {
     _lifeline: PipeWriter,
 }
 
+/// The node of a job that a watchdog looks after.
+pub struct Watched<'a> {
+    pub pool: &'a Path,
+    pub attempt: &'a Path,
+    pub rank: usize,
+    /// Where the node's logs are.
+    pub folder: &'a Path,
+    pub leader: Pid,
+}
+
+/// How many of a watchdog's descriptors are pipes.
+const PIPES: usize = 4;
+
 impl Watchdog {
+    /// What a watchdog takes over: the job's pipes, and then its ports and its machine-wide locks.
+    pub fn descriptors<'a>(output: &'a Output, held: &'a [UnixDatagram]) -> Vec<BorrowedFd<'a>> {
+        output.pipes().concat().into_iter().chain(held.iter().map(AsFd::as_fd)).collect()
+    }
+
     /// Call it while this process has one thread: any other child would inherit the descriptors too.
-    pub fn start(
-        pool: &Pool,
-        attempt: &Attempt,
-        rank: usize,
-        folder: &NodeFolder,
-        leader: Pid,
-        output: &Output,
-        held: &[UnixDatagram],
-    ) -> io::Result<Watchdog> {
-        let (pipes, (input, lifeline)) = (output.pipes().concat(), io::pipe()?);
+    pub fn start(job: &Watched, inherited: &[BorrowedFd]) -> io::Result<Watchdog> {
+        let (input, lifeline) = io::pipe()?;
         let mut command = Command::new(find_bash().ok_or_else(|| io::Error::other("bash is not installed"))?);
         command
             .args(["--norc", "-p", "-c", SCRIPT, "watchdog"])
-            .args(pipes.iter().map(|pipe| pipe.as_raw_fd().to_string()));
+            .args(inherited.iter().take(PIPES).map(|pipe| pipe.as_raw_fd().to_string()));
         command.env("helper", programs::helper()?);
-        command.env("pool", pool.path()).env("attempt", attempt.dir.path()).env("rank", rank.to_string());
+        command.env("pool", job.pool).env("attempt", job.attempt).env("rank", job.rank.to_string());
         command
-            .env("stdout", folder.dir.join(Stream::Stdout.file()))
-            .env("stderr", folder.dir.join(Stream::Stderr.file()));
+            .env("stdout", job.folder.join(Stream::Stdout.file()))
+            .env("stderr", job.folder.join(Stream::Stderr.file()));
         command.env("PATH", format!("/usr/bin:/bin:{}", std::env::var("PATH").unwrap_or_default()));
-        command.stdin(input).stdout(Stdio::null()).stderr(Stdio::null()).process_group(leader.as_raw());
+        command.stdin(input).stdout(Stdio::null()).stderr(Stdio::null()).process_group(job.leader.as_raw());
 
-        let inherited: Vec<BorrowedFd> = pipes.into_iter().chain(held.iter().map(AsFd::as_fd)).collect();
         let set_all =
             |flags| inherited.iter().try_for_each(|fd| fcntl(fd, FcntlArg::F_SETFD(flags)).map(drop));
         set_all(FdFlag::empty())?;
-        let child = command.spawn();
+        let child = sys::with_default_signals(&mut command).spawn();
         set_all(FdFlag::FD_CLOEXEC)?;
         Ok(Watchdog { pid: Pid::from_raw(child?.id() as i32), _lifeline: lifeline })
     }
