@@ -69,6 +69,7 @@ pub mod paths;
 pub mod pool_path;
 pub mod prune;
 mod publish;
+mod publish_group;
 mod queries;
 pub mod reasons;
 pub mod recovery;

@@ -99,11 +99,7 @@ fn publish(pool: &Pool, spec: &Spec, environment: &Environment) -> Result<Attemp
     if spec.attempt > 1 && !pool.jobs()?.has(spec.job_id.as_str())? {
         return Err(Failure::failed(format!("job {} has just been pruned", spec.job_id)));
     }
-    let mut environment = Cow::Borrowed(environment);
-    if let Some(batch) = &spec.batch {
-        environment.to_mut().insert(variables::BATCH.into(), batch.name.as_str().into());
-    }
-    let attempt = Attempt::publish(pool, spec, &environment)?;
+    let attempt = Attempt::publish(pool, spec, &with_batch_name(spec, environment))?;
     if spec.attempt > 1 && attempt.spec()?.launcher != spec.launcher {
         return Err(Failure::failed(format!(
             "{} {} has just been retried by another command",
@@ -116,6 +112,14 @@ fn publish(pool: &Pool, spec: &Spec, environment: &Environment) -> Result<Attemp
         keyed::take(pool, key, &attempt)?;
     }
     Ok(attempt)
+}
+
+pub fn with_batch_name<'a>(spec: &Spec, environment: &'a Environment) -> Cow<'a, Environment> {
+    let mut environment = Cow::Borrowed(environment);
+    if let Some(batch) = &spec.batch {
+        environment.to_mut().insert(variables::BATCH.into(), batch.name.as_str().into());
+    }
+    environment
 }
 
 /// Builds a job's first ticket, without the dependencies that are met already, and says whether the job may start.

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::time::Duration;
 
-use gpudibs_pool::{Dir, Error, Pool, Result, random_hex, record};
+use gpudibs_pool::{Dir, Error, Pool, Result, Syncing, random_hex, record};
 
 use crate::environment::{self, Environment};
 use crate::{
@@ -74,34 +74,65 @@ impl DerefMut for Attempt {
     }
 }
 
+/// An attempt's folder under a hidden name. Dropping it removes it.
+pub struct AttemptDraft<'a> {
+    jobs: &'a Dir,
+    id: AttemptId,
+    hidden: Option<String>,
+}
+
+impl<'a> AttemptDraft<'a> {
+    pub fn write(jobs: &'a Dir, spec: &Spec, environment: &Environment, syncing: Syncing) -> Result<Self> {
+        let hidden = format!(".new-{}", random_hex());
+        let draft = AttemptDraft { jobs, id: spec.id(), hidden: Some(hidden.clone()) };
+        let dir = jobs.make_child(&hidden, 0o755)?;
+        dir.create_with(files::SPEC, &record::encode_versioned(spec), spec.file_mode, syncing)?;
+        if spec.is_private() {
+            dir.create_with(
+                files::PUBLIC_SPEC,
+                &record::encode_versioned(&spec.redacted()),
+                privacy::EVERYONE,
+                syncing,
+            )?;
+        }
+        dir.create_with(files::ENVIRONMENT, &environment::encode(environment), 0o600, syncing)?;
+        dir.create_with(files::STATUS, b"queued\n", 0o644, syncing)?;
+        if syncing == Syncing::Each {
+            dir.sync()?;
+        }
+        Ok(draft)
+    }
+
+    /// Gives the folder its name, or returns the folder that has it. The caller then syncs `jobs/`.
+    pub fn publish(mut self) -> Result<Attempt> {
+        let (jobs, name) = (self.jobs, self.id.to_string());
+        // Renaming onto a folder that is not empty fails, so nothing is replaced.
+        let renamed = self.hidden.iter().try_for_each(|hidden| jobs.rename(hidden, jobs, &name));
+        self.hidden.take_if(|_| renamed.is_ok());
+        match Attempt::open(jobs, &self.id) {
+            Ok(Some(attempt)) => Ok(attempt),
+            missing => renamed.and(missing).and(Err(no_such(jobs, &name))),
+        }
+    }
+}
+
+impl Drop for AttemptDraft<'_> {
+    fn drop(&mut self) {
+        // A draft that cannot be removed is hidden from listings.
+        let _ = self.hidden.as_ref().map(|hidden| std::fs::remove_dir_all(self.jobs.join(hidden)));
+    }
+}
+
 impl Attempt {
     /// Publishes the folder, whole. If that name is taken, returns the folder that has it.
     pub fn publish(pool: &Pool, spec: &Spec, environment: &Environment) -> Result<Attempt> {
-        let (jobs, id) = (pool.jobs()?, spec.id());
-        let draft = format!(".new-{}", random_hex());
-        let written = jobs.make_child(&draft, 0o755).and_then(|dir| {
-            dir.create(files::SPEC, &record::encode_versioned(spec), spec.file_mode)?;
-            if spec.is_private() {
-                dir.create(
-                    files::PUBLIC_SPEC,
-                    &record::encode_versioned(&spec.redacted()),
-                    privacy::EVERYONE,
-                )?;
-            }
-            dir.create(files::ENVIRONMENT, &environment::encode(environment), 0o600)?;
-            dir.create(files::STATUS, b"queued\n", 0o644)?;
-            dir.sync()?;
-            // Renaming onto a folder that is not empty fails, so nothing is replaced.
-            jobs.rename(&draft, &jobs, &id.to_string())
-        });
-        if written.is_err() {
-            // A draft that cannot be removed is hidden from listings. The error to report is the write's.
-            let _ = std::fs::remove_dir_all(jobs.join(&draft));
-        }
-        match Attempt::open(&jobs, &id) {
-            Ok(Some(attempt)) => jobs.sync().map(|()| attempt),
-            missing => written.and(missing).and(Err(no_such(&jobs, &id.to_string()))),
-        }
+        let jobs = pool.jobs()?;
+        let published =
+            AttemptDraft::write(&jobs, spec, environment, Syncing::Each).and_then(AttemptDraft::publish);
+        // Another process may have published it, even if this one has found no room to.
+        let attempt =
+            published.or_else(|error| Attempt::open(&jobs, &spec.id()).ok().flatten().ok_or(error))?;
+        jobs.sync().map(|()| attempt)
     }
 
     pub fn open(jobs: &Dir, id: &AttemptId) -> Result<Option<Attempt>> {

@@ -16,7 +16,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use gpudibs_pool::{Dir, Entry, Pool, Result, Timestamp, account, digest, random_hex, record};
+use gpudibs_pool::{
+    Dir, Entry, Pool, Result, Staged, Syncing, Timestamp, account, digest, random_hex, record,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::environment::{self, Environment};
@@ -187,13 +189,27 @@ impl Batch {
 
     /// Gives a published attempt the next number. Joining twice does no harm.
     pub fn add_member(&self, attempt: &AttemptId) -> Result<()> {
-        let (members, member) = (self.members()?, Member { attempt: attempt.clone() });
+        let members = self.members()?;
+        self.add_staged_member(&members, &Batch::stage_member(&members, attempt, Syncing::Each)?, attempt)
+    }
+
+    /// The first half of [`Batch::add_member`], given [`Batch::members`].
+    pub fn stage_member<'a>(members: &'a Dir, attempt: &AttemptId, syncing: Syncing) -> Result<Staged<'a>> {
+        members.stage(&record::encode(&Member { attempt: attempt.clone() }), 0o644, syncing)
+    }
+
+    pub fn add_staged_member(&self, members: &Dir, staged: &Staged, attempt: &AttemptId) -> Result<()> {
+        let is_own = |number: &str| {
+            Ok::<_, gpudibs_pool::Error>(
+                record::read::<Member>(members, number)?.is_some_and(|it| it.attempt == *attempt),
+            )
+        };
         if self.next.get() == 0 {
             self.next.set(self.size()?);
         }
         loop {
             let number = self.next.replace(self.next.get() + 1).to_string();
-            if !members.has(&number)? && record::publish_once(&members, &number, &member)? == member {
+            if !members.has(&number)? && (staged.publish_once(&number)? || is_own(&number)?) {
                 return Ok(());
             }
         }
@@ -343,7 +359,7 @@ impl Batch {
         Ok(outcomes)
     }
 
-    fn members(&self) -> Result<Dir> {
+    pub fn members(&self) -> Result<Dir> {
         self.dir.existing_child("members")
     }
 }

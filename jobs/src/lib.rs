@@ -80,7 +80,7 @@ mod warning;
 mod workdir;
 pub mod yaml;
 
-pub use attempt::{Attempt, State};
+pub use attempt::{Attempt, AttemptDraft, State};
 pub use batch::{Batch, Named, Seal};
 pub use changes::{Change, Terms};
 pub use claim::{Claim, Claimant, GivenGpu, Node, NodeRun, Run, RunTerms, Unshared};

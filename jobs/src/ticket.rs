@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use gpudibs_policy::Needs;
 use gpudibs_pool::record::{self, Versioned};
-use gpudibs_pool::{Dir, Pool, Result, Timestamp};
+use gpudibs_pool::{Dir, Pool, Result, Staged, Syncing, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{AttemptId, Dependency, DependencyList, Spec};
@@ -144,6 +144,25 @@ impl Tickets {
         self.dir.publish_once(&id.to_string(), &record::encode_versioned(ticket), 0o644)?;
         self.dir.sync()?;
         self.wake_runners_for(ticket)
+    }
+
+    /// The first half of [`Tickets::issue_all`].
+    pub fn stage(&self, ticket: &Ticket, syncing: Syncing) -> Result<Staged<'_>> {
+        self.dir.stage(&record::encode_versioned(ticket), 0o644, syncing)
+    }
+
+    /// As [`Tickets::issue`] for each, in this order.
+    pub fn issue_all<'a>(
+        &self,
+        tickets: impl Iterator<Item = (AttemptId, &'a Ticket, Staged<'a>)>,
+    ) -> Result<()> {
+        let mut must_wake = false;
+        for (id, ticket, staged) in tickets {
+            staged.publish_once(&id.to_string())?;
+            must_wake |= ticket.needs.may_fit_a_full_host();
+        }
+        self.dir.sync()?;
+        if must_wake { self.wake_runners() } else { Ok(()) }
     }
 
     pub fn replace(&self, id: &AttemptId, ticket: &Ticket) -> Result<()> {

@@ -23,7 +23,7 @@ pub mod toml_file;
 mod trust;
 pub mod variables;
 
-pub use dir::{Dir, Draft, Entry, KeptOpen, Stat};
+pub use dir::{Dir, Draft, Entry, KeptOpen, Staged, Stat, Syncing};
 pub use error::{Error, Result, WithPath};
 pub use error_log::OrLog;
 pub use hints::{Hints, LastFailure};

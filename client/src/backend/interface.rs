@@ -235,6 +235,8 @@ pub struct BatchJob<'a> {
     pub mode: QueueMode,
     /// It depends on another job of the same command.
     pub follows_another: bool,
+    /// No other submit can look for it by a name or a key, so it may be published later, together with others.
+    pub may_be_grouped: bool,
 }
 
 /// Hastens cancels that are recorded in the jobs' folders already.

@@ -270,7 +270,14 @@ impl<'a> Submitter<'a> {
             return Enqueuer::new(pool).enqueue(&spec, &environment, &ticket).map(|_| Vec::new());
         }
         let (mode, follows_another) = (planned_job.request.queue_mode(), !planned_job.after.is_empty());
-        self.backend.submit(BatchJob { spec: &spec, environment: &environment, mode, follows_another })
+        let may_be_grouped = planned_job.identity.is_none() && spec.key.is_none();
+        self.backend.submit(BatchJob {
+            spec: &spec,
+            environment: &environment,
+            mode,
+            follows_another,
+            may_be_grouped,
+        })
     }
 
     /// Those of a job's dependencies within the plan that have been submitted.

@@ -76,6 +76,11 @@ impl Job {
         Ok(job)
     }
 
+    /// A job that the caller has just published, with its ticket.
+    pub(crate) fn queued(attempt: Attempt, spec: Spec) -> Job {
+        Job { attempt, spec, state: State::Queued, retry_after: None, note: None, is_pruned: false }
+    }
+
     pub fn pruned(jobs: &Dir, user: &str, JobOutcome { spec, last, .. }: JobOutcome) -> Job {
         let attempt = Attempt::pruned(jobs, spec.id(), account::uid_of(user).unwrap_or(u32::MAX));
         Job {

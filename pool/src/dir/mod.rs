@@ -5,6 +5,7 @@
 
 mod kept_open;
 mod read;
+mod staged;
 mod write;
 
 use std::fs::{File, Metadata, Permissions};
@@ -23,6 +24,7 @@ use crate::{Result, Timestamp, WithPath, fault};
 
 pub use kept_open::KeptOpen;
 pub(crate) use read::read_capped;
+pub use staged::{Staged, Syncing};
 pub use write::Draft;
 
 /// Everyone who can enter the pool may read the file.

@@ -184,7 +184,7 @@ impl Dir {
     }
 
     /// Returns whether the link is known to have been made.
-    fn link_raw(&self, name: &str, new_name: &str) -> nix::Result<bool> {
+    pub(super) fn link_raw(&self, name: &str, new_name: &str) -> nix::Result<bool> {
         let linked =
             self.step("link", new_name, |fd| unistd::linkat(fd, name, fd, new_name, AtFlags::empty()));
         linked.map(|()| true).or_else(|errno| {
@@ -219,7 +219,7 @@ impl Dir {
         written.with_path("write", self.join(name))
     }
 
-    fn write_new(&self, name: &str, bytes: &[u8], mode: u32, sync: bool) -> io::Result<()> {
+    pub(super) fn write_new(&self, name: &str, bytes: &[u8], mode: u32, sync: bool) -> io::Result<()> {
         // The name is one that nobody can guess, or in a folder that nobody else can write to. On NFS, `O_EXCL` takes a
         // call.
         let exclusive = if self.kind == NFS { OFlag::O_TRUNC } else { OFlag::O_EXCL };

@@ -18,9 +18,10 @@ use super::launch::{self, Forecast, Validation};
 use super::runners;
 use crate::backend::{BatchJob, BatchSubmitter, Place};
 use crate::context::Context;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 use crate::job::Job;
 use crate::publish::{Enqueuer, QueueMode};
+use crate::publish_group::PublishGroup;
 
 /// The most jobs of a batch that get a launch. Jobs that end at once never fill the pool, so none would queue.
 const MOST_LAUNCHES: usize = 32;
@@ -45,6 +46,9 @@ pub struct HostsBatch<'a> {
     forecast: Option<Forecast>,
     launches: usize,
     enqueuer: Enqueuer<'a>,
+    group: PublishGroup<'a>,
+    /// The jobs that stand, and have not been returned yet.
+    accepted: Vec<Job>,
     lists: ListWriter,
     /// One ticket of each kind that no runner has been told of.
     untold: Vec<Ticket>,
@@ -61,6 +65,8 @@ impl<'a> HostsBatch<'a> {
             forecast,
             launches,
             enqueuer: Enqueuer::new(&context.pool),
+            group: PublishGroup::new(&context.pool),
+            accepted: Vec::new(),
             lists: ListWriter::default(),
             untold,
             runners_checked_at,
@@ -75,31 +81,44 @@ impl<'a> HostsBatch<'a> {
         Ok(drivers.wait_for(pending).is_ok())
     }
 
-    fn launch_or_enqueue(&mut self, job: BatchJob) -> Result<Job> {
-        let BatchJob { spec, environment, mode, follows_another } = job;
+    /// Adds the job to `accepted` once it stands, which for one of a group is later.
+    fn launch_or_enqueue(&mut self, job: BatchJob) -> Result<()> {
+        let BatchJob { spec, environment, mode, follows_another, may_be_grouped } = job;
         let shortened = self.lists.shorten(&self.context.pool, spec)?;
         let spec = shortened.as_ref().unwrap_or(spec);
         self.drivers = None;
         let may_launch = mode == QueueMode::Queue && !follows_another && self.launches < MOST_LAUNCHES;
-        match self.classes.iter_mut().find(|class| class.needs.fits_like(&spec.needs)) {
-            Some(class) if may_launch && !class.has_queued => {
-                self.launches += 1;
-                let job = launch::launch(self.context, spec, environment, mode)?;
-                class.has_queued = job.is_queued();
-                Ok(job)
-            }
-            class => {
-                let seen_by = class.and_then(|class| class.workdirs.get(&paths_of(&spec.workdir))).cloned();
-                let ticket = Ticket {
-                    held: mode == QueueMode::Hold,
-                    workdir_seen_by: seen_by.unwrap_or_default(),
-                    ..Ticket::of(spec)
-                };
-                let job = self.enqueuer.enqueue(spec, environment, &ticket)?;
-                self.note_ticket(ticket);
-                Ok(job)
-            }
+        let class = self.classes.iter().position(|class| class.needs.fits_like(&spec.needs));
+        if let Some(at) = class.filter(|&at| may_launch && !self.classes[at].has_queued) {
+            self.publish_group()?;
+            self.launches += 1;
+            let job = launch::launch(self.context, spec, environment, mode)?;
+            self.classes[at].has_queued = job.is_queued();
+            self.accepted.push(job);
+            return Ok(());
         }
+        let seen_by = class.and_then(|at| self.classes[at].workdirs.get(&paths_of(&spec.workdir))).cloned();
+        let ticket = Ticket {
+            held: mode == QueueMode::Hold,
+            workdir_seen_by: seen_by.unwrap_or_default(),
+            ..Ticket::of(spec)
+        };
+        if may_be_grouped {
+            return if self.group.add(spec, environment, ticket) { self.publish_group() } else { Ok(()) };
+        }
+        self.publish_group()?;
+        let job = self.enqueuer.enqueue(spec, environment, &ticket)?;
+        self.accepted.push(job);
+        self.note_ticket(ticket);
+        Ok(())
+    }
+
+    fn publish_group(&mut self) -> Result<()> {
+        for (job, ticket) in self.group.publish()? {
+            self.accepted.push(job);
+            self.note_ticket(ticket);
+        }
+        Ok(())
     }
 
     fn note_ticket(&mut self, ticket: Ticket) {
@@ -155,18 +174,29 @@ impl BatchSubmitter for HostsBatch<'_> {
     }
 
     fn submit(&mut self, job: BatchJob) -> Result<Vec<Job>> {
-        self.launch_or_enqueue(job).map(|job| vec![job])
+        self.launch_or_enqueue(job).map(|()| std::mem::take(&mut self.accepted))
     }
 
     fn resubmit(&mut self, spec: &Spec, environment: &Environment) -> Result<Job> {
-        self.launch_or_enqueue(BatchJob { spec, environment, mode: QueueMode::Queue, follows_another: false })
+        let job = BatchJob {
+            spec,
+            environment,
+            mode: QueueMode::Queue,
+            follows_another: false,
+            may_be_grouped: false,
+        };
+        self.submit(job)?.pop().ok_or_else(|| Failure::failed("the job was not accepted"))
     }
 
     fn finish(&mut self) -> Result<Vec<Job>> {
+        let published = self.publish_group();
         if !self.untold.is_empty() {
-            runners::tell(self.context, &self.untold, Vec::new())?;
+            // The jobs stand by now, so their user must get their ids in any case.
+            if let Err(failure) = runners::tell(self.context, &self.untold, Vec::new()) {
+                self.context.warn(format!("the jobs may have to wait for your next command: {failure}"));
+            }
         }
-        Ok(Vec::new())
+        published.map(|()| std::mem::take(&mut self.accepted))
     }
 }
 

@@ -1,0 +1,127 @@
+//! Putting a sweep's jobs into the queue in groups, so that a few syncs commit many jobs.
+//!
+//! Each job takes the same steps as [one alone](crate::publish), but the whole group takes each step together. No ticket
+//! exists before its job's folder is synced, and no job is returned before its ticket is.
+
+use gpudibs_jobs::environment::Environment;
+use gpudibs_jobs::index::Heartbeat;
+use gpudibs_jobs::{AttemptDraft, Batch, Spec, Ticket, Tickets};
+use gpudibs_pool::{OrLog, Pool, Result, Syncing, parallel_map, random_hex};
+
+use crate::job::Job;
+use crate::publish::with_batch_name;
+
+/// The first groups are small, so that their jobs soon start. Each is twice as large as the last.
+const SMALLEST: usize = 8;
+/// A group must be published long before its heartbeats are stale.
+const LARGEST: usize = 256;
+/// The jobs of a group are all in memory, and each may have a large input.
+const MOST_BYTES: usize = 8 << 20;
+
+struct Waiting {
+    spec: Spec,
+    environment: Environment,
+    ticket: Ticket,
+}
+
+/// For first attempts of one batch, without a key.
+pub struct PublishGroup<'a> {
+    pool: &'a Pool,
+    waiting: Vec<Waiting>,
+    bytes: usize,
+    size: usize,
+    /// The heartbeats of earlier groups, whose jobs have their tickets. Renaming one spares making a file.
+    spare_heartbeats: Vec<Heartbeat>,
+    batch: Option<Batch>,
+}
+
+impl<'a> PublishGroup<'a> {
+    pub fn new(pool: &'a Pool) -> PublishGroup<'a> {
+        PublishGroup {
+            pool,
+            waiting: Vec::new(),
+            bytes: 0,
+            size: SMALLEST,
+            spare_heartbeats: Vec::new(),
+            batch: None,
+        }
+    }
+
+    /// Returns whether the group is full.
+    pub fn add(&mut self, spec: &Spec, environment: &Environment, ticket: Ticket) -> bool {
+        self.bytes += environment.values().map(|value| value.len()).sum::<usize>();
+        let environment = with_batch_name(spec, environment).into_owned();
+        self.waiting.push(Waiting { spec: spec.clone(), environment, ticket });
+        self.waiting.len() >= self.size || self.bytes > MOST_BYTES
+    }
+
+    /// Publishes the group, and returns its jobs with their tickets. After an error, recovery queues those whose folders
+    /// exist, since their heartbeats stay.
+    pub fn publish(&mut self) -> Result<Vec<(Job, Ticket)>> {
+        let (pool, group) = (self.pool, std::mem::take(&mut self.waiting));
+        let Some(member) = group.first().and_then(|job| job.spec.batch.as_ref()) else {
+            return Ok(Vec::new());
+        };
+        (self.bytes, self.size) = (0, (self.size * 2).min(LARGEST));
+        let batch = self
+            .batch
+            .take()
+            .map_or_else(|| Batch::ensure(pool, &member.id, &member.name, member.max_running), Ok)?;
+        let (jobs, members, tickets) = (pool.jobs()?, batch.members()?, Tickets::mine(pool)?);
+
+        let syncing = Syncing::of(&jobs, group.len());
+        let write = |job: &Waiting| -> Result<_> {
+            let folder = AttemptDraft::write(&jobs, &job.spec, &job.environment, syncing)?;
+            Ok((
+                folder,
+                (
+                    Batch::stage_member(&members, &job.spec.id(), syncing)?,
+                    tickets.stage(&job.ticket, syncing)?,
+                ),
+            ))
+        };
+        let (folders, (of_members, of_tickets)): (Vec<_>, (Vec<_>, Vec<_>)) =
+            parallel_map(&group, write).into_iter().collect::<Result<_>>()?;
+        syncing.finish(&jobs)?;
+
+        let (mut heartbeats, mut attempts) = (Vec::new(), Vec::new());
+        for (job, folder) in group.iter().zip(folders) {
+            heartbeats.push(self.show_heartbeat(&job.spec)?);
+            let mut attempt = folder.publish()?;
+            attempt.dir.park();
+            attempts.push(attempt);
+        }
+        jobs.sync()?;
+        for (attempt, staged) in attempts.iter().zip(of_members) {
+            batch.add_staged_member(&members, &staged, &attempt.id)?;
+        }
+        tickets.issue_all(
+            group.iter().zip(of_tickets).map(|(job, staged)| (job.spec.id(), &job.ticket, staged)),
+        )?;
+
+        self.spare_heartbeats.extend(heartbeats);
+        self.batch = Some(batch);
+        Ok(group
+            .into_iter()
+            .zip(attempts)
+            .map(|(job, attempt)| (Job::queued(attempt, job.spec), job.ticket))
+            .collect())
+    }
+
+    fn show_heartbeat(&mut self, spec: &Spec) -> Result<Heartbeat> {
+        let heartbeat = Heartbeat { attempt: spec.id(), host: None, token: random_hex() };
+        match self.spare_heartbeats.pop() {
+            Some(spare) => heartbeat.replace(self.pool, &spare)?,
+            None => drop(heartbeat.show(self.pool)?),
+        }
+        Ok(heartbeat)
+    }
+}
+
+impl Drop for PublishGroup<'_> {
+    fn drop(&mut self) {
+        for heartbeat in &self.spare_heartbeats {
+            heartbeat.withdraw(self.pool).or_log("remove a heartbeat");
+        }
+    }
+}
