@@ -1,11 +1,11 @@
 //! Putting a sweep's jobs into the queue in groups, so that a few syncs commit many jobs.
 //!
 //! Each job takes the same steps as [one alone](crate::publish), but the whole group takes each step together. No ticket
-//! exists before its job's folder is synced, and no job is returned before its ticket is.
+//! exists before its job's folder is synced, and no job is returned before its ticket is, or after an error its heartbeat.
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::index::Heartbeat;
-use gpudibs_jobs::{AttemptDraft, Batch, Spec, Ticket, Tickets};
+use gpudibs_jobs::index::{self, Heartbeat};
+use gpudibs_jobs::{Attempt, AttemptDraft, Batch, Spec, Ticket, Tickets};
 use gpudibs_pool::{OrLog, Pool, Result, Syncing, parallel_map, random_hex};
 
 use crate::job::Job;
@@ -55,36 +55,39 @@ impl<'a> PublishGroup<'a> {
         self.waiting.len() >= self.size || self.bytes > MOST_BYTES
     }
 
-    /// Publishes the group, and returns its jobs with their tickets. After an error, recovery queues those whose folders
-    /// exist, since their heartbeats stay.
-    pub fn publish(&mut self) -> Result<Vec<(Job, Ticket)>> {
-        let (pool, group) = (self.pool, std::mem::take(&mut self.waiting));
-        let Some(member) = group.first().and_then(|job| job.spec.batch.as_ref()) else {
-            return Ok(Vec::new());
-        };
+    /// Publishes the group. Returns the jobs that stand, with their tickets, and any error that has cut it short.
+    pub fn publish(&mut self) -> (Vec<(Job, Ticket)>, Result<()>) {
+        let (group, mut attempts) = (std::mem::take(&mut self.waiting), Vec::new());
+        let outcome = self.write(&group, &mut attempts);
+        // Recovery queues each job whose folder exists, by its heartbeat. So its user must hear of it, once both are synced.
+        if outcome.is_err()
+            && self.pool.jobs().and_then(|jobs| jobs.sync()).and(index::sync(self.pool)).is_err()
+        {
+            attempts.clear();
+        }
+        let stands = |(job, attempt): (Waiting, _)| (Job::queued(attempt, job.spec), job.ticket);
+        (group.into_iter().zip(attempts).map(stands).collect(), outcome)
+    }
+
+    /// Adds each job's attempt to `attempts` as soon as its folder exists.
+    fn write(&mut self, group: &[Waiting], attempts: &mut Vec<Attempt>) -> Result<()> {
+        let Some(member) = group.first().and_then(|job| job.spec.batch.as_ref()) else { return Ok(()) };
         (self.bytes, self.size) = (0, (self.size * 2).min(LARGEST));
-        let batch = self
-            .batch
-            .take()
-            .map_or_else(|| Batch::ensure(pool, &member.id, &member.name, member.max_running), Ok)?;
-        let (jobs, members, tickets) = (pool.jobs()?, batch.members()?, Tickets::mine(pool)?);
+        let ensure = || Batch::ensure(self.pool, &member.id, &member.name, member.max_running);
+        let batch = self.batch.take().map_or_else(ensure, Ok)?;
+        let (jobs, members, tickets) = (self.pool.jobs()?, batch.members()?, Tickets::mine(self.pool)?);
 
         let syncing = Syncing::of(&jobs, group.len());
-        let write = |job: &Waiting| -> Result<_> {
+        let draft = |job: &Waiting| -> Result<_> {
             let folder = AttemptDraft::write(&jobs, &job.spec, &job.environment, syncing)?;
-            Ok((
-                folder,
-                (
-                    Batch::stage_member(&members, &job.spec.id(), syncing)?,
-                    tickets.stage(&job.ticket, syncing)?,
-                ),
-            ))
+            let member = Batch::stage_member(&members, &job.spec.id(), syncing)?;
+            Ok((folder, member, tickets.stage(&job.ticket, syncing)?))
         };
-        let (folders, (of_members, of_tickets)): (Vec<_>, (Vec<_>, Vec<_>)) =
-            parallel_map(&group, write).into_iter().collect::<Result<_>>()?;
+        let (folders, of_members, of_tickets): (Vec<_>, Vec<_>, Vec<_>) =
+            parallel_map(group, draft).into_iter().collect::<Result<_>>()?;
         syncing.finish(&jobs)?;
 
-        let (mut heartbeats, mut attempts) = (Vec::new(), Vec::new());
+        let mut heartbeats = Vec::new();
         for (job, folder) in group.iter().zip(folders) {
             heartbeats.push(self.show_heartbeat(&job.spec)?);
             let mut attempt = folder.publish()?;
@@ -98,14 +101,9 @@ impl<'a> PublishGroup<'a> {
         tickets.issue_all(
             group.iter().zip(of_tickets).map(|(job, staged)| (job.spec.id(), &job.ticket, staged)),
         )?;
-
         self.spare_heartbeats.extend(heartbeats);
         self.batch = Some(batch);
-        Ok(group
-            .into_iter()
-            .zip(attempts)
-            .map(|(job, attempt)| (Job::queued(attempt, job.spec), job.ticket))
-            .collect())
+        Ok(())
     }
 
     fn show_heartbeat(&mut self, spec: &Spec) -> Result<Heartbeat> {

@@ -66,7 +66,7 @@ impl Client {
             is_alone: jobs.len() == 1,
         };
         let retried = jobs.iter().try_for_each(|job| on_each(job, retrier.retry(job)));
-        retrier.backend.finish().and(retried)
+        retrier.backend.finish().1.and(retried)
     }
 }
 

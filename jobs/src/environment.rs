@@ -183,14 +183,14 @@ pub fn portable() -> Environment {
 }
 
 /// `NAME=VALUE` entries, each ended by a NUL byte, as in `/proc/PID/environ`.
-pub(crate) fn encode(environment: &Environment) -> Vec<u8> {
+pub fn encode(environment: &Environment) -> Vec<u8> {
     environment
         .iter()
         .flat_map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes(), b"\0"].concat())
         .collect()
 }
 
-pub(crate) fn decode(bytes: &[u8]) -> Environment {
+pub fn decode(bytes: &[u8]) -> Environment {
     bytes.split(|&byte| byte == 0).filter_map(|entry| split(OsStr::from_bytes(entry))).collect()
 }
 

@@ -105,6 +105,11 @@ impl Heartbeat {
     }
 }
 
+/// Makes the user's heartbeats outlive a power cut.
+pub fn sync(pool: &Pool) -> Result<()> {
+    pool.my_folder(ACTIVE)?.sync()
+}
+
 /// A user's heartbeats, each with when it was last touched.
 pub fn heartbeats(pool: &Pool, user: &str) -> Result<Vec<(Heartbeat, Timestamp)>> {
     let Some(dir) = pool.user_folder(user, ACTIVE)? else { return Ok(Vec::new()) };

@@ -2,8 +2,11 @@
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::net::SocketAddr;
 
+use gpudibs_jobs::environment::{self, Environment};
 use gpudibs_jobs::shell_text;
 use gpudibs_locks::Holder;
 use gpudibs_pool::{text, variables};
@@ -12,7 +15,8 @@ use gpudibs_protocol::JobProcess;
 use nix::sys::signal::Signal;
 use procfs::WithCurrentSystemInfo;
 use procfs::net::TcpState;
-use procfs::process::{FDTarget, Process, Stat};
+use procfs::process::{FDInfo, FDTarget, Process, Stat};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::descendants;
 
@@ -20,6 +24,8 @@ use crate::descendants;
 const WRAPPERS: [&str; 9] =
     ["uv", "pixi", "conda", "mamba", "micromamba", "time", "timeout", "make", "flock"];
 const LONGEST_COMMAND: usize = 2000;
+/// The name of a file in memory.
+const SHOWN_VARIABLES: &str = "job-variables";
 
 pub struct MainProgram {
     pub pid: i32,
@@ -35,7 +41,22 @@ pub fn main_program(holder: &Holder) -> Option<MainProgram> {
         let all = Process::new(*pid).and_then(|process| process.environ()).ok()?;
         all.contains_key(OsStr::new(variables::JOB_ID)).then_some(all)
     };
-    Some(MainProgram { pid: *line.last()?, environment: line.iter().rev().find_map(variables)? })
+    let environment = line.iter().rev().find_map(variables).or_else(|| shown_variables(holder.group.pid))?;
+    Some(MainProgram { pid: *line.last()?, environment })
+}
+
+/// For a leader that was not started with its job's variables. [`main_program`] finds them while the file is open.
+pub fn show_variables(variables: &Environment) -> io::Result<File> {
+    let mut file = File::from(memfd_create(SHOWN_VARIABLES, MemfdFlags::CLOEXEC)?);
+    file.write_all(&environment::encode(variables)).map(|()| file)
+}
+
+fn shown_variables(leader: i32) -> Option<HashMap<OsString, OsString>> {
+    let is_it =
+        |file: &FDInfo| matches!(&file.target, FDTarget::MemFD(name) if name.starts_with(SHOWN_VARIABLES));
+    let file = Process::new(leader).ok()?.fd().ok()?.flatten().find(is_it)?;
+    let bytes = fs::read(format!("/proc/{leader}/fd/{}", file.fd)).ok()?;
+    Some(environment::decode(&bytes).into_iter().collect())
 }
 
 /// The pids from the job's leader down through shells and wrappers, to the first other program.

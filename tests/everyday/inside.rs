@@ -76,6 +76,15 @@ fn over_ssh_a_shell_has_a_terminal_and_the_jobs_cards() {
 }
 
 #[test]
+fn a_command_gets_the_jobs_variables_though_its_program_has_dropped_them() {
+    let lab = Lab::with_one_gpu();
+    let id = lab.submit("--env MINE=kept", "exec env -i LAB=$LAB sleep 1000");
+    eventually("the program runs", || runs(&lab, "sleep 1000"));
+    lab.run(&format!("exec {id} -- printenv MINE CUDA_VISIBLE_DEVICES")).ok().prints("kept\n0\n");
+    lab.run("cancel last").ok();
+}
+
+#[test]
 fn an_interrupt_ends_the_command_and_leaves_the_job() {
     let lab = Lab::with_one_gpu();
     let id = lab.hold("");

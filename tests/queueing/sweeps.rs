@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use crate::harness::faults::{Fate, Faults};
 use crate::harness::*;
 
 fn planned(lab: &Lab, options: &str, field: &str) -> Value {
@@ -217,4 +218,42 @@ fn more_jobs_than_open_files_can_be_listed_and_cancelled() {
     run("cancel --batch true");
     run("prune --older-than 0s").prints("deleted 100 jobs");
     run("ls --batch true").prints("100 cancelled");
+}
+
+/// Gives the thirtieth link of a ticket, and all later ones, this fate.
+fn strike_in_a_group(lab: &Lab, fate: Fate) -> Faults {
+    let mut links = 0;
+    Faults::serve(lab, &["link"], move |step| {
+        links += usize::from(step.name.contains("/tickets/"));
+        if links >= 30 { fate } else { Fate::Go }
+    })
+}
+
+#[test]
+fn after_an_error_in_a_group_the_jobs_that_will_run_are_those_whose_ids_were_printed() {
+    let lab = Lab::with_one_gpu();
+    let _faults = strike_in_a_group(&lab, Fate::Fail(nix::errno::Errno::ENOSPC));
+    let ran = lab.run("submit --hold --sweep n=1..100 -- true {n}").exits(1);
+    let mut printed = Vec::from_iter(ran.stdout.lines());
+    printed.sort();
+    assert_eq!(printed, lab.names_in("pool/jobs"));
+    assert!((30..100).contains(&printed.len()), "{printed:?}");
+}
+
+#[test]
+fn prune_removes_the_drafts_of_a_submit_that_was_killed_a_day_ago() {
+    let lab = Lab::with_one_gpu();
+    let faults = strike_in_a_group(&lab, Fate::Die);
+    lab.run("submit --hold --sweep n=1..100 -- true {n}");
+    drop(faults);
+    let find_drafts = |action: &str| {
+        let find = format!("find $LAB/pool/users -name '.new-*' {action}");
+        lab.program("sh").args(["-c", &find]).run().ok().stdout.lines().count()
+    };
+    let left = find_drafts("-print");
+    lab.run("prune --older-than 1d").ok();
+    assert!(left > 10 && find_drafts("-print") >= left);
+    find_drafts("-exec touch -d '2 days ago' {} +");
+    lab.run("prune --older-than 1d").ok();
+    assert_eq!(find_drafts("-print"), 0);
 }

@@ -46,13 +46,11 @@ fn an_exit_code_outlives_a_supervisor_that_dies_before_publishing_it() {
 }
 
 #[test]
-fn the_same_holds_for_a_job_that_runs_without_its_script() {
+fn a_supervisor_that_is_stopped_in_its_jobs_last_moment_is_continued() {
     let lab = Lab::with_one_gpu();
-    let id = lab.hold_then("", "kill -STOP $(cut -d ' ' -f 4 /proc/$PPID/stat); exit 7");
-    lab.open_gate();
-    lab.await_file(&format!("pool/jobs/{id}/.exit_code"));
-    end_process(lab.supervisor(&id));
+    let id = lab.submit("", "kill -STOP $(cut -d ' ' -f 4 /proc/$PPID/stat); echo last words; exit 7");
     assert_eq!(lab.wait(&id)["exit_code"], 7);
+    assert_eq!(lab.file(&id, "stdout.log"), "last words\n");
 }
 
 #[test]

@@ -225,8 +225,8 @@ pub trait BatchSubmitter {
     /// Submits a job's next attempt, which is never held back.
     fn resubmit(&mut self, spec: &Spec, environment: &Environment) -> Result<Job>;
 
-    /// Sends whatever was held back, and returns the jobs that were accepted as a result.
-    fn finish(&mut self) -> Result<Vec<Job>>;
+    /// Sends whatever was held back, and returns the jobs that were accepted as a result, even after a failure.
+    fn finish(&mut self) -> (Vec<Job>, Result<()>);
 }
 
 pub struct BatchJob<'a> {

@@ -183,8 +183,8 @@ impl BatchSubmitter for MemoryBatch<'_> {
         Ok(vec![self.backend.submit(job.spec, job.environment, job.mode)?])
     }
 
-    fn finish(&mut self) -> Result<Vec<Job>> {
-        Ok(Vec::new())
+    fn finish(&mut self) -> (Vec<Job>, Result<()>) {
+        (Vec::new(), Ok(()))
     }
 }
 

@@ -189,7 +189,9 @@ impl<'a> Submitter<'a> {
             }
         };
         let submitted = pending.iter().try_for_each(|&at| self.submit_one(&batch, at).map(&mut accept));
-        let finished = self.backend.finish().map(accept).and(submitted).and_then(|()| {
+        let (last, sent) = self.backend.finish();
+        accept(last);
+        let finished = sent.and(submitted).and_then(|()| {
             let is_complete = self.pending().is_empty() && (outcome.submitted > 0 || batch.seal()?.is_none());
             if is_complete { self.plan.options.seal(pool, &batch) } else { Ok(()) }
         });

@@ -105,6 +105,17 @@ pub fn make_room(job: &Job) -> Result<()> {
     Ok(())
 }
 
+/// Removes the drafts of tickets and of batches' members that a sweep's submit left when it died.
+pub fn remove_staged(pool: &Pool) -> Result<()> {
+    let me = account::my_name();
+    for (id, _) in Batch::all(pool, &me)? {
+        Batch::open(pool, &me, &id)?
+            .iter()
+            .try_for_each(|batch| batch.members()?.remove_staged(OLDEST_DRAFT))?;
+    }
+    Ok(Tickets::mine(pool)?.dir.remove_staged(OLDEST_DRAFT)?)
+}
+
 /// Removes what a submit or a prune left when it died half-way.
 pub fn remove_leftovers(folder: &Dir) -> Result<()> {
     for entry in fs::read_dir(folder.path()).with_path("list", folder.path())?.flatten() {

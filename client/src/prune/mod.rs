@@ -84,6 +84,7 @@ fn prune(client: &Client, options: &PruneOptions) -> Result<PruneReport> {
     if !options.dry_run {
         history::forget(pool, &report.removed)?;
         folders::remove_leftovers(&folder)?;
+        folders::remove_staged(pool)?;
         dependency_list::prune(pool, &report.removed, |id| lists.contains(id) || spared.contains(id))?;
         inputs::prune(pool, |name| required.contains(name) || spared.contains(name))?;
         forget_batch_variables(pool, &jobs, &report.removed)?;

@@ -1,10 +1,13 @@
 //! Writing many new files so that one sync commits them all.
 
+use std::time::Duration;
+
 use super::Dir;
 use crate::{Result, WithPath, random_hex};
 
 /// Fewer files than this are synced one by one, which does not wait for what other programs have written.
 const FEWEST_FOR_ONE_SYNC: usize = 8;
+const STAGED: &str = ".new-";
 
 /// How new files are made to outlive a power cut.
 #[derive(Clone, Copy, PartialEq)]
@@ -51,8 +54,19 @@ impl Drop for Staged<'_> {
 
 impl Dir {
     pub fn stage(&self, bytes: &[u8], mode: u32, syncing: Syncing) -> Result<Staged<'_>> {
-        let staged = Staged { dir: self, hidden: format!(".new-{}", random_hex()) };
+        let staged = Staged { dir: self, hidden: format!("{STAGED}{}", random_hex()) };
         self.create_with(&staged.hidden, bytes, mode, syncing).map(|()| staged)
+    }
+
+    /// Removes the staged files of more than this age, whose writers must have died.
+    pub fn remove_staged(&self, age: Duration) -> Result<()> {
+        for entry in std::fs::read_dir(self.path()).with_path("list", self.path())?.flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if name.starts_with(STAGED) && self.stat(&name)?.is_some_and(|stat| stat.modified.age() > age) {
+                self.remove(&name)?;
+            }
+        }
+        Ok(())
     }
 
     /// As [`Dir::create`].

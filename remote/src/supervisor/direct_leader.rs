@@ -22,6 +22,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 
 use super::watchdog::{Watchdog, Watched};
+use crate::job_processes;
 use crate::script::{DID_NOT_START, Direct};
 
 /// How often the supervisor is sent CONT, in case it has been stopped.
@@ -56,6 +57,8 @@ impl DirectLeader<'_> {
         });
         // Without the record, a live supervisor still has this process's own exit code.
         let _ = self.record(code);
+        // A supervisor that is stopped now would otherwise stay so, with the job's cards.
+        self.continue_supervisor();
         self.guard_if_orphaned(Pid::parent() != self.supervisor);
         Ok(code)
     }
@@ -64,7 +67,7 @@ impl DirectLeader<'_> {
     fn take_steps(
         &mut self,
         steps: Direct,
-        environment: Environment,
+        mut environment: Environment,
         input: Option<OwnedFd>,
         ends: &SignalFd,
     ) -> Result<i32, (String, i32)> {
@@ -81,10 +84,11 @@ impl DirectLeader<'_> {
         }
         std::env::set_current_dir(steps.workdir.as_path())
             .map_err(|_| (format!("cannot enter the workdir {}", steps.workdir), DID_NOT_START))?;
+        environment.extend(steps.exports.into_iter().map(|(name, value)| (name.into(), value.0)));
+        let _variables = job_processes::show_variables(&environment).map_err(unstarted)?;
         let (mut command, mut words) =
             (Command::new(&steps.program.0), steps.words.iter().map(|word| &word.0));
         command.arg0(words.next().unwrap_or(&steps.program.0)).args(words).env_clear().envs(environment);
-        command.envs(steps.exports.iter().map(|(name, value)| (name, &value.0)));
         command.stdin(input.map_or_else(Stdio::inherit, Stdio::from));
         SigSet::from_iter(OUTLIVED).thread_block().map_err(|errno| unstarted(errno.into()))?;
         self.run_child(command, ends).map_err(|error| match error.kind() {
@@ -110,12 +114,18 @@ impl DirectLeader<'_> {
             let ready = poll(&mut sources, CONTINUE_MS)
                 .or_else(|errno| if errno == Errno::EINTR { Ok(1) } else { Err(errno) })?;
             let is_orphaned = sources.get(1).is_some_and(|lifeline| lifeline.any() == Some(true));
-            if ready == 0 && Pid::parent() == self.supervisor {
-                // It may have died just now.
-                let _ = kill(self.supervisor, Signal::SIGCONT);
+            if ready == 0 {
+                self.continue_supervisor();
             }
             ends.read_signal()?;
             self.guard_if_orphaned(is_orphaned);
+        }
+    }
+
+    fn continue_supervisor(&self) {
+        if Pid::parent() == self.supervisor {
+            // It may have died just now.
+            let _ = kill(self.supervisor, Signal::SIGCONT);
         }
     }
 

@@ -114,11 +114,12 @@ impl<'a> HostsBatch<'a> {
     }
 
     fn publish_group(&mut self) -> Result<()> {
-        for (job, ticket) in self.group.publish()? {
+        let (jobs, outcome) = self.group.publish();
+        for (job, ticket) in jobs {
             self.accepted.push(job);
             self.note_ticket(ticket);
         }
-        Ok(())
+        Ok(outcome?)
     }
 
     fn note_ticket(&mut self, ticket: Ticket) {
@@ -188,7 +189,7 @@ impl BatchSubmitter for HostsBatch<'_> {
         self.submit(job)?.pop().ok_or_else(|| Failure::failed("the job was not accepted"))
     }
 
-    fn finish(&mut self) -> Result<Vec<Job>> {
+    fn finish(&mut self) -> (Vec<Job>, Result<()>) {
         let published = self.publish_group();
         if !self.untold.is_empty() {
             // The jobs stand by now, so their user must get their ids in any case.
@@ -196,7 +197,7 @@ impl BatchSubmitter for HostsBatch<'_> {
                 self.context.warn(format!("the jobs may have to wait for your next command: {failure}"));
             }
         }
-        published.map(|()| std::mem::take(&mut self.accepted))
+        (std::mem::take(&mut self.accepted), published)
     }
 }
 

@@ -94,7 +94,7 @@ impl BatchSubmitter for SlurmBatch<'_> {
         self.submitter.push(self.enqueuer.enqueue(job.spec, job.environment, &ticket)?)
     }
 
-    fn finish(&mut self) -> Result<Vec<Job>> {
-        self.submitter.flush()
+    fn finish(&mut self) -> (Vec<Job>, Result<()>) {
+        self.submitter.flush().map_or_else(|failure| (Vec::new(), Err(failure)), |jobs| (jobs, Ok(())))
     }
 }
