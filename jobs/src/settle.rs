@@ -13,6 +13,9 @@ use crate::{
 };
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
+/// The least backoff of a job across hosts. Its hosts are chosen by what their runners last said, and those need a moment
+/// to say that its cards are free again. Until then, worse hosts would seem to have room sooner.
+const NEWS_OF_CARDS: Duration = Duration::from_secs(1);
 
 /// The last steps of every attempt, whoever ended it. Safe to repeat.
 pub fn conclude(pool: &Pool, attempt: &Attempt, end: &End) -> Result<()> {
@@ -93,6 +96,8 @@ fn next_spec(pool: &Pool, attempt: &Attempt, end: &End, number: u32) -> Result<S
     }
     let delay = if end.requeue.is_some() { Duration::ZERO } else { pool.settings.jobs.retry_delay };
     let backoff = (delay * (1 << spec.retries_used.min(16))).min(LONGEST_BACKOFF.max(delay));
+    let backoff =
+        if spec.needs.spans_hosts() && spec.slurm.is_none() { backoff.max(NEWS_OF_CARDS) } else { backoff };
     Ok(Spec {
         retries_used: spec.retries_used + u32::from(!end.false_start && end.requeue.is_none()),
         resumes_used: spec.resumes_used + u32::from(end.requeue == Some(Requeue::Resume)),
