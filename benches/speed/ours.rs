@@ -24,7 +24,11 @@ pub fn hosts_over_ssh(hosts: usize) -> Lab {
 pub fn with_driver(under: &str, cards: usize, scene: &str) -> Lab {
     let lab = Lab::under(under, &[("gpu001", &[])]);
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/nvml.c");
-    let flags = [format!("-DIDLE_CARDS={cards}"), format!("-DSCENE=\"{scene}\"")];
+    let flags = [
+        format!("-DIDLE_CARDS={cards}"),
+        format!("-DSCENE=\"{scene}\""),
+        format!("-DBRAND=\"{}\"", lab.root().file_name().unwrap().display()),
+    ];
     lab.program("cc")
         .args(["-shared", "-fPIC", "-o", "../gpus/libnvidia-ml.so.1", source])
         .args(flags)

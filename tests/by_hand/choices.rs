@@ -62,6 +62,9 @@ fn a_card_goes_to_one_pool_of_its_machine_for_as_long_as_the_job_or_its_supervis
     end_process(lab.supervisor(&sharers[1]));
     refused();
     let waiting = other("submit -- true").ok().stdout;
+    // A runner that took the card for free would try it again and again.
+    let find = "grep -rl 'another pool' $LAB | grep -q /runners/";
+    eventually("the runner knows", || lab.program("sh").args(["-c", find]).run().code == Some(0));
     lab.crash(&sharers[1]);
     other(&format!("wait {waiting}")).ok();
 }

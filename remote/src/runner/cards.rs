@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
+use gpudibs_locks::machine_wide::MachineLocks;
 use gpudibs_locks::{CardLocks, Found, Life, Lock, LockName, Locks};
 use gpudibs_policy::{Advice, Card, Gpu, HostView};
 use gpudibs_pool::{Pool, Result, Timestamp, account};
@@ -29,6 +30,8 @@ pub struct Cards {
     locks: Option<Locks>,
     slots: HashMap<LockName, CardLocks>,
     cores: Vec<LockName>,
+    /// The UUIDs of cards that a start has found held by another pool of this machine. No file tells when those are free.
+    pub in_other_pools: Vec<String>,
 }
 
 impl Cards {
@@ -43,6 +46,7 @@ impl Cards {
             locks: None,
             slots: HashMap::new(),
             cores: LockName::cores().collect(),
+            in_other_pools: Vec::new(),
         }
     }
 
@@ -106,11 +110,16 @@ impl Cards {
             view.free_cores += u32::from(slot.lock.as_ref().is_none_or(|lock| lock.life() == Life::Dead));
         }
         let Some((gpus, read_at)) = &self.reading else { return Ok(view) };
+        self.in_other_pools.retain(|uuid| {
+            MachineLocks::of(pool).ok().flatten().is_some_and(|locks| locks.is_held_by_another_pool(uuid))
+        });
         for (gpu, name) in gpus.iter().filter_map(|gpu| Some((gpu, LockName::gpu(&gpu.uuid)?))) {
             let slot = self.slots.entry(name).or_insert_with_key(|name| CardLocks::read(locks, name));
             let gpu = if slot.released_at > Some(*read_at) { gpu.emptied() } else { gpu.clone() };
             let advice = self.advice.get(&gpu.uuid).copied();
-            view.cards.push(Card { advice, ..slot.card(gpu, &excluded, Timestamp::now()) });
+            let elsewhere = self.in_other_pools.contains(&gpu.uuid).then(survey::hold_of_another_pool);
+            let card = slot.card(gpu, &excluded, Timestamp::now());
+            view.cards.push(Card { advice, hold: card.hold.or(elsewhere), ..card });
         }
         Ok(view)
     }
@@ -124,9 +133,9 @@ impl Cards {
         })
     }
 
-    /// How long until the next probe is due. `None` while every card is locked, or a probe is under way.
+    /// How long until the next probe is due. `None` while this pool has locked every card, or a probe is under way.
     pub fn next_probe(&self, view: &HostView) -> Option<Duration> {
-        (has_unlocked_card(view) && !self.is_probing)
+        ((has_unlocked_card(view) || !self.in_other_pools.is_empty()) && !self.is_probing)
             .then(|| self.pause.saturating_sub(self.probed_at.elapsed()))
     }
 

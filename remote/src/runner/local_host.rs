@@ -413,6 +413,9 @@ impl LocalHost {
                 self.maintenance.settle_soon();
             }
             StartOutcome::Changed(gpus) => self.cards.correct(gpus, began),
+            StartOutcome::Locked { uuid, hold } if hold == crate::survey::hold_of_another_pool() => {
+                self.cards.in_other_pools.push(uuid)
+            }
             StartOutcome::Locked { .. } | StartOutcome::NoFreeCore | StartOutcome::Lacks(_) => {
                 self.cards.forget_locks();
                 self.resources.forget();
