@@ -54,9 +54,11 @@ def test_submitits_helper_for_torch_keeps_each_task_on_a_card_of_its_job():
         torch.distributed.init_process_group("gloo")
         total = torch.tensor(seen.rank + 1)
         torch.distributed.all_reduce(total)
-        return total.item(), os.environ["CUDA_VISIBLE_DEVICES"]
+        return total.item(), os.environ["CUDA_VISIBLE_DEVICES"], os.environ["HIP_VISIBLE_DEVICES"]
 
     gpudibs.submit("sleep 600", host="n1", gpu_ids=[0, 1])
     executor = submitit.AutoExecutor("logs", cluster="gpudibs")
     executor.update_parameters(tasks_per_node=2, gpus_per_node=2, gpudibs_host="n1")
-    assert executor.submit(all_reduce).results() == [(3, "2"), (3, "3")]
+    # This is the mask that a job has on two AMD cards.
+    executor.update_parameters(gpudibs_setup="export HIP_VISIBLE_DEVICES=0,1")
+    assert executor.submit(all_reduce).results() == [(3, "2", "0"), (3, "3", "1")]

@@ -18,13 +18,16 @@ def _keep_torch_on_own_cards() -> None:
     It would refuse the variables that gpudibs has set, and select the host's card with the task's rank, which may be
     another job's.
     """
-    export, cards = helpers.TorchDistributedEnvironment.export, os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    export = helpers.TorchDistributedEnvironment.export
+    # On AMD cards, HIP's mask wins over CUDA's.
+    names = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+    masks = {name: os.environ[name].split(",") for name in names if name in os.environ}
 
     def export_own(
         self: helpers.TorchDistributedEnvironment, set_cuda_visible_devices: bool = True, overwrite: bool = False
     ) -> helpers.TorchDistributedEnvironment:
         if set_cuda_visible_devices:
-            os.environ["CUDA_VISIBLE_DEVICES"] = cards[self.local_rank % len(cards)]
+            os.environ.update({name: cards[self.local_rank % len(cards)] for name, cards in masks.items()})
         return export(self, set_cuda_visible_devices=False, overwrite=True)
 
     helpers.TorchDistributedEnvironment.export = export_own  # type: ignore[method-assign, unused-ignore]
