@@ -83,6 +83,10 @@ fn what_has_no_meaning_or_cannot_run_is_refused_and_nothing_waits() {
         ("--total-gpus 6", "6 GPUs do not divide among nodes of 4"),
         ("--total-gpus 3 --nodes 2", "3 GPUs do not divide among 2 nodes"),
         ("--sbatch-option=--array=1-3", "use --sweep"),
+        ("--sbatch-option=--depend=afterok:1", "use --after-ok"),
+        ("--sbatch-option=-vH", "use --hold"),
+        ("--sbatch-option=--constraint", "--constraint needs a value"),
+        ("--sbatch-option=a100", "an option starts with -"),
         ("--sbatch-option=--no-such-thing", "no-such-thing"),
     ] {
         lab.run(&format!("submit {options} -- echo {{n}}")).exits(2).says(cause);

@@ -1,27 +1,21 @@
 //! The supervisor as a Slurm job's one command.
 
-use std::collections::HashMap;
 use std::error::Error;
 use std::ffi::OsString;
 use std::path::Path;
 use std::time::Duration;
 
-use gpudibs_jobs::{
-    Attempt, AttemptId, Claimant, Dependency, DependencyCheck, End, GivenGpu, Sent, Spec, Status, settle,
-};
-use gpudibs_policy::Gpu;
-use gpudibs_pool::{OrLog, Pool, error_log, hosts};
+use gpudibs_jobs::{Attempt, AttemptId, Claimant, Dependency, DependencyCheck, End, Sent, Status, settle};
+use gpudibs_pool::{OrLog, Pool, error_log};
 use gpudibs_process::{roles, sys};
 use gpudibs_protocol::StartOutcome;
 use gpudibs_slurm::SlurmState;
 
-use super::launch::{self, Allocation, Placement};
+use super::allocation::{Allocation, variable};
+use super::launch::{self, Placement};
 use super::launch_steps::NotStarted;
 use super::{finish, watch};
-use crate::masks::Masks;
-use crate::ranks::Ranks;
-use crate::script::Devices;
-use crate::{attached, probe};
+use crate::attached;
 
 /// How many times the job's dependencies are checked, a second apart.
 const LOOKS: u32 = 10;
@@ -77,7 +71,7 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
     if spec.interactive {
         attempt.set_sent(&sent(false)?)?;
     }
-    let allocation = Allocation::look(&pool, &host, &spec, slurm_job_id.clone())?;
+    let allocation = Allocation::read(&pool, &host, &spec, slurm_job_id.clone())?;
     match launch::launch(Pool::open(pool.path())?, &host, &attempt.id, Placement::InSlurm(allocation)) {
         Ok(job) => {
             let relay = spec
@@ -132,81 +126,7 @@ fn await_dependencies(pool: &Pool, after: &mut Vec<Dependency>) -> gpudibs_pool:
     Ok(None)
 }
 
-impl Allocation {
-    fn look(
-        pool: &Pool,
-        host: &str,
-        spec: &Spec,
-        slurm_job_id: String,
-    ) -> Result<Allocation, Box<dyn Error>> {
-        let numbers =
-            ["SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES"].into_iter().find_map(variable);
-        let numbers = numbers.filter(|_| spec.needs.gpus > 0).unwrap_or_default();
-        let indices: Vec<u32> = numbers.split(',').filter_map(|index| index.parse().ok()).collect();
-        let seen = indices
-            .first()
-            .and_then(|_| probe::once(&pool.settings.probe, host).ok())
-            .unwrap_or_default()
-            .gpus;
-        let given = |(at, &index): (usize, &u32)| {
-            // Where Slurm hides the other cards, the driver counts these from 0.
-            let gpu = if seen.len() == indices.len() {
-                seen.get(at)
-            } else {
-                seen.iter().find(|gpu| gpu.index == index)
-            };
-            let unknown = Gpu { uuid: format!("unknown-{index}"), ..Gpu::default() };
-            GivenGpu { index, ..GivenGpu::of(gpu.unwrap_or(&unknown)) }
-        };
-        let nodes = hosts::expand_list(&variable("SLURM_JOB_NODELIST").unwrap_or(host.into()))?;
-        let is_ranked = spec.slurm.as_ref().is_some_and(|ask| ask.nodes.is_some());
-        let ranks = is_ranked.then(|| Ranks {
-            rank: 0,
-            addresses: [address_of(pool, host)]
-                .into_iter()
-                .chain(nodes.iter().filter(|node| *node != host).cloned())
-                .collect(),
-            per_node: spec.needs.gpus.max(1),
-            interface: None,
-        });
-        // Slurm sets this variable at the submit, and leaves it as it was when the job is updated.
-        let is_users_own = |option: &String| option.starts_with("-c") || option.starts_with("--cpus-per-");
-        let cpus =
-            spec.slurm.as_ref().filter(|ask| !ask.options.iter().any(is_users_own)).and_then(|ask| ask.cpus);
-        let variables = Vec::from_iter(cpus.map(|cpus| ("SLURM_CPUS_PER_TASK".into(), cpus.to_string())));
-        let vendor = seen.iter().find(|gpu| !gpu.integrated).map(|gpu| gpu.vendor).unwrap_or_default();
-        let masks = Masks::from_slurm((spec.needs.gpus > 0).then_some(vendor));
-        let mut of_nodes =
-            if nodes.len() > 1 { gpudibs_slurm::gpus_of_nodes(pool, &slurm_job_id) } else { HashMap::new() };
-        Ok(Allocation {
-            gpus: indices.iter().enumerate().map(given).collect(),
-            devices: Devices { masks, variables, ranks },
-            slurm_job_id,
-            hosts: nodes
-                .into_iter()
-                .map(|node| (node.clone(), of_nodes.remove(&node).unwrap_or_default()))
-                .collect(),
-        })
-    }
-}
-
-/// A node's name in Slurm need not resolve.
-fn address_of(pool: &Pool, host: &str) -> String {
-    let said = gpudibs_slurm::call(
-        pool,
-        "sinfo",
-        &["--noheader", "--all", "--Node", "--format=%o", "--nodes", host],
-    );
-    let address = said.ok().and_then(|said| Some(said.stdout.lines().last()?.trim().to_owned()));
-
-    address.unwrap_or_else(gpudibs_pool::account::host_name)
-}
-
 fn own_id() -> Option<String> {
     let task = variable("SLURM_ARRAY_JOB_ID").zip(variable("SLURM_ARRAY_TASK_ID"));
     task.map(|(array, task)| format!("{array}_{task}")).or_else(|| variable("SLURM_JOB_ID"))
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
 }

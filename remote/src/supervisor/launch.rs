@@ -19,6 +19,7 @@ use gpudibs_protocol::{Start, StartOutcome};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
+use super::allocation::Allocation;
 use super::gather::Membership;
 use super::launch_steps::{Launch, NotStarted, Prepared};
 use super::leader::{self, Leader};
@@ -289,13 +290,4 @@ fn read_job(pool: &Pool, attempt: &Attempt, placing: &Placement) -> Result<(Spec
         }
         read => Ok(read?),
     }
-}
-
-/// What Slurm has given the job.
-pub struct Allocation {
-    pub gpus: Vec<GivenGpu>,
-    pub slurm_job_id: String,
-    /// All nodes of the job, each with the indices of its GPUs where those are known.
-    pub hosts: Vec<(String, Vec<u32>)>,
-    pub devices: Devices,
 }

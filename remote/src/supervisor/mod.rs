@@ -4,6 +4,7 @@
 //! attempt, and only then lets the leader go. At the end it writes `end.json`, releases the GPUs,
 //! and writes the final `status`, in that order.
 
+mod allocation;
 mod children;
 mod control;
 mod direct_leader;

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use gpudibs_jobs::SlurmAsk;
 use gpudibs_policy::Needs;
 use gpudibs_pool::text;
+use gpudibs_slurm::options::{Program, parse_options};
 
 use super::errors::refuse;
 use super::{batch_script, nodes};
@@ -15,24 +16,24 @@ use crate::failure::{Failure, Result};
 use crate::paths::absolute;
 use crate::request::{ResourceOptions, parse_count, shape};
 
-/// What gpudibs sets or relies on, each with its letter and what to use instead.
-const TAKEN: [(&str, &str, &str); 16] = [
-    ("array", "a", "use --sweep"),
-    ("dependency", "d", "use --after-ok or --after-any"),
-    ("output", "o", "the logs are in the job's folder"),
-    ("error", "e", "the logs are in the job's folder"),
-    ("nodes", "N", "use --nodes"),
-    ("hold", "H", "use --hold"),
-    ("wait", "W", "use `gpudibs run`"),
-    ("clusters", "M", "make a pool on that cluster"),
-    ("quiet", "Q", "gpudibs reads what sbatch prints"),
-    ("requeue", "", "use --retries"),
-    ("no-requeue", "", "it is the default, without --retries"),
-    ("export", "", "use --env or --clean-env"),
-    ("comment", "", "gpudibs finds its jobs by that"),
-    ("wrap", "", "use --cmd"),
-    ("test-only", "", "use --dry-run"),
-    ("open-mode", "", "the logs are in the job's folder"),
+/// What gpudibs sets or relies on, each with what to use instead.
+const TAKEN: [(&str, &str); 16] = [
+    ("array", "use --sweep"),
+    ("dependency", "use --after-ok or --after-any"),
+    ("output", "the logs are in the job's folder"),
+    ("error", "the logs are in the job's folder"),
+    ("nodes", "use --nodes"),
+    ("hold", "use --hold"),
+    ("wait", "use `gpudibs run`"),
+    ("clusters", "make a pool on that cluster"),
+    ("quiet", "gpudibs reads what sbatch prints"),
+    ("requeue", "use --retries"),
+    ("no-requeue", "it is the default, without --retries"),
+    ("export", "use --env or --clean-env"),
+    ("comment", "gpudibs finds its jobs by that"),
+    ("wrap", "use --cmd"),
+    ("test-only", "use --dry-run"),
+    ("open-mode", "the logs are in the job's folder"),
 ];
 
 /// What `options` leaves out stays as in `old`, or else is the pool's default.
@@ -158,19 +159,18 @@ fn check(ask: &SlurmAsk, needs: &Needs) -> Result<()> {
         return Err(refuse("a choice of hosts", "Slurm takes every node that is named")
             .hint("use --exclude-host, or a constraint"));
     }
-    for option in &ask.options {
-        let Some(name) = option.strip_prefix('-') else {
-            return Err(Failure::usage(format!("the sbatch option `{option}` does not start with -")));
-        };
-        let long = name.strip_prefix('-').and_then(|name| name.split('=').next());
-        let is_it = |(full, letter, _): &&(&str, &str, &str)| {
-            long.map_or(!letter.is_empty() && name.starts_with(letter), |long| long == *full)
-        };
-        if let Some((.., instead)) = TAKEN.iter().find(is_it) {
-            return Err(Failure::usage(format!("gpudibs cannot pass {option} to sbatch: {instead}")));
-        }
+    ask.options.iter().try_for_each(check_option)
+}
+
+fn check_option(word: &String) -> Result<()> {
+    let refusal = |why: &str| Failure::usage(format!("gpudibs cannot pass {word} to sbatch: {why}"));
+    let (options, _) = parse_options(Program::Sbatch, std::slice::from_ref(word))
+        .map_err(|error| refusal(&error.to_string()))?;
+    if options.is_empty() {
+        return Err(refusal("an option starts with - and has a name"));
     }
-    Ok(())
+    let taken = TAKEN.iter().find(|(name, _)| options.iter().any(|option| option.name == *name));
+    taken.map_or(Ok(()), |(_, instead)| Err(refusal(instead)))
 }
 
 fn is_size(text: &str) -> bool {
