@@ -241,13 +241,10 @@ impl Updater<'_> {
 /// The job's spec with its new time limit and idle timeout.
 fn with_limits(client: &Client, job: &Job, options: &UpdateOptions) -> Result<Spec> {
     let refusal = |why| Failure::usage(format!("{} is not updated: {why}", job.label()));
-    let time_limit_ms =
-        options.time.map(|time| time.applied_to(&job.spec, &client.pool)).transpose().map_err(refusal)?;
-    let new = Spec {
-        time_limit_ms: time_limit_ms.or(job.spec.time_limit_ms),
-        idle_timeout_ms: options.idle_timeout.map(millis).or(job.spec.idle_timeout_ms).filter(|&ms| ms > 0),
-        ..job.spec.clone()
-    };
+    let new = job
+        .spec
+        .with_limits(&client.pool, options.time, options.idle_timeout.map(millis))
+        .map_err(refusal)?;
     if options.changes_needs() { Ok(new) } else { resolve::check_idle_timeout(&new).map(|()| new) }
 }
 

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::time::Duration;
 
-use gpudibs_pool::{Dir, Error, Pool, Result, Syncing, random_hex, record};
+use gpudibs_pool::{Dir, Error, Pool, Result, Syncing, draft_name, random_hex, record};
 
 use crate::environment::{self, Environment};
 use crate::{
@@ -83,7 +83,7 @@ pub struct AttemptDraft<'a> {
 
 impl<'a> AttemptDraft<'a> {
     pub fn write(jobs: &'a Dir, spec: &Spec, environment: &Environment, syncing: Syncing) -> Result<Self> {
-        let hidden = format!(".new-{}", random_hex());
+        let hidden = draft_name();
         let draft = AttemptDraft { jobs, id: spec.id(), hidden: Some(hidden.clone()) };
         let dir = jobs.make_child(&hidden, 0o755)?;
         dir.create_with(files::SPEC, &record::encode_versioned(spec), spec.file_mode, syncing)?;

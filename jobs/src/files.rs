@@ -118,7 +118,7 @@ const RECORDS: &[&str] = &[
     ".pid",
     ".status",
 ];
-const TEMPORARY_PREFIXES: [&str; 3] = [".new-", ".incoming-", ".stands-"];
+const TEMPORARY_PREFIXES: [&str; 3] = [gpudibs_pool::DRAFT_PREFIX, ".incoming-", ".stands-"];
 
 /// Whether a path inside an attempt's folder is gpudibs's own, and so no result.
 pub fn is_record(name: &std::path::Path) -> bool {

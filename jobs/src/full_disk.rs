@@ -2,7 +2,7 @@
 //!
 //! The attempt's ticket has room on the disk already. So it is rewritten into the claim, which also serves as the end.
 
-use gpudibs_pool::{Pool, Result, random_hex, record};
+use gpudibs_pool::{Pool, Result, draft_name, random_hex, record};
 
 use crate::index::Heartbeat;
 use crate::{Attempt, Claim, Claimant, End, Tickets, files};
@@ -10,7 +10,7 @@ use crate::{Attempt, Claim, Claimant, End, Tickets, files};
 /// As [`Attempt::end_before_start`]. The caller must have made the file `cancel`, which keeps the attempt from running
 /// should this fail half-way.
 pub(crate) fn end_before_start(pool: &Pool, attempt: &Attempt, end: End) -> Result<Option<Claimant>> {
-    let (tickets, spare) = (Tickets::mine(pool)?, format!(".new-{}", random_hex()));
+    let (tickets, spare) = (Tickets::mine(pool)?, draft_name());
     if attempt.has_claim()? || !tickets.has(&attempt.id)? {
         return attempt.claimant();
     }

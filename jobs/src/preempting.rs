@@ -25,7 +25,7 @@ struct Preempting {
 }
 
 impl Preempting {
-    /// `tries` is how many records the attempt has.
+    /// `tries` is how often the attempt has asked.
     fn keeps_off(&self, host: &str, tries: u32, now: Timestamp) -> bool {
         match tries.checked_sub(TRIES_WITHOUT_PAUSE) {
             None => self.host != host && now < self.until,
@@ -38,21 +38,36 @@ impl Preempting {
 
 impl Attempt {
     /// Whether jobs on this host may be asked to give way to the attempt now.
-    pub fn may_preempt_on(&self, host: &str) -> Result<bool> {
-        let (tries, last) = numbered::last::<Preempting>(&self.dir, files::PREEMPTS)?;
-        Ok(last.is_none_or(|last| !last.keeps_off(host, tries, Timestamp::now())))
+    pub fn may_preempt_on(&self, host: &str, needs: &Needs) -> Result<bool> {
+        Ok(self.next_preemption(host, needs)?.is_some())
     }
 
-    /// Returns whether this is now the one host that may make room for the attempt. The hosts of a job across hosts count as
-    /// one, and their tries together as one try.
+    /// Returns whether this is now the one host that may make room for the attempt.
     pub fn begin_preempting(&self, pool: &Pool, host: &str, needs: &Needs) -> Result<bool> {
-        let host = if needs.spans_hosts() { "" } else { host };
-        let ((tries, last), now) =
-            (numbered::last::<Preempting>(&self.dir, files::PREEMPTS)?, Timestamp::now());
-        let until = now + pool.settings.limits.preemption_grace() + VICTIMS_SLACK + KEPT_FOR_ASKER;
-        Ok(last.is_none_or(|last| !last.keeps_off(host, tries / needs.host_count().max(1) as u32, now))
-            && numbered::add(&self.dir, files::PREEMPTS, tries, &Preempting { host: host.into(), until })?)
+        let Some(number) = self.next_preemption(host, needs)? else { return Ok(false) };
+        let until =
+            Timestamp::now() + pool.settings.limits.preemption_grace() + VICTIMS_SLACK + KEPT_FOR_ASKER;
+        numbered::add(
+            &self.dir,
+            files::PREEMPTS,
+            number,
+            &Preempting { host: recorded_host(host, needs).into(), until },
+        )
     }
+
+    /// The number of the next record, if this host may link it now.
+    fn next_preemption(&self, host: &str, needs: &Needs) -> Result<Option<u32>> {
+        let (records, last) = numbered::last::<Preempting>(&self.dir, files::PREEMPTS)?;
+        let tries = records / needs.host_count().max(1) as u32;
+        let is_kept_off =
+            last.is_some_and(|last| last.keeps_off(recorded_host(host, needs), tries, Timestamp::now()));
+        Ok((!is_kept_off).then_some(records))
+    }
+}
+
+/// The hosts of a job across hosts count as one, and their records together as one try.
+fn recorded_host<'a>(host: &'a str, needs: &Needs) -> &'a str {
+    if needs.spans_hosts() { "" } else { host }
 }
 
 #[cfg(test)]

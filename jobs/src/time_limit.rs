@@ -57,6 +57,21 @@ pub fn check_time_limit(pool: &Pool, limit: Duration) -> Result<(), InvalidValue
 }
 
 impl Spec {
+    /// What is `None` stays as it is. An idle timeout of 0 is none.
+    pub fn with_limits(
+        &self,
+        pool: &Pool,
+        time: Option<TimeChange>,
+        idle_timeout_ms: Option<u64>,
+    ) -> Result<Spec, InvalidValue> {
+        let time_limit_ms = time.map(|time| time.applied_to(self, pool)).transpose()?;
+        Ok(Spec {
+            time_limit_ms: time_limit_ms.or(self.time_limit_ms),
+            idle_timeout_ms: idle_timeout_ms.or(self.idle_timeout_ms).filter(|&ms| ms > 0),
+            ..self.clone()
+        })
+    }
+
     /// Fails if the warning would come before the job starts.
     pub fn check_warning(&self) -> Result<(), InvalidValue> {
         match self.warning.as_ref().zip(self.time_limit()) {

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use crate::{Result, WithPath, fault, random_hex};
+use crate::{DRAFT_PREFIX, Result, WithPath, draft_name, fault};
 
 /// A file under some folder.
 pub struct Listed {
@@ -58,7 +58,7 @@ fn list(
 /// What [`copy_file`] or an NFS client has not finished with.
 fn is_temporary(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().as_encoded_bytes();
-    name.starts_with(b".new-") || name.starts_with(b".nfs")
+    name.starts_with(DRAFT_PREFIX.as_bytes()) || name.starts_with(b".nfs")
 }
 
 /// Whether one file is a copy of the other, as [`copy_file`] and rsync make them.
@@ -76,7 +76,7 @@ pub enum IfChanging {
 
 /// Copies a file with its mode and its time, and leaves either the whole copy or what was there before.
 pub fn copy_file(source: &File, to: &Path, if_changing: IfChanging) -> Result<()> {
-    let draft = to.with_file_name(format!(".new-{}", random_hex()));
+    let draft = to.with_file_name(draft_name());
     let copy = || {
         let before = source.metadata()?;
         to.parent().map_or(Ok(()), fs::create_dir_all)?;

@@ -40,6 +40,14 @@ pub fn random_hex() -> String {
     uuid::Uuid::new_v4().simple().to_string()
 }
 
+/// How the name of a file or folder starts while it is being written.
+pub const DRAFT_PREFIX: &str = ".new-";
+
+/// A new name under which to write something, before it gets its real name in one step.
+pub fn draft_name() -> String {
+    format!("{DRAFT_PREFIX}{}", random_hex())
+}
+
 /// A short name for some bytes, the same in every release.
 pub fn digest(bytes: &[u8]) -> String {
     format!("{:016x}", xxhash_rust::xxh3::xxh3_64(bytes))

@@ -4,7 +4,7 @@
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
@@ -27,6 +27,11 @@ pub enum ChildError {
     TooMuchOutput(usize),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+/// The exit code as a shell gives it: 128 plus the signal's number, for a process that a signal has ended.
+pub fn exit_code(status: ExitStatus) -> i32 {
+    status.code().unwrap_or(128 + status.signal().unwrap_or(0))
 }
 
 /// A child's standard input.

@@ -32,7 +32,7 @@ impl Confirmation {
         if attempt.has_claim()? {
             return Ok(Confirmation::Claimed);
         }
-        if preempts && !attempt.may_preempt_on(host)? {
+        if preempts && !attempt.may_preempt_on(host, &list.entries[key].ticket.needs)? {
             return Ok(Confirmation::MayNotPreempt);
         }
         if checks_ticket

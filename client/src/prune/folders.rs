@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use gpudibs_jobs::{Attempt, AttemptId, Batch, JobId, JobOutcome, Tickets, Waitlist, files, index};
-use gpudibs_pool::{Dir, Pool, Timestamp, WithPath, account, folders, random_hex, record};
+use gpudibs_pool::{DRAFT_PREFIX, Dir, Pool, Timestamp, WithPath, account, folders, random_hex, record};
 
 use crate::failure::Result;
 use crate::job::Job;
@@ -125,7 +125,7 @@ pub fn remove_leftovers(folder: &Dir) -> Result<()> {
         let is_mine_and_old = |about: fs::Metadata| {
             about.uid() == account::my_uid() && Timestamp::of_change(&about).age() > OLDEST_DRAFT
         };
-        if (is_headless || name.starts_with(".new-") || name.starts_with(BEING_DELETED))
+        if (is_headless || name.starts_with(DRAFT_PREFIX) || name.starts_with(BEING_DELETED))
             && entry.metadata().is_ok_and(is_mine_and_old)
         {
             folders::remove_tree(&entry.path())?;

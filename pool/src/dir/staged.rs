@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use super::Dir;
-use crate::{Result, WithPath, random_hex};
+use crate::{DRAFT_PREFIX, Result, WithPath, draft_name};
 
 /// Fewer files than this are synced one by one, which does not wait for what other programs have written.
 const FEWEST_FOR_ONE_SYNC: usize = 8;
-const STAGED: &str = ".new-";
 
 /// How new files are made to outlive a power cut.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +53,7 @@ impl Drop for Staged<'_> {
 
 impl Dir {
     pub fn stage(&self, bytes: &[u8], mode: u32, syncing: Syncing) -> Result<Staged<'_>> {
-        let staged = Staged { dir: self, hidden: format!("{STAGED}{}", random_hex()) };
+        let staged = Staged { dir: self, hidden: draft_name() };
         self.create_with(&staged.hidden, bytes, mode, syncing).map(|()| staged)
     }
 
@@ -62,7 +61,9 @@ impl Dir {
     pub fn remove_staged(&self, age: Duration) -> Result<()> {
         for entry in std::fs::read_dir(self.path()).with_path("list", self.path())?.flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
-            if name.starts_with(STAGED) && self.stat(&name)?.is_some_and(|stat| stat.modified.age() > age) {
+            if name.starts_with(DRAFT_PREFIX)
+                && self.stat(&name)?.is_some_and(|stat| stat.modified.age() > age)
+            {
                 self.remove(&name)?;
             }
         }

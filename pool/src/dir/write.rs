@@ -12,7 +12,7 @@ use nix::sys::time::TimeSpec;
 use nix::unistd::{self, UnlinkatFlags};
 
 use super::{CAREFUL, Dir, NFS, PUBLIC, found};
-use crate::{Result, Timestamp, WithPath, fault, random_hex};
+use crate::{Result, Timestamp, WithPath, draft_name, fault};
 
 /// A file that is written, and has yet to get its name. Dropping it removes it.
 pub struct Draft {
@@ -93,7 +93,7 @@ impl Dir {
 
     /// Replaces a file with a symbolic link, in one step.
     pub fn replace_with_link(&self, name: &str, target: &str) -> Result<()> {
-        let temporary = format!(".new-{}", random_hex());
+        let temporary = draft_name();
         self.at(|fd| unistd::symlinkat(target, fd, temporary.as_str()))
             .with_path("write", self.join(name))?;
         self.rename(&temporary, self, name)
@@ -210,7 +210,7 @@ impl Dir {
         sync: bool,
         publish: impl FnOnce(&str) -> nix::Result<T>,
     ) -> Result<T> {
-        let temporary = format!(".new-{}", random_hex());
+        let temporary = draft_name();
         let written = self.write_new(&temporary, bytes, mode, sync).and_then(|()| Ok(publish(&temporary)?));
         if written.is_err() {
             // A temporary file that is left behind is hidden from listings. The error to report is the write's.

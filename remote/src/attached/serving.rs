@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Command};
 use std::time::Duration;
 
 use gpudibs_jobs::files;
 use gpudibs_pool::OsText;
+use gpudibs_process::child::exit_code;
 use gpudibs_process::{frames, sys};
 use gpudibs_protocol::terminal::{Input, Output};
 use nix::poll::{PollFd, PollFlags, poll};
@@ -116,7 +116,7 @@ impl Served {
         {
             drained += length;
         }
-        let code = status.code().unwrap_or(128 + status.signal().unwrap_or_default());
+        let code = exit_code(status);
         frames::send(&mut self.socket, &Output::Exited(code)).ok().map(|()| code)
     }
 

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -111,7 +110,7 @@ impl Tasks {
     pub fn have_ended(&mut self) -> bool {
         self.running.retain_mut(|child| {
             let Ok(Some(status)) = child.try_wait() else { return true };
-            self.code = self.code.max(status.code().unwrap_or(128 + status.signal().unwrap_or(0)));
+            self.code = self.code.max(gpudibs_process::child::exit_code(status));
             false
         });
         self.running.is_empty()

@@ -7,12 +7,13 @@ use std::fs;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::files;
+use gpudibs_process::child::exit_code;
 use gpudibs_process::{programs, roles, sys};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -105,7 +106,7 @@ impl DirectLeader<'_> {
         drop(command);
         loop {
             if let Some(status) = child.try_wait()? {
-                return Ok(status.code().unwrap_or(128 + status.signal().unwrap_or(0)));
+                return Ok(exit_code(status));
             }
             let lifeline = (!self.descriptors.is_empty()).then(|| self.lifeline.as_fd());
             let mut sources = Vec::from_iter(

@@ -4,12 +4,12 @@
 //! its own processes in waves when it finds the file `stopping`, and warns them when `stop.json` says so.
 
 use std::ffi::OsString;
-use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
 use gpudibs_jobs::{Attempt, Stop, files};
+use gpudibs_process::child::exit_code;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
 
@@ -44,8 +44,7 @@ pub(crate) fn run(
         }
         if let Some(status) = child.try_wait()? {
             end_all(LEFTOVERS_GRACE);
-            let code = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1);
-            return Ok(if warned.is_some() { 0 } else { code });
+            return Ok(if warned.is_some() { 0 } else { exit_code(status) });
         }
         sleep(TICK);
         attempt.dir.refresh();

@@ -68,14 +68,7 @@ impl<'a> Requests<'a> {
     ) -> Result<(), Box<dyn std::error::Error>> {
         // The pool's limit may have changed since the job started.
         let (job, pool) = (self.job, Pool::open(self.job.pool.path())?);
-        let new = Spec {
-            time_limit_ms: time
-                .map(|time| time.applied_to(&self.spec, &pool))
-                .transpose()?
-                .or(self.spec.time_limit_ms),
-            idle_timeout_ms: idle_timeout_ms.or(self.spec.idle_timeout_ms).filter(|&ms| ms > 0),
-            ..self.spec.clone()
-        };
+        let new = self.spec.with_limits(&pool, time, idle_timeout_ms)?;
         let elapsed = self.began.elapsed();
         if time.is_some() && new.time_limit() <= Some(elapsed) {
             return Err(format!("it has run for {} already", duration::format_elapsed(elapsed)).into());

@@ -8,13 +8,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use gpudibs_jobs::frozen::{FrozenTree, TREES};
-use gpudibs_pool::{Dir, OsText, Pool, Result, Timestamp, WithPath, random_hex, record};
+use gpudibs_pool::{
+    DRAFT_PREFIX, Dir, OsText, Pool, Result, Timestamp, WithPath, draft_name, random_hex, record,
+};
 use gpudibs_protocol::synced::{CodeLookup, CodeVersion, Tree};
 
 use super::paths::expand;
 
 pub(super) const PINS: &str = "pins";
-const DRAFT: &str = ".new-";
 /// The suffix, after a pin's name, of the file that holds the state of git.
 pub(super) const GIT_STATE: &str = ".git";
 
@@ -52,12 +53,12 @@ impl CodeDraft {
     fn new(trees: Dir, _turn: &File) -> Result<CodeDraft> {
         for entry in fs::read_dir(trees.path()).with_path("list", trees.path())?.flatten() {
             let is_abandoned = || File::open(entry.path()).is_ok_and(|draft| draft.try_lock().is_ok());
-            if entry.file_name().as_bytes().starts_with(DRAFT.as_bytes()) && is_abandoned() {
+            if entry.file_name().as_bytes().starts_with(DRAFT_PREFIX.as_bytes()) && is_abandoned() {
                 // An abandoned draft only wastes space, and the next draft tries again to remove it.
                 let _ = fs::remove_dir_all(entry.path());
             }
         }
-        let name = format!("{DRAFT}{}", random_hex());
+        let name = draft_name();
         let lock = trees.make_child(&name, 0o755)?.to_file()?;
         lock.lock().with_path("lock", trees.join(&name))?;
         Ok(CodeDraft { trees, name, _lock: lock })
