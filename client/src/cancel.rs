@@ -17,7 +17,7 @@ use crate::recovery::RecoveryPoller;
 const SLACK: Duration = Duration::from_secs(5);
 
 /// After this long, a cancel tells the user that it is waiting, and calls the back end's `insist`.
-const MOMENT: Duration = Duration::from_secs(2);
+const SLOW_AFTER: Duration = Duration::from_secs(2);
 
 impl Client {
     /// Returns once the jobs have ended and their GPUs are free.
@@ -40,7 +40,7 @@ impl Client {
                 canceller.finish();
                 return Ok(());
             }
-            if waited > MOMENT && !is_slow && self.pool.is_full() {
+            if waited > SLOW_AFTER && !is_slow && self.pool.is_full() {
                 self.note(
                     "the pool's disk is full, so a job that has been stopped may be unable to record its end",
                 );
@@ -62,7 +62,7 @@ impl Client {
             }
             if is_slow {
                 poller.check(self, jobs);
-            } else if waited > MOMENT {
+            } else if waited > SLOW_AFTER {
                 self.note(format!(
                     "waiting for {} to end; KILL follows TERM after {}",
                     count(unfinished.len(), "job"),

@@ -12,7 +12,7 @@ use crate::failure::{Failure, Result};
 use crate::job::Job;
 
 /// How long a job's own submit, or a supervisor that is about to claim it, is waited for.
-const MOMENT: Duration = Duration::from_secs(3);
+const WAIT_FOR_OTHERS: Duration = Duration::from_secs(3);
 
 impl Client {
     /// Makes the change to each job. `on_each` hears how that went, and one job's failure does not stop the others.
@@ -50,7 +50,7 @@ pub(crate) fn await_ticket(context: &Context, job: &mut Job) -> Result<Option<Ti
             Ok(Some(ticket)) => return Ok(Some(ticket)),
             Err(Error::Damaged { .. }) => return Ok(None),
             Err(error) => return Err(error.into()),
-            Ok(None) if began.elapsed() < MOMENT => std::thread::sleep(Duration::from_millis(20)),
+            Ok(None) if began.elapsed() < WAIT_FOR_OTHERS => std::thread::sleep(Duration::from_millis(20)),
             Ok(None) => {
                 return Err(Failure::failed(format!("{} is still being submitted", job.label()))
                     .hint("try again in a moment"));
@@ -80,7 +80,7 @@ pub(crate) fn record(context: &Context, job: &mut Job, change: &Change) -> Resul
     while *change == Change::Hold
         && is_claiming(job)
         && job.attempt.claim()?.is_none()
-        && began.elapsed() < 2 * MOMENT
+        && began.elapsed() < 2 * WAIT_FOR_OTHERS
     {
         std::thread::sleep(Duration::from_millis(5));
         job.attempt.dir.refresh();

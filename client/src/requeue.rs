@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Answer, Attempt, Request, Run};
+use gpudibs_jobs::{Answer, Attempt, Run, SupervisorRequest};
 use gpudibs_pool::variables;
 
 use crate::failure::{Failure, Result};
@@ -23,7 +23,7 @@ impl Client {
             let is_from_inside =
                 own_folder.as_deref().and_then(Path::file_name) == job.attempt.dir.path().file_name();
             check(job)?;
-            take_answer(job, self.backend.ask_supervisor(job, Request::Requeue { is_from_inside })?)
+            take_answer(job, self.backend.ask_supervisor(job, SupervisorRequest::Requeue { is_from_inside })?)
                 .map(|()| is_from_inside)
         };
         let answers = Vec::from_iter(jobs.iter().map(ask));
@@ -54,7 +54,7 @@ pub fn requeue_own_job() -> Result<Job> {
     check(&job)?;
     let is_here = |part: &&Run| std::env::var(variables::HOST).is_ok_and(|host| host == part.host());
     let rank = job.state.run().and_then(|run| run.parts().iter().position(is_here)).unwrap_or(0);
-    take_answer(&job, job.attempt.ask_supervisor(rank, Request::Requeue { is_from_inside: true })?)
+    take_answer(&job, job.attempt.ask_supervisor(rank, SupervisorRequest::Requeue { is_from_inside: true })?)
         .map(|()| job)
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use gpudibs_jobs::{Batch, Spec, dependency_list, files, settle};
+use gpudibs_jobs::{Batch, Spec, cards_to_avoid, dependency_list, files};
 use gpudibs_policy::Needs;
 use gpudibs_pool::Dir;
 
@@ -123,7 +123,7 @@ impl Retrier<'_> {
         let (needs, slurm) =
             resolve::needs_and_resources(client, &options.gpus, &options.resources, Some(&old))?;
         let mut spec = Spec {
-            needs: Needs { failed_on: settle::cards_to_avoid(&job.attempt, &Needs::default())?, ..needs },
+            needs: Needs { failed_on: cards_to_avoid(&job.attempt, &Needs::default())?, ..needs },
             slurm,
             time_limit_ms: resolve::time_limit(client, options.time.or(old.time_limit()))?,
             ..old.again(job.attempt.next_id(&folder)?.0.number)

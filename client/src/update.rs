@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{
-    Answer, AttemptId, Batch, Change, Claimant, Request, Spec, Status, Ticket, TimeChange, settle,
+    Answer, AttemptId, Batch, Change, Claimant, Spec, Status, SupervisorRequest, Ticket, TimeChange, settle,
 };
 use gpudibs_policy::Needs;
 use gpudibs_pool::account;
@@ -222,8 +222,10 @@ impl Updater<'_> {
         }
         job.spec = job.attempt.current_spec()?;
         with_limits(self.client, job, options)?;
-        let request =
-            Request::Limits { time: options.time, idle_timeout_ms: options.idle_timeout.map(millis) };
+        let request = SupervisorRequest::Limits {
+            time: options.time,
+            idle_timeout_ms: options.idle_timeout.map(millis),
+        };
         match self.client.backend.ask_supervisor(job, request)? {
             Answer::Granted { time_limit_ms, idle_timeout_ms } => {
                 (job.spec.time_limit_ms, job.spec.idle_timeout_ms) = (time_limit_ms, idle_timeout_ms);

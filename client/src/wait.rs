@@ -8,7 +8,7 @@ use crate::client::Client;
 use crate::failure::Result;
 use crate::job::Job;
 use crate::recovery::RecoveryPoller;
-use crate::watch::{Change, JobWatch};
+use crate::watch::{JobEvent, JobWatch};
 
 /// How many jobs are polled at a time. The rest makes no difference to when all have ended.
 const WATCHED: usize = 32;
@@ -49,20 +49,20 @@ impl Client {
     /// Returns when one of the jobs has ended, or after `timeout`. All are then as of that moment.
     pub fn wait_for_any(&self, jobs: &mut [Job], timeout: Option<Duration>) -> Result<()> {
         let (began, mut watch, has_end) = (Instant::now(), JobWatch::new(self)?, Cell::new(false));
-        let mut on_change = |change: Change| match change {
-            Change::State(job) => {
+        let mut on_event = |change: JobEvent| match change {
+            JobEvent::State(job) => {
                 has_end.set(has_end.get() || job.is_finished());
                 Ok(())
             }
-            Change::Unreadable(_, failure) => Err(failure),
+            JobEvent::Unreadable(_, failure) => Err(failure),
         };
         if jobs.iter().any(Job::is_finished) {
             return Ok(());
         }
-        jobs.iter().try_for_each(|job| watch.add(job.reopened()?, &mut on_change))?;
+        jobs.iter().try_for_each(|job| watch.add(job.reopened()?, &mut on_event))?;
         while !has_end.get() && !watch.is_empty() && timeout.is_none_or(|timeout| began.elapsed() < timeout) {
             std::thread::sleep(watch.pause());
-            watch.look(&mut on_change)?;
+            watch.look(&mut on_event)?;
         }
         jobs.iter_mut().try_for_each(Job::refresh)
     }

@@ -24,7 +24,7 @@ const READ_IN_TURN: usize = 8;
 /// How long a job may be unreadable before it is given up.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-pub enum Change<'a> {
+pub enum JobEvent<'a> {
     /// The job has just been added, or has another state or attempt. A finished job is watched no further.
     State(&'a Job),
     /// The job has been deleted or cannot be read, and is watched no further.
@@ -83,11 +83,11 @@ impl<'a> JobWatch<'a> {
     }
 
     /// The job must have been read since the last call of [`JobWatch::look`].
-    pub fn add(&mut self, job: Job, on_change: &mut impl FnMut(Change) -> Result<()>) -> Result<()> {
+    pub fn add(&mut self, job: Job, on_event: &mut impl FnMut(JobEvent) -> Result<()>) -> Result<()> {
         if self.jobs.contains_key(job.id()) {
             return Ok(());
         }
-        on_change(Change::State(&job))?;
+        on_event(JobEvent::State(&job))?;
         if !job.is_finished() {
             self.users.entry(job.attempt.user()).or_default();
             self.turns.push_back(job.id().clone());
@@ -96,12 +96,12 @@ impl<'a> JobWatch<'a> {
         Ok(())
     }
 
-    pub fn look(&mut self, on_change: &mut impl FnMut(Change) -> Result<()>) -> Result<()> {
+    pub fn look(&mut self, on_event: &mut impl FnMut(JobEvent) -> Result<()>) -> Result<()> {
         let mut due = self.moved_jobs();
         let is_turn = self.turned_at.elapsed() >= TURN;
         let in_turn = if is_turn { self.next_in_turn() } else { Vec::new() };
         due.extend(in_turn.iter().cloned());
-        due.iter().try_for_each(|id| self.read(id, on_change))?;
+        due.iter().try_for_each(|id| self.read(id, on_event))?;
         if is_turn {
             let jobs = Vec::from_iter(in_turn.iter().filter_map(|id| self.jobs.remove(id)));
             self.poller.check(self.client, &jobs);
@@ -139,13 +139,13 @@ impl<'a> JobWatch<'a> {
         ids
     }
 
-    fn read(&mut self, id: &JobId, on_change: &mut impl FnMut(Change) -> Result<()>) -> Result<()> {
+    fn read(&mut self, id: &JobId, on_event: &mut impl FnMut(JobEvent) -> Result<()>) -> Result<()> {
         let Some(old) = self.jobs.get(id) else { return Ok(()) };
         match select::job_or_sweep(self.client, id.as_str()).map(|mut found| found.remove(0)) {
             Ok(job) => {
                 self.failing_since.remove(id);
                 if (job.status(), job.attempt.id.number) != (old.status(), old.attempt.id.number) {
-                    on_change(Change::State(&job))?;
+                    on_event(JobEvent::State(&job))?;
                 }
                 if job.is_finished() {
                     self.jobs.remove(id)
@@ -157,7 +157,7 @@ impl<'a> JobWatch<'a> {
                 let since = self.failing_since.entry(id.clone()).or_insert_with(Instant::now);
                 if failure.cause == Some(Cause::NoSuchJob) || since.elapsed() > PATIENCE {
                     self.jobs.remove(id);
-                    on_change(Change::Unreadable(id, failure))?;
+                    on_event(JobEvent::Unreadable(id, failure))?;
                 }
             }
         }

@@ -57,7 +57,7 @@ pub struct Run {
     pub started_at: Timestamp,
     pub slurm_job_id: Option<String>,
     pub unshared: Option<Box<Unshared>>,
-    /// `None` for a run of an earlier release, whose supervisor takes no [requests](crate::Request).
+    /// `None` for a run of an earlier release, whose supervisor takes no [requests](crate::SupervisorRequest).
     pub terms: Option<Box<RunTerms>>,
     /// Empty, unless the run spans hosts of a lab's own.
     node_runs: Vec<NodeRun>,

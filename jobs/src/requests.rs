@@ -14,7 +14,7 @@ use crate::{Attempt, Claimant, NodeFolder, Stop, TimeChange, files};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Request {
+pub enum SupervisorRequest {
     /// What is `None` stays as it is.
     Limits { time: Option<TimeChange>, idle_timeout_ms: Option<u64> },
     /// Takes the last change of the limits back, since another host of the job has refused it.
@@ -23,7 +23,7 @@ pub enum Request {
     Requeue { is_from_inside: bool },
 }
 
-impl Request {
+impl SupervisorRequest {
     /// How long a supervisor gets to answer.
     pub const PATIENCE: Duration = Duration::from_secs(20);
 }
@@ -47,12 +47,12 @@ pub enum Answer {
 struct Posted {
     /// Tells two equal requests apart.
     token: String,
-    request: Request,
+    request: SupervisorRequest,
 }
 
 /// A request that has been made, and its place for an answer.
 pub struct OpenRequest {
-    pub request: Request,
+    pub request: SupervisorRequest,
     folder: Dir,
     number: u32,
 }
@@ -67,7 +67,7 @@ impl OpenRequest {
 impl Attempt {
     /// Makes a request of the supervisor with this rank, and waits for the answer. Only on Slurm does a supervisor on
     /// another machine look for one.
-    pub fn ask_supervisor(&self, rank: usize, request: Request) -> Result<Answer> {
+    pub fn ask_supervisor(&self, rank: usize, request: SupervisorRequest) -> Result<Answer> {
         let refused = |why: &str| Ok(Answer::Refused { why: why.into() });
         let whole = match self.claimant()? {
             Some(Claimant::Run(run)) if run.terms.is_some() => run,
@@ -97,7 +97,7 @@ impl Attempt {
             let _ = kill(pid, Signal::SIGHUP).and(kill(pid, Signal::SIGCONT));
         }
         let began = Instant::now();
-        while began.elapsed() < Request::PATIENCE && !has_ended()? {
+        while began.elapsed() < SupervisorRequest::PATIENCE && !has_ended()? {
             if let Some(answer) = record::read(&folder, &answer_file(number))? {
                 return Ok(answer);
             }
@@ -117,7 +117,7 @@ impl NodeFolder {
         (0..count_numbered(&folder).ok()?).find_map(|number| {
             let Posted { request, .. } = record::read(&folder, &number.to_string()).ok()??;
             match (request, record::read(&folder, &answer_file(number)).ok()??) {
-                (Request::Requeue { is_from_inside }, Answer::Granted { .. }) => {
+                (SupervisorRequest::Requeue { is_from_inside }, Answer::Granted { .. }) => {
                     Some(Stop::Requeue { is_from_inside })
                 }
                 _ => None,

@@ -28,7 +28,7 @@ pub struct NodeOffer {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "decision", rename_all = "snake_case")]
-pub enum Decision {
+pub enum RoundDecision {
     Go {
         claim: Box<Claim>,
     },
@@ -38,8 +38,8 @@ pub enum Decision {
     },
 }
 
-impl Decision {
-    pub const OFF: Decision = Decision::Off { fault: None };
+impl RoundDecision {
+    pub const OFF: RoundDecision = RoundDecision::Off { fault: None };
 }
 
 pub enum Offered {
@@ -59,7 +59,7 @@ impl Attempt {
     /// The round that takes offers, or else the one that has decided *go*.
     pub fn open_round(&self) -> Result<Round> {
         let (count, last) = numbered::last(&self.dir, files::ROUNDS)?;
-        self.round(count - u32::from(matches!(last, Some(Decision::Go { .. }))))
+        self.round(count - u32::from(matches!(last, Some(RoundDecision::Go { .. }))))
     }
 
     pub fn round(&self, number: u32) -> Result<Round> {
@@ -70,7 +70,7 @@ impl Attempt {
     pub fn claimant_after_go(&self) -> Result<Option<Claimant>> {
         match self.claimant()? {
             None => match numbered::last(&self.dir, files::ROUNDS)?.1 {
-                Some(Decision::Go { claim }) => Ok(Some(self.try_claim(&claim)?.by)),
+                Some(RoundDecision::Go { claim }) => Ok(Some(self.try_claim(&claim)?.by)),
                 _ => Ok(None),
             },
             claimant => Ok(claimant),
@@ -82,13 +82,13 @@ impl Round {
     /// How long an offerer waits for the others.
     pub const PATIENCE: Duration = Duration::from_secs(8);
 
-    pub fn decision(&self) -> Result<Option<Decision>> {
+    pub fn decision(&self) -> Result<Option<RoundDecision>> {
         self.folder.refresh();
         record::read_final(&self.folder, &self.number.to_string())
     }
 
     /// Returns the decision that stands, which is another if that came first.
-    pub fn decide(&self, decision: &Decision) -> Result<Decision> {
+    pub fn decide(&self, decision: &RoundDecision) -> Result<RoundDecision> {
         record::publish_once(&self.folder, &self.number.to_string(), decision)
     }
 
@@ -110,7 +110,7 @@ impl Round {
     }
 
     /// What the offers so far call for. `None` while there are fewer than `nodes`, and all of them are sound.
-    pub fn due_decision(&self, nodes: usize) -> Result<Option<Decision>> {
+    pub fn due_decision(&self, nodes: usize) -> Result<Option<RoundDecision>> {
         let (mut offers, mut times) = (Vec::new(), Vec::new());
         for slot in (0..nodes).map(|slot| self.slot(slot)) {
             let Some(offer) = record::read_final::<NodeOffer>(&self.folder, &slot)? else { break };
@@ -125,7 +125,7 @@ impl Round {
         let is_dead = |offer: &NodeOffer| offer.run.holder.has_lost_supervisor();
         let is_outdated = offers.windows(2).any(|pair| pair[0].run.revision() != pair[1].run.revision());
         Ok(match () {
-            () if is_stale || is_outdated || offers.iter().any(is_dead) => Some(Decision::OFF),
+            () if is_stale || is_outdated || offers.iter().any(is_dead) => Some(RoundDecision::OFF),
             () => (offers.len() == nodes).then(|| go(offers)),
         })
     }
@@ -140,7 +140,7 @@ impl Round {
 }
 
 /// The ranks follow the hosts' names.
-fn go(mut offers: Vec<NodeOffer>) -> Decision {
+fn go(mut offers: Vec<NodeOffer>) -> RoundDecision {
     offers.sort_by(|a, b| a.run.host().cmp(b.run.host()));
     let interfaces = match interfaces_to_meet_on(&Vec::from_iter(offers.iter().map(|offer| &offer.network))) {
         Ok(interfaces) => interfaces,
@@ -149,12 +149,12 @@ fn go(mut offers: Vec<NodeOffer>) -> Decision {
                 "{} has no network address; give it an `address` in pool.toml",
                 offers[at].run.host()
             );
-            return Decision::Off { fault: Some(fault) };
+            return RoundDecision::Off { fault: Some(fault) };
         }
     };
     let (token, mut first) = (offers[0].token.clone(), offers[0].run.clone());
     first.started_at = Timestamp::now();
     let node = |(NodeOffer { token, port, run, .. }, interface)| NodeRun { token, interface, port, run };
     let run = first.with_node_runs(offers.into_iter().zip(interfaces).map(node).collect());
-    Decision::Go { claim: Claim { token, by: Claimant::Run(run) }.into() }
+    RoundDecision::Go { claim: Claim { token, by: Claimant::Run(run) }.into() }
 }

@@ -36,6 +36,6 @@ pub use guard::Guard;
 pub use holder::{Holder, Life, Machine, ProcessId};
 pub use lock::{Found, Glance, LINGER, Lock, Locks};
 pub use name::{LockName, promises_file};
-pub use promises::{KEPT_FOR_ASKER, Promise, Promises, Request, VICTIMS_SLACK, Yielding};
+pub use promises::{KEPT_FOR_ASKER, PendingYield, Promise, Promises, VICTIMS_SLACK, Yielding};
 pub use self_test::test_file_system;
 pub use taking::{Held, Taken};

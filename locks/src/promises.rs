@@ -27,7 +27,7 @@ const MOST_READ: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Promises {
     pub jobs: Vec<Promise>,
-    pub requests: Vec<Request>,
+    pub requests: Vec<PendingYield>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,7 +60,7 @@ pub enum Yielding {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Request {
+pub struct PendingYield {
     #[serde(flatten)]
     pub asked: YieldRequest,
     /// The runner or helper that has asked.
@@ -104,7 +104,7 @@ impl Promises {
     /// Those that still count: the promises to living jobs, and the requests that have not lapsed.
     pub fn standing(&self) -> Promises {
         let jobs = Vec::from_iter(self.jobs.iter().filter(|job| job.holder.life() != Life::Dead).cloned());
-        let stands = |request: &&Request| {
+        let stands = |request: &&PendingYield| {
             let is_awaited = |job: &Promise| job.is_leaving() && request.asked.victims.contains(&job.token);
             request.renewed_at.age() < KEPT_FOR_ASKER || jobs.iter().any(is_awaited)
         };

@@ -1,6 +1,6 @@
 //! Whether a job's programs can run on a card, and on a host.
 
-use crate::{Arch, Criteria, Gpu, Lack, Needs, Obstacle, Vendor, Version, Wanted};
+use crate::{Arch, Criteria, Gpu, HostShortfall, Needs, Obstacle, Vendor, Version, Wanted};
 
 impl Needs {
     /// For a question about the cards themselves, and not about one job.
@@ -18,9 +18,9 @@ impl Needs {
 
 impl Criteria<'_> {
     /// Why the job cannot run on a host of that type. A host of an unknown type passes.
-    pub fn lack_of_arch(&self, has: Option<Arch>) -> Option<Lack> {
+    pub fn lack_of_arch(&self, has: Option<Arch>) -> Option<HostShortfall> {
         let Wanted::Only(needed) = self.arch() else { return None };
-        has.filter(|&has| has != needed).map(|has| Lack::OtherArch { has, needed })
+        has.filter(|&has| has != needed).map(|has| HostShortfall::OtherArch { has, needed })
     }
 
     /// Why the job's programs cannot use the card. A version that is not known is taken to be too old.

@@ -3,8 +3,8 @@
 use crate::booking::after;
 use crate::needs::NEVER_FREE_MB;
 use crate::{
-    Card, Criteria, Gpu, Hold, HostView, IDLE_BELOW, Lack, Needs, Obstacle, Occupant, Rules, Sample, Sharer,
-    Vendor,
+    Card, Criteria, Gpu, Hold, HostShortfall, HostView, IDLE_BELOW, Needs, Obstacle, Occupant, Rules, Sample,
+    Sharer, Vendor,
 };
 
 impl Card {
@@ -166,7 +166,7 @@ impl HostView {
     }
 
     /// What the host lacks for the job beside cards. A host whose resources are not known lacks nothing.
-    pub fn lack(&self, criteria: Criteria) -> Option<Lack> {
+    pub fn lack(&self, criteria: Criteria) -> Option<HostShortfall> {
         if let Some(lack) = criteria.lack_of_arch(self.arch) {
             return Some(lack);
         }

@@ -45,7 +45,7 @@ pub use order::{Part, Plan, line, plan};
 pub use planned_host::{HostState, Reservation};
 pub use preemption::{Preemption, best_preemption};
 pub use rank::{Grade, Offer, best_host, best_offer, best_possible_grade, card_rank};
-pub use resources::{Amount, Lack, Resources, parse_size};
+pub use resources::{Amount, HostShortfall, Resources, parse_size};
 pub use walk::{Contender, Turn, Waiting};
 
 pub use reserving::{fits_in, is_worth_moving, sure_to_fit_at};

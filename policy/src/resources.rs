@@ -43,7 +43,7 @@ pub struct Resources {
 
 /// Why a host cannot give a job its processors or its memory.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub enum Lack {
+pub enum HostShortfall {
     #[error("has an {has} processor, and the job is for {needed}; --arch chooses")]
     OtherArch { has: Arch, needed: Arch },
     #[error("has only {}, and {needed} are needed", count(*.has as usize, "CPU"))]
@@ -60,24 +60,24 @@ pub enum Lack {
 
 impl Resources {
     /// What no waiting would give the job.
-    pub fn lack_for_good(&self, needed: Amount) -> Option<Lack> {
+    pub fn lack_for_good(&self, needed: Amount) -> Option<HostShortfall> {
         if needed.cpus > self.total.cpus {
-            Some(Lack::TooFewCpus { has: self.total.cpus, needed: needed.cpus })
+            Some(HostShortfall::TooFewCpus { has: self.total.cpus, needed: needed.cpus })
         } else if needed.memory_mb > self.total.memory_mb {
-            Some(Lack::TooLittleMemory { has_mb: self.total.memory_mb, needed_mb: needed.memory_mb })
+            Some(HostShortfall::TooLittleMemory { has_mb: self.total.memory_mb, needed_mb: needed.memory_mb })
         } else {
             None
         }
     }
 
-    pub(crate) fn lack_now(&self, needed: Amount) -> Option<Lack> {
+    pub(crate) fn lack_now(&self, needed: Amount) -> Option<HostShortfall> {
         let (left, spare_mb) = (self.total.less(self.promised), self.spare_memory_mb.max(0) as u64);
         if needed.cpus > left.cpus {
-            Some(Lack::CpusPromised { left: left.cpus, needed: needed.cpus })
+            Some(HostShortfall::CpusPromised { left: left.cpus, needed: needed.cpus })
         } else if needed.memory_mb > left.memory_mb {
-            Some(Lack::MemoryPromised { left_mb: left.memory_mb, needed_mb: needed.memory_mb })
+            Some(HostShortfall::MemoryPromised { left_mb: left.memory_mb, needed_mb: needed.memory_mb })
         } else if needed.memory_mb > spare_mb {
-            Some(Lack::MemoryInUse { spare_mb, needed_mb: needed.memory_mb })
+            Some(HostShortfall::MemoryInUse { spare_mb, needed_mb: needed.memory_mb })
         } else {
             None
         }
@@ -140,9 +140,12 @@ mod tests {
             view.lack(Criteria::new(&Needs { cpus, memory_mb, ..Needs::default() }, &Rules::default()))
         };
         assert_eq!([lack(None, None), lack(Some(2), Some(30))], [None, None]);
-        assert_eq!(lack(Some(3), None), Some(Lack::CpusPromised { left: 2, needed: 3 }));
-        assert_eq!(lack(None, Some(31)), Some(Lack::MemoryInUse { spare_mb: 30, needed_mb: 31 }));
-        assert_eq!(lack(None, Some(61)), Some(Lack::MemoryPromised { left_mb: 60, needed_mb: 61 }));
-        assert_eq!(lack(Some(3), Some(101)), Some(Lack::TooLittleMemory { has_mb: 100, needed_mb: 101 }));
+        assert_eq!(lack(Some(3), None), Some(HostShortfall::CpusPromised { left: 2, needed: 3 }));
+        assert_eq!(lack(None, Some(31)), Some(HostShortfall::MemoryInUse { spare_mb: 30, needed_mb: 31 }));
+        assert_eq!(lack(None, Some(61)), Some(HostShortfall::MemoryPromised { left_mb: 60, needed_mb: 61 }));
+        assert_eq!(
+            lack(Some(3), Some(101)),
+            Some(HostShortfall::TooLittleMemory { has_mb: 100, needed_mb: 101 })
+        );
     }
 }

@@ -55,7 +55,7 @@ pub struct AskSupervisor {
     pub attempt: AttemptId,
     /// For a job across hosts, the node that is meant. Otherwise 0.
     pub rank: usize,
-    pub request: gpudibs_jobs::Request,
+    pub request: gpudibs_jobs::SupervisorRequest,
 }
 
 /// Ends those of these attempts whose holders are dead.

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::runner_registry;
 
 /// How long a runner may take to show a reservation in its status.
-const MOMENT: Duration = Duration::from_secs(5);
+const TIME_TO_SHOW: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Reserved {
@@ -48,7 +48,7 @@ pub fn decide(pool: &Pool, host: &str, view: &HostView, id: &AttemptId, criteria
         Some(reserved) if reserved.host == host => return Where::Here,
         Some(reserved) => reserved,
     };
-    let is_new = reserved.since.age() < MOMENT;
+    let is_new = reserved.since.age() < TIME_TO_SHOW;
     let status = runner_registry::status_on(pool, &reserved.host, asker.user)
         .filter(|status| status.fault.is_none() && (is_new || status.holds_cards_for(id)));
     match status.and_then(|status| status.view).map(|view| fits_in(&view, criteria, now.micros())) {

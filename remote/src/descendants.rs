@@ -13,18 +13,18 @@ use nix::unistd::{Pid, getpgid};
 use procfs::process::Stat;
 
 /// The living descendants of a process.
-pub struct Family {
+pub struct Descendants {
     /// Each process comes after its parent.
     pub members: Vec<Stat>,
     /// Whether a detached gpudibs process was left out, such as the supervisor of a job that this job submitted.
-    pub has_guests: bool,
+    pub has_detached_helper: bool,
 }
 
-pub fn of_myself() -> Family {
+pub fn of_myself() -> Descendants {
     let (table, me) = (processes::all(), Pid::this().as_raw());
-    let mut family = below(&table, |stat| stat.pid == me);
-    family.members.retain(|member| member.pid != me);
-    family
+    let mut found = below(&table, |stat| stat.pid == me);
+    found.members.retain(|member| member.pid != me);
+    found
 }
 
 /// The processes of a job without a supervisor: its group, the `known` that still live, and their descendants.
@@ -38,14 +38,15 @@ pub fn of_orphans(holder: &Holder, known: &[Stat]) -> Vec<Stat> {
 pub fn of_job(holder: &Holder) -> Vec<Stat> {
     let (table, supervisor) = (processes::all(), holder.supervisor_here().map(Pid::as_raw));
     let group = holder.members(&table);
-    let is_root =
-        |stat: &Stat| group.contains(&stat.into()) || (Some(stat.ppid) == supervisor && !is_guest(stat));
+    let is_root = |stat: &Stat| {
+        group.contains(&stat.into()) || (Some(stat.ppid) == supervisor && !is_detached_helper(stat))
+    };
     if holder.machine.is_here() { below(&table, is_root).members } else { Vec::new() }
 }
 
-fn below(table: &[Stat], is_root: impl Fn(&Stat) -> bool) -> Family {
+fn below(table: &[Stat], is_root: impl Fn(&Stat) -> bool) -> Descendants {
     let living = || table.iter().filter(|stat| !processes::is_zombie(stat));
-    let mut family = Family { members: Vec::new(), has_guests: false };
+    let mut found = Descendants { members: Vec::new(), has_detached_helper: false };
     let (mut seen, mut parents) = (HashSet::new(), Vec::from_iter(living().filter(|stat| is_root(stat))));
     // A parent is older than its child, and the last is taken first.
     parents.sort_by_key(|stat| std::cmp::Reverse((stat.starttime, stat.pid)));
@@ -53,21 +54,21 @@ fn below(table: &[Stat], is_root: impl Fn(&Stat) -> bool) -> Family {
         if !seen.insert(parent.pid) {
             continue;
         }
-        family.members.push(parent.clone());
+        found.members.push(parent.clone());
         for child in living().filter(|stat| stat.ppid == parent.pid) {
-            if is_guest(child) {
-                family.has_guests = true;
+            if is_detached_helper(child) {
+                found.has_detached_helper = true;
             } else {
                 parents.push(child);
             }
         }
     }
-    family
+    found
 }
 
 /// Whether it is gpudibs itself, in a role that outlives the command which started it. A process can take any
 /// name, so this goes by the program's file and its first argument.
-fn is_guest(process: &Stat) -> bool {
+fn is_detached_helper(process: &Stat) -> bool {
     let has_role = || {
         let line = fs::read(format!("/proc/{}/cmdline", process.pid)).unwrap_or_default();
         line.split(|&byte| byte == 0)

@@ -62,7 +62,7 @@ fn run(arguments: &[OsString]) -> Result<i32, Box<dyn Error>> {
             attached::exec::run(Path::new(job_dir), rank.to_string_lossy().parse()?)?
         }
         (roles::NODE, [program, arguments @ ..]) => {
-            return supervisor::node::run(&own_attempt()?, program, arguments);
+            return supervisor::slurm_node::run(&own_attempt()?, program, arguments);
         }
         (roles::WATCHDOG, [pool, job_dir, rank]) => supervisor::watchdog::keep_time_limit(
             Path::new(pool),

@@ -5,7 +5,8 @@ use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
 use gpudibs_locks::{
-    CardLocks, Found, Guard, LockName, Locks, Machine, ProcessId, Promises, Request, Yielding, machine_wide,
+    CardLocks, Found, Guard, LockName, Locks, Machine, PendingYield, ProcessId, Promises, Yielding,
+    machine_wide,
 };
 use gpudibs_policy::YieldRequest;
 use gpudibs_pool::{Pool, Result, Timestamp};
@@ -54,7 +55,7 @@ fn add(promises: &mut Promises, asked: &YieldRequest) -> bool {
         }
     }
     let (machine, process) = (Machine::this().clone(), ProcessId::myself());
-    promises.requests.push(Request { asked: asked.clone(), machine, process, renewed_at: now });
+    promises.requests.push(PendingYield { asked: asked.clone(), machine, process, renewed_at: now });
     true
 }
 

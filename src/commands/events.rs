@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gpudibs_client::failure::{Failure, Result};
 use gpudibs_client::select;
 use gpudibs_client::selection::Reading;
-use gpudibs_client::watch::{Change, JobWatch, NewJobs};
+use gpudibs_client::watch::{JobEvent, JobWatch, NewJobs};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::options::SelectionArgs;
@@ -68,10 +68,10 @@ fn add_named(session: &Session, watch: &mut JobWatch, word: &str) -> Result<()> 
     }
 }
 
-fn print(change: Change) -> Result<()> {
+fn print(change: JobEvent) -> Result<()> {
     match change {
-        Change::State(job) => output::json_line(&job.object()),
-        Change::Unreadable(id, failure) => print_failure(id.as_str(), &failure),
+        JobEvent::State(job) => output::json_line(&job.object()),
+        JobEvent::Unreadable(id, failure) => print_failure(id.as_str(), &failure),
     }
 }
 

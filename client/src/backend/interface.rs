@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Answer, AttemptId, Change, Request, Run, SlurmAsk, Spec, Ticket, Wait};
+use gpudibs_jobs::{Answer, AttemptId, Change, Run, SlurmAsk, Spec, SupervisorRequest, Ticket, Wait};
 use gpudibs_locks::Booking;
 use gpudibs_policy::{HostView, Needs, Vendor};
 use gpudibs_pool::{Host, Timestamp};
@@ -113,7 +113,7 @@ pub trait Backend: Send + Sync {
     }
 
     /// Puts a request to the supervisor of a running job.
-    fn ask_supervisor(&self, _job: &Job, _request: Request) -> Result<Answer> {
+    fn ask_supervisor(&self, _job: &Job, _request: SupervisorRequest) -> Result<Answer> {
         Err(Feature::Requests.unsupported())
     }
 

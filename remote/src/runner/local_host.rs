@@ -18,7 +18,7 @@ use super::cards::Cards;
 use super::lead::Lead;
 use super::maintenance::{self, Maintenance, Supervisors};
 use super::resources::MachineResources;
-use super::watcher::{self, Change, Watcher};
+use super::watcher::{self, LocalChange, Watcher};
 use crate::load_recorder::LoadRecorder;
 use crate::probe::{Driver, ProbeError, Prober};
 use crate::supervisor::{self, Standby};
@@ -33,7 +33,7 @@ const WATCH: Duration = Duration::from_secs(1);
 const BACKOFF: Duration = Duration::from_secs(1);
 
 enum Event {
-    Changed(Change),
+    Changed(LocalChange),
     Probed { outcome: Result<ProbeReport, ProbeError>, began: Timestamp },
     Tried { attempt: AttemptId, outcome: StartOutcome, began: Timestamp },
     Standby(Option<Standby>),
@@ -234,7 +234,7 @@ impl RunnerHost for LocalHost {
 
     fn wait(&mut self, scheduler: &mut HostScheduler, longest: Duration) -> Wakeup {
         let first = self.events.recv_timeout(longest).ok();
-        let unwatched = self.watcher.is_none().then_some(Event::Changed(Change::Anything));
+        let unwatched = self.watcher.is_none().then_some(Event::Changed(LocalChange::Anything));
         let mut wakeup = Wakeup::default();
         for event in Vec::from_iter(first.into_iter().chain(self.events.try_iter()).chain(unwatched)) {
             self.handle(event, scheduler, &mut wakeup);
@@ -321,7 +321,7 @@ impl LocalHost {
 
     fn handle(&mut self, event: Event, scheduler: &mut HostScheduler, wakeup: &mut Wakeup) {
         match event {
-            Event::Changed(Change::Released(name)) if self.cards.has_card(&name) => {
+            Event::Changed(LocalChange::Released(name)) if self.cards.has_card(&name) => {
                 self.lead.note_change();
                 self.locks_have_changed = true;
                 // A start that is under way no longer tells what lock the card has.
@@ -329,13 +329,13 @@ impl LocalHost {
                 self.releasing = self.cards.note_release(&name);
                 self.resources.forget_memory();
             }
-            Event::Changed(Change::Lock(name))
+            Event::Changed(LocalChange::Lock(name))
                 if self
                     .starting_on(&name)
                     .map(|start| start.changes = start.changes.saturating_add(1))
                     .count()
                     > 0 => {}
-            Event::Changed(Change::Lock(name) | Change::Released(name)) => {
+            Event::Changed(LocalChange::Lock(name) | LocalChange::Released(name)) => {
                 if self.cards.has_card(&name) {
                     self.lead.note_change();
                 } else if name.gpu_uuid().is_none() || !self.cards.is_known() {
@@ -346,12 +346,12 @@ impl LocalHost {
                 self.cards.forget_lock(&name);
                 self.locks_have_changed = true;
             }
-            Event::Changed(Change::Promises) => self.resources.forget(),
-            Event::Changed(Change::Urgent) => wakeup.is_urgent = true,
-            Event::Changed(Change::Called) => wakeup.is_called = true,
-            Event::Changed(Change::Inbox) => wakeup.inbox = true,
-            Event::Changed(Change::Tickets) => wakeup.tickets = true,
-            Event::Changed(Change::Anything) => {
+            Event::Changed(LocalChange::Promises) => self.resources.forget(),
+            Event::Changed(LocalChange::Urgent) => wakeup.is_urgent = true,
+            Event::Changed(LocalChange::Called) => wakeup.is_called = true,
+            Event::Changed(LocalChange::Inbox) => wakeup.inbox = true,
+            Event::Changed(LocalChange::Tickets) => wakeup.tickets = true,
+            Event::Changed(LocalChange::Anything) => {
                 self.cards.forget_locks();
                 self.resources.forget();
                 wakeup.add(Wakeup::ALL);

@@ -13,7 +13,7 @@ use gpudibs_queue::HostSockets;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 
 /// What this machine has done in the pool. What other machines do is found by polling.
-pub enum Change {
+pub enum LocalChange {
     Lock(LockName),
     /// A job has left a card that it had to itself.
     Released(LockName),
@@ -38,7 +38,11 @@ pub struct Watcher {
 
 impl Watcher {
     /// `None` where inotify cannot be had, and the runner must then poll everything.
-    pub fn new(pool: &Pool, inbox: &Dir, ring: impl Fn(Change) + Send + 'static) -> Result<Option<Watcher>> {
+    pub fn new(
+        pool: &Pool,
+        inbox: &Dir,
+        ring: impl Fn(LocalChange) + Send + 'static,
+    ) -> Result<Option<Watcher>> {
         let (locks, tickets) = (pool.locks()?, Tickets::mine(pool)?.dir);
         let home = pool.in_my_home(|home| Ok(home.path().to_owned()))?;
         let start = || {
@@ -55,20 +59,20 @@ impl Watcher {
             let meaning = move |event: InotifyEvent| match event.name.and_then(|name| name.into_string().ok())
             {
                 Some(name) if name.starts_with('.') => None,
-                Some(name) if name == promises_file() => Some(Change::Promises),
+                Some(name) if name == promises_file() => Some(LocalChange::Promises),
                 // The last write of a booking makes it count on its other cards too.
-                Some(name) if name.ends_with(".bookings") => Some(Change::Anything),
+                Some(name) if name.ends_with(".bookings") => Some(LocalChange::Anything),
                 Some(name) if event.wd == locks && event.mask.contains(AddWatchFlags::IN_MOVED_FROM) => {
                     LockName::whole_card(&name)
-                        .map(Change::Released)
-                        .or_else(|| LockName::subject_of(&name).map(Change::Lock))
+                        .map(LocalChange::Released)
+                        .or_else(|| LockName::subject_of(&name).map(LocalChange::Lock))
                 }
-                Some(name) if event.wd == locks => LockName::subject_of(&name).map(Change::Lock),
-                Some(_) if event.wd == inbox => Some(Change::Inbox),
-                _ if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) => Some(Change::Anything),
-                _ if event.wd == tickets => Some(Change::Tickets),
+                Some(name) if event.wd == locks => LockName::subject_of(&name).map(LocalChange::Lock),
+                Some(_) if event.wd == inbox => Some(LocalChange::Inbox),
+                _ if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) => Some(LocalChange::Anything),
+                _ if event.wd == tickets => Some(LocalChange::Tickets),
                 Some(name) if [WAKE, "pool.toml", "hosts.txt"].contains(&name.as_str()) => {
-                    Some(Change::Urgent)
+                    Some(LocalChange::Urgent)
                 }
                 _ => None,
             };
@@ -86,11 +90,11 @@ impl Watcher {
 }
 
 /// Starts the thread that hears calls, which lasts as long as the process. Returns false if there is none.
-pub fn listen_for_calls(sockets: &HostSockets, ring: impl Fn(Change) + Send + 'static) -> bool {
+pub fn listen_for_calls(sockets: &HostSockets, ring: impl Fn(LocalChange) + Send + 'static) -> bool {
     let Some(socket) = sockets.listen() else { return false };
     let listen = move || {
         while socket.recv(&mut [0]).is_ok() {
-            ring(Change::Called);
+            ring(LocalChange::Called);
         }
     };
     thread::Builder::new().spawn(listen).is_ok()

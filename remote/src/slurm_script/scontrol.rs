@@ -4,7 +4,7 @@ use std::error::Error;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use gpudibs_jobs::{Answer, Attempt, Claimant, Request};
+use gpudibs_jobs::{Answer, Attempt, Claimant, SupervisorRequest};
 use gpudibs_pool::hosts;
 
 /// Returns what to print.
@@ -31,7 +31,7 @@ fn requeue(attempt: &Attempt) -> Result<(), Box<dyn Error>> {
     {
         std::thread::sleep(least.saturating_sub(run.started_at.age()));
     }
-    match attempt.ask_supervisor(0, Request::Requeue { is_from_inside: true })? {
+    match attempt.ask_supervisor(0, SupervisorRequest::Requeue { is_from_inside: true })? {
         Answer::Refused { why } => Err(format!("the job cannot be requeued: {why}").into()),
         Answer::Granted { .. } | Answer::Withdrawn => Ok(()),
     }

@@ -96,11 +96,11 @@ impl<'a> Children<'a> {
     pub fn end_all(&mut self, mut waves: Waves, control: &Control, on_call: impl Fn()) {
         let mut was_empty = false;
         while self.reap() {
-            let mut family = descendants::of_myself();
-            family.members.retain(|member| Some(Pid::from_raw(member.pid)) != self.watchdog);
-            let is_empty = family.members.is_empty() && self.leader_code.is_some();
+            let mut living = descendants::of_myself();
+            living.members.retain(|member| Some(Pid::from_raw(member.pid)) != self.watchdog);
+            let is_empty = living.members.is_empty() && self.leader_code.is_some();
             // One scan can miss a process that forks and exits, so it takes two.
-            if is_empty && was_empty && family.has_guests && self.watchdog.is_none() {
+            if is_empty && was_empty && living.has_detached_helper && self.watchdog.is_none() {
                 return;
             } else if is_empty && self.watchdog.is_some() {
                 self.end_watchdog();
@@ -110,7 +110,7 @@ impl<'a> Children<'a> {
             if control.is_over_memory() {
                 waves.end_grace();
             }
-            waves.step(&if waves.is_past_grace() { family.members } else { self.to_signal(family.members) });
+            waves.step(&if waves.is_past_grace() { living.members } else { self.to_signal(living.members) });
             if self.sleep(waves.pause()).is_called {
                 on_call();
             }

@@ -40,7 +40,7 @@ pub struct DirectLeader<'a> {
     pub folder: &'a Path,
     pub supervisor: Pid,
     /// It is closed when the supervisor dies.
-    pub lifeline: UnixStream,
+    pub supervisor_link: UnixStream,
     /// What a watchdog takes over. Empty once one has.
     pub descriptors: Vec<OwnedFd>,
 }
@@ -60,7 +60,7 @@ impl DirectLeader<'_> {
         let _ = self.record(code);
         // A supervisor that is stopped now would otherwise stay so, with the job's cards.
         self.continue_supervisor();
-        self.guard_if_orphaned(Pid::parent() != self.supervisor);
+        self.start_watchdog_if_orphaned(Pid::parent() != self.supervisor);
         Ok(code)
     }
 
@@ -108,18 +108,22 @@ impl DirectLeader<'_> {
             if let Some(status) = child.try_wait()? {
                 return Ok(exit_code(status));
             }
-            let lifeline = (!self.descriptors.is_empty()).then(|| self.lifeline.as_fd());
+            let supervisor_link = (!self.descriptors.is_empty()).then(|| self.supervisor_link.as_fd());
             let mut sources = Vec::from_iter(
-                [ends.as_fd()].into_iter().chain(lifeline).map(|it| PollFd::new(it, PollFlags::POLLIN)),
+                [ends.as_fd()]
+                    .into_iter()
+                    .chain(supervisor_link)
+                    .map(|it| PollFd::new(it, PollFlags::POLLIN)),
             );
             let ready = poll(&mut sources, CONTINUE_MS)
                 .or_else(|errno| if errno == Errno::EINTR { Ok(1) } else { Err(errno) })?;
-            let is_orphaned = sources.get(1).is_some_and(|lifeline| lifeline.any() == Some(true));
+            let is_orphaned =
+                sources.get(1).is_some_and(|supervisor_link| supervisor_link.any() == Some(true));
             if ready == 0 {
                 self.continue_supervisor();
             }
             ends.read_signal()?;
-            self.guard_if_orphaned(is_orphaned);
+            self.start_watchdog_if_orphaned(is_orphaned);
         }
     }
 
@@ -131,7 +135,7 @@ impl DirectLeader<'_> {
     }
 
     /// Starts the watchdog, which takes over at once.
-    fn guard_if_orphaned(&mut self, is_orphaned: bool) {
+    fn start_watchdog_if_orphaned(&mut self, is_orphaned: bool) {
         if !is_orphaned || self.descriptors.is_empty() {
             return;
         }

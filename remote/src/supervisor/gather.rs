@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::index::Heartbeat;
-use gpudibs_jobs::{Claim, Claimant, Decision, NodeOffer, Offered, Round, Run, prepare_to_claim};
+use gpudibs_jobs::{Claim, Claimant, NodeOffer, Offered, Round, RoundDecision, Run, prepare_to_claim};
 use gpudibs_pool::{OrLog, Result, fault};
 use gpudibs_protocol::{Start, StartOutcome};
 
@@ -78,18 +78,20 @@ impl Launch<'_> {
                 },
                 // The offer may have been linked all the same.
                 Err(error) => match self.await_decision(round, Duration::ZERO)? {
-                    Decision::Off { .. } => Decision::Off { fault: Some(error.to_string()) },
+                    RoundDecision::Off { .. } => RoundDecision::Off { fault: Some(error.to_string()) },
                     go => go,
                 },
             },
         };
         Ok(match decision {
-            Decision::Go { claim } => Ok(claim),
-            Decision::Off { fault } => Err(fault.map_or(StartOutcome::NotGathered, StartOutcome::Failed)),
+            RoundDecision::Go { claim } => Ok(claim),
+            RoundDecision::Off { fault } => {
+                Err(fault.map_or(StartOutcome::NotGathered, StartOutcome::Failed))
+            }
         })
     }
 
-    fn await_decision(&self, round: &Round, patience: Duration) -> Result<Decision> {
+    fn await_decision(&self, round: &Round, patience: Duration) -> Result<RoundDecision> {
         let (began, nodes) = (Instant::now(), self.spec.needs.host_count());
         let look = |is_first: bool| -> Result<_> {
             if let Some(decision) = round.decision()? {
@@ -97,7 +99,7 @@ impl Launch<'_> {
             }
             let due = if is_first || round.is_full(nodes)? { round.due_decision(nodes)? } else { None };
             let is_tired = began.elapsed() >= patience || self.attempt.is_cancel_requested();
-            due.or(is_tired.then_some(Decision::OFF)).map(|decision| round.decide(&decision)).transpose()
+            due.or(is_tired.then_some(RoundDecision::OFF)).map(|decision| round.decide(&decision)).transpose()
         };
         let mut outcome = look(true);
         loop {

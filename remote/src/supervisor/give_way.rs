@@ -1,7 +1,7 @@
 //! A pre-emptible job's side of a pre-emption. Nobody signals another user's process, so its own supervisor stops it.
 
 use gpudibs_jobs::{JobId, Stop};
-use gpudibs_locks::{Guard, Life, Locks, Promises, Request, Yielding};
+use gpudibs_locks::{Guard, Life, Locks, PendingYield, Promises, Yielding};
 use gpudibs_policy::YieldRequest;
 use gpudibs_pool::{Result, Timestamp, text};
 
@@ -45,8 +45,8 @@ impl Askers {
 
 /// Drops the requests to this job whose askers have died, and notes whether it leaves. Returns for whom it does.
 fn accept(promises: &mut Promises, token: &str, leaves_by: Timestamp) -> Option<YieldRequest> {
-    let names_me = |request: &&Request| request.asked.victims.iter().any(|victim| victim == token);
-    let has_died = |request: &Request| request.machine.judge(|| request.process.is_gone()) == Life::Dead;
+    let names_me = |request: &&PendingYield| request.asked.victims.iter().any(|victim| victim == token);
+    let has_died = |request: &PendingYield| request.machine.judge(|| request.process.is_gone()) == Life::Dead;
     promises.requests.retain(|request| !(names_me(&request) && has_died(request)));
     let asker = promises.requests.iter().find(names_me).map(|request| request.asked.clone());
     let own = promises.jobs.iter_mut().find(|promise| promise.token == token)?;

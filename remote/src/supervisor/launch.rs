@@ -7,8 +7,8 @@ use std::sync::Arc;
 use gpudibs_jobs::environment::{self, Environment};
 use gpudibs_jobs::index::Heartbeat;
 use gpudibs_jobs::{
-    Attempt, AttemptId, Claim, Claimant, End, Evidence, GivenGpu, NodeEnd, NodeFolder, Run, Spec, Stop,
-    Tickets, claim_for_run, settle,
+    Attempt, AttemptId, Claim, Claimant, End, Evidence, NodeEnd, NodeFolder, Run, Spec, Stop, Tickets,
+    claim_for_run, settle,
 };
 use gpudibs_locks::machine_wide::reserve_port;
 use gpudibs_locks::{Holder, Machine, ProcessId};
@@ -147,7 +147,7 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
         Ok((release, watchdog, output)) => Ok(RunningJob {
             cgroup: limit_memory(&run, &heartbeat.token, leader.pid, watchdog.as_ref()),
             leader: leader.pid,
-            _lifeline: leader.release(&release, &Watchdog::descriptors(&output, &reserved)),
+            _supervisor_link: leader.release(&release, &Watchdog::descriptors(&output, &reserved)),
             calls,
             earlier_pids,
             pool: Arc::new(pool),

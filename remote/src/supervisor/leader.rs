@@ -136,8 +136,13 @@ impl Forked<'_> {
 
         let Forked { pool, input, supervisor, bash, .. } = self;
         if let Some(steps) = direct {
-            let leader =
-                DirectLeader { pool, folder: folder.as_path(), supervisor, lifeline: gate, descriptors };
+            let leader = DirectLeader {
+                pool,
+                folder: folder.as_path(),
+                supervisor,
+                supervisor_link: gate,
+                descriptors,
+            };
             return leader.run(steps, environment, input);
         }
         let mut script = Command::new(bash);

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Answer, Change, OpenRequest, Request, Spec, Stop, TimeChange};
+use gpudibs_jobs::{Answer, Change, OpenRequest, Spec, Stop, SupervisorRequest, TimeChange};
 use gpudibs_locks::{CardLocks, Found, Guard, LockName};
 use gpudibs_policy::{Asker, Criteria, Gpu};
 use gpudibs_pool::{Pool, Result, Timestamp, account, duration};
@@ -34,9 +34,13 @@ impl<'a> Requests<'a> {
             // A request whose answer cannot be written is withdrawn by its asker, and must not be carried out twice.
             self.next += 1;
             let outcome = match open.request {
-                Request::Requeue { is_from_inside } => self.requeue(&open, Stop::Requeue { is_from_inside }),
-                Request::Limits { time, idle_timeout_ms } => self.change_limits(&open, time, idle_timeout_ms),
-                Request::UndoLimits => self.undo_limits(&open),
+                SupervisorRequest::Requeue { is_from_inside } => {
+                    self.requeue(&open, Stop::Requeue { is_from_inside })
+                }
+                SupervisorRequest::Limits { time, idle_timeout_ms } => {
+                    self.change_limits(&open, time, idle_timeout_ms)
+                }
+                SupervisorRequest::UndoLimits => self.undo_limits(&open),
             };
             if let Err(why) = outcome {
                 open.answer(&Answer::Refused { why: why.to_string() })?;

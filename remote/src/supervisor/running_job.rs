@@ -35,7 +35,7 @@ pub struct RunningJob {
     pub watchdog: Option<Watchdog>,
     pub leader: Pid,
     /// By its closing, such a leader learns that this process has died.
-    pub _lifeline: Option<UnixStream>,
+    pub _supervisor_link: Option<UnixStream>,
     pub signals: SignalFd,
     /// Where a pre-emptible job hears that it has been asked to give way.
     pub calls: Option<UnixDatagram>,

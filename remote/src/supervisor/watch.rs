@@ -25,7 +25,7 @@ use super::running_job::RunningJob;
 use crate::stop::Waves;
 use crate::{attached, descendants, warning};
 
-const MOMENT: Duration = Duration::from_millis(50);
+const THREADS_START_AFTER: Duration = Duration::from_millis(50);
 /// How long a signal waits for the record of its cause to be written.
 const RECORDING: Duration = Duration::from_secs(1);
 /// Slurm's KILL follows its own TERM after 30 s by default, and the end must be written by then.
@@ -132,12 +132,13 @@ impl Watch<'_> {
                 break;
             }
             oom_kills.sample();
-            if elapsed >= MOMENT {
+            if elapsed >= THREADS_START_AFTER {
                 (self.start_threads)();
             }
             let limits = control.limits();
             let due = self.warn_if_due(&mut warnings, limits).into_iter().chain(limits.stops_after).min();
-            let longest = if elapsed < MOMENT { MOMENT } else { Duration::from_secs(5) };
+            let longest =
+                if elapsed < THREADS_START_AFTER { THREADS_START_AFTER } else { Duration::from_secs(5) };
             let woken = self
                 .children
                 .sleep(due.map_or(longest, |due| due.saturating_sub(self.began.elapsed()).min(longest)));

@@ -37,7 +37,7 @@ while read -r -t 2 _; [ $? -gt 128 ]; do kill -CONT $PPID; done
 
 pub struct Watchdog {
     pub pid: Pid,
-    _lifeline: PipeWriter,
+    _supervisor_link: PipeWriter,
 }
 
 /// The node of a job that a watchdog looks after.
@@ -61,7 +61,7 @@ impl Watchdog {
 
     /// Call it while this process has one thread: any other child would inherit the descriptors too.
     pub fn start(job: &Watched, inherited: &[BorrowedFd]) -> io::Result<Watchdog> {
-        let (input, lifeline) = io::pipe()?;
+        let (input, supervisor_link) = io::pipe()?;
         let mut command = Command::new(find_bash().ok_or_else(|| io::Error::other("bash is not installed"))?);
         command
             .args(["--norc", "-p", "-c", SCRIPT, "watchdog"])
@@ -79,7 +79,7 @@ impl Watchdog {
         set_all(FdFlag::empty())?;
         let child = sys::with_default_signals(&mut command).spawn();
         set_all(FdFlag::FD_CLOEXEC)?;
-        Ok(Watchdog { pid: Pid::from_raw(child?.id() as i32), _lifeline: lifeline })
+        Ok(Watchdog { pid: Pid::from_raw(child?.id() as i32), _supervisor_link: supervisor_link })
     }
 }
 
@@ -106,7 +106,7 @@ pub(crate) fn keep_time_limit(
         }
         goes_on()
     };
-    // The lifeline closes moments before the supervisor is seen to be gone.
+    // The pipe from the supervisor closes moments before the supervisor is seen to be gone.
     while !run.holder.supervisor.is_gone() {
         std::thread::sleep(Duration::from_millis(10));
     }

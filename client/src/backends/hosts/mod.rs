@@ -32,7 +32,9 @@ use std::time::Duration;
 
 use gpudibs_jobs::dependency_list::ListWriter;
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Answer, AttemptId, Change, Request, Run, SlurmAsk, Spec, Ticket, Tickets, Wait};
+use gpudibs_jobs::{
+    Answer, AttemptId, Change, Run, SlurmAsk, Spec, SupervisorRequest, Ticket, Tickets, Wait,
+};
 use gpudibs_locks::Booking;
 use gpudibs_policy::{HostView, Needs, Vendor, count};
 use gpudibs_pool::{Host, Timestamp};
@@ -153,7 +155,7 @@ impl Backend for HostsBackend {
         if ids.is_empty() { Ok(()) } else { runners::tell(&self.context, &tickets, ids) }
     }
 
-    fn ask_supervisor(&self, job: &Job, request: Request) -> Result<Answer> {
+    fn ask_supervisor(&self, job: &Job, request: SupervisorRequest) -> Result<Answer> {
         requests::ask(&self.context, job, request)
     }
 

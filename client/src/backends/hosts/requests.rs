@@ -1,6 +1,6 @@
 //! Putting a request to the supervisor of a running job, or to those of a job across hosts.
 
-use gpudibs_jobs::{Answer, Change, Request, Run, Spec, TimeChange};
+use gpudibs_jobs::{Answer, Change, Run, Spec, SupervisorRequest, TimeChange};
 use gpudibs_protocol::AskSupervisor;
 
 use super::drivers::Drivers;
@@ -8,12 +8,12 @@ use crate::context::Context;
 use crate::failure::{Failure, Result};
 use crate::job::Job;
 
-pub fn ask(context: &Context, job: &Job, request: Request) -> Result<Answer> {
+pub fn ask(context: &Context, job: &Job, request: SupervisorRequest) -> Result<Answer> {
     let Some(run) = job.state.run() else { return Ok(Answer::Withdrawn) };
     let mut supervisors = Supervisors { context, drivers: Drivers::new(context)?, job, run };
     let ranks = job.attempt.unfinished_ranks(run)?;
     match request {
-        Request::Limits { time, idle_timeout_ms } if run.spans_hosts() => {
+        SupervisorRequest::Limits { time, idle_timeout_ms } if run.spans_hosts() => {
             supervisors.change_limits(&ranks, time, idle_timeout_ms)
         }
         // One node's requeue stops them all.
@@ -39,7 +39,7 @@ impl Supervisors<'_> {
     ) -> Result<Answer> {
         let (attempt, old) = (&self.job.attempt, &self.job.spec);
         let time_limit_ms = time.map(|time| time.applied_to(old, &self.context.pool)).transpose()?;
-        let request = Request::Limits { time: time_limit_ms.map(TimeChange::To), idle_timeout_ms };
+        let request = SupervisorRequest::Limits { time: time_limit_ms.map(TimeChange::To), idle_timeout_ms };
         let mut outcome = Ok(Answer::Withdrawn);
         for (asked, &rank) in ranks.iter().enumerate() {
             outcome = match self.ask(rank, request) {
@@ -66,8 +66,10 @@ impl Supervisors<'_> {
 
     fn undo_limits(&mut self, ranks: &[usize]) {
         for &rank in ranks {
-            if !matches!(self.ask(rank, Request::UndoLimits), Ok(Answer::Granted { .. } | Answer::Withdrawn))
-            {
+            if !matches!(
+                self.ask(rank, SupervisorRequest::UndoLimits),
+                Ok(Answer::Granted { .. } | Answer::Withdrawn)
+            ) {
                 self.context.warn(format!(
                     "{} keeps the new limits, and may stop the job by them",
                     self.run.nodes()[rank].host
@@ -76,7 +78,7 @@ impl Supervisors<'_> {
         }
     }
 
-    fn ask(&mut self, rank: usize, request: Request) -> Result<Answer> {
+    fn ask(&mut self, rank: usize, request: SupervisorRequest) -> Result<Answer> {
         let host = self.context.pool.settings.host(&self.run.nodes()[rank].host);
         let pending = self.drivers.of(&host).ask_supervisor(AskSupervisor {
             attempt: self.job.attempt.id.clone(),

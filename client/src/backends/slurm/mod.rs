@@ -26,7 +26,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::{Answer, Change, Request, Run, SlurmAsk, Spec, Ticket, Wait};
+use gpudibs_jobs::{Answer, Change, Run, SlurmAsk, Spec, SupervisorRequest, Ticket, Wait};
 use gpudibs_policy::Needs;
 use gpudibs_protocol::JobProcess;
 
@@ -129,7 +129,7 @@ impl Backend for SlurmBackend {
         update::limit_batch(&self.context.pool, jobs, max_running)
     }
 
-    fn ask_supervisor(&self, job: &Job, request: Request) -> Result<Answer> {
+    fn ask_supervisor(&self, job: &Job, request: SupervisorRequest) -> Result<Answer> {
         update::ask_supervisor(&self.context.pool, job, request)
     }
 

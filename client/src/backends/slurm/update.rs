@@ -1,6 +1,6 @@
 //! Changing the jobs that Slurm has, with `scontrol update`.
 
-use gpudibs_jobs::{Answer, Request, Spec, TimeChange};
+use gpudibs_jobs::{Answer, Spec, SupervisorRequest, TimeChange};
 use gpudibs_policy::parse_size;
 use gpudibs_pool::Pool;
 use gpudibs_slurm::{Listing, minutes_to_ask_for};
@@ -52,8 +52,8 @@ pub fn limit_batch(pool: &Pool, jobs: &[Job], max_running: u32) -> Result<()> {
 }
 
 /// Slurm must have a longer limit before the supervisor does, and a shorter one after.
-pub fn ask_supervisor(pool: &Pool, job: &Job, request: Request) -> Result<Answer> {
-    let Request::Limits { time: Some(time), idle_timeout_ms } = request else {
+pub fn ask_supervisor(pool: &Pool, job: &Job, request: SupervisorRequest) -> Result<Answer> {
+    let SupervisorRequest::Limits { time: Some(time), idle_timeout_ms } = request else {
         return Ok(job.attempt.ask_supervisor(0, request)?);
     };
     let limit_ms = time.applied_to(&job.spec, pool)?;
@@ -63,9 +63,10 @@ pub fn ask_supervisor(pool: &Pool, job: &Job, request: Request) -> Result<Answer
         let hint = "on most clusters, only an operator can raise the limit of a running job";
         change_terms(pool, job, &new).map_err(|failure| failure.hint(hint))?;
     }
-    let answer = job
-        .attempt
-        .ask_supervisor(0, Request::Limits { time: Some(TimeChange::To(limit_ms)), idle_timeout_ms })?;
+    let answer = job.attempt.ask_supervisor(
+        0,
+        SupervisorRequest::Limits { time: Some(TimeChange::To(limit_ms)), idle_timeout_ms },
+    )?;
     if !is_longer && matches!(answer, Answer::Granted { .. }) {
         // The supervisor keeps the limit anyway. Slurm only plans better with it, and may refuse it.
         let _ = change_terms(pool, job, &new);

@@ -4,7 +4,7 @@ use gpudibs_policy::{Gpu, Vendor};
 use gpudibs_pool::{account, digest};
 use nix::unistd::{AccessFlags, access};
 
-use super::nodes::Node;
+use super::nodes::KfdNode;
 use super::processes::Processes;
 use super::sysfs::Sysfs;
 use crate::probe::reading::Reading;
@@ -16,7 +16,7 @@ const MODELS: &str = "usr/share/libdrm/amdgpu.ids";
 impl Sysfs {
     /// Their indices count from 0, and `integrated` is set whether or not there is a real card.
     pub fn cards(&self) -> Vec<Gpu> {
-        let nodes = Node::all(self);
+        let nodes = KfdNode::all(self);
         if nodes.is_empty() {
             return Vec::new();
         }
@@ -49,13 +49,13 @@ impl Sysfs {
 
 struct Card<'a> {
     sysfs: &'a Sysfs,
-    node: &'a Node,
+    node: &'a KfdNode,
     /// The nodes at its PCI address, its own among them. The first has the physical card's files.
-    siblings: Vec<&'a Node>,
+    siblings: Vec<&'a KfdNode>,
 }
 
 impl<'a> Card<'a> {
-    fn of(sysfs: &'a Sysfs, node: &'a Node, all: &'a [Node]) -> Card<'a> {
+    fn of(sysfs: &'a Sysfs, node: &'a KfdNode, all: &'a [KfdNode]) -> Card<'a> {
         let address = node.pci_address();
         Card { sysfs, node, siblings: all.iter().filter(|other| other.pci_address() == address).collect() }
     }

@@ -13,7 +13,7 @@ const INTEGRATED: [&str; 10] = [
 /// In a node's location on the bus, these bits number the partitions of a card.
 const PARTITION_BITS: u64 = 7;
 
-pub(super) struct Node {
+pub(super) struct KfdNode {
     pub number: u32,
     /// Empty if they cannot be read, as in a cgroup that denies the device.
     properties: HashMap<String, u64>,
@@ -22,10 +22,10 @@ pub(super) struct Node {
     pub memory_bytes: Option<u64>,
 }
 
-impl Node {
+impl KfdNode {
     /// The GPUs' nodes, in the order in which ROCm counts them.
-    pub fn all(sysfs: &Sysfs) -> Vec<Node> {
-        let read = |number| Node {
+    pub fn all(sysfs: &Sysfs) -> Vec<KfdNode> {
+        let read = |number| KfdNode {
             number,
             properties: properties(sysfs, &format!("{FOLDER}/{number}/properties")),
             gpu_id: sysfs.number(&format!("{FOLDER}/{number}/gpu_id")),

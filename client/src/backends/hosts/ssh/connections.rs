@@ -195,7 +195,7 @@ fn patience_for(request: &AnyRequest, settings: &Settings) -> Duration {
     HOST_PATIENCE
         + match request {
             Cancel(_) | Settle(_) => stop,
-            AskSupervisor(_) => gpudibs_jobs::Request::PATIENCE,
+            AskSupervisor(_) => gpudibs_jobs::SupervisorRequest::PATIENCE,
             Start(start) if start.needs.spans_hosts() => probe + gpudibs_jobs::Round::PATIENCE,
             Survey(_) | CheckWorkdir(_) | Start(_) | HandOver(_) | CleanLocks(_) | Book(_) | Unbook(_)
             | Attach(_) | Diagnose(_) => probe,

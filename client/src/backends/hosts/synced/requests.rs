@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use gpudibs_jobs::{Answer, Attempt, AttemptId, Change, Request, Terms, Workdir, index};
+use gpudibs_jobs::{Answer, Attempt, AttemptId, Change, SupervisorRequest, Terms, Workdir, index};
 use gpudibs_policy::HostView;
 use gpudibs_pool::Timestamp;
 use gpudibs_pool::load_history::{self, LastProbe};
@@ -53,7 +53,7 @@ impl SyncedHost {
         let (attempt, request) = (Attempt::open_mine(&self.pool, &asked.attempt)?, asked.request);
         Ok(match self.ask(asked)? {
             answer @ Answer::Granted { time_limit_ms, idle_timeout_ms }
-                if matches!(request, Request::Limits { .. }) =>
+                if matches!(request, SupervisorRequest::Limits { .. }) =>
             {
                 let terms = Terms { time_limit_ms, idle_timeout_ms, ..attempt.current_spec()?.terms() };
                 attempt.record_change(&Change::Terms(terms.into())).map(|_| answer)?

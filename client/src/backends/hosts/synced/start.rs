@@ -15,7 +15,7 @@ use super::{note_root, payload};
 use crate::backends::hosts::ssh::HostError;
 
 /// How long the host gets to act on the claim, before that is left to the runner.
-const MOMENT: Duration = Duration::from_secs(5);
+const WAIT_FOR_HOST: Duration = Duration::from_secs(5);
 
 impl SyncedHost {
     /// Starts the attempt. Once the claim is linked no error is returned, so the launcher tries no other host.
@@ -95,7 +95,7 @@ impl SyncedHost {
             (Vec::from_iter(self.remote_run(&attempt.id).ok().flatten()), Instant::now());
         let is_told = |(update, _): (Vec<RunUpdate>, _)| matches!(update[..], [RunUpdate::Told]);
         while self.insist(|synced| synced.watch(&mut remote_runs)).is_ok_and(is_told)
-            && began.elapsed() < MOMENT
+            && began.elapsed() < WAIT_FOR_HOST
         {
             std::thread::sleep((began.elapsed() / 2).max(Duration::from_millis(2)));
         }

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use gpudibs_jobs::{Attempt, Decision};
+use gpudibs_jobs::{Attempt, RoundDecision};
 use gpudibs_locks::VICTIMS_SLACK;
 use gpudibs_policy::{ChosenHosts, HostOption, Offer, Room, best_hosts, best_preemption};
 use gpudibs_pool::{OrLog, Timestamp};
 use gpudibs_protocol::{AskToYield, Start, StartOutcome};
 
-use super::chooser::{Chooser, Goal, Yielding, is_claimed};
+use super::chooser::{AwaitedPreemption, Chooser, Goal, is_claimed};
 use crate::backends::hosts::drivers::take_answers;
 use crate::failure::Result;
 
@@ -67,7 +67,7 @@ impl Chooser<'_> {
                 heard_at = Instant::now();
                 if !matches!(answer, Ok(StartOutcome::Started { .. })) {
                     // The other hosts would keep their cards until they tired.
-                    round.decide(&Decision::OFF).or_log("call a round off");
+                    round.decide(&RoundDecision::OFF).or_log("call a round off");
                 }
                 match answer {
                     Ok(outcome) => drop(self.take_outcome(at, outcome)),
@@ -81,7 +81,7 @@ impl Chooser<'_> {
 
     /// As [`Chooser::make_room`], on all of the job's hosts. A job that can queue leaves that to the runners.
     pub(super) fn make_room_together(&mut self, attempt: &Attempt) -> bool {
-        let (began, pool) = (self.yielding.map_or_else(Instant::now, |it| it.began), &self.context.pool);
+        let (began, pool) = (self.awaited.map_or_else(Instant::now, |it| it.began), &self.context.pool);
         let may_wait = matches!(self.goal, Goal::StartNow)
             && began.elapsed() < pool.settings.limits.preemption_grace() + VICTIMS_SLACK;
         let Some(chosen) =
@@ -99,7 +99,7 @@ impl Chooser<'_> {
             };
             let request = preemption.request(attempt.id.job.as_str(), &self.user, self.criteria());
             self.note(at, "has no free cards, so jobs there are asked to give way");
-            self.yielding = Some(Yielding { at, began, gone_at: None });
+            self.awaited = Some(AwaitedPreemption { at, began, gone_at: None });
             asked.push((
                 at,
                 self.drivers

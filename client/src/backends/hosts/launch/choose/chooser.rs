@@ -46,7 +46,7 @@ impl<'a> Placement<'a> {
 
 /// The host on which victims have been asked.
 #[derive(Clone, Copy)]
-pub(super) struct Yielding {
+pub(super) struct AwaitedPreemption {
     /// The host's position among the candidates.
     pub at: usize,
     pub began: Instant,
@@ -71,7 +71,7 @@ pub struct Chooser<'a> {
     pub(super) widen_at: Instant,
     /// A request to start the job was sent, and its outcome is unknown, so the job may be running.
     pub(super) unsure: bool,
-    pub(super) yielding: Option<Yielding>,
+    pub(super) awaited: Option<AwaitedPreemption>,
     pub(super) journal: String,
 }
 
@@ -113,7 +113,7 @@ impl<'a> Chooser<'a> {
             candidates,
             widen_at: Instant::now(),
             unsure: false,
-            yielding: None,
+            awaited: None,
             journal: String::new(),
         };
         if chooser.allocation.is_due() {

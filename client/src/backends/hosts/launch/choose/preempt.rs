@@ -8,12 +8,12 @@ use gpudibs_policy::{Grade, HostView, Preemption, best_preemption};
 use gpudibs_pool::Timestamp;
 use gpudibs_protocol::{AskToYield, YieldOutcome};
 
-use super::chooser::{Chooser, Goal, Yielding};
+use super::chooser::{AwaitedPreemption, Chooser, Goal};
 use crate::backends::hosts::launch::candidate::{Candidate, Stage};
 use crate::failure::Result;
 
 /// How long a job that can queue waits for its victims, and how long one request to a host does.
-const MOMENT: Duration = Duration::from_secs(1);
+const WAIT_FOR_VICTIMS: Duration = Duration::from_secs(1);
 
 impl Chooser<'_> {
     /// Takes one step towards having victims' cards. Returns false if there is none to take.
@@ -23,13 +23,13 @@ impl Chooser<'_> {
         }
         let longest = match self.goal {
             Goal::Wait(_) => return Ok(false),
-            Goal::StartOrWait => MOMENT,
+            Goal::StartOrWait => WAIT_FOR_VICTIMS,
             Goal::StartNow => self.context.pool.settings.limits.preemption_grace() + VICTIMS_SLACK,
         };
-        match self.yielding {
-            Some(Yielding { began, .. }) if began.elapsed() >= longest => return Ok(false),
+        match self.awaited {
+            Some(AwaitedPreemption { began, .. }) if began.elapsed() >= longest => return Ok(false),
             // The driver may take a moment to free a victim's memory.
-            Some(Yielding { at, gone_at: Some(time), .. }) if time.elapsed() < KEPT_FOR_ASKER => {
+            Some(AwaitedPreemption { at, gone_at: Some(time), .. }) if time.elapsed() < KEPT_FOR_ASKER => {
                 std::thread::sleep(Duration::from_millis(100));
                 self.ask_again(at);
                 return Ok(true);
@@ -42,7 +42,7 @@ impl Chooser<'_> {
             return Ok(true);
         }
         let host = self.candidates[at].host.clone();
-        if self.yielding.is_none()
+        if self.awaited.is_none()
             && !attempt.begin_preempting(&self.context.pool, &host.name, &self.placement.ticket.needs)?
         {
             return Ok(false);
@@ -53,12 +53,15 @@ impl Chooser<'_> {
             &format!("has no free cards, so these jobs are asked to give way: {}", victims.join(" ")),
         );
         let request = preemption.request(attempt.id.job.as_str(), &self.user, self.criteria());
-        let began = self.yielding.map_or_else(Instant::now, |yielding| yielding.began);
-        let pending = self.drivers.of(&host).ask_to_yield(AskToYield { request, patience: MOMENT });
+        let began = self.awaited.map_or_else(Instant::now, |awaited| awaited.began);
+        let pending = self.drivers.of(&host).ask_to_yield(AskToYield { request, patience: WAIT_FOR_VICTIMS });
         match self.await_answer(pending, || false) {
             Some(Ok(outcome)) => {
-                self.yielding =
-                    Some(Yielding { at, began, gone_at: (outcome == YieldOutcome::Gone).then(Instant::now) });
+                self.awaited = Some(AwaitedPreemption {
+                    at,
+                    began,
+                    gone_at: (outcome == YieldOutcome::Gone).then(Instant::now),
+                });
                 if outcome != YieldOutcome::Leaving || matches!(self.goal, Goal::StartNow) {
                     self.ask_again(at);
                 }
@@ -86,7 +89,7 @@ impl Chooser<'_> {
             best_preemption(&HostView { preemptible, ..hinted.clone() }, self.criteria(), now)
         };
         let of_candidate = |(at, candidate): (usize, &Candidate)| match candidate.view() {
-            _ if self.yielding.is_some_and(|yielding| yielding.at != at) => None,
+            _ if self.awaited.is_some_and(|awaited| awaited.at != at) => None,
             Some(view) => Some((at, best_preemption(view, self.criteria(), now)?)),
             None => Some((at, by_the_files(candidate)?)),
         };
