@@ -56,10 +56,9 @@ pub fn throughput() -> Vec<Table> {
     let (ours, peers) = (variants(4), peers::all(4));
     let mut cases = vec![case("`xargs -P4`", xargs)];
     for it in ours.iter().map(|it| it as &dyn Scheduler).chain(peers.iter().map(Box::as_ref)) {
-        let (jobs, note) = if it.is_slow() { (JOBS / 10, " (100 jobs, times 10)") } else { (JOBS, "") };
-        let run = move || until_last(it.lab(), jobs, || it.submit(STAMP, jobs)) * (JOBS / jobs) as f64;
+        let run = move || until_last(it.lab(), JOBS, || it.submit(STAMP, JOBS));
         let measure = move |round| Vec::from_iter((round == 0 || !it.is_slow()).then(run));
-        cases.push((format!("{}{note}", it.name()), Box::new(measure)));
+        cases.push((it.name().into(), Box::new(measure)));
     }
     vec![Table::interleave("1,000 jobs on 4 GPUs, submitting included", 3, cases).charted()]
 }

@@ -1,12 +1,13 @@
 //! Other schedulers, as `scripts/bench` unpacks them. Each has a throwaway folder, and is ended with it.
 
+mod hyperqueue;
 mod slurm;
 
 use std::cell::RefCell;
-use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
+use hyperqueue::{HyperQueue, JournaledHyperQueue};
 pub use slurm::Slurm;
 
 use crate::harness::{Lab, Run, eventually};
@@ -30,13 +31,18 @@ pub fn folder() -> Option<PathBuf> {
 /// Each runs that many jobs at once. There are none unless `scripts/bench` has provided them.
 pub fn all(slots: usize) -> Vec<Box<dyn Scheduler>> {
     let Some(folder) = folder() else { return Vec::new() };
-    vec![
+    let mut peers: Vec<Box<dyn Scheduler>> = vec![
         Box::new(Spooler::start(slots)),
         Box::new(HyperQueue::start(folder.join("python/bin/python"), slots)),
-        Box::new(Pueue::start(folder.join("conda/bin"), slots)),
-        Box::new(Slurm::start(slots, true)),
-        Box::new(Slurm::start(slots, false)),
-    ]
+    ];
+    match which::which("hq") {
+        Ok(hq) => peers.push(Box::new(JournaledHyperQueue::start(hq, slots))),
+        Err(_) => eprintln!("HyperQueue with its journal is left out: it needs the program hq on the PATH"),
+    }
+    peers.push(Box::new(Pueue::start(folder.join("conda/bin"), slots)));
+    peers.push(Box::new(Slurm::start(slots, true)));
+    peers.push(Box::new(Slurm::start(slots, false)));
+    peers
 }
 
 pub fn slurm() -> Option<Slurm> {
@@ -153,39 +159,5 @@ impl Scheduler for Pueue {
 
     fn is_slow(&self) -> bool {
         true
-    }
-}
-
-struct HyperQueue(Home);
-
-impl HyperQueue {
-    fn start(python: PathBuf, slots: usize) -> HyperQueue {
-        let home = Home::new();
-        let mut driver = home.lab.program(python);
-        driver.args(["-c", include_str!("hyperqueue_driver.py"), &slots.to_string()]);
-        home.children.borrow_mut().push(driver.stdin(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
-        let queue = HyperQueue(home);
-        queue.submit(":", 1);
-        queue
-    }
-}
-
-impl Scheduler for HyperQueue {
-    fn name(&self) -> &str {
-        "HyperQueue"
-    }
-
-    fn lab(&self) -> &Lab {
-        &self.0.lab
-    }
-
-    fn submit(&self, text: &str, copies: usize) {
-        let driver = &mut self.0.children.borrow_mut()[0];
-        writeln!(driver.stdin.as_mut().unwrap(), "{copies} {text}").unwrap();
-        BufReader::new(driver.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
-    }
-
-    fn daemons(&self) -> Vec<i32> {
-        self.0.pids()
     }
 }
