@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::*;
+use crate::harness::faults::{Fate, Faults};
 
 /// Shell text that ends once the file of this name is in the lab.
 fn until(name: &str) -> String {
@@ -106,4 +107,35 @@ fn it_preempts_only_once_all_its_hosts_have_room_and_gives_way_on_all_of_them() 
     lab.run("run --host b -- true").ok();
     await_nodes(&lab, &wide, 2);
     assert_has(lab.file(&wide, "end.json"), "gave way to");
+}
+
+/// A victim's promise goes before its locks, so for a moment its card is neither free nor pre-emptible.
+#[test]
+fn a_job_for_now_waits_for_a_victim_that_is_slow_to_unlock_on_one_host_as_on_two() {
+    for options in ["--host a", "--nodes 2"] {
+        let lab = Lab::new(&[("a", &[24]), ("b", &[24])]);
+        lab.submit("--host a --preemptible", "sleep 600");
+        let mut is_first = true;
+        let _faults = Faults::serve(&lab, &["rename"], move |step| {
+            let is_unlocking = step.path.ends_with("GPU-a-0.lock.released") && std::mem::take(&mut is_first);
+            if is_unlocking { Fate::Delay(std::time::Duration::from_secs(2)) } else { Fate::Go }
+        });
+        lab.run(&format!("run --now {options} -- true")).ok();
+    }
+}
+
+#[test]
+fn a_job_for_now_preempts_one_that_took_its_card_after_the_survey_on_one_host_as_on_two() {
+    for (options, hosts) in [("--host a", 1), ("--nodes 2", 2)] {
+        let lab = Lab::new(&[("a", &[24]), ("b", &[24])]);
+        let mut fates = std::iter::repeat_n(Fate::Pause, hosts);
+        let faults = Faults::serve(&lab, &["fork"], move |_| fates.next().unwrap_or(Fate::Go));
+        let run = lab.command(&format!("run --now {options} -- true")).spawn().unwrap();
+        let paused = Vec::from_iter((0..hosts).map(|_| faults.await_pause()));
+        let victim = lab.submit("--host a --preemptible", "sleep 600");
+        lab.await_status(&victim, "running");
+        drop(paused);
+        run.run().ok();
+        assert_has(lab.file(&victim, "end.json"), "gave way to");
+    }
 }

@@ -246,6 +246,7 @@ impl Chaos {
                 (_, recent) if !is_busy => submission(&mut rng, recent, pace),
                 _ => "ls --status running".into(),
             };
+            let began = std::time::Instant::now();
             let ran = self.lab.command_as(uid, &arguments).run();
             assert_ne!(ran.code, Some(101), "{ran:?}");
             if arguments.starts_with("book") && ran.code == Some(0) {
@@ -261,8 +262,10 @@ impl Chaos {
             }
             assert!(
                 last_news.elapsed().as_secs() < 120,
-                "the queue stands still: {}",
-                self.lab.command_as(uid, "ls --status queued").run().stdout
+                "the queue stands still after `{arguments}`, which took {:?}: {ran:?}\n{:?}\n{:?}",
+                began.elapsed(),
+                self.lab.command_as(uid, "ls --status queued,starting,running").run(),
+                self.lab.names_in(&format!("pool/users/user{}/tickets", uid % 10))
             );
             sleep(Duration::from_millis(if is_busy { 800 } else { 0 }));
         }

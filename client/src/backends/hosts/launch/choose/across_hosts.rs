@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, RoundDecision};
-use gpudibs_locks::VICTIMS_SLACK;
 use gpudibs_policy::{ChosenHosts, HostOption, Offer, Room, best_hosts, best_preemption};
 use gpudibs_pool::{OrLog, Timestamp};
 use gpudibs_protocol::{AskToYield, Start, StartOutcome};
 
-use super::chooser::{AwaitedPreemption, Chooser, Goal, is_claimed};
+use super::chooser::{Chooser, Goal, is_claimed};
 use crate::backends::hosts::drivers::take_answers;
 use crate::failure::Result;
 
@@ -79,14 +78,9 @@ impl Chooser<'_> {
         Ok(attempt.claimant_after_go()?.is_some())
     }
 
-    /// As [`Chooser::make_room`], on all of the job's hosts. A job that can queue leaves that to the runners.
-    pub(super) fn make_room_together(&mut self, attempt: &Attempt) -> bool {
-        let (began, pool) = (self.awaited.map_or_else(Instant::now, |it| it.began), &self.context.pool);
-        let may_wait = matches!(self.goal, Goal::StartNow)
-            && began.elapsed() < pool.settings.limits.preemption_grace() + VICTIMS_SLACK;
-        let Some(chosen) =
-            self.best_hosts().filter(|chosen| may_wait && chosen.room == Room::AfterPreemption)
-        else {
+    /// Asks the victims on all of the job's hosts to give way. Returns false if there are none.
+    pub(super) fn ask_hosts_for_room(&mut self, attempt: &Attempt) -> bool {
+        let Some(chosen) = self.best_hosts().filter(|chosen| chosen.room == Room::AfterPreemption) else {
             return false;
         };
         let mut asked = Vec::new();
@@ -99,7 +93,7 @@ impl Chooser<'_> {
             };
             let request = preemption.request(attempt.id.job.as_str(), &self.user, self.criteria());
             self.note(at, "has no free cards, so jobs there are asked to give way");
-            self.awaited = Some(AwaitedPreemption { at, began, gone_at: None });
+            self.await_victims_on(at, Instant::now());
             asked.push((
                 at,
                 self.drivers

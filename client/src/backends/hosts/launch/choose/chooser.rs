@@ -1,5 +1,6 @@
 //! The search's state, and how it asks hosts and takes their surveys.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, AttemptId, Spec, Ticket, Workdir};
@@ -44,11 +45,10 @@ impl<'a> Placement<'a> {
     }
 }
 
-/// The host on which victims have been asked.
-#[derive(Clone, Copy)]
+/// The victims that have been asked to give way.
 pub(super) struct AwaitedPreemption {
-    /// The host's position among the candidates.
-    pub at: usize,
+    /// Their hosts' positions among the candidates.
+    pub hosts: BTreeSet<usize>,
     pub began: Instant,
     /// When the victims were seen to have gone.
     pub gone_at: Option<Instant>,

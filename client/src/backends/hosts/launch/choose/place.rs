@@ -47,12 +47,16 @@ impl Chooser<'_> {
 
     /// Why the job must wait, if the failure to place it means only that. `None` for any other failure.
     pub fn reason_to_wait(&self, failure: &Failure) -> Option<String> {
-        let why = match (&self.goal, self.awaited) {
+        let why = match (&self.goal, self.host_of_victims()) {
             (Goal::Wait(why), _) => why.clone(),
-            (_, Some(awaited)) => describe_wait_for_victims(&self.candidates[awaited.at].host.name),
+            (_, Some(host)) => describe_wait_for_victims(&host.name),
             (_, None) => failure.message.clone(),
         };
         (failure.kind == Kind::NoGpuNow).then_some(why)
+    }
+
+    fn host_of_victims(&self) -> Option<&Host> {
+        Some(&self.candidates[*self.awaited.as_ref()?.hosts.first()?].host)
     }
 
     /// For a job that must wait: asks until a host could run it, or none can.
@@ -97,7 +101,7 @@ impl Chooser<'_> {
     pub fn hand_over(&mut self, attempt: &Attempt) -> Result<()> {
         let running_on = attempt.state()?.run().map(|run| self.context.pool.settings.host(run.host()));
 
-        let running_on = running_on.or(self.awaited.map(|awaited| self.candidates[awaited.at].host.clone()));
+        let running_on = running_on.or(self.host_of_victims().cloned());
         let mut errors = Vec::new();
         for host in running_on.into_iter().chain(self.able_hosts()).collect::<Vec<_>>() {
             let pending = self.drivers.of(&host).hand_over(vec![attempt.id.clone()]);

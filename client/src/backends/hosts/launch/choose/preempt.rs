@@ -1,5 +1,6 @@
-//! What a search does when no host has free cards: it has pre-emptible jobs give way, on one host.
+//! What a search does when no host has free cards: it has pre-emptible jobs give way.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::Attempt;
@@ -18,24 +19,53 @@ const WAIT_FOR_VICTIMS: Duration = Duration::from_secs(1);
 impl Chooser<'_> {
     /// Takes one step towards having victims' cards. Returns false if there is none to take.
     pub(super) fn make_room(&mut self, attempt: &Attempt) -> Result<bool> {
-        if self.placement.ticket.needs.spans_hosts() {
-            return Ok(self.make_room_together(attempt));
-        }
+        let spans_hosts = self.placement.ticket.needs.spans_hosts();
         let longest = match self.goal {
-            Goal::Wait(_) => return Ok(false),
-            Goal::StartOrWait => WAIT_FOR_VICTIMS,
             Goal::StartNow => self.context.pool.settings.limits.preemption_grace() + VICTIMS_SLACK,
+            // A job across hosts that can queue leaves this to the runners.
+            Goal::StartOrWait if !spans_hosts => WAIT_FOR_VICTIMS,
+            Goal::StartOrWait | Goal::Wait(_) => return Ok(false),
         };
-        match self.awaited {
-            Some(AwaitedPreemption { began, .. }) if began.elapsed() >= longest => return Ok(false),
-            // The driver may take a moment to free a victim's memory.
-            Some(AwaitedPreemption { at, gone_at: Some(time), .. }) if time.elapsed() < KEPT_FOR_ASKER => {
-                std::thread::sleep(Duration::from_millis(100));
-                self.ask_again(at);
-                return Ok(true);
-            }
-            _ => {}
+        if self.awaited.as_ref().is_some_and(|awaited| awaited.began.elapsed() >= longest) {
+            return Ok(false);
         }
+        if self.awaited.as_ref().is_some_and(|awaited| awaited.gone_at.is_some())
+            && self.await_victims_cards()
+        {
+            return Ok(true);
+        }
+        let has_asked =
+            if spans_hosts { self.ask_hosts_for_room(attempt) } else { self.ask_host_for_room(attempt)? };
+        Ok(has_asked || self.await_victims_cards())
+    }
+
+    /// Surveys the victims' hosts again, for as long as their cards are kept for this job. A victim that has gone is no
+    /// longer listed, but it may still have its locks, and the driver may take a moment to free its memory.
+    fn await_victims_cards(&mut self) -> bool {
+        let Some(awaited) = &mut self.awaited else { return false };
+        let mut hosts = awaited.hosts.clone();
+        hosts.retain(|&at| self.candidates[at].view().is_some());
+        if hosts.is_empty() || awaited.gone_at.get_or_insert_with(Instant::now).elapsed() >= KEPT_FOR_ASKER {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(100));
+        hosts.into_iter().for_each(|at| self.ask_again(at));
+        true
+    }
+
+    /// Notes that victims on this host have been asked.
+    pub(super) fn await_victims_on(&mut self, at: usize, began: Instant) -> &mut AwaitedPreemption {
+        let awaited = self.awaited.get_or_insert_with(|| AwaitedPreemption {
+            hosts: BTreeSet::new(),
+            began,
+            gone_at: None,
+        });
+        awaited.hosts.insert(at);
+        awaited.gone_at = None;
+        awaited
+    }
+
+    fn ask_host_for_room(&mut self, attempt: &Attempt) -> Result<bool> {
         let Some((at, preemption)) = self.best_preemption() else { return Ok(false) };
         if self.candidates[at].view().is_none() {
             self.ask_again(at);
@@ -53,15 +83,12 @@ impl Chooser<'_> {
             &format!("has no free cards, so these jobs are asked to give way: {}", victims.join(" ")),
         );
         let request = preemption.request(attempt.id.job.as_str(), &self.user, self.criteria());
-        let began = self.awaited.map_or_else(Instant::now, |awaited| awaited.began);
+        let asked_at = Instant::now();
         let pending = self.drivers.of(&host).ask_to_yield(AskToYield { request, patience: WAIT_FOR_VICTIMS });
         match self.await_answer(pending, || false) {
             Some(Ok(outcome)) => {
-                self.awaited = Some(AwaitedPreemption {
-                    at,
-                    began,
-                    gone_at: (outcome == YieldOutcome::Gone).then(Instant::now),
-                });
+                self.await_victims_on(at, asked_at).gone_at =
+                    (outcome == YieldOutcome::Gone).then(Instant::now);
                 if outcome != YieldOutcome::Leaving || matches!(self.goal, Goal::StartNow) {
                     self.ask_again(at);
                 }
@@ -89,7 +116,7 @@ impl Chooser<'_> {
             best_preemption(&HostView { preemptible, ..hinted.clone() }, self.criteria(), now)
         };
         let of_candidate = |(at, candidate): (usize, &Candidate)| match candidate.view() {
-            _ if self.awaited.is_some_and(|awaited| awaited.at != at) => None,
+            _ if self.awaited.as_ref().is_some_and(|awaited| !awaited.hosts.contains(&at)) => None,
             Some(view) => Some((at, best_preemption(view, self.criteria(), now)?)),
             None => Some((at, by_the_files(candidate)?)),
         };

@@ -1,7 +1,7 @@
 //! Telling the chosen host to start the job, and what follows from its answer.
 
 use gpudibs_jobs::{Attempt, Wait};
-use gpudibs_policy::{HostView, Obstacle, Offer};
+use gpudibs_policy::{Hold, HostView, Obstacle, Offer};
 use gpudibs_protocol::{Start, StartOutcome};
 
 use super::chooser::{Chooser, Goal, is_claimed};
@@ -58,6 +58,14 @@ impl Chooser<'_> {
                 return true;
             }
             StartOutcome::Locked { hold, .. } if self.is_ours(Some(&hold)) => self.await_earlier_try(at),
+            // The job that has just taken the card may be pre-emptible, which only a survey shows.
+            StartOutcome::Locked { uuid, hold: hold @ Hold::Job { .. } }
+                if matches!(self.goal, Goal::StartNow) && self.candidates[at].setbacks < MOST_SETBACKS =>
+            {
+                self.note(at, &format!("refused: {uuid} is by now {}", Obstacle::Held(hold)));
+                self.candidates[at].setbacks += 1;
+                self.ask_again(at);
+            }
             StartOutcome::Locked { uuid, hold } => {
                 self.note(at, &format!("refused: {uuid} is by now {}", Obstacle::Held(hold.clone())));
                 if let Stage::Answered(view) = &mut self.candidates[at].stage {
