@@ -27,9 +27,10 @@ fn the_promises_hold() {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (jobs, seed) = (number("GPUDIBS_TEST_JOBS", 300), number("GPUDIBS_TEST_SEED", 1));
     let chaos = Chaos::new(seed as u64, |_| None);
-    chaos.rage(Pace { jobs_per_fault: 3, longest_job_ms: 200, jobs_per_wide_job: 12 }, || {
-        chaos.accepted.lock().unwrap().len() >= jobs
-    });
+    chaos.rage(
+        Pace { jobs_per_fault: 3, longest_job_ms: 200, ms_more_per_rank: 100, jobs_per_wide_job: 12 },
+        || chaos.accepted.lock().unwrap().len() >= jobs,
+    );
     let (lab, accepted) = (&chaos.lab, chaos.accepted.lock().unwrap());
     let users = USERS.map(|uid| move |arguments: &str| lab.command_as(uid, arguments));
     let is_at_rest = lab.recover(&users.each_ref().map(|user| user as &dyn Fn(&str) -> Command));
@@ -101,7 +102,7 @@ fn without_one_claim_for_all_nodes_the_checker_finds_a_run_that_no_claim_names()
 
 #[test]
 fn without_awaiting_every_node_the_checker_finds_one_that_outlived_its_attempt() {
-    finds_among(CALLED_DEAD, 2, |step| step.is("await-nodes").then_some(Fate::Skip));
+    finds_among(CALLED_DEAD, 1, |step| step.is("await-nodes").then_some(Fate::Skip));
 }
 
 fn finds(breach: &str, sabotage: fn(&Step) -> Option<Fate>) {
@@ -111,8 +112,8 @@ fn finds(breach: &str, sabotage: fn(&Step) -> Option<Fate>) {
 fn finds_among(breach: &str, jobs_per_wide_job: u8, sabotage: fn(&Step) -> Option<Fate>) {
     let chaos = Chaos::new(1, sabotage);
     let is_found = || chaos.lab.judge(&[]).breaches.iter().any(|found| found.starts_with(breach));
-    // Two jobs meet sooner on a card if they stay longer.
-    let pace = Pace { jobs_per_fault: 1, longest_job_ms: 900, jobs_per_wide_job };
+    // Two jobs meet sooner on a card if they stay longer, and a node outlives an early end only if it lags enough.
+    let pace = Pace { jobs_per_fault: 1, longest_job_ms: 900, ms_more_per_rank: 900, jobs_per_wide_job };
     chaos.rage(pace, || is_found() || chaos.accepted.lock().unwrap().len() > 3000);
     chaos.lab.end_all();
     println!("after {} jobs", chaos.accepted.lock().unwrap().len());
@@ -123,6 +124,8 @@ fn finds_among(breach: &str, jobs_per_wide_job: u8, sabotage: fn(&Step) -> Optio
 struct Pace {
     jobs_per_fault: usize,
     longest_job_ms: u16,
+    /// How much longer each node of a job across hosts works than the one before.
+    ms_more_per_rank: u16,
     /// One submit in so many is of jobs across hosts.
     jobs_per_wide_job: u8,
 }
@@ -335,7 +338,8 @@ fn submission(rng: &mut Rng, recent: Option<String>, pace: Pace) -> String {
         if rng.u8(..5) == 0 { "keep kept-$GPUDIBS_JOB_ID; keep $GPUDIBS_OUTPUT/model; " } else { "" };
     options += if results.is_empty() { "" } else { " --artifact kept-{gpudibs.id}" };
     format!(
-        "submit {options} -- ../witness '{results}work 0.{:03}; [ -z \"$NODE_RANK\" ] || work 0.$NODE_RANK; exit {code}'",
-        rng.u16(..pace.longest_job_ms)
+        "submit {options} -- ../witness '{results}work 0.{:03}; [ -z \"$NODE_RANK\" ] || work $((NODE_RANK * {}))e-3; exit {code}'",
+        rng.u16(..pace.longest_job_ms),
+        pace.ms_more_per_rank
     )
 }
