@@ -1,5 +1,10 @@
+import signal
+
 import pytest
 from lab import gpudibs_json
+
+# A shell starts a background job with Ctrl-C ignored, and the drivers under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
