@@ -12,13 +12,28 @@ pub const PERIOD: Duration = Duration::from_secs(300);
 /// A job's first samples come faster.
 pub const SETTLING: Duration = Duration::from_secs(70);
 
+/// Prints each count, and keeps those above their limits, so that one run shows them all.
+#[derive(Default)]
+struct Counts {
+    excesses: Vec<String>,
+}
+
+impl Counts {
+    fn note(&mut self, what: &str, calls: f64, most: f64) {
+        println!("    {what}: {calls:.2}");
+        self.excesses
+            .extend((calls > most).then(|| format!("{what} took {calls:.2} calls, and may take {most}")));
+    }
+
+    fn assert_within_limits(self) -> String {
+        assert!(self.excesses.is_empty(), "{:?}", self.excesses);
+        String::new()
+    }
+}
+
 pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     cluster.new_pool("");
-    let mut excesses = Vec::new();
-    let mut note = |what: &str, calls: f64, most: f64| {
-        println!("    {what}: {calls:.2}");
-        excesses.extend((calls > most).then(|| format!("{what} took {calls:.2} calls, and may take {most}")));
-    };
+    let mut counts = Counts::default();
     let submit = |options: &str| cluster.sh(ME, &format!("gpudibs submit {options}")).ok().stdout;
     let launch = || {
         submit("--host host2 -- true");
@@ -26,8 +41,8 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     };
     launch();
     let [login, host, _] = count(cluster, launch);
-    note("a launch, on the login node", login, 110.0);
-    note("on the host, with the job's end", host, 170.0);
+    counts.note("a launch, on the login node", login, 110.0);
+    counts.note("on the host, with the job's end", host, 170.0);
 
     let ls = || {
         cluster.sh(ME, "gpudibs ls").ok();
@@ -36,18 +51,13 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
     submit("--name first --hold --sweep n=1..6 -- true {n}");
     let few = ls();
     submit("--name more --hold --sweep n=1..10 -- true {n}");
-    note("`ls` of 8 jobs", few, 150.0);
-    note("for each further one", (ls() - few) / 10.0, 10.0);
+    counts.note("`ls` of 8 jobs", few, 150.0);
+    counts.note("for each further one", (ls() - few) / 10.0, 10.0);
     cluster.sh(ME, "gpudibs cancel batch:first batch:more").ok();
 
-    // On host1 a job runs with no runner. host3 is filled by a job that makes no call, having lost its supervisor.
-    cluster.sh(ME, "echo host1 >>$AT/pool/hosts.txt").ok();
-    let alone = cluster.hold("bob@host1", "host1", "");
-    cluster.hold("bob@host3", "host3", "--gpus 2");
-    cluster.sh("bob@host3", "pkill -KILL -u bob -f '^/.*gpudibs-remote.* supervise$'").ok();
     let holder = cluster.hold(ME, "host2", "--gpus 2");
     let waiting = submit(&format!("--host host2 --gpus 2 --sweep n=1..{JOBS} -- true {{n}}"));
-    let onlooker = submit("--host host3 -- true");
+    let onlooker = wait_on_full_host3(cluster);
     cluster.until("root@server", "[ $(grep -l GPU- $AT/pool/users/alice/runners/* | wc -l) = 2 ]");
     rate(cluster, SETTLING);
 
@@ -56,28 +66,50 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
         cluster.open_gate("host2", "go");
         cluster.await_status(&[holder.as_str(), waiting.lines().last().unwrap()], "completed");
     });
-    note("a hand-off", host / JOBS as f64, 120.0);
+    counts.note("a hand-off", host / JOBS as f64, 120.0);
     // Meanwhile that runner has its heartbeat every 30 s, and polls one file every 60 s.
     let by_the_clock = [30, 60].map(|seconds| began.elapsed().as_secs() / seconds + 1).iter().sum::<u64>();
-    note("for a runner on another full host", (other_host - by_the_clock as f64).max(0.0) / JOBS as f64, 0.0);
+    counts.note(
+        "for a runner on another full host",
+        (other_host - by_the_clock as f64).max(0.0) / JOBS as f64,
+        0.0,
+    );
 
-    cluster.await_quiet("host2");
+    finish(cluster, &onlooker);
+    counts.assert_within_limits()
+}
+
+pub fn running_and_waiting_take_few_calls_a_second(cluster: &Cluster) -> String {
+    cluster.new_pool("");
+    let mut counts = Counts::default();
+    // On host1 a job runs with no runner.
+    cluster.sh(ME, "echo host1 >>$AT/pool/hosts.txt").ok();
+    let alone = cluster.hold("bob@host1", "host1", "");
+    let onlooker = wait_on_full_host3(cluster);
     cluster.sh("bob@host1", "gpudibs submit --name later --host host2 --at +1h -- true").ok();
-    rate(cluster, Duration::from_secs(10));
+    rate(cluster, SETTLING);
     let [job, beside_free_card, on_full_host] = rate(cluster, PERIOD);
-    note("a running job, a second", job, 0.6);
-    note("a runner on a full host, a second", on_full_host, 0.1);
-    note("a runner beside a free card, a second", beside_free_card, 2.0);
+    counts.note("a running job, a second", job, 0.6);
+    counts.note("a runner on a full host, a second", on_full_host, 0.1);
+    counts.note("a runner beside a free card, a second", beside_free_card, 2.0);
     cluster.sh("bob@host1", "gpudibs cancel later").ok();
     cluster.open_gate("host1", "go");
     cluster.await_status(&[alone], "completed");
-    cluster.await_quiet("host1");
+    finish(cluster, &onlooker);
+    counts.assert_within_limits()
+}
 
+/// Fills host3 with a job that makes no call, having lost its supervisor. Returns the id of a job that waits behind it.
+fn wait_on_full_host3(cluster: &Cluster) -> String {
+    cluster.hold("bob@host3", "host3", "--gpus 2");
+    cluster.sh("bob@host3", "pkill -KILL -u bob -f '^/.*gpudibs-remote.* supervise$'").ok();
+    cluster.sh(ME, "gpudibs submit --host host3 -- true").ok().stdout.trim().into()
+}
+
+fn finish(cluster: &Cluster, onlooker: &str) {
     cluster.open_gate("host3", "go");
-    cluster.await_status(&[onlooker.trim()], "completed");
+    cluster.await_status(&[onlooker], "completed");
     ["host1", "host2", "host3"].into_iter().for_each(|host| cluster.await_quiet(host));
-    assert!(excesses.is_empty(), "{excesses:?}");
-    String::new()
 }
 
 /// By host1, host2 and host3.

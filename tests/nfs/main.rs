@@ -47,6 +47,7 @@ const SCENARIOS: &[Scenario] = &scenarios![
     news::starts_output_and_ends_show_on_other_machines_at_once: Short,
     long_jobs::jobs_are_warned_preempted_updated_and_promised_memory: Short,
     calls::each_thing_takes_few_calls: Short,
+    calls::running_and_waiting_take_few_calls_a_second: Whole,
     crowd::many_hosts_and_users_keep_to_the_model: Once,
     outages::the_queue_drains_after_the_login_node_loses_power: Short,
     outages::a_host_loses_power_and_comes_back: Whole,

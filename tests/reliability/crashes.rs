@@ -207,10 +207,9 @@ fn at_every_step(
     fault: impl Fn(&Step) -> Option<Fate> + Copy + Send + Sync + 'static,
     compare: impl Fn(&Verdict, &Verdict) + Sync,
 ) -> Vec<Point> {
-    let (hit, mut tries, mut looks) = (Mutex::new(Vec::new()), 0, BTreeSet::new());
-    // Most steps that only look come in every story, so by default each is struck in its first.
-    let repeats_looks = std::env::var_os("GPUDIBS_TEST_EVERY_POINT").is_some();
-    let is_look = |point: &Point| LOOKS.iter().any(|verb| point.name.starts_with(verb));
+    let (hit, mut tries, mut struck) = (Mutex::new(Vec::new()), 0, BTreeSet::new());
+    // Most points come in several stories, so the short pass strikes each only in its first.
+    let is_whole = std::env::var_os("GPUDIBS_TEST_EVERY_POINT").is_some();
     for (title, story) in STORIES {
         let tell = |target: Option<Point>| {
             let it = Telling::new(if title.starts_with(ACROSS_HOSTS) { 2 } else { 1 }, target, fault);
@@ -218,7 +217,7 @@ fn at_every_step(
             (it.end(), std::mem::take(&mut *it.log.lock().unwrap()))
         };
         let (clean, Log { mut points, .. }) = tell(None);
-        points.retain(|point| repeats_looks || !is_look(point) || looks.insert(point.clone()));
+        points.retain(|point| is_whole || struck.insert(point.clone()));
         println!("{title}: {} points", points.len());
         tries += points.len();
         parallel_map(&Vec::from_iter(points), |point| {
