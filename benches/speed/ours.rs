@@ -27,7 +27,7 @@ pub fn with_driver(under: &str, cards: usize, scene: &str) -> Lab {
     let flags = [
         format!("-DIDLE_CARDS={cards}"),
         format!("-DSCENE=\"{scene}\""),
-        format!("-DBRAND=\"{}\"", lab.root().file_name().unwrap().display()),
+        format!("-DUUID_TAG=\"{}\"", lab.root().file_name().unwrap().display()),
     ];
     lab.program("cc")
         .args(["-shared", "-fPIC", "-o", "../gpus/libnvidia-ml.so.1", source])

@@ -49,7 +49,7 @@ impl Client {
     /// Returns when one of the jobs has ended, or after `timeout`. All are then as of that moment.
     pub fn wait_for_any(&self, jobs: &mut [Job], timeout: Option<Duration>) -> Result<()> {
         let (began, mut watch, has_end) = (Instant::now(), JobWatch::new(self)?, Cell::new(false));
-        let mut on_event = |change: JobEvent| match change {
+        let mut on_event = |event: JobEvent| match event {
             JobEvent::State(job) => {
                 has_end.set(has_end.get() || job.is_finished());
                 Ok(())

@@ -68,8 +68,8 @@ fn add_named(session: &Session, watch: &mut JobWatch, word: &str) -> Result<()> 
     }
 }
 
-fn print(change: JobEvent) -> Result<()> {
-    match change {
+fn print(event: JobEvent) -> Result<()> {
+    match event {
         JobEvent::State(job) => output::json_line(&job.object()),
         JobEvent::Unreadable(id, failure) => print_failure(id.as_str(), &failure),
     }

@@ -75,7 +75,7 @@ pub fn each_thing_takes_few_calls(cluster: &Cluster) -> String {
         0.0,
     );
 
-    finish(cluster, &onlooker);
+    free_host3_and_await_quiet(cluster, &onlooker);
     counts.assert_within_limits()
 }
 
@@ -95,7 +95,7 @@ pub fn running_and_waiting_take_few_calls_a_second(cluster: &Cluster) -> String 
     cluster.sh("bob@host1", "gpudibs cancel later").ok();
     cluster.open_gate("host1", "go");
     cluster.await_status(&[alone], "completed");
-    finish(cluster, &onlooker);
+    free_host3_and_await_quiet(cluster, &onlooker);
     counts.assert_within_limits()
 }
 
@@ -106,7 +106,7 @@ fn wait_on_full_host3(cluster: &Cluster) -> String {
     cluster.sh(ME, "gpudibs submit --host host3 -- true").ok().stdout.trim().into()
 }
 
-fn finish(cluster: &Cluster, onlooker: &str) {
+fn free_host3_and_await_quiet(cluster: &Cluster, onlooker: &str) {
     cluster.open_gate("host3", "go");
     cluster.await_status(&[onlooker], "completed");
     ["host1", "host2", "host3"].into_iter().for_each(|host| cluster.await_quiet(host));

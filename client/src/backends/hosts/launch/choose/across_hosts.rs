@@ -8,6 +8,7 @@ use gpudibs_pool::{OrLog, Timestamp};
 use gpudibs_protocol::{AskToYield, Start, StartOutcome};
 
 use super::chooser::{Chooser, Goal, is_claimed};
+use super::preempt::WAIT_FOR_VICTIMS;
 use crate::backends::hosts::drivers::take_answers;
 use crate::failure::Result;
 
@@ -79,7 +80,7 @@ impl Chooser<'_> {
     }
 
     /// Asks the victims on all of the job's hosts to give way. Returns false if there are none.
-    pub(super) fn ask_hosts_for_room(&mut self, attempt: &Attempt) -> bool {
+    pub(super) fn preempt_on_all_hosts(&mut self, attempt: &Attempt) -> bool {
         let Some(chosen) = self.best_hosts().filter(|chosen| chosen.room == Room::AfterPreemption) else {
             return false;
         };
@@ -93,12 +94,12 @@ impl Chooser<'_> {
             };
             let request = preemption.request(attempt.id.job.as_str(), &self.user, self.criteria());
             self.note(at, "has no free cards, so jobs there are asked to give way");
-            self.await_victims_on(at, Instant::now());
+            self.note_victims_on(at, Instant::now());
             asked.push((
                 at,
                 self.drivers
                     .of(&self.candidates[at].host)
-                    .ask_to_yield(AskToYield { request, patience: Duration::from_secs(1) }),
+                    .ask_to_yield(AskToYield { request, patience: WAIT_FOR_VICTIMS }),
             ));
         }
         let has_asked = !asked.is_empty();

@@ -46,7 +46,7 @@ impl<'a> Placement<'a> {
 }
 
 /// The victims that have been asked to give way.
-pub(super) struct AwaitedPreemption {
+pub(super) struct AskedVictims {
     /// Their hosts' positions among the candidates.
     pub hosts: BTreeSet<usize>,
     pub began: Instant,
@@ -71,7 +71,7 @@ pub struct Chooser<'a> {
     pub(super) widen_at: Instant,
     /// A request to start the job was sent, and its outcome is unknown, so the job may be running.
     pub(super) unsure: bool,
-    pub(super) awaited: Option<AwaitedPreemption>,
+    pub(super) victims: Option<AskedVictims>,
     pub(super) journal: String,
 }
 
@@ -113,7 +113,7 @@ impl<'a> Chooser<'a> {
             candidates,
             widen_at: Instant::now(),
             unsure: false,
-            awaited: None,
+            victims: None,
             journal: String::new(),
         };
         if chooser.allocation.is_due() {

@@ -56,7 +56,7 @@ impl Chooser<'_> {
     }
 
     fn host_of_victims(&self) -> Option<&Host> {
-        Some(&self.candidates[*self.awaited.as_ref()?.hosts.first()?].host)
+        Some(&self.candidates[*self.victims.as_ref()?.hosts.first()?].host)
     }
 
     /// For a job that must wait: asks until a host could run it, or none can.

@@ -9,12 +9,12 @@ use gpudibs_policy::{Grade, HostView, Preemption, best_preemption};
 use gpudibs_pool::Timestamp;
 use gpudibs_protocol::{AskToYield, YieldOutcome};
 
-use super::chooser::{AwaitedPreemption, Chooser, Goal};
+use super::chooser::{AskedVictims, Chooser, Goal};
 use crate::backends::hosts::launch::candidate::{Candidate, Stage};
 use crate::failure::Result;
 
 /// How long a job that can queue waits for its victims, and how long one request to a host does.
-const WAIT_FOR_VICTIMS: Duration = Duration::from_secs(1);
+pub(super) const WAIT_FOR_VICTIMS: Duration = Duration::from_secs(1);
 
 impl Chooser<'_> {
     /// Takes one step towards having victims' cards. Returns false if there is none to take.
@@ -26,26 +26,26 @@ impl Chooser<'_> {
             Goal::StartOrWait if !spans_hosts => WAIT_FOR_VICTIMS,
             Goal::StartOrWait | Goal::Wait(_) => return Ok(false),
         };
-        if self.awaited.as_ref().is_some_and(|awaited| awaited.began.elapsed() >= longest) {
+        if self.victims.as_ref().is_some_and(|victims| victims.began.elapsed() >= longest) {
             return Ok(false);
         }
-        if self.awaited.as_ref().is_some_and(|awaited| awaited.gone_at.is_some())
+        if self.victims.as_ref().is_some_and(|victims| victims.gone_at.is_some())
             && self.await_victims_cards()
         {
             return Ok(true);
         }
         let has_asked =
-            if spans_hosts { self.ask_hosts_for_room(attempt) } else { self.ask_host_for_room(attempt)? };
+            if spans_hosts { self.preempt_on_all_hosts(attempt) } else { self.preempt_on_one_host(attempt)? };
         Ok(has_asked || self.await_victims_cards())
     }
 
     /// Surveys the victims' hosts again, for as long as their cards are kept for this job. A victim that has gone is no
     /// longer listed, but it may still have its locks, and the driver may take a moment to free its memory.
     fn await_victims_cards(&mut self) -> bool {
-        let Some(awaited) = &mut self.awaited else { return false };
-        let mut hosts = awaited.hosts.clone();
+        let Some(victims) = &mut self.victims else { return false };
+        let mut hosts = victims.hosts.clone();
         hosts.retain(|&at| self.candidates[at].view().is_some());
-        if hosts.is_empty() || awaited.gone_at.get_or_insert_with(Instant::now).elapsed() >= KEPT_FOR_ASKER {
+        if hosts.is_empty() || victims.gone_at.get_or_insert_with(Instant::now).elapsed() >= KEPT_FOR_ASKER {
             return false;
         }
         std::thread::sleep(Duration::from_millis(100));
@@ -54,25 +54,22 @@ impl Chooser<'_> {
     }
 
     /// Notes that victims on this host have been asked.
-    pub(super) fn await_victims_on(&mut self, at: usize, began: Instant) -> &mut AwaitedPreemption {
-        let awaited = self.awaited.get_or_insert_with(|| AwaitedPreemption {
-            hosts: BTreeSet::new(),
-            began,
-            gone_at: None,
-        });
-        awaited.hosts.insert(at);
-        awaited.gone_at = None;
-        awaited
+    pub(super) fn note_victims_on(&mut self, at: usize, began: Instant) -> &mut AskedVictims {
+        let victims =
+            self.victims.get_or_insert_with(|| AskedVictims { hosts: BTreeSet::new(), began, gone_at: None });
+        victims.hosts.insert(at);
+        victims.gone_at = None;
+        victims
     }
 
-    fn ask_host_for_room(&mut self, attempt: &Attempt) -> Result<bool> {
+    fn preempt_on_one_host(&mut self, attempt: &Attempt) -> Result<bool> {
         let Some((at, preemption)) = self.best_preemption() else { return Ok(false) };
         if self.candidates[at].view().is_none() {
             self.ask_again(at);
             return Ok(true);
         }
         let host = self.candidates[at].host.clone();
-        if self.awaited.is_none()
+        if self.victims.is_none()
             && !attempt.begin_preempting(&self.context.pool, &host.name, &self.placement.ticket.needs)?
         {
             return Ok(false);
@@ -87,7 +84,7 @@ impl Chooser<'_> {
         let pending = self.drivers.of(&host).ask_to_yield(AskToYield { request, patience: WAIT_FOR_VICTIMS });
         match self.await_answer(pending, || false) {
             Some(Ok(outcome)) => {
-                self.await_victims_on(at, asked_at).gone_at =
+                self.note_victims_on(at, asked_at).gone_at =
                     (outcome == YieldOutcome::Gone).then(Instant::now);
                 if outcome != YieldOutcome::Leaving || matches!(self.goal, Goal::StartNow) {
                     self.ask_again(at);
@@ -116,7 +113,7 @@ impl Chooser<'_> {
             best_preemption(&HostView { preemptible, ..hinted.clone() }, self.criteria(), now)
         };
         let of_candidate = |(at, candidate): (usize, &Candidate)| match candidate.view() {
-            _ if self.awaited.as_ref().is_some_and(|awaited| !awaited.hosts.contains(&at)) => None,
+            _ if self.victims.as_ref().is_some_and(|victims| !victims.hosts.contains(&at)) => None,
             Some(view) => Some((at, best_preemption(view, self.criteria(), now)?)),
             None => Some((at, by_the_files(candidate)?)),
         };

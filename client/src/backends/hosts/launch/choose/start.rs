@@ -58,17 +58,14 @@ impl Chooser<'_> {
                 return true;
             }
             StartOutcome::Locked { hold, .. } if self.is_ours(Some(&hold)) => self.await_earlier_try(at),
-            // The job that has just taken the card may be pre-emptible, which only a survey shows.
-            StartOutcome::Locked { uuid, hold: hold @ Hold::Job { .. } }
-                if matches!(self.goal, Goal::StartNow) && self.candidates[at].setbacks < MOST_SETBACKS =>
-            {
-                self.note(at, &format!("refused: {uuid} is by now {}", Obstacle::Held(hold)));
-                self.candidates[at].setbacks += 1;
-                self.ask_again(at);
-            }
             StartOutcome::Locked { uuid, hold } => {
                 self.note(at, &format!("refused: {uuid} is by now {}", Obstacle::Held(hold.clone())));
-                if let Stage::Answered(view) = &mut self.candidates[at].stage {
+                // The job that has just taken the card may be pre-emptible, which only a survey shows.
+                let may_preempt = matches!((&self.goal, &hold), (Goal::StartNow, Hold::Job { .. }));
+                if may_preempt && self.candidates[at].setbacks < MOST_SETBACKS {
+                    self.candidates[at].setbacks += 1;
+                    self.ask_again(at);
+                } else if let Stage::Answered(view) = &mut self.candidates[at].stage {
                     view.cards
                         .iter_mut()
                         .filter(|card| card.gpu.uuid == uuid)
