@@ -134,6 +134,25 @@ fn cards_are_kept_for_the_asker_until_its_last_victim_has_gone_and_every_view_sa
     lab.run("cancel --status queued,starting,running").ok();
 }
 
+/// The two hosts are one machine here, so the runners of both see the asker's request.
+#[test]
+fn an_asker_keeps_to_its_hosts_though_another_host_of_the_machine_has_a_free_card() {
+    let lab = Lab::new(&[("a", &[24]), ("b", &[24])]);
+    let victim = lab.submit("--host a --preemptible", SLOW_TO_LEAVE);
+    await_output(&lab, &victim, "ready");
+    let asker = lab.submit("--host a --hold", "true");
+    // This job keeps a runner on b.
+    lab.submit(&format!("--host b --after-ok {victim}"), "true");
+    lab.run(&format!("release {asker}")).ok();
+    await_output(&lab, &victim, "leaving");
+    // The runner on b has looked at its host by the time that it has started another job.
+    let witness = lab.submit("--host b --hold", "true");
+    lab.run(&format!("release {witness}")).ok();
+    lab.wait(&witness);
+    lab.write("leave", "");
+    assert_eq!(lab.wait(&asker)["host"], "a");
+}
+
 #[test]
 fn now_waits_for_the_hand_over_and_the_pool_caps_the_grace() {
     let mut lab = Lab::with_one_gpu();

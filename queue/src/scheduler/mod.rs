@@ -8,7 +8,9 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{AttemptId, Entry, Holdings, Waitlist};
-use gpudibs_policy::{Criteria, Gpu, Grade, HostView, Plan, Preemption, Rules, Turn, best_offer};
+use gpudibs_policy::{
+    Criteria, Gpu, Grade, HostView, Plan, Preemption, Rules, Turn, YieldRequest, best_offer,
+};
 use gpudibs_pool::{OrLog, Pool, Result, Timestamp, account};
 
 use crate::better_hosts::BetterHosts;
@@ -131,7 +133,7 @@ impl HostScheduler {
         // While a refusal shows, the other hosts of a job across hosts do not count on this one, so it ends with its pause.
         let stands = |entry: &Entry| !entry.ticket.needs.spans_hosts() || entry.backoff_until.is_some();
         self.refused.retain(|(id, _)| self.mine.entries.iter().any(|entry| entry.id == *id && stands(entry)));
-        let starts = self.askers_to_start(input);
+        let starts = self.askers_to_start(pool, input);
         if !starts.is_empty() {
             return Ok(Decision { starts, ..Decision::default() });
         }
@@ -192,13 +194,21 @@ impl HostScheduler {
     }
 
     /// The caller's jobs whose victims have gone. They have had their turn, and take what is kept for them.
-    fn askers_to_start(&mut self, input: SchedulerInput) -> Vec<(usize, Vec<Gpu>)> {
+    fn askers_to_start(&mut self, pool: &Pool, input: SchedulerInput) -> Vec<(usize, Vec<Gpu>)> {
         let (mut starts, mut open) = (Vec::new(), Cow::Borrowed(input.view));
         let Waitlist { entries, user, .. } = &mut self.mine;
-        for request in
-            input.view.requests.iter().filter(|request| request.user == *user && !request.spans_hosts)
-        {
-            let is_asker = |entry: &Entry| entry.id.job.as_str() == request.job_id && !entry.is_claimed;
+        // A request is seen on every host of its machine, and several hosts of a pool can be one machine.
+        let is_here = |uuid: &String| input.view.cards.iter().any(|card| card.gpu.uuid == *uuid);
+        let is_to_serve = |request: &&YieldRequest| {
+            request.user == *user && !request.spans_hosts && request.gpu_uuids.iter().all(is_here)
+        };
+        for request in input.view.requests.iter().filter(is_to_serve) {
+            let here = pool.settings.host(&self.host);
+            let is_asker = |entry: &Entry| {
+                entry.id.job.as_str() == request.job_id
+                    && !entry.is_claimed
+                    && here.takes(&entry.ticket.needs)
+            };
             let Some(key) = entries.iter().position(is_asker) else { continue };
             let (entry, mut view) = (&mut entries[key], open.as_ref().clone());
             view.take_request(&request.job_id);
