@@ -14,8 +14,8 @@ use crate::{frames, logind, programs, sys};
 pub struct Detached {
     input: PipeWriter,
     output: BufReader<PipeReader>,
-    /// The process that was spawned. It forks the detached one and exits, and is kept only to be reaped.
-    parent: Child,
+    /// The process that was spawned, if any. It forks the detached one and exits, and is kept only to be reaped.
+    parent: Option<Child>,
 }
 
 impl Detached {
@@ -37,16 +37,24 @@ impl Detached {
     }
 
     fn spawn(mut command: Command) -> io::Result<Detached> {
+        Detached::on_pipes(|stdin, stdout| {
+            command.stdin(stdin).stdout(stdout).stderr(Stdio::null()).spawn().map(Some)
+        })
+    }
+
+    /// `start` is given the new process's standard input and output.
+    pub(crate) fn on_pipes(
+        start: impl FnOnce(PipeReader, PipeWriter) -> io::Result<Option<Child>>,
+    ) -> io::Result<Detached> {
         let ((stdin, input), (output, stdout)) = (io::pipe()?, io::pipe()?);
-        let parent = command.stdin(stdin).stdout(stdout).stderr(Stdio::null()).spawn()?;
-        Ok(Detached { input, output: BufReader::new(output), parent })
+        Ok(Detached { input, output: BufReader::new(output), parent: start(stdin, stdout)? })
     }
 }
 
 impl Drop for Detached {
     fn drop(&mut self) {
         // This only reaps the process, and fails only if it has been reaped already.
-        let _ = self.parent.wait();
+        let _ = self.parent.as_mut().map(Child::wait);
     }
 }
 

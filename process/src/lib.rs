@@ -2,7 +2,9 @@
 
 pub mod cgroup;
 pub mod child;
+pub mod descriptors;
 pub mod detach;
+pub mod fork_server;
 pub mod frames;
 pub mod logind;
 pub mod programs;

@@ -55,10 +55,14 @@ pub fn risk_on_host(pool: &Pool, host: &str) -> Option<LogoutRisk> {
     is_over_ssh.then(risk_to_processes).flatten()
 }
 
+/// Whether a process that this one detaches needs a systemd scope to outlive a logout.
+pub(crate) fn needs_scope() -> bool {
+    lingers() && Place::of_myself() != Place::Outside && kills_my_processes()
+}
+
 /// Wraps `command` in a systemd scope of its own, if it needs one to outlive a logout and can have one.
 pub fn in_scope(command: Command) -> Command {
-    let needs_scope = lingers() && Place::of_myself() != Place::Outside && kills_my_processes();
-    match needs_scope.then(scope_options).flatten() {
+    match needs_scope().then(scope_options).flatten() {
         Some(options) => {
             let mut scoped = systemd_run(options);
             scoped.arg(command.get_program()).args(command.get_args());

@@ -159,6 +159,12 @@ pub fn allow_waiting() {
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
 }
 
+/// Has the kernel reap this process's children as they exit. [`allow_waiting`] undoes it.
+pub fn leave_no_zombies() {
+    // SAFETY: ignoring a signal runs none of our code.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
 pub fn with_umask(command: &mut Command, mask: u32) {
     let set = move || {
         nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(mask));

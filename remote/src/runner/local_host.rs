@@ -21,7 +21,7 @@ use super::resources::MachineResources;
 use super::watcher::{self, LocalChange, Watcher};
 use crate::load_recorder::LoadRecorder;
 use crate::probe::{Driver, ProbeError, Prober};
-use crate::supervisor::{self, Standby};
+use crate::supervisor::{self, Standby, Standbys};
 use crate::{preempt, survey};
 
 /// How often the advice from the load history is read. It moves slowly, and reading it takes calls.
@@ -57,6 +57,7 @@ pub struct LocalHost {
     maintenance: Maintenance,
     driver: Arc<Driver>,
     standbys: Vec<Standby>,
+    next_standbys: Arc<Standbys>,
     starting: HashMap<AttemptId, Starting>,
     sender: Sender<Event>,
     events: Receiver<Event>,
@@ -91,7 +92,7 @@ impl RunnerHost for LocalHost {
 
     fn use_settings(&mut self, pool: Arc<Pool>) -> Result<(), RunnerError> {
         // The standby supervisors have read the old settings.
-        self.standbys.clear();
+        self.dismiss_standbys();
         self.cards.forget_locks();
         self.pool = pool;
         Ok(())
@@ -172,12 +173,13 @@ impl RunnerHost for LocalHost {
         let (id, standby, began, sender) =
             (start.attempt.clone(), self.standbys.pop(), Timestamp::now(), self.sender.clone());
         let more_wait = scheduler.mine().entries.len() > self.starting.len() + self.standbys.len() + 1;
+        let next_standbys = self.next_standbys.clone();
         self.started_at = Instant::now();
         let work = move |pool: &Pool, prober: &Prober| {
             let outcome = supervisor::start(pool, prober, &start, standby);
             // Sending fails only once the runner has gone.
             let _ = sender.send(Event::Tried { attempt: start.attempt, outcome, began });
-            Event::Standby(more_wait.then(|| Standby::new(pool, prober.host)).flatten())
+            Event::Standby(more_wait.then(|| next_standbys.next(pool, prober.host)).flatten())
         };
         if self.in_thread(work) {
             self.starting.insert(id, starting);
@@ -186,7 +188,7 @@ impl RunnerHost for LocalHost {
 
     fn maintain(&mut self, scheduler: &mut HostScheduler, view: &HostView) -> Duration {
         if self.started_at.elapsed() > LINGER {
-            self.standbys.clear();
+            self.dismiss_standbys();
         }
         self.driver.close_if_unused_for(LINGER);
         self.maintenance.watch(self.cards.my_locks());
@@ -270,6 +272,7 @@ impl LocalHost {
             maintenance: Maintenance::new(),
             driver: Arc::default(),
             standbys: Vec::new(),
+            next_standbys: Arc::default(),
             starting: HashMap::new(),
             sender,
             events,
@@ -369,6 +372,11 @@ impl LocalHost {
         }
     }
 
+    /// Has later supervisors started afresh.
+    fn dismiss_standbys(&mut self) {
+        (self.standbys, self.next_standbys) = Default::default();
+    }
+
     fn starting_on(&mut self, card: &LockName) -> impl Iterator<Item = &mut Starting> {
         self.starting
             .values_mut()
@@ -409,6 +417,7 @@ impl LocalHost {
     fn take_outcome(&mut self, outcome: StartOutcome, began: Timestamp) {
         match outcome {
             StartOutcome::Failed(_) => {
+                self.dismiss_standbys();
                 self.backoff_until = Instant::now() + BACKOFF;
                 self.maintenance.settle_soon();
             }

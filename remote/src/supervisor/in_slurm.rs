@@ -14,6 +14,7 @@ use gpudibs_slurm::SlurmState;
 use super::allocation::{Allocation, variable};
 use super::launch::{self, Placement};
 use super::launch_steps::NotStarted;
+use super::leader::Leader;
 use super::{finish, watch};
 use crate::attached;
 
@@ -72,7 +73,9 @@ pub fn main(pool: &Path, tasks: &[OsString]) -> Result<i32, Box<dyn Error>> {
         attempt.set_sent(&sent(false)?)?;
     }
     let allocation = Allocation::read(&pool, &host, &spec, slurm_job_id.clone())?;
-    match launch::launch(Pool::open(pool.path())?, &host, &attempt.id, Placement::InSlurm(allocation)) {
+    let leader = Leader::fork(pool.path())?;
+    match launch::launch(Pool::open(pool.path())?, leader, &host, &attempt.id, Placement::InSlurm(allocation))
+    {
         Ok(job) => {
             let relay = spec
                 .interactive

@@ -10,11 +10,11 @@ use gpudibs_jobs::{
     Attempt, AttemptId, Claim, Claimant, End, Evidence, NodeEnd, NodeFolder, Run, Spec, Stop, Tickets,
     claim_for_run, settle,
 };
+use gpudibs_locks::Machine;
 use gpudibs_locks::machine_wide::reserve_port;
-use gpudibs_locks::{Holder, Machine, ProcessId};
 use gpudibs_pool::{Error, OrLog, Pool, Timestamp, fault, random_hex};
 use gpudibs_process::cgroup::MemoryCgroup;
-use gpudibs_process::sys;
+use gpudibs_process::{descriptors, sys};
 use gpudibs_protocol::{Start, StartOutcome};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
@@ -46,7 +46,13 @@ pub fn warm_up(pool: &Pool) {
     let _ = pool.in_my_home(|_| Ok(()));
 }
 
-pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Result<RunningJob, NotStarted> {
+pub fn launch(
+    pool: Pool,
+    leader: Leader,
+    host: &str,
+    id: &AttemptId,
+    placing: Placement,
+) -> Result<RunningJob, NotStarted> {
     let attempt = Attempt::open_mine(&pool, id)?;
     if attempt.has_claim()? {
         return Err(NotStarted(StartOutcome::Claimed));
@@ -57,19 +63,14 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
         Placement::Locking(_) => environment::for_job(&spec, sent, pool.settings.host(host).transport),
         Placement::InSlurm(_) => gpudibs_slurm::job_environment(sent),
     };
-    let (leader, pipes) = Leader::fork(pool.path(), &spec, &environment, input, Output::make_pipes()?)?;
     // A job across hosts opens its logs only once this host has its rank.
-    let open_logs = |folder: &NodeFolder| Output::open(folder, spec.file_mode, &pipes);
+    let open_logs = |folder: &NodeFolder| Output::open(folder, spec.file_mode, &leader.output);
     let output =
         (!spec.needs.spans_hosts()).then(|| open_logs(&attempt)).transpose().map_err(NotStarted::failed)?;
 
     fault::point("fork", attempt.dir.path());
     let heartbeat = Heartbeat { attempt: attempt.id.clone(), host: Some(host.into()), token: random_hex() };
-    let holder = Holder {
-        machine: Machine::this().clone(),
-        supervisor: ProcessId::myself(),
-        group: ProcessId::of(leader.pid.as_raw()),
-    };
+    let holder = leader.holder.clone();
     let this = Launch { pool: &pool, attempt: &attempt, spec: &spec, host, token: &heartbeat.token, holder };
     let (mut reserved, mut calls, mut earlier_pids) = (Vec::new(), None, Vec::new());
     let (held, claimed) = match placing {
@@ -131,13 +132,13 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
         None => {
             let prepare = || -> Result<_, Box<dyn std::error::Error>> {
                 let (prepared, output) = (prepared?, output.map_or_else(|| open_logs(folder), Ok)?);
-                let (mut release, descriptors) =
+                let (mut release, inherited) =
                     (prepared.publish()?, Watchdog::descriptors(&output, &reserved));
-                release.direct.take_if(|_| descriptors.len() > leader::MOST_DESCRIPTORS);
+                release.direct.take_if(|_| inherited.len() > descriptors::MOST);
                 let (attempt, folder) = (attempt.dir.path(), folder.dir.path());
                 let job = Watched { pool: pool.path(), attempt, rank, folder, leader: leader.pid };
                 let needs_watchdog = run.slurm_job_id.is_none() && release.direct.is_none();
-                let watchdog = needs_watchdog.then(|| Watchdog::start(&job, &descriptors)).transpose()?;
+                let watchdog = needs_watchdog.then(|| Watchdog::start(&job, &inherited)).transpose()?;
                 Ok((release, watchdog, output))
             };
             prepare().map_err(|error| (End::unstarted(error), None))
@@ -147,7 +148,7 @@ pub fn launch(pool: Pool, host: &str, id: &AttemptId, placing: Placement) -> Res
         Ok((release, watchdog, output)) => Ok(RunningJob {
             cgroup: limit_memory(&run, &heartbeat.token, leader.pid, watchdog.as_ref()),
             leader: leader.pid,
-            _supervisor_link: leader.release(&release, &Watchdog::descriptors(&output, &reserved)),
+            _supervisor_link: leader.release(&release, input, &Watchdog::descriptors(&output, &reserved)),
             calls,
             earlier_pids,
             pool: Arc::new(pool),

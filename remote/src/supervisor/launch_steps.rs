@@ -135,14 +135,16 @@ impl Launch<'_> {
         for (name, value) in
             environment.iter().filter(|(name, _)| *name != variables::ON_END && *name != variables::SCRIPT)
         {
-            let filled = placeholders::fill(value, &point, Medium::Text)?;
-            variables.extend((filled != *value).then(|| (name.to_string_lossy().into(), OsText(filled))));
+            variables.push((OsText::new(name), OsText(placeholders::fill(value, &point, Medium::Text)?)));
         }
-        variables.extend(script.variables().map(|(name, value)| (name, OsText(value))));
+        variables.extend(script.variables().map(|(name, value)| (OsText::new(name), OsText(value))));
         let release = Release {
             folder: OsText::new(dir.path()),
             direct: script.direct(environment),
             variables,
+            umask: spec.umask,
+            limits: spec.limits.clone(),
+            is_in_slurm: spec.slurm.is_some(),
             cpus: run.terms.iter().flat_map(|terms| terms.cpus.clone()).collect(),
         };
         Ok(Prepared { files, release })

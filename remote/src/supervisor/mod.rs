@@ -1,6 +1,6 @@
 //! The supervisor: one small process for each job, and the one way to start one.
 //!
-//! It forks the job's leader, which waits. It then locks the GPUs, probes them again, claims the
+//! It forks the job's leader, which waits. Given its job, it locks the GPUs, probes them again, claims the
 //! attempt, and only then lets the leader go. At the end it writes `end.json`, releases the GPUs,
 //! and writes the final `status`, in that order.
 
@@ -36,26 +36,36 @@ use std::io;
 
 use gpudibs_locks::Held;
 use gpudibs_pool::{Pool, error_log, fault, text};
-use gpudibs_process::{detach, roles};
+use gpudibs_process::{detach, fork_server, roles};
 use gpudibs_protocol::{Start, StartOutcome};
 
 use self::launch::Placement;
 use self::launch_steps::NotStarted;
+use self::leader::Leader;
 use self::starter::{Place, SupervisorMessage};
 
 pub use self::meter::sample;
 pub use self::offer::acceptance_file;
-pub use self::starter::{Standby, start};
+pub use self::starter::{Standby, Standbys, start};
 
 pub(crate) fn main() -> io::Result<()> {
     let place: Place = detach::take_order()?;
     error_log::start(roles::SUPERVISE, place.pool.as_path());
     let pool = Pool::open(place.pool.as_path());
     pool.iter().for_each(launch::warm_up);
+    if place.is_fork_server {
+        // A fault of the pool may pass, and must not be handed down to every later supervisor.
+        pool.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
+        fork_server::serve()?;
+    }
+    let leader = Leader::fork(place.pool.as_path());
     let start: Start = detach::next_order()?;
-    let launched = pool
-        .map_err(NotStarted::from)
-        .and_then(|pool| launch::launch(pool, &place.host, &start.attempt, Placement::Locking(&start)));
+    if leader.as_ref().is_ok_and(Leader::has_died) {
+        // Without an answer, the caller starts another supervisor.
+        return Ok(());
+    }
+    let launch = || launch::launch(pool?, leader?, &place.host, &start.attempt, Placement::Locking(&start));
+    let launched = launch();
     let answer = |outcome| detach::answer(&SupervisorMessage::Done(outcome));
     match launched {
         Ok(job) => {

@@ -5,12 +5,14 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use gpudibs_jobs::Attempt;
 use gpudibs_policy::ProbeReport;
 use gpudibs_pool::{OrLog, OsText, Pool};
 use gpudibs_process::detach::{self, Detached};
+use gpudibs_process::fork_server::ForkServer;
 use gpudibs_process::{frames, logind, roles};
 use gpudibs_protocol::{HostFault, Start, StartOutcome};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -24,6 +26,14 @@ use crate::probe::{self, Prober};
 pub(super) struct Place {
     pub pool: OsText,
     pub host: String,
+    /// The process is to serve no job itself, and to fork a supervisor for each.
+    pub is_fork_server: bool,
+}
+
+impl Place {
+    fn new(pool: &Pool, host: &str) -> Place {
+        Place { pool: OsText::new(pool.path()), host: host.into(), is_fork_server: false }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -38,6 +48,20 @@ pub struct Standby(Detached);
 impl Standby {
     pub fn new(pool: &Pool, host: &str) -> Option<Standby> {
         placed(pool, host).ok().map(Standby)
+    }
+}
+
+/// Where a runner gets its standby supervisors while it starts job after job. They all have the settings that were in
+/// force when the first was asked for.
+#[derive(Default)]
+pub struct Standbys(OnceLock<Option<ForkServer>>);
+
+impl Standbys {
+    pub fn next(&self, pool: &Pool, host: &str) -> Option<Standby> {
+        let start =
+            || ForkServer::start(roles::SUPERVISE, &Place { is_fork_server: true, ..Place::new(pool, host) });
+        let forked = self.0.get_or_init(start).as_ref().and_then(|server| server.fork().ok());
+        forked.map(Standby).or_else(|| Standby::new(pool, host))
     }
 }
 
@@ -71,7 +95,7 @@ pub fn start(pool: &Pool, prober: &Prober, start: &Start, standby: Option<Standb
 
 fn placed(pool: &Pool, host: &str) -> io::Result<Detached> {
     let mut role = Detached::start(roles::SUPERVISE)?;
-    role.send(&Place { pool: OsText::new(pool.path()), host: host.into() })?;
+    role.send(&Place::new(pool, host))?;
     Ok(role)
 }
 
