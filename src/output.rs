@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use anstream::AutoStream;
 use anstyle::{AnsiColor, Style};
 use gpudibs_client::failure::{Failure, Kind, Result};
 use gpudibs_client::logs::View;
@@ -49,7 +50,9 @@ pub fn line(line: impl AsRef<str>) -> Result<()> {
 
 /// Data that the caller has made printable, and coloured.
 pub fn styled(text: &str) -> Result<()> {
-    written(anstream::stdout().write_all(text.as_bytes()))
+    // On standard output itself, the stream would make a system call for each piece between two colours.
+    let mut adapted = AutoStream::new(Vec::new(), AutoStream::choice(&io::stdout()));
+    written(adapted.write_all(text.as_bytes()).and_then(|()| io::stdout().write_all(&adapted.into_inner())))
 }
 
 pub fn json(value: &impl Serialize) -> Result<()> {

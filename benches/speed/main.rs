@@ -4,6 +4,7 @@
 
 mod chart;
 mod cluster;
+mod floor;
 mod growth;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/harness/mod.rs"]

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use crate::floor;
 use crate::harness::{Lab, Run};
 use crate::measure::{Case, Table, case, now_ms};
 use crate::ours::{self, Ours};
@@ -10,17 +11,23 @@ use crate::peers::{self, Scheduler};
 /// A job's one instruction is both its first and its last.
 pub const STAMP: &str = "echo $EPOCHREALTIME >>$LAB/ran";
 const JOBS: usize = 1000;
+const FLOOR: &str = "only the files and syncs";
 
 pub fn handoff() -> Vec<Table> {
-    let plain = Lab::new(&[]);
-    let shell = move |_| {
+    let plain = &Lab::new(&[]);
+    let files_alone = |_| {
+        plain.write("ran", "");
+        floor::run_jobs(plain, STAMP, 41, 1);
+        gaps(&stamps(plain, 41))
+    };
+    let shell = |_| {
         plain.write("ran", "");
         plain
             .program("bash")
             .args(["-c", &format!("for _ in {{1..41}}; do bash -c '{STAMP}'; done")])
             .run()
             .ok();
-        gaps(&stamps(&plain, 41))
+        gaps(&stamps(plain, 41))
     };
     let crowded = Ours("gpudibs, 10,000 more waiting", ours::with_driver(ours::DISK, 1, ""));
     // A job at the end of each round keeps the backlog from starting.
@@ -28,7 +35,8 @@ pub fn handoff() -> Vec<Table> {
     let stopper = std::cell::RefCell::new(cork());
     crowded.1.add_backlog(10_000);
     let (ours, peers) = (variants(1), peers::all(1));
-    let mut cases: Vec<Case> = vec![("a shell loop".into(), Box::new(shell))];
+    let mut cases: Vec<Case> =
+        vec![("a shell loop".into(), Box::new(shell)), (FLOOR.into(), Box::new(files_alone))];
     cases.extend(ours.iter().map(|it| in_a_row(it)));
     let behind_cork = |_| {
         crowded.1.write("ran", "");
@@ -53,8 +61,9 @@ pub fn throughput() -> Vec<Table> {
         let text = format!("seq {JOBS} | xargs -P4 -n1 bash -c '{STAMP}'");
         until_last(&plain, JOBS, || drop(plain.program("sh").args(["-c", &text]).run().ok()))
     };
+    let files_alone = || until_last(&plain, JOBS, || floor::run_jobs(&plain, STAMP, JOBS, 4));
     let (ours, peers) = (variants(4), peers::all(4));
-    let mut cases = vec![case("`xargs -P4`", xargs)];
+    let mut cases = vec![case("`xargs -P4`", xargs), case(FLOOR, files_alone)];
     for it in ours.iter().map(|it| it as &dyn Scheduler).chain(peers.iter().map(Box::as_ref)) {
         let run = move || until_last(it.lab(), JOBS, || it.submit(STAMP, JOBS));
         let measure = move |round| Vec::from_iter((round == 0 || !it.is_slow()).then(run));

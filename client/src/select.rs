@@ -290,7 +290,9 @@ pub fn load_or_recall(context: &Context, user: &str, ids: &[JobId]) -> Result<Ve
 pub fn load<'a>(context: &Context, folder: &Dir, ids: impl IntoIterator<Item = &'a JobId>) -> Vec<Job> {
     let load =
         |id: &&JobId| Job::load(folder, id).inspect_err(|error| context.warn(error.to_string())).ok()?;
-    let mut jobs: Vec<Job> = parallel_map(&Vec::from_iter(ids), load).into_iter().flatten().collect();
-    jobs.sort_by_cached_key(|job| job.spec.submitted_at);
-    jobs
+    // A job is large, so it is boxed until it has its place.
+    let mut jobs =
+        Vec::from_iter(parallel_map(&Vec::from_iter(ids), |id| load(id).map(Box::new)).into_iter().flatten());
+    jobs.sort_by_key(|job| job.spec.submitted_at);
+    jobs.into_iter().map(|job| *job).collect()
 }

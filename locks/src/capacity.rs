@@ -9,7 +9,6 @@ use std::sync::OnceLock;
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
-use procfs::{Current, Meminfo};
 
 use crate::machine_wide;
 
@@ -55,10 +54,14 @@ impl MemoryReading {
             Some((token.to_owned(), mb.parse().ok()?))
         };
         let names = with_jobs.then(|| machine_wide::bound_below(MEMORY_SOCKET));
-        let memory = Meminfo::current().ok();
+        // A runner reads this for every start, and parsing all of its fifty lines would be a sixth of its work.
+        let table = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+        let kb = |name| {
+            table.lines().find_map(|line| line.strip_prefix(name)?.trim_end_matches("kB").trim().parse().ok())
+        };
         MemoryReading {
-            total_mb: memory.as_ref().map_or(0, |memory| memory.mem_total >> 20),
-            available_mb: memory.and_then(|memory| memory.mem_available).unwrap_or(0) >> 20,
+            total_mb: kb("MemTotal:").unwrap_or(0) >> 10,
+            available_mb: kb("MemAvailable:").unwrap_or(0) >> 10,
             used_mb: names.into_iter().flatten().filter_map(figure).collect(),
         }
     }

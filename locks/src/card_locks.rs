@@ -48,6 +48,7 @@ impl CardLocks {
     /// Builds the policy's view of the card. `probed_at` is when the probe began, so that a card still counts as just
     /// released after a slow probe.
     pub fn card(&self, gpu: Gpu, excluded: &[u32], probed_at: Timestamp) -> Card {
+        let lives = Vec::from_iter(self.locks().map(|found| (found, found.life())));
         let mut card = Card {
             hold: self.damage.clone().map(|why| Hold::Unreadable { why }),
             bookings: self
@@ -58,11 +59,12 @@ impl CardLocks {
                 .collect(),
             just_released: self.released_at.is_some_and(|time| probed_at.since(time) < LINGER),
             excluded: excluded.contains(&gpu.index),
-            is_locked_in_doubt: self.locks().any(|found| found.life() == Life::InDoubt),
+            is_locked_in_doubt: lives.iter().any(|(_, life)| *life == Life::InDoubt),
             gpu,
             ..Card::default()
         };
-        let live = Vec::from_iter(self.locks().filter(|found| found.life() != Life::Dead));
+        let live =
+            Vec::from_iter(lives.into_iter().filter(|(_, life)| *life != Life::Dead).map(|(found, _)| found));
         card.is_preemptible =
             self.damage.is_none() && !live.is_empty() && live.iter().all(|found| found.is_preemptible());
         for found in live {

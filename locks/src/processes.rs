@@ -2,10 +2,11 @@
 //!
 //! With `hidepid`, other users' processes are missing from it, so absence proves nothing.
 
-use procfs::process::{Process, Stat};
+use procfs::FromRead;
+use procfs::process::Stat;
 
 pub fn stat(pid: i32) -> Option<Stat> {
-    describes_us().then(|| Process::new(pid).ok()?.stat().ok())?
+    describes_us().then(|| Stat::from_file(format!("/proc/{pid}/stat")).ok())?
 }
 
 /// Its parent, and so on, as far as they can be seen.

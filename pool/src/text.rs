@@ -52,7 +52,9 @@ pub fn read(path: &Path) -> Result<String> {
 /// One line that cannot steer a terminal.
 pub fn printable(text: &str) -> String {
     let spaced = text.chars().map(|c| if matches!(c, '\n' | '\r' | '\t') { ' ' } else { c });
-    spaced.filter(|&c| !steers(c)).collect()
+    let mut shown = String::with_capacity(text.len());
+    shown.extend(spaced.filter(|&c| !steers(c)));
+    shown
 }
 
 /// Whether a terminal would act on it, or change the order of what follows.

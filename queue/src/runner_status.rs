@@ -61,10 +61,11 @@ pub struct Gathering {
 impl RunnerStatus {
     pub fn blank(pool: &Pool) -> RunnerStatus {
         static MYSELF: LazyLock<Launcher> = LazyLock::new(Launcher::myself);
+        static LIMITS: LazyLock<ProcessLimits> = LazyLock::new(ProcessLimits::of_myself);
         RunnerStatus {
             process: MYSELF.clone(),
             generation: GENERATION,
-            limits: Some(ProcessLimits::of_myself().into()),
+            limits: Some(LIMITS.clone().into()),
             pool: Some(OsText::new(pool.path())),
             view: None,
             fault: None,

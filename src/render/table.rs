@@ -1,8 +1,6 @@
 //! Columns of text. On a terminal the last one is cut to fit.
 
-use anstream::adapter::strip_str;
 use anstyle::Style;
-use comfy_table::presets;
 use gpudibs_client::failure::Result;
 use gpudibs_pool::text;
 use unicode_truncate::UnicodeTruncateStr;
@@ -10,9 +8,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::output::{self, FAINT, PLAIN};
 
-const GAP: u16 = 2;
-/// Stands where a row's last cell goes. No cell has it, since it is a control character.
-const LAST_CELL: &str = "\u{1}";
+const GAP: usize = 2;
 /// With less room than this, the last column wraps.
 const NARROWEST_LAST: usize = 12;
 
@@ -51,38 +47,35 @@ impl Table {
         output::styled(&self.render(terminal.map(|(width, _)| width.0.into())))
     }
 
-    /// A row's last cell must not widen its column, so the other cells are laid out without it.
     fn render(&self, screen: Option<usize>) -> String {
-        let mut layout = comfy_table::Table::new();
-        layout.load_preset(presets::NOTHING);
-        let last_of = |row: &[Cell]| row.iter().rposition(|cell| !cell.text.is_empty()).unwrap_or(0);
+        let (widths, mut lines) = (self.column_widths(), String::new());
         for row in &self.rows {
-            let before =
-                row[..last_of(row)].iter().map(|Cell { text, style }| format!("{style}{text}{style:#}"));
-            // A cell that is last only because those after it are empty still counts for its column.
-            let last = row
-                .get(last_of(row))
-                .filter(|_| last_of(row) + 1 < row.len())
-                .map_or(0, |cell| cell.text.width());
-            layout.add_row(
-                before.chain([format!("{LAST_CELL}{}", " ".repeat(last.saturating_sub(LAST_CELL.width())))]),
-            );
-        }
-        for column in layout.column_iter_mut() {
-            column.set_padding((0, GAP));
-        }
-
-        let line =
-            |(line, row): (String, &Vec<Cell>)| {
-                let start = line.split(LAST_CELL).next().unwrap_or_default();
-                let Some(Cell { text, style }) = row.get(last_of(row)) else { return "\n".into() };
-                let left = |screen: usize| screen.saturating_sub(strip_str(start).to_string().width());
-                let room = screen.map_or(usize::MAX, |screen| {
-                    if left(screen) < NARROWEST_LAST { screen } else { left(screen) }
-                });
-                format!("{start}{style}{}{style:#}\n", cut(text, room))
+            let (last, mut used) = (row.iter().rposition(|cell| !cell.text.is_empty()).unwrap_or(0), 0);
+            for (Cell { text, style }, width) in row[..last].iter().zip(&widths) {
+                lines += &format!("{style}{text}{style:#}{}", " ".repeat(width - text.width() + GAP));
+                used += width + GAP;
+            }
+            let room = match screen {
+                Some(screen) if screen >= used + NARROWEST_LAST => screen - used,
+                screen => screen.unwrap_or(usize::MAX),
             };
-        layout.lines().zip(&self.rows).map(line).collect()
+            if let Some(Cell { text, style }) = row.get(last) {
+                lines += &format!("{style}{}{style:#}", cut(text, room));
+            }
+            lines.push('\n');
+        }
+        lines
+    }
+
+    /// A row's last cell runs on, and so does not widen its column.
+    fn column_widths(&self) -> Vec<usize> {
+        let mut widths = vec![0; self.rows.iter().map(Vec::len).max().unwrap_or(0)];
+        for (_, before_last) in self.rows.iter().filter_map(|row| row.split_last()) {
+            for (width, cell) in widths.iter_mut().zip(before_last) {
+                *width = cell.text.width().max(*width);
+            }
+        }
+        widths
     }
 }
 

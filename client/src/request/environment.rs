@@ -65,8 +65,8 @@ impl EnvironmentOptions {
         Ok((setup.map(OsText), activation))
     }
 
-    pub fn variables(&self, activates: bool) -> Result<Environment> {
-        let mut environment = if self.clean_env { Environment::new() } else { environment::portable() };
+    pub fn variables(&self, inherited: &Environment, activates: bool) -> Result<Environment> {
+        let mut environment = if self.clean_env { Environment::new() } else { inherited.clone() };
         if activates {
             leave_venv(&mut environment);
         }

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use gpudibs_jobs::{JobId, ProcessLimits, ToSync, Workdir, git, privacy};
+use gpudibs_jobs::environment::{self, Environment};
+use gpudibs_jobs::{JobId, Launcher, ProcessLimits, ToSync, Workdir, git, privacy};
 use gpudibs_pool::{OsText, Timestamp, random_hex};
 
 use crate::client::Client;
@@ -22,6 +23,9 @@ pub struct Resolver<'a> {
     sbatch_warnings: HashMap<PathBuf, Option<String>>,
     push: String,
     pub limits: Box<ProcessLimits>,
+    pub launcher: Launcher,
+    /// What a job inherits of this process's variables.
+    pub environment: Environment,
 }
 
 impl<'a> Resolver<'a> {
@@ -35,6 +39,8 @@ impl<'a> Resolver<'a> {
             sbatch_warnings: HashMap::new(),
             push: random_hex(),
             limits: ProcessLimits::of_myself().into(),
+            launcher: Launcher::myself(),
+            environment: environment::portable(),
         }
     }
 

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::placeholders::Point;
-use gpudibs_jobs::{Command, Dependency, Input, JobId, Launcher, SlurmScript, Spec};
+use gpudibs_jobs::{Command, Dependency, Input, JobId, SlurmScript, Spec};
 use gpudibs_pool::{OsText, Timestamp, account, variables};
 use nix::sys::stat::{Mode, umask};
 
@@ -32,7 +32,7 @@ impl JobRequest {
         let name = self.name.as_ref().map(|name| name.to_string_lossy().into_owned());
         let name = name.filter(|name| !name.trim().is_empty()).unwrap_or_else(|| default_name(&command));
         let (setup, activation) = self.environment.activation()?;
-        let mut environment = self.environment.variables(activation.is_some())?;
+        let mut environment = self.environment.variables(&resolver.environment, activation.is_some())?;
         environment.extend(
             point.iter().map(|(key, value)| (variables::parameter(key).into(), value.as_ref().into())),
         );
@@ -119,7 +119,7 @@ impl JobRequest {
             output: None,
             inheritance: None,
             umask,
-            launcher: Launcher::myself(),
+            launcher: resolver.launcher.clone(),
         };
         check_limits(&spec)?;
         check_own_placeholders(&spec, &self.environment.env, client)?;
