@@ -85,6 +85,7 @@ pub mod select;
 pub mod selection;
 pub mod slurm_script;
 mod snapshot;
+mod spare_heartbeats;
 mod ssh_aliases;
 mod stale;
 mod submit;

@@ -5,11 +5,12 @@ use std::borrow::Cow;
 use gpudibs_jobs::environment::Environment;
 use gpudibs_jobs::index::Heartbeat;
 use gpudibs_jobs::{Attempt, Batch, Circumstances, Eligibility, Spec, Ticket, Tickets};
-use gpudibs_pool::{OrLog, Pool, Timestamp, random_hex, variables};
+use gpudibs_pool::{OrLog, Pool, Timestamp, variables};
 
 use crate::failure::{Failure, Result};
 use crate::job::Job;
 use crate::keyed;
+use crate::spare_heartbeats::SpareHeartbeats;
 
 /// What to do with a job that cannot start at once.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,29 +23,28 @@ pub enum QueueMode {
 
 /// Publishes a job with its ticket, without telling a runner or Slurm.
 pub fn enqueue_unsent(pool: &Pool, spec: &Spec, environment: &Environment, mode: QueueMode) -> Result<Job> {
-    let (heartbeat, attempt) = with_heartbeat(pool, spec, environment, None)?;
-    add_member(pool, spec)?;
-    Tickets::mine(pool)?.issue(&attempt.id, &Ticket { held: mode == QueueMode::Hold, ..Ticket::of(spec) })?;
-    heartbeat.withdraw(pool).or_log("remove a heartbeat");
-    Ok(Job::of(attempt)?)
+    Enqueuer::new(pool).enqueue(
+        spec,
+        environment,
+        &Ticket { held: mode == QueueMode::Hold, ..Ticket::of(spec) },
+    )
 }
 
 /// Puts many validated jobs into the queue, without telling any runner.
 pub struct Enqueuer<'a> {
     pool: &'a Pool,
-    /// The previous job's heartbeat. That job has its ticket now, so the next job reuses the heartbeat.
-    spare_heartbeat: Option<Heartbeat>,
+    spare_heartbeats: SpareHeartbeats<'a>,
     /// The previous job's batch, which knows its next number.
     batch: Option<Batch>,
 }
 
 impl<'a> Enqueuer<'a> {
     pub fn new(pool: &'a Pool) -> Enqueuer<'a> {
-        Enqueuer { pool, spare_heartbeat: None, batch: None }
+        Enqueuer { pool, spare_heartbeats: SpareHeartbeats::new(pool), batch: None }
     }
 
     pub fn enqueue(&mut self, spec: &Spec, environment: &Environment, ticket: &Ticket) -> Result<Job> {
-        let (heartbeat, attempt) = with_heartbeat(self.pool, spec, environment, self.spare_heartbeat.take())?;
+        let (heartbeat, attempt) = with_heartbeat(self.pool, spec, environment, &mut self.spare_heartbeats)?;
         if let Some(member) = &spec.batch {
             let known = self.batch.take().filter(|batch| batch.id == member.id);
             let batch = known
@@ -52,16 +52,8 @@ impl<'a> Enqueuer<'a> {
             self.batch.insert(batch).add_member(&attempt.id)?;
         }
         Tickets::mine(self.pool)?.issue(&attempt.id, ticket)?;
-        self.spare_heartbeat = Some(heartbeat);
+        self.spare_heartbeats.give_back(heartbeat);
         Ok(Job::of(attempt)?)
-    }
-}
-
-impl Drop for Enqueuer<'_> {
-    fn drop(&mut self) {
-        self.spare_heartbeat
-            .take()
-            .map(|heartbeat| heartbeat.withdraw(self.pool).or_log("remove a heartbeat"));
     }
 }
 
@@ -82,10 +74,9 @@ pub fn with_heartbeat(
     pool: &Pool,
     spec: &Spec,
     environment: &Environment,
-    spent: Option<Heartbeat>,
+    spare: &mut SpareHeartbeats,
 ) -> Result<(Heartbeat, Attempt)> {
-    let heartbeat = Heartbeat { attempt: spec.id(), host: None, token: random_hex() };
-    spent.map_or_else(|| heartbeat.show(pool).map(drop), |spent| heartbeat.replace(pool, &spent))?;
+    let heartbeat = spare.show(spec)?;
     let published = publish(pool, spec, environment);
     // The folder may exist in spite of an error. The heartbeat must then stay, so that recovery finds it.
     if published.is_err() && !pool.jobs()?.has(&heartbeat.attempt.to_string())? {

@@ -4,12 +4,13 @@
 //! exists before its job's folder is synced, and no job is returned before its ticket is, or after an error its heartbeat.
 
 use gpudibs_jobs::environment::Environment;
-use gpudibs_jobs::index::{self, Heartbeat};
+use gpudibs_jobs::index;
 use gpudibs_jobs::{Attempt, AttemptDraft, Batch, Spec, Ticket, Tickets};
-use gpudibs_pool::{OrLog, Pool, Result, Syncing, parallel_map, random_hex};
+use gpudibs_pool::{Pool, Result, Syncing, parallel_map};
 
 use crate::job::Job;
 use crate::publish::with_batch_name;
+use crate::spare_heartbeats::SpareHeartbeats;
 
 /// The first groups are small, so that their jobs soon start. Each is twice as large as the last.
 const SMALLEST: usize = 8;
@@ -30,8 +31,7 @@ pub struct PublishGroup<'a> {
     waiting: Vec<Waiting>,
     bytes: usize,
     size: usize,
-    /// The heartbeats of earlier groups, whose jobs have their tickets. Renaming one spares making a file.
-    spare_heartbeats: Vec<Heartbeat>,
+    spare_heartbeats: SpareHeartbeats<'a>,
     batch: Option<Batch>,
 }
 
@@ -42,7 +42,7 @@ impl<'a> PublishGroup<'a> {
             waiting: Vec::new(),
             bytes: 0,
             size: SMALLEST,
-            spare_heartbeats: Vec::new(),
+            spare_heartbeats: SpareHeartbeats::new(pool),
             batch: None,
         }
     }
@@ -89,7 +89,7 @@ impl<'a> PublishGroup<'a> {
 
         let mut heartbeats = Vec::new();
         for (job, folder) in group.iter().zip(folders) {
-            heartbeats.push(self.show_heartbeat(&job.spec)?);
+            heartbeats.push(self.spare_heartbeats.show(&job.spec)?);
             let mut attempt = folder.publish()?;
             attempt.dir.park();
             attempts.push(attempt);
@@ -101,25 +101,8 @@ impl<'a> PublishGroup<'a> {
         tickets.issue_all(
             group.iter().zip(of_tickets).map(|(job, staged)| (job.spec.id(), &job.ticket, staged)),
         )?;
-        self.spare_heartbeats.extend(heartbeats);
+        heartbeats.into_iter().for_each(|heartbeat| self.spare_heartbeats.give_back(heartbeat));
         self.batch = Some(batch);
         Ok(())
-    }
-
-    fn show_heartbeat(&mut self, spec: &Spec) -> Result<Heartbeat> {
-        let heartbeat = Heartbeat { attempt: spec.id(), host: None, token: random_hex() };
-        match self.spare_heartbeats.pop() {
-            Some(spare) => heartbeat.replace(self.pool, &spare)?,
-            None => drop(heartbeat.show(self.pool)?),
-        }
-        Ok(heartbeat)
-    }
-}
-
-impl Drop for PublishGroup<'_> {
-    fn drop(&mut self) {
-        for heartbeat in &self.spare_heartbeats {
-            heartbeat.withdraw(self.pool).or_log("remove a heartbeat");
-        }
     }
 }

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpudibs_pool::{Dir, Result, random_hex, record};
+use gpudibs_pool::{Dir, Result, polling, random_hex, record};
 use nix::sys::signal::{Signal, kill};
 use serde::{Deserialize, Serialize};
 
@@ -101,9 +101,7 @@ impl Attempt {
             if let Some(answer) = record::read(&folder, &answer_file(number))? {
                 return Ok(answer);
             }
-            std::thread::sleep(
-                (began.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(100)),
-            );
+            polling::pause(began, Duration::from_millis(100));
             [&self.dir, &folder].into_iter().for_each(Dir::refresh);
         }
         OpenRequest { request, folder, number }.answer(&Answer::Withdrawn)

@@ -13,6 +13,7 @@ pub mod hosts;
 mod layout;
 pub mod load_history;
 mod os_text;
+pub mod polling;
 pub mod record;
 pub mod scratch;
 mod settings;

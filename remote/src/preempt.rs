@@ -9,7 +9,7 @@ use gpudibs_locks::{
     machine_wide,
 };
 use gpudibs_policy::YieldRequest;
-use gpudibs_pool::{Pool, Result, Timestamp};
+use gpudibs_pool::{Pool, Result, Timestamp, polling};
 use gpudibs_protocol::{AskToYield, YieldOutcome};
 
 /// The socket on which the supervisor with this token hears that it has been asked.
@@ -82,7 +82,7 @@ pub fn ask_and_wait(
         if began.elapsed() > *patience {
             return Ok(YieldOutcome::Leaving);
         }
-        std::thread::sleep((began.elapsed() / 8).max(Duration::from_millis(1)));
+        polling::pause(began, Duration::from_millis(100));
     }
     Ok(YieldOutcome::Gone)
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gpudibs_jobs::frozen::FrozenTree;
 use gpudibs_jobs::inheritance::{self, Destination};
 use gpudibs_jobs::{Attempt, LeftFiles, Spec, artifacts, files, git};
-use gpudibs_pool::{Dir, Result, WithPath};
+use gpudibs_pool::{Dir, Result, WithPath, polling};
 
 pub fn is_needed(spec: &Spec) -> bool {
     !spec.artifacts.is_empty() || inheritance::is_possible(spec) || looks_at_git(spec)
@@ -40,7 +40,7 @@ pub fn prepare(job_dir: &Path) -> Result<Vec<String>> {
 pub fn await_prepared(job_dir: &Path) -> Result<()> {
     let (nodes, began) = (Attempt::at(job_dir)?.dir.existing_child(files::NODES)?, Instant::now());
     while !nodes.has(files::PREPARED)? {
-        std::thread::sleep((began.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(500)));
+        polling::pause(began, Duration::from_millis(500));
         nodes.refresh();
     }
     Ok(())

@@ -113,10 +113,10 @@ pub fn run(session: &Session, request: &JobRequest, origins: &[OptionOrigin]) ->
 
 /// Says where each value came from, unless all are from the command line.
 pub fn tell_origins(origins: &[OptionOrigin]) {
-    if origins.iter().all(OptionOrigin::is_typed) {
+    if origins.iter().all(|origin| origin.is_typed) {
         return;
     }
-    for OptionOrigin { option, values, from, applies } in origins {
+    for OptionOrigin { option, values, from, applies, .. } in origins {
         let value = if values.is_empty() { "true".into() } else { values.join(", ") };
         let unused = if *applies { "" } else { "; it has no meaning in this pool" };
         output::say(format!("{option} = {value}, from {from}{unused}"));

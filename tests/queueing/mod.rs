@@ -11,4 +11,5 @@ mod order;
 mod progress;
 mod queue;
 mod retries;
+mod standbys;
 mod sweeps;

@@ -18,8 +18,6 @@ use crate::option_file::key_of;
 use crate::paths::absolute;
 use crate::request::{JobRequest, OPTIONS};
 
-const COMMAND_LINE: &str = "the command line";
-
 /// Where one option's value came from.
 #[derive(Serialize, JsonSchema)]
 pub struct OptionOrigin {
@@ -31,6 +29,8 @@ pub struct OptionOrigin {
     pub from: String,
     /// False for a default that has no meaning in this pool.
     pub applies: bool,
+    #[serde(skip)]
+    pub is_typed: bool,
 }
 
 /// Reads each file once, for any number of requests.
@@ -79,11 +79,10 @@ impl<'a> Defaults<'a> {
         let is_option =
             |(name, _): &(&String, _)| OPTIONS.iter().any(|(option, _)| option == name && *option != "cmd");
         let given = request.defaults.given.iter().filter(is_option);
-        let given =
-            given.map(|(option, values)| OptionOrigin::new(option, values, COMMAND_LINE.into(), true));
+        let given = given.map(|(option, values)| OptionOrigin::new(option, values, None, true));
         let added = choices
             .iter()
-            .map(|it| OptionOrigin::new(it.option, &it.setting.values, it.origin(), applies(&it)));
+            .map(|it| OptionOrigin::new(it.option, &it.setting.values, Some(it.origin()), applies(&it)));
         Ok(given.chain(added).collect())
     }
 
@@ -151,10 +150,6 @@ impl Choice<'_> {
 }
 
 impl OptionOrigin {
-    pub fn is_typed(&self) -> bool {
-        self.from == COMMAND_LINE
-    }
-
     /// If the job can never fit, names the values that might be why and that the user has not typed.
     pub fn add_to(origins: &[OptionOrigin], mut failure: Failure) -> Failure {
         const NARROWING: [&str; 10] = [
@@ -171,7 +166,7 @@ impl OptionOrigin {
         ];
         for option in NARROWING.into_iter().filter(|_| failure.cause == Some(Cause::NeverFits)) {
             let inherited =
-                origins.iter().filter(|origin| origin.option == key_of(option) && !origin.is_typed());
+                origins.iter().filter(|origin| origin.option == key_of(option) && !origin.is_typed);
             failure.details.extend(inherited.map(|OptionOrigin { option: key, values, from, .. }| {
                 format!("{key} = {} is from {from}; --no-{option} leaves it out", values.join(", "))
             }));
@@ -179,12 +174,14 @@ impl OptionOrigin {
         failure
     }
 
-    fn new(option: &str, values: &[String], from: String, applies: bool) -> OptionOrigin {
+    /// `line` is a file with its line, or `None` for a value that was typed.
+    fn new(option: &str, values: &[String], line: Option<String>, applies: bool) -> OptionOrigin {
         let shown = |value: &String| match option {
             "env" => value.split('=').next().unwrap_or_default().to_owned(),
             _ => value.clone(),
         };
         let values = values.iter().map(shown).filter(|value| !value.is_empty()).collect();
-        OptionOrigin { option: key_of(option), values, from, applies }
+        let (is_typed, from) = (line.is_none(), line.unwrap_or("the command line".into()));
+        OptionOrigin { option: key_of(option), values, from, applies, is_typed }
     }
 }

@@ -140,7 +140,8 @@ fn recovery_queues_the_batch_job_of_a_dead_submit_as_it_was_asked_for_and_cancel
         spec.batch = is_in_batch.then(|| batch.membership(None));
         // No process has this pid with this start time.
         spec.launcher.process.start_time = Some(0);
-        let (_, attempt) = publish::with_heartbeat(&client.pool, &spec, &environment, None)?;
+        let spare = &mut crate::spare_heartbeats::SpareHeartbeats::new(&client.pool);
+        let (_, attempt) = publish::with_heartbeat(&client.pool, &spec, &environment, spare)?;
 
         classify_stale(client, [spec.id()].into(), false);
         let ticket = Tickets::mine(&client.pool)?.read(&spec.id())?;

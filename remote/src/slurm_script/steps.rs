@@ -10,7 +10,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::{Attempt, Spec, Stream, files, privacy};
-use gpudibs_pool::{Dir, Result, WithPath, record};
+use gpudibs_pool::{Dir, Result, WithPath, polling, record};
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 
@@ -40,7 +40,7 @@ fn folder_of(attempt: &Attempt) -> Result<Dir> {
 
 /// Short at first, since many steps are.
 pub fn pause(since: Instant) {
-    std::thread::sleep((since.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_secs(1)));
+    polling::pause(since, Duration::from_secs(1));
 }
 
 /// A step's tasks on the further hosts, as `srun` sees them.

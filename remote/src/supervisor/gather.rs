@@ -1,11 +1,10 @@
 //! One host's side of [gathering](gpudibs_jobs::Round) a job across hosts: it offers its cards, and obeys the decision.
 
-use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use gpudibs_jobs::index::Heartbeat;
 use gpudibs_jobs::{Claim, Claimant, NodeOffer, Offered, Round, RoundDecision, Run, prepare_to_claim};
-use gpudibs_pool::{OrLog, Result, fault};
+use gpudibs_pool::{OrLog, Result, fault, polling};
 use gpudibs_protocol::{Start, StartOutcome};
 
 use super::launch_steps::{Launch, NotStarted};
@@ -108,7 +107,7 @@ impl Launch<'_> {
                 Err(error) if began.elapsed() > LONGEST_FAULT || self.attempt.dir.is_removed() => {
                     return Err(error);
                 }
-                _ => sleep((began.elapsed() / 8).clamp(Duration::from_millis(2), Duration::from_millis(100))),
+                _ => polling::pause(began, Duration::from_millis(100)),
             }
             outcome = look(false);
         }

@@ -53,9 +53,11 @@ pub(crate) fn main() -> io::Result<()> {
     error_log::start(roles::SUPERVISE, place.pool.as_path());
     let pool = Pool::open(place.pool.as_path());
     pool.iter().for_each(launch::warm_up);
-    if place.is_fork_server {
-        // A fault of the pool may pass, and must not be handed down to every later supervisor.
-        pool.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
+    if let Some(settings) = &place.forks_with_settings {
+        // A passing fault, or a file caught in the middle of an edit, must not be handed down to every supervisor.
+        if !pool.as_ref().is_ok_and(|pool| pool.pool_toml() == settings) {
+            return Ok(());
+        }
         fork_server::serve()?;
     }
     let leader = Leader::fork(place.pool.as_path());

@@ -26,13 +26,14 @@ use crate::probe::{self, Prober};
 pub(super) struct Place {
     pub pool: OsText,
     pub host: String,
-    /// The process is to serve no job itself, and to fork a supervisor for each.
-    pub is_fork_server: bool,
+    /// Set for a process that is to serve no job itself, and to fork a supervisor for each: the `pool.toml` that its
+    /// runner has read.
+    pub forks_with_settings: Option<String>,
 }
 
 impl Place {
     fn new(pool: &Pool, host: &str) -> Place {
-        Place { pool: OsText::new(pool.path()), host: host.into(), is_fork_server: false }
+        Place { pool: OsText::new(pool.path()), host: host.into(), forks_with_settings: None }
     }
 }
 
@@ -51,15 +52,18 @@ impl Standby {
     }
 }
 
-/// Where a runner gets its standby supervisors while it starts job after job. They all have the settings that were in
-/// force when the first was asked for.
+/// Where a runner gets its standby supervisors while it starts job after job. They all have the settings that the
+/// runner had when it asked for the first.
 #[derive(Default)]
 pub struct Standbys(OnceLock<Option<ForkServer>>);
 
 impl Standbys {
     pub fn next(&self, pool: &Pool, host: &str) -> Option<Standby> {
-        let start =
-            || ForkServer::start(roles::SUPERVISE, &Place { is_fork_server: true, ..Place::new(pool, host) });
+        let start = || {
+            let place =
+                Place { forks_with_settings: Some(pool.pool_toml().into()), ..Place::new(pool, host) };
+            ForkServer::start(roles::SUPERVISE, &place)
+        };
         let forked = self.0.get_or_init(start).as_ref().and_then(|server| server.fork().ok());
         forked.map(Standby).or_else(|| Standby::new(pool, host))
     }

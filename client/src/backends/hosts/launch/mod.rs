@@ -24,6 +24,7 @@ use crate::context::Context;
 use crate::failure::{Failure, Kind, Result};
 use crate::job::{Job, Note, describe_wait};
 use crate::publish::{self, QueueMode};
+use crate::spare_heartbeats::SpareHeartbeats;
 
 pub fn dry_run(
     context: &Context,
@@ -78,7 +79,8 @@ pub fn launch(context: &Context, spec: &Spec, environment: &Environment, mode: Q
     context.catch_interrupts();
     // Dial first, so that the job's folder is written while the first host is being reached.
     chooser.set_out();
-    let (heartbeat, attempt) = publish::with_heartbeat(pool, spec, environment, None)?;
+    let (heartbeat, attempt) =
+        publish::with_heartbeat(pool, spec, environment, &mut SpareHeartbeats::new(pool))?;
     publish::add_member(pool, spec)?;
 
     let mut why_queued = None;
