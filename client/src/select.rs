@@ -18,8 +18,7 @@ pub fn job_or_sweep(context: &Context, word: &str) -> Result<Vec<Job>> {
     if let Some(name) = word.strip_prefix(BATCH_PREFIX) {
         return batch_named(context, &me, name);
     }
-    let is_hex_part = word.len() == JobId::HEX && word.bytes().all(|byte| byte.is_ascii_hexdigit());
-    if AttemptId::parse(word).is_some() || is_hex_part {
+    if is_id(word) {
         return Ok(vec![one_or_pruned(context, word)?]);
     }
     let newest = Search::of(context, &pool.jobs()?, word, &active_ids(context, &me)?)?.newest;
@@ -41,6 +40,12 @@ pub fn job_or_sweep(context: &Context, word: &str) -> Result<Vec<Job>> {
         }
     }
     Ok(vec![one_or_pruned(context, word)?])
+}
+
+/// Whether the word is a whole id, or the whole hex part of one.
+fn is_id(word: &str) -> bool {
+    AttemptId::parse(word).is_some()
+        || (word.len() == JobId::HEX && word.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 /// The one job that `word` stands for.
@@ -96,6 +101,12 @@ fn one_or_pruned(context: &Context, word: &str) -> Result<Job> {
 
 pub fn is_batch_named(job: &Job, word: &str) -> bool {
     job.spec.batch.as_ref().is_some_and(|batch| batch.name == word)
+}
+
+/// A warning if `word` has selected this one job, although it is also the name of the job's whole batch.
+pub fn warning_of_batch(job: &Job, word: &str) -> Option<String> {
+    is_batch_named(job, word)
+        .then(|| format!("`{word}` means only {}; for its whole batch, use --batch {word}", job.label()))
 }
 
 pub fn is_called(job: &Job, word: &str) -> bool {
@@ -230,9 +241,13 @@ pub fn current(context: &Context, user: Option<&str>, recent: usize) -> Result<V
     Ok(jobs)
 }
 
-/// The jobs of the user's newest batch of that name.
+/// The jobs of the user's newest batch of that name. An earlier batch is named by the id of one of its jobs.
 pub fn batch_named(context: &Context, user: &str, name: &str) -> Result<Vec<Job>> {
-    let Some(batch) = Batch::newest(&context.pool, user, name)? else {
+    let of_job = || {
+        let job = is_id(name).then(|| one_or_pruned(context, name))?.ok()?;
+        Batch::open(&context.pool, user, &job.spec.batch?.id).ok()?
+    };
+    let Some(batch) = Batch::newest(&context.pool, user, name)?.or_else(of_job) else {
         let batches = Batch::all(&context.pool, user)?;
         let nearest = text::nearest(name, batches.iter().map(|(_, about)| about.name.as_str()));
         return Err(Failure::usage(format!("there is no batch `{name}`")).caused_by(Cause::NoSuchJob).hint(

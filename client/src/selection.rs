@@ -90,9 +90,7 @@ fn jobs_named(context: &Context, word: &str, reading: Reading) -> Result<Vec<Job
     if reading == Reading::BeyondDoubt {
         refuse_doubt(context, word, &job)?;
     }
-    if select::is_batch_named(&job, word) {
-        context.warn(format!("`{word}` means only {}; for its whole batch, use --batch {word}", job.label()));
-    }
+    select::warning_of_batch(&job, word).inspect(|warning| context.warn(warning));
     Ok(vec![job])
 }
 

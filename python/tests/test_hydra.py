@@ -47,6 +47,11 @@ def test_a_run_that_fails_is_a_failed_job_and_the_others_go_on():
     assert [job["status"] for job in jobs_in("mixed")] == ["failed", "failed", "completed", "completed"]
 
 
+def test_a_refused_option_is_told_without_a_traceback():
+    output = multirun("refused", "lr=1", "hydra.launcher.time=soon", code=1)
+    assert "soon" in output and "Traceback" not in output, output
+
+
 def test_the_optuna_sweepers_rounds_are_one_batch():
     sweeper = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=4", "hydra.sweeper.n_jobs=2"]
     assert "Best value" in multirun("tuned", "lr=interval(0,4)", *sweeper)

@@ -81,9 +81,19 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
     if !job.is_finished() && args.attempt.is_none() {
         session.recover_before_report(std::slice::from_mut(&mut job))?;
     }
-    if matches!(job.state, State::Queued | State::Ended(None, _)) && job.retry_after.is_none() {
+    // Unless it is a terminal, standard error is the job's alone once the job has output.
+    let is_on_terminal = std::io::stderr().is_terminal();
+    let has_not_run = matches!(job.state, State::Queued | State::Ended(None, _)) && job.retry_after.is_none();
+    if has_not_run {
         session.add_notes(std::slice::from_mut(&mut job));
         output::say(format!("no output{}: {}", if job.is_queued() { " yet" } else { "" }, job.summary()));
+    }
+    if is_on_terminal || has_not_run {
+        select::warning_of_batch(&job, word).into_iter().for_each(output::warn);
+        if let (None, number @ 2..) = (args.attempt, job.attempt.id.number) {
+            let before = format!("gpudibs logs {} --attempt {}", job.id().short(), number - 1);
+            output::hint(&format!("this is attempt {number}; for the one before: {before}"));
+        }
     }
     if !args.follow {
         return Logs::open(&job.attempt, job.spec.needs.host_count(), view)?
@@ -95,8 +105,7 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
     while !catch_up(&mut follower)? {
         follower.pause();
     }
-    // Elsewhere, standard error is the job's alone.
-    if std::io::stderr().is_terminal() {
+    if is_on_terminal {
         output::say(follower.job.summary());
     }
     Ok(0)

@@ -6,7 +6,7 @@ use gpudibs_client::failure::{Failure, Result};
 use gpudibs_client::job::{Job, JobList, count_by_status};
 use gpudibs_client::select;
 use gpudibs_client::tally::Tally;
-use gpudibs_jobs::{Batch, Status};
+use gpudibs_jobs::{Batch, JobId, Status};
 use gpudibs_policy::count;
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Timestamp, account, text};
@@ -89,6 +89,8 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
 struct Folded {
     user: String,
     name: String,
+    /// One of its jobs.
+    job: JobId,
     tally: Tally,
 }
 
@@ -104,7 +106,8 @@ fn fold(session: &Session, jobs: &mut Vec<Job>) -> Vec<Folded> {
         let Ok(Some(batch)) = Batch::open(&session.pool, &user, &id) else { continue };
         match Tally::of(session, &batch, &user, &known) {
             Ok(tally) => {
-                drop(batches.insert((user.clone(), id), Folded { user, name: batch.about.name, tally }))
+                let (name, job) = (batch.about.name, known[0].id().clone());
+                batches.insert((user.clone(), id), Folded { user, name, job, tally });
             }
             Err(failure) => output::warn(failure.message),
         }
@@ -120,7 +123,7 @@ fn table(jobs: &[Job], batches: &[Folded], with_user: bool) -> Table {
         cells.into_iter().zip(shown).filter(|(_, is_shown)| *is_shown).map(|(cell, _)| cell).collect()
     }
     let mut rows: Vec<_> = jobs.iter().map(|job| (job.spec.submitted_at, job_row(job))).collect();
-    rows.extend(batches.iter().map(|batch| (batch.tally.submitted_at, batch_row(batch))));
+    rows.extend(batches.iter().map(|batch| (batch.tally.submitted_at, batch_row(batch, batches))));
     rows.sort_by_key(|(submitted_at, _)| *submitted_at);
     let mut table =
         Table::new(&pick(["JOB", "USER", "NAME", "PARAMETERS", "STATE", "WHERE", "TIME", "WHY"], shown));
@@ -128,8 +131,12 @@ fn table(jobs: &[Job], batches: &[Folded], with_user: bool) -> Table {
     table
 }
 
-fn batch_row(Folded { user, name, tally }: &Folded) -> [Cell; 8] {
+fn batch_row(Folded { user, name, job, tally }: &Folded, all: &[Folded]) -> [Cell; 8] {
     let (counts, status) = (&tally.counts, tally.status());
+    let takes_name = |other: &Folded| {
+        (&other.user, &other.name) == (user, name) && other.tally.submitted_at > tally.submitted_at
+    };
+    let other_name = all.iter().any(takes_name).then(|| format!("; name it with --batch {}", job.short()));
     [
         styled(FAINT, "batch"),
         cell(user),
@@ -138,6 +145,6 @@ fn batch_row(Folded { user, name, tally }: &Folded) -> [Cell; 8] {
         styled(style_of(status), status.word()),
         cell(count(counts.values().sum(), "job")),
         cell(format_elapsed(tally.ended_at.unwrap_or_else(Timestamp::now).since(tally.submitted_at))),
-        cell(Status::tally(counts)),
+        cell(Status::tally(counts) + &other_name.unwrap_or_default()),
     ]
 }

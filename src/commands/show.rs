@@ -36,6 +36,12 @@ pub fn run(session: &Session, args: &Args) -> Result<u8> {
     session.recover_before_report(&mut jobs)?;
     session.add_notes_with_starts(&mut jobs);
     let [job] = jobs;
+    if select::is_batch_named(&job, &args.job) {
+        output::hint(&format!(
+            "this is one job of a batch; for all of them: gpudibs ls --batch {}",
+            args.job
+        ));
+    }
     let processes =
         || session.all_processes(&job, if args.processes { HOST_PATIENCE } else { BRIEF_PATIENCE });
     if session.json {
@@ -120,12 +126,15 @@ fn facts(job: &Job) -> Table {
                 .map(|first| SocketAddr::new(first.interface.address, first.port).to_string()),
         ),
         ("pid", run.filter(|_| end.is_none()).map(|run| run.holder.group.pid.to_string())),
-        ("submitted", Some(format!("{}, from {}", when(spec.created_at), spec.launcher.machine.host_name))),
+        (
+            if spec.attempt > 1 { "queued again" } else { "submitted" },
+            Some(format!("{}, from {}", when(spec.created_at), spec.launcher.machine.host_name)),
+        ),
         ("started", run.map(|run| when(run.started_at))),
         ("ended", end.map(|end| when(end.finished_at))),
         ("run time", job.run_time().map(duration::format_elapsed)),
         ("time limit", spec.time_limit().map(duration::format)),
-        ("warning", spec.warning.as_ref().map(ToString::to_string)),
+        ("signal", spec.warning.as_ref().map(ToString::to_string)),
         ("Slurm job", job.slurm_job_id()),
         ("share", spec.needs.share_mb.map(gigabytes)),
         ("idle timeout", spec.idle_timeout_ms.map(|ms| duration::format(Duration::from_millis(ms)))),

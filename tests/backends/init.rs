@@ -86,6 +86,9 @@ fn doctor_runs_every_check_and_gives_a_fix_for_each_problem() {
     lab.change_gpu("a", 1, json!({"fault": "the GPU is lost"}));
     lab.write("gpus/b.json", "rubbish");
     lab.make_folder("pool/locks", 0o1777);
+    let table = lab.run("doctor").stdout;
+    let rows_of = |host| table.lines().filter(move |line| line.split_whitespace().take(2).eq([host, "ok"]));
+    assert_eq!([rows_of("a").count(), rows_of("b").count()], [1, 0], "{table}");
     lab.run("doctor")
         .exits(1)
         .prints("exclude_gpus = [1]")

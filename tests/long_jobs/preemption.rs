@@ -134,6 +134,22 @@ fn cards_are_kept_for_the_asker_until_its_last_victim_has_gone_and_every_view_sa
     lab.run("cancel --status queued,starting,running").ok();
 }
 
+#[test]
+fn a_job_that_has_given_way_is_not_said_to_wait_for_itself_and_logs_leads_to_its_output() {
+    let lab = Lab::with_one_gpu();
+    let victim = lab.submit("--preemptible", "echo ready; exec sleep 600");
+    let short = &victim[victim.len() - 8..];
+    await_output(&lab, &victim, "ready");
+    eventually("its runner shows it", || {
+        let runners = lab.mine("runners");
+        lab.names_in(&runners).iter().any(|name| lab.read(&format!("{runners}/{name}")).contains(&victim))
+    });
+    lab.hold("");
+    eventually("it is queued again", || standing(&lab.show(&victim)) == "queued 2");
+    assert!(!lab.show(&victim)["reason"].to_string().contains(short));
+    lab.run(&format!("logs {victim}")).ok().says(&format!("gpudibs logs {short} --attempt 1"));
+}
+
 /// The two hosts are one machine here, so the runners of both see the asker's request.
 #[test]
 fn an_asker_keeps_to_its_hosts_though_another_host_of_the_machine_has_a_free_card() {

@@ -52,6 +52,21 @@ fn sweeping_again_makes_a_new_batch_and_the_name_means_the_newest() {
     lab.run("cancel --batch echo").ok();
     assert_eq!(lab.json("ls")["counts"], json!({"queued": 3, "cancelled": 3}));
     lab.run("wait --batch ehco").exits(2).says("the nearest is echo");
+
+    let listing = lab.run("ls").ok().stdout;
+    let [_, after] = listing.split("name it with --batch ").collect::<Vec<_>>()[..] else {
+        panic!("{listing}")
+    };
+    assert_eq!(lab.json(&format!("ls --batch {}", &after[..8]))["counts"], json!({"queued": 3}));
+}
+
+#[test]
+fn show_and_logs_say_when_a_sweeps_name_has_selected_one_of_its_jobs() {
+    let lab = Lab::with_one_gpu();
+    lab.run("submit --name grid --hold --sweep n=1..2 -- echo {n}").ok();
+    lab.run("cancel --batch grid").ok();
+    lab.run("show grid").ok().says("gpudibs ls --batch grid");
+    lab.run("logs grid").ok().says("for its whole batch, use --batch grid");
 }
 
 #[test]

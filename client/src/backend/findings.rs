@@ -34,6 +34,7 @@ pub struct Finding {
 
 #[derive(Default)]
 pub struct Findings {
+    /// Those about one host stand together.
     pub all: Vec<Finding>,
     /// The host that the next findings are about. `None` for the pool itself.
     pub host: Option<String>,
@@ -41,7 +42,7 @@ pub struct Findings {
 
 impl Findings {
     pub fn ok(&mut self, check: &'static str, detail: impl Into<String>) {
-        self.all.push(Finding {
+        self.add(Finding {
             host: self.host.clone(),
             check,
             status: Level::Ok,
@@ -57,13 +58,18 @@ impl Findings {
         detail: impl Into<String>,
         fix: impl Into<String>,
     ) {
-        self.all.push(Finding {
+        self.add(Finding {
             host: self.host.clone(),
             check,
             status,
             detail: detail.into(),
             fix: Some(fix.into()),
         });
+    }
+
+    fn add(&mut self, finding: Finding) {
+        let last_of_host = self.all.iter().rposition(|other| other.host == finding.host);
+        self.all.insert(last_of_host.map_or(self.all.len(), |last| last + 1), finding);
     }
 
     pub(crate) fn of_space(&mut self, free_bytes: Option<u64>, disk: &str) {

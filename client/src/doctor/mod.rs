@@ -16,17 +16,9 @@ impl Client {
         let mut findings = Findings::default();
         findings.of_pool(&self.pool, &self.backend.summary());
         self.backend.diagnose(&mut findings)?;
-
-        let mut all = findings.all;
         for host in self.pool.settings.hosts.iter().filter(|host| runs_jobs && host.enabled) {
-            let mut of_jobs = Findings::default();
-            jobs::check(self, host, &mut of_jobs)?;
-            let end = all
-                .iter()
-                .rposition(|finding| finding.host == of_jobs.host)
-                .map_or(all.len(), |last| last + 1);
-            all.splice(end..end, of_jobs.all);
+            jobs::check(self, host, &mut findings)?;
         }
-        Ok(all)
+        Ok(findings.all)
     }
 }

@@ -10,11 +10,13 @@ from typing import Any
 
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, setup_globals
+from hydra.errors import CompactHydraException
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
 from ..calls import Call
+from ..errors import Error
 from ..executor import Executor, Future
 from ..jobs import Job
 from .task import FAILED_RUN, Task
@@ -45,7 +47,11 @@ class BatchLauncher(Launcher):
             for number, (config, overrides) in enumerate(zip(configs, job_overrides), initial_job_idx)
         ]
         with Executor(**self._options) as executor:
-            futures = executor.submit_calls(task, each, join=self._first_job)
+            try:
+                futures = executor.submit_calls(task, each, join=self._first_job)
+            except Error as refusal:
+                # Hydra prints this kind without a traceback.
+                raise CompactHydraException(f"gpudibs: {refusal}") from None
             self._first_job = self._first_job or futures[0].job
             log.info("Launched %d jobs with gpudibs, into %s", len(futures), sweep_dir)
             for number, (future, overrides) in enumerate(zip(futures, job_overrides), initial_job_idx):

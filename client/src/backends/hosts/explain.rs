@@ -3,7 +3,7 @@
 use std::cell::LazyCell;
 
 use gpudibs_jobs::{AttemptId, Circumstances, Dependency, Eligibility, Entry, JobId, Spec, Wait};
-use gpudibs_policy::{Criteria, Needs, shortage};
+use gpudibs_policy::{Card, Criteria, Hold, Needs, shortage};
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Error, Hints, Timestamp};
 use gpudibs_queue::runner_status::{self, SeenRunner};
@@ -35,7 +35,8 @@ pub fn explain(context: &Context, jobs: &mut [&mut Job], with_starts: bool) {
             let lack = |(host, lack): &(String, String)| {
                 (host.clone(), queue.refusal(&user, host, &job.attempt.id).unwrap_or(lack).clone())
             };
-            note.hosts = lacks.iter().map(lack).collect();
+            let is_current = |(host, _): &&(String, String)| !queue.still_shows(&user, host, &job.attempt.id);
+            note.hosts = lacks.iter().filter(is_current).map(lack).collect();
         }
         let may_start = with_starts && note.ticket.is_some_and(|(_, is_held)| !is_held);
         note.latest_start = may_start.then(|| (*starts).get(&job.attempt.id).copied()).flatten();
@@ -143,6 +144,16 @@ impl Queue<'_> {
             .iter()
             .find(|(other, _)| other == id)
             .map(|(_, why)| why)
+    }
+
+    /// Whether the runner's status of the host is from before the job's last attempt left its cards there.
+    fn still_shows(&self, user: &str, host: &str, id: &AttemptId) -> bool {
+        let cards = || Some(&self.runner(user, host)?.status.as_ref()?.view.as_ref()?.cards);
+        let has_job = |card: &Card| {
+            matches!(&card.hold, Some(Hold::Job { job_id, .. }) if job_id == id.job.as_str())
+                || card.sharers.iter().any(|sharer| sharer.job_id == id.job.as_str())
+        };
+        id.number > 1 && cards().is_some_and(|cards| cards.iter().any(has_job))
     }
 
     /// What each host lacks, as the user's runner there last saw it. No host is asked.
