@@ -221,7 +221,10 @@ impl Chaos {
         let mut last_news = std::time::Instant::now();
         while !stop.load(Relaxed) {
             let recent = rng.choice(&mine[mine.len().saturating_sub(BACKLOG)..]).cloned();
-            let is_busy = self.lab.names_in(&format!("pool/users/user{}/tickets", uid % 10)).len() > BACKLOG;
+            // A sweep's submit that is killed leaves hidden drafts, which are no waiting jobs.
+            let mut tickets = self.lab.names_in(&format!("pool/users/user{}/tickets", uid % 10));
+            tickets.retain(|name| !name.starts_with('.'));
+            let is_busy = tickets.len() > BACKLOG;
             let (updated, update) = (recent.clone(), ["--time 1h", "--gpus 3"].get(rng.usize(..10)).copied());
             let is_gathering = |id: &&String| {
                 let has = |name| self.lab.path(&format!("pool/jobs/{id}/{name}")).exists();
@@ -265,10 +268,9 @@ impl Chaos {
             }
             assert!(
                 last_news.elapsed().as_secs() < 120,
-                "the queue stands still after `{arguments}`, which took {:?}: {ran:?}\n{:?}\n{:?}",
+                "the queue stands still after `{arguments}`, which took {:?}: {ran:?}\n{:?}\n{tickets:?}",
                 began.elapsed(),
-                self.lab.command_as(uid, "ls --status queued,starting,running").run(),
-                self.lab.names_in(&format!("pool/users/user{}/tickets", uid % 10))
+                self.lab.command_as(uid, "ls --status queued,starting,running").run()
             );
             sleep(Duration::from_millis(if is_busy { 800 } else { 0 }));
         }
