@@ -25,7 +25,7 @@ use measure::Table;
 
 type Part = (&'static str, fn() -> Vec<Table>);
 
-const PARTS: [Part; 17] = [
+const PARTS: [Part; 18] = [
     ("launch", launch::near),
     ("far", launch::far),
     ("preempt", launch::preempting),
@@ -33,6 +33,7 @@ const PARTS: [Part; 17] = [
     ("rivals", launch::rivals),
     ("handoff", queue::handoff),
     ("throughput", queue::throughput),
+    ("slow-peers", queue::throughput_of_slow_peers),
     ("growth", growth::all),
     ("python", python::mapping),
     ("ls", reports::waiting),

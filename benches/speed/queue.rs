@@ -57,19 +57,31 @@ pub fn handoff() -> Vec<Table> {
 
 pub fn throughput() -> Vec<Table> {
     let plain = Lab::new(&[]);
-    let xargs = || {
-        let text = format!("seq {JOBS} | xargs -P4 -n1 bash -c '{STAMP}'");
-        until_last(&plain, JOBS, || drop(plain.program("sh").args(["-c", &text]).run().ok()))
-    };
     let files_alone = || until_last(&plain, JOBS, || floor::run_jobs(&plain, STAMP, JOBS, 4));
     let (ours, peers) = (variants(4), peers::all(4));
-    let mut cases = vec![case("`xargs -P4`", xargs), case(FLOOR, files_alone)];
-    for it in ours.iter().map(|it| it as &dyn Scheduler).chain(peers.iter().map(Box::as_ref)) {
-        let run = move || until_last(it.lab(), JOBS, || it.submit(STAMP, JOBS));
-        let measure = move |round| Vec::from_iter((round == 0 || !it.is_slow()).then(run));
-        cases.push((it.name().into(), Box::new(measure)));
-    }
+    let mut cases = vec![by_xargs(&plain), case(FLOOR, files_alone)];
+    cases.extend(ours.iter().map(|it| all_at_once(it)));
+    cases.extend(peers.iter().filter(|it| !it.is_slow()).map(|it| all_at_once(it.as_ref())));
     vec![Table::interleave("1,000 jobs on 4 GPUs, submitting included", 3, cases).charted()]
+}
+
+/// The same for the peers that need minutes, and so run only once.
+pub fn throughput_of_slow_peers() -> Vec<Table> {
+    let (plain, peers) = (Lab::new(&[]), peers::all(4));
+    let slow = peers.iter().filter(|it| it.is_slow()).map(|it| all_at_once(it.as_ref()));
+    let cases = [by_xargs(&plain)].into_iter().chain(slow).collect();
+    vec![Table::interleave("1,000 jobs on 4 GPUs, by the slow peers", 1, cases)]
+}
+
+fn by_xargs(lab: &Lab) -> Case<'_> {
+    let text = format!("seq {JOBS} | xargs -P4 -n1 bash -c '{STAMP}'");
+    case("`xargs -P4`", move || {
+        until_last(lab, JOBS, || drop(lab.program("sh").args(["-c", &text]).run().ok()))
+    })
+}
+
+fn all_at_once(it: &dyn Scheduler) -> Case<'_> {
+    case(it.name(), move || until_last(it.lab(), JOBS, || it.submit(STAMP, JOBS)))
 }
 
 /// In milliseconds, once there are that many.

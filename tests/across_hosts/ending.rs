@@ -103,6 +103,23 @@ fn every_node_is_warned_and_the_job_is_resumed_once_all_have_saved() {
 }
 
 #[test]
+fn a_node_that_fails_before_its_command_gives_the_job_its_exit_code_though_the_other_has_completed() {
+    let lab = three_hosts().with_witness();
+    let setup =
+        "[ $NODE_RANK = 0 ] || { until [ -e $GPUDIBS_JOB_DIR/ends.d/0 ]; do sleep 0.02; done; false; }";
+    let id = lab
+        .run(&format!("submit --nodes 2 --setup '{setup}' -- ../witness true"))
+        .ok()
+        .stdout
+        .trim()
+        .to_owned();
+    assert_ends(&lab, &id, "failed", "node 1");
+    assert_eq!(lab.show(&id)["exit_code"], 125);
+    lab.await_no_process();
+    assert_eq!(lab.judge(&[id]).assert_clean().runs, 1);
+}
+
+#[test]
 fn a_time_limit_and_a_requeue_end_all_nodes() {
     let lab = three_hosts();
     assert_ends(

@@ -231,7 +231,9 @@ impl Verdict {
                 "has no such exit_code",
             );
             let was_signalled = end["exit_code"].as_i64() > Some(128);
-            require(was_signalled || saw(&format!("exited with {code}\n")), UNTRUE, "exited otherwise");
+            let node_did_not_start = runs.len() < nodes.len() && end["exit_code"] == 125;
+            let is_true = was_signalled || node_did_not_start || saw(&format!("exited with {code}\n"));
+            require(is_true, UNTRUE, "exited otherwise");
         }
     }
 
