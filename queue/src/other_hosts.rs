@@ -191,6 +191,13 @@ impl OtherHosts {
                 soonest: own.room,
             });
         }
+        // A status may be older than the end of the job's last attempt, whose cards are free by now.
+        let has_job = |hold: &mut Hold| matches!(hold, Hold::Job { job_id, .. } if job_id == id.job.as_str());
+        for card in &mut view.cards {
+            if card.hold.take_if(has_job).is_some() {
+                (card.gpu, card.is_preemptible) = (card.gpu.emptied(), false);
+            }
+        }
         let taken = Vec::from_iter(
             status.gatherings.iter().flat_map(|gathering| &gathering.gpu_uuids).chain(&self.given),
         );
