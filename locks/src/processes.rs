@@ -2,11 +2,11 @@
 //!
 //! With `hidepid`, other users' processes are missing from it, so absence proves nothing.
 
-use procfs::FromRead;
-use procfs::process::Stat;
+use procfs::process::{Process, Stat};
 
+/// It goes through the process's folder, since qemu-user makes up the file when a process opens its own by the whole path.
 pub fn stat(pid: i32) -> Option<Stat> {
-    describes_us().then(|| Stat::from_file(format!("/proc/{pid}/stat")).ok())?
+    describes_us().then(|| Process::new(pid).ok()?.stat().ok())?
 }
 
 /// Its parent, and so on, as far as they can be seen.
