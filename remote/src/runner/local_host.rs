@@ -21,7 +21,7 @@ use super::resources::MachineResources;
 use super::watcher::{self, LocalChange, Watcher};
 use crate::load_recorder::LoadRecorder;
 use crate::probe::{Driver, ProbeError, Prober};
-use crate::supervisor::{self, Standby, Standbys};
+use crate::supervisor::{self, Standby, StandbySource};
 use crate::{preempt, survey};
 
 /// How often the advice from the load history is read. It moves slowly, and reading it takes calls.
@@ -57,7 +57,7 @@ pub struct LocalHost {
     maintenance: Maintenance,
     driver: Arc<Driver>,
     standbys: Vec<Standby>,
-    next_standbys: Arc<Standbys>,
+    standby_source: Arc<StandbySource>,
     starting: HashMap<AttemptId, Starting>,
     sender: Sender<Event>,
     events: Receiver<Event>,
@@ -173,13 +173,13 @@ impl RunnerHost for LocalHost {
         let (id, standby, began, sender) =
             (start.attempt.clone(), self.standbys.pop(), Timestamp::now(), self.sender.clone());
         let more_wait = scheduler.mine().entries.len() > self.starting.len() + self.standbys.len() + 1;
-        let next_standbys = self.next_standbys.clone();
+        let standby_source = self.standby_source.clone();
         self.started_at = Instant::now();
         let work = move |pool: &Pool, prober: &Prober| {
             let outcome = supervisor::start(pool, prober, &start, standby);
             // Sending fails only once the runner has gone.
             let _ = sender.send(Event::Tried { attempt: start.attempt, outcome, began });
-            Event::Standby(more_wait.then(|| next_standbys.next(pool, prober.host)).flatten())
+            Event::Standby(more_wait.then(|| standby_source.next(pool, prober.host)).flatten())
         };
         if self.in_thread(work) {
             self.starting.insert(id, starting);
@@ -272,7 +272,7 @@ impl LocalHost {
             maintenance: Maintenance::new(),
             driver: Arc::default(),
             standbys: Vec::new(),
-            next_standbys: Arc::default(),
+            standby_source: Arc::default(),
             starting: HashMap::new(),
             sender,
             events,
@@ -372,9 +372,9 @@ impl LocalHost {
         }
     }
 
-    /// Has later supervisors started afresh.
+    /// Ends the standby supervisors and their fork server, so that the next supervisor opens the pool anew.
     fn dismiss_standbys(&mut self) {
-        (self.standbys, self.next_standbys) = Default::default();
+        (self.standbys, self.standby_source) = Default::default();
     }
 
     fn starting_on(&mut self, card: &LockName) -> impl Iterator<Item = &mut Starting> {

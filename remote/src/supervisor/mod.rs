@@ -46,7 +46,7 @@ use self::starter::{Place, SupervisorMessage};
 
 pub use self::meter::sample;
 pub use self::offer::acceptance_file;
-pub use self::starter::{Standby, Standbys, start};
+pub use self::starter::{Standby, StandbySource, start};
 
 pub(crate) fn main() -> io::Result<()> {
     let place: Place = detach::take_order()?;

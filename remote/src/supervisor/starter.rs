@@ -55,9 +55,9 @@ impl Standby {
 /// Where a runner gets its standby supervisors while it starts job after job. They all have the settings that the
 /// runner had when it asked for the first.
 #[derive(Default)]
-pub struct Standbys(OnceLock<Option<ForkServer>>);
+pub struct StandbySource(OnceLock<Option<ForkServer>>);
 
-impl Standbys {
+impl StandbySource {
     pub fn next(&self, pool: &Pool, host: &str) -> Option<Standby> {
         let start = || {
             let place =
