@@ -71,6 +71,13 @@ pub enum Hold {
     Unreadable { why: String },
 }
 
+impl Hold {
+    /// Whether it is that job's lock.
+    pub fn is_lock_of(&self, job: &str) -> bool {
+        matches!(self, Self::Job { job_id, .. } if job_id == job)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Obstacle {
     Excluded,

@@ -140,6 +140,12 @@ impl Card {
         !self.sharers.is_empty() || matches!(self.hold, Some(Hold::Job { .. } | Hold::Unreadable { .. }))
     }
 
+    /// Whether that job has it, whole or a share.
+    pub fn has_job(&self, job_id: &str) -> bool {
+        self.hold.as_ref().is_some_and(|hold| hold.is_lock_of(job_id))
+            || self.sharers.iter().any(|sharer| sharer.job_id == job_id)
+    }
+
     /// Idle cards of one tier are all equally good.
     pub fn is_idle(&self) -> bool {
         let little_memory = self.gpu.memory_used_mb.is_some_and(|mb| mb < 1024);

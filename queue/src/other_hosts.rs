@@ -192,9 +192,8 @@ impl OtherHosts {
             });
         }
         // A status may be older than the end of the job's last attempt, whose cards are free by now.
-        let has_job = |hold: &mut Hold| matches!(hold, Hold::Job { job_id, .. } if job_id == id.job.as_str());
         for card in &mut view.cards {
-            if card.hold.take_if(has_job).is_some() {
+            if card.hold.take_if(|hold| hold.is_lock_of(id.job.as_str())).is_some() {
                 (card.gpu, card.is_preemptible) = (card.gpu.emptied(), false);
             }
         }

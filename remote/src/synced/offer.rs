@@ -41,8 +41,9 @@ pub fn make(
         }
         match supervisor::start(pool, prober, start, standby.take()) {
             // A supervisor from a dropped connection has locked the cards for this job, and will soon offer.
-            StartOutcome::Locked { hold: Hold::Job { job_id, .. }, .. }
-                if job_id == attempt.id.job.as_str() && began.elapsed() < pool.settings.probe.timeout =>
+            StartOutcome::Locked { hold, .. }
+                if hold.is_lock_of(attempt.id.job.as_str())
+                    && began.elapsed() < pool.settings.probe.timeout =>
             {
                 std::thread::sleep(Duration::from_millis(100))
             }

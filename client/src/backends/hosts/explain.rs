@@ -3,7 +3,7 @@
 use std::cell::LazyCell;
 
 use gpudibs_jobs::{AttemptId, Circumstances, Dependency, Eligibility, Entry, JobId, Spec, Wait};
-use gpudibs_policy::{Card, Criteria, Hold, Needs, shortage};
+use gpudibs_policy::{Criteria, Needs, shortage};
 use gpudibs_pool::duration::format_elapsed;
 use gpudibs_pool::{Error, Hints, Timestamp};
 use gpudibs_queue::runner_status::{self, SeenRunner};
@@ -149,11 +149,7 @@ impl Queue<'_> {
     /// Whether the runner's status of the host is from before the job's last attempt left its cards there.
     fn still_shows(&self, user: &str, host: &str, id: &AttemptId) -> bool {
         let cards = || Some(&self.runner(user, host)?.status.as_ref()?.view.as_ref()?.cards);
-        let has_job = |card: &Card| {
-            matches!(&card.hold, Some(Hold::Job { job_id, .. }) if job_id == id.job.as_str())
-                || card.sharers.iter().any(|sharer| sharer.job_id == id.job.as_str())
-        };
-        id.number > 1 && cards().is_some_and(|cards| cards.iter().any(has_job))
+        id.number > 1 && cards().is_some_and(|cards| cards.iter().any(|card| card.has_job(id.job.as_str())))
     }
 
     /// What each host lacks, as the user's runner there last saw it. No host is asked.

@@ -364,8 +364,7 @@ impl<'a> Chooser<'a> {
 
     /// Whether the lock is from a start of ours whose answer was lost, and not from another command's retry.
     pub(super) fn is_ours(&self, hold: Option<&Hold>) -> bool {
-        self.unsure
-            && matches!(hold, Some(Hold::Job { job_id, .. }) if job_id == self.placement.id.job.as_str())
+        self.unsure && hold.is_some_and(|hold| hold.is_lock_of(self.placement.id.job.as_str()))
     }
 
     /// Has the host asked again, up to a deadline: an earlier start's supervisor has locked cards, and will claim.
