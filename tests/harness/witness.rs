@@ -23,6 +23,20 @@ impl Lab {
     /// Has each user type `ls` until all has ended. Time is made to pass by ageing the signs of life.
     /// Dead locks may stay, for the next job to remove. Returns false if the pool never comes to rest.
     pub fn recover(&self, users: &[&dyn Fn(&str) -> Command]) -> bool {
+        // A long queue on a busy machine takes minutes, so a minute in which jobs have run earns another.
+        for _ in 0..10 {
+            let runs = self.names_in("records").len();
+            if self.comes_to_rest_within_a_minute(users) {
+                return true;
+            }
+            if self.names_in("records").len() == runs {
+                break;
+            }
+        }
+        false
+    }
+
+    fn comes_to_rest_within_a_minute(&self, users: &[&dyn Fn(&str) -> Command]) -> bool {
         let mut quiet_looks = 0;
         within(Duration::from_secs(60), || {
             self.age_signs();

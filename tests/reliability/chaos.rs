@@ -27,10 +27,13 @@ fn the_promises_hold() {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let (jobs, seed) = (number("GPUDIBS_TEST_JOBS", 300), number("GPUDIBS_TEST_SEED", 1));
     let chaos = Chaos::new(seed as u64, |_| None);
-    chaos.rage(
-        Pace { jobs_per_fault: 3, longest_job_ms: 200, ms_more_per_rank: 100, jobs_per_wide_job: 12 },
-        || chaos.accepted.lock().unwrap().len() >= jobs,
-    );
+    let pace = Pace { jobs_per_fault: 3, longest_job_ms: 200, ms_more_per_rank: 100, jobs_per_wide_job: 12 };
+    // Chance decides how many updates find their job unfinished, so the run goes on until it has had everything.
+    chaos.rage(pace, || {
+        let accepted = chaos.accepted.lock().unwrap().len();
+        accepted >= jobs && chaos.has_had_everything(jobs) || accepted >= 10 * jobs
+    });
+    assert!(chaos.has_had_everything(jobs), "too few bookings, updates or faults");
     let (lab, accepted) = (&chaos.lab, chaos.accepted.lock().unwrap());
     let users = USERS.map(|uid| move |arguments: &str| lab.command_as(uid, arguments));
     let is_at_rest = lab.recover(&users.each_ref().map(|user| user as &dyn Fn(&str) -> Command));
@@ -40,14 +43,12 @@ fn the_promises_hold() {
     let bookings = chaos.bookings.lock().unwrap();
     assert_eq!(checker::judge_bookings(&lab.path("pool"), &bookings), [""; 0]);
     println!("{} bookings", bookings.len());
-    assert!(!bookings.is_empty());
     let updates = chaos.updates.lock().unwrap();
     assert_eq!(checker::judge_updates(&lab.path("pool"), &updates), [""; 0]);
     println!("{} updates", updates.len());
-    assert!(!updates.is_empty());
 
-    let (verdict, faults) = (lab.judge(&accepted), &chaos.dice.lock().unwrap().faults);
-    let total: usize = faults.values().sum();
+    let (verdict, total) = (lab.judge(&accepted), chaos.fault_count());
+    let faults = &chaos.dice.lock().unwrap().faults;
     println!(
         "{} jobs, {} runs, {} with exit code 0; not pruned: {:?}\n{total} faults: {faults:?}",
         accepted.len(),
@@ -55,7 +56,7 @@ fn the_promises_hold() {
         verdict.successes,
         verdict.ends
     );
-    assert!(total >= jobs / 5 && verdict.assert_clean().successes >= jobs / 2);
+    assert!(verdict.assert_clean().successes >= jobs / 2);
 }
 
 #[test]
@@ -196,6 +197,16 @@ impl Chaos {
         }
     }
 
+    fn fault_count(&self) -> usize {
+        self.dice.lock().unwrap().faults.values().sum()
+    }
+
+    fn has_had_everything(&self, jobs: usize) -> bool {
+        self.fault_count() >= jobs / 5
+            && !self.bookings.lock().unwrap().is_empty()
+            && !self.updates.lock().unwrap().is_empty()
+    }
+
     fn rage(&self, pace: Pace, is_enough: impl Fn() -> bool) {
         let fork = || self.dice.lock().unwrap().rng.fork();
         let (stop, mut rng) = (AtomicBool::new(false), fork());
@@ -205,8 +216,7 @@ impl Chaos {
                 .map(|uid| (uid, fork()))
                 .map(|(uid, rng)| scope.spawn(move || self.work(uid, rng, pace, stop)));
             while !is_enough() && !users.iter().any(|user| user.is_finished()) {
-                let struck: usize = self.dice.lock().unwrap().faults.values().sum();
-                if struck * pace.jobs_per_fault < self.accepted.lock().unwrap().len() {
+                if self.fault_count() * pace.jobs_per_fault < self.accepted.lock().unwrap().len() {
                     self.strike(&mut rng);
                 }
                 sleep(Duration::from_millis(rng.u64(..100)));
