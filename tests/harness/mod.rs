@@ -374,6 +374,10 @@ impl Drop for Lab {
             });
         let left = self.processes();
         self.end_all();
+        if !is_clean && std::env::var_os("GPUDIBS_TEST_KEEP").is_some() {
+            self.root.disable_cleanup(true);
+            eprintln!("the test's files are kept in {}", self.root().display());
+        }
         assert!(is_clean || std::thread::panicking(), "left behind: {left:#?}");
     }
 }
