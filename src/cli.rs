@@ -137,7 +137,7 @@ pub enum Command {
     /// Sum up GPU-hours by user, host and state, with idle time and waits
     #[command(after_help = "Examples:\n  gpudibs usage --since 30d --csv\n  gpudibs usage --html week.html")]
     Usage(usage::Args),
-    /// Rank the cards for a job, by their state now and their last hours
+    /// Rank the GPUs for a job, by their state now and their last hours
     #[command(after_help = "Example:\n  gpudibs advise --gpus 2 --min-free-mem-gb 40")]
     Advise(advise::Args),
     /// Book GPUs for a time, and print the booking's id
@@ -168,7 +168,7 @@ pub enum Command {
     /// Remove stale locks, settle dead jobs and revive runners, on every host
     #[command(after_help = "Examples:\n  gpudibs clean-locks --dry-run\n  gpudibs clean-locks --force gpu03")]
     CleanLocks(clean_locks::Args),
-    /// Use cards again that rest because your jobs have failed on them
+    /// Use GPUs again that rest because your jobs have failed on them
     #[command(after_help = "Example:\n  gpudibs end-rest gpu03")]
     EndRest(end_rest::Args),
     /// Have each host take up your queue after a reboot, by a line in your crontab there

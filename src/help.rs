@@ -19,7 +19,7 @@ const FIRST_OPTIONS: [(&str, &str); 12] = [
     ("cmd", "Shell text, in place of a program"),
     ("name", "The job's name"),
     ("gpus", "How many GPUs [default: 1]"),
-    ("min_free_mem_gb", "The free memory that each card must have"),
+    ("min_free_mem_gb", "The free memory that each GPU must have"),
     ("time", "End the job after this long, such as 90m"),
     ("conda", "Activate this conda environment"),
     ("snapshot", "Run from a copy of the code as it is now"),

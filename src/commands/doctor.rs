@@ -12,7 +12,7 @@ use crate::session::Session;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also run a real CUDA job on each free card, and cancel it
+    /// Also run a real CUDA job on each free GPU, and cancel it
     #[arg(long)]
     jobs: bool,
 }

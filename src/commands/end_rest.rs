@@ -10,7 +10,7 @@ use crate::session::Session;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only the cards of these hosts
+    /// Only the GPUs of these hosts
     #[arg(value_name = "HOST")]
     hosts: Vec<String>,
 }

@@ -24,31 +24,31 @@ pub struct GpuArgs {
     /// Only models with this in their name, in any case
     #[arg(long, value_name = "TEXT", help_heading = WHERE)]
     gpu_model: Option<String>,
-    /// Only cards of this vendor [default: the pool's, or nvidia]
+    /// Only GPUs of this vendor [default: the pool's, or nvidia]
     #[arg(long, value_name = "nvidia|amd|any", help_heading = WHERE)]
     vendor: Option<Wanted<Vendor>>,
     /// Only hosts with this processor type [default for a new job: this machine's]
     #[arg(long, value_name = "x86_64|aarch64|any", help_heading = WHERE)]
     arch: Option<Wanted<Arch>>,
-    /// No NVIDIA card below this compute capability, such as 8.0
+    /// No NVIDIA GPU below this compute capability, such as 8.0
     #[arg(long, value_name = "VERSION", help_heading = WHERE)]
     min_compute: Option<Version>,
-    /// No NVIDIA card whose driver is too old for this CUDA release, such as 12.4
+    /// No NVIDIA GPU whose driver is too old for this CUDA release, such as 12.4
     #[arg(long, value_name = "VERSION", help_heading = WHERE)]
     min_cuda: Option<Version>,
-    /// These very cards, by index; with a smaller --gpus, that many of them
+    /// These very GPUs, by index; with a smaller --gpus, that many of them
     #[arg(long, value_name = "0,1", value_delimiter = ',', help_heading = WHERE)]
     gpu_ids: Vec<u32>,
-    /// The free memory that each card must have [default: the pool's, or 8]
+    /// The free memory that each GPU must have [default: the pool's, or 8]
     #[arg(long, value_name = "GB", value_parser = parse_gigabytes, help_heading = WHERE)]
     min_free_mem_gb: Option<u64>,
-    /// Share each card with other sharing jobs, counting on this much of its memory; 0 shares none
+    /// Share each GPU with other sharing jobs, counting on this much of its memory; 0 shares none
     #[arg(long, value_name = "GB", value_parser = parse_gigabytes, help_heading = WHERE)]
     share: Option<u64>,
-    /// The most load that a card may have [default: the pool's, or 10]
+    /// The most load that a GPU may have [default: the pool's, or 10]
     #[arg(long, value_name = "PCT", value_parser = clap::value_parser!(u64).range(0..=100), help_heading = WHERE)]
     max_util: Option<u64>,
-    /// Also take a card that has processes on it from outside gpudibs
+    /// Also take a GPU that has processes on it from outside gpudibs
     #[arg(long, help_heading = WHERE)]
     allow_proc: bool,
     /// Largest tier first, smallest GPU that fits, fullest host, or emptiest host
