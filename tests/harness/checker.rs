@@ -103,19 +103,23 @@ pub fn judge_bookings(pool: &Path, bookings: &[(Value, String)]) -> Vec<String> 
 }
 
 /// `updates` are the jobs for which `update` has returned 0, each with its options and the time by which it had.
-pub fn judge_updates(pool: &Path, updates: &[(String, &str, String)]) -> Vec<String> {
-    let mut breaches = Vec::new();
+pub fn judge_updates(pool: &Path, records: &Path, updates: &[(String, &str, String)]) -> Vec<String> {
+    let (mut breaches, runs) = (Vec::new(), names(records));
     for (id, options, returned_at) in updates {
         for attempt in (1..).map(|n| if n == 1 { id.clone() } else { format!("{id}.{n}") }) {
             let folder = pool.join("jobs").join(&attempt);
             let json = |file| serde_json::from_str(&text(&folder.join(file))).unwrap_or(Value::Null);
             let (claim, end) = (json("claim.json"), json("end.json"));
             let is_later = |time: &Value| time.as_str() > Some(returned_at);
+            // A claim is no proof of a run: a supervisor that finds the update after its claim runs nothing.
+            let has_run = runs.iter().any(|run| run.split('+').next() == Some(&attempt));
             let is_broken = match *options {
                 "--time 1h" => {
                     is_later(&end["finished_at"]) && end["reason"].to_string().contains("reached its time")
                 }
-                "--gpus 3" => is_later(&claim["started_at"]) && claim["gpus"].as_array().unwrap().len() != 3,
+                "--gpus 3" => {
+                    has_run && is_later(&claim["started_at"]) && claim["gpus"].as_array().unwrap().len() != 3
+                }
                 other => panic!("{other}"),
             };
             breaches.extend(

@@ -44,7 +44,7 @@ fn the_promises_hold() {
     assert_eq!(checker::judge_bookings(&lab.path("pool"), &bookings), [""; 0]);
     println!("{} bookings", bookings.len());
     let updates = chaos.updates.lock().unwrap();
-    assert_eq!(checker::judge_updates(&lab.path("pool"), &updates), [""; 0]);
+    assert_eq!(checker::judge_updates(&lab.path("pool"), &lab.path("records"), &updates), [""; 0]);
     println!("{} updates", updates.len());
 
     let (verdict, total) = (lab.judge(&accepted), chaos.fault_count());
@@ -57,6 +57,18 @@ fn the_promises_hold() {
         verdict.ends
     );
     assert!(verdict.assert_clean().successes >= jobs / 2);
+}
+
+#[test]
+fn a_claim_of_too_few_cards_after_an_update_is_a_breach_only_if_the_job_ran() {
+    let lab = Lab::with_one_gpu().with_witness();
+    std::fs::create_dir_all(lab.path("pool/jobs/j")).unwrap();
+    lab.write("pool/jobs/j/claim.json", r#"{"started_at": "2027-01-01T00:00:01Z", "gpus": [{}]}"#);
+    let updates = [("j".into(), "--gpus 3", "2027-01-01T00:00:00Z".into())];
+    let breaches = || checker::judge_updates(&lab.path("pool"), &lab.path("records"), &updates).len();
+    assert_eq!(breaches(), 0);
+    lab.write("records/j+a+1", "started\n");
+    assert_eq!(breaches(), 1);
 }
 
 #[test]
