@@ -107,12 +107,7 @@ fn a_node_that_fails_before_its_command_gives_the_job_its_exit_code_though_the_o
     let lab = three_hosts().with_witness();
     let setup =
         "[ $NODE_RANK = 0 ] || { until [ -e $GPUDIBS_JOB_DIR/ends.d/0 ]; do sleep 0.02; done; false; }";
-    let id = lab
-        .run(&format!("submit --nodes 2 --setup '{setup}' -- ../witness true"))
-        .ok()
-        .stdout
-        .trim()
-        .to_owned();
+    let id = lab.submit(&format!("--nodes 2 --setup '{setup}'"), "../witness true");
     assert_ends(&lab, &id, "failed", "node 1");
     assert_eq!(lab.show(&id)["exit_code"], 125);
     lab.await_no_process();
